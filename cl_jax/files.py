@@ -1,15 +1,18 @@
-"""Writing files whole or not at all, and reading versioned ones."""
+"""Writing files whole or not at all, and reading them with their checksum and through their migrations."""
 
+import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from cl_jax.errors import InputError
 
-FORMAT = 1  # of everything that a run stores
+Content = dict[str, Any]
+# Each kind of file has its own list. The first step turns format 1 into 2, so n steps make today's format n + 1.
+Migrations = Sequence[Callable[[Content, Path], Content]]
 
 
 @contextmanager
@@ -27,25 +30,47 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def sealed(content: Content, migrations: Migrations = ()) -> Content:
+    """As JSON gives it back, with its format and checksum."""
+    content = json.loads(json.dumps({"format": len(migrations) + 1} | content, allow_nan=False))
+    return content | {"checksum": _checksum(content)}
+
+
+def write_json(path: Path, content: Content, migrations: Migrations = ()) -> None:
     with replacing(path) as file:
-        file.write(json.dumps({"format": FORMAT} | content, allow_nan=False).encode() + b"\n")
+        file.write(json.dumps(sealed(content, migrations)).encode() + b"\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, migrations: Migrations = ()) -> Content:
+    """The content in today's format."""
     try:
         content = json.loads(path.read_bytes())
         version = content["format"]
+        check_format(version, len(migrations) + 1, path)
+        # The first release wrote no checksums.
+        if (version > 1 or "checksum" in content) and content["checksum"] != _checksum(content):
+            raise ValueError("its checksum is wrong")
+        for migrate in migrations[version - 1 :]:
+            content = migrate(content, path)
+    except InputError:
+        raise
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged, or is not a cl_jax file ({error})") from error
-    check_format(version, path)
     return content
 
 
-def check_format(version: Any, path: Path) -> None:
-    if version != FORMAT:
-        raise NewerFormat(f"{path} has format {version}, but this cl_jax reads format {FORMAT}: upgrade cl_jax")
+def check_format(version: Any, newest: int, path: Path) -> None:
+    if type(version) is not int or version < 1:
+        raise InputError(f"{path} is damaged, or is not a cl_jax file (its format is {version!r})")
+    if version > newest:
+        raise NewerFormat(f"{path} has format {version}, but this cl_jax reads up to format {newest}: upgrade cl_jax")
 
 
 class NewerFormat(InputError):
     """Not damage: nothing may fall back from it, or overwrite it."""
+
+
+def _checksum(content: Content) -> str:
+    """Of the values, so that a tool may indent the file or change its line ends."""
+    values = {key: value for key, value in content.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]

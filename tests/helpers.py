@@ -19,7 +19,8 @@ from cl_jax.engine.lockstep import drive
 from cl_jax.engine.network import Clock
 from cl_jax.engine.sequence import learn_sequence
 from cl_jax.engine.session import Session
-from cl_jax.runs.build import Custom, build_method
+from cl_jax.runs.build import build_method
+from cl_jax.runs.custom import Custom
 from cl_jax.runs.prepare import prepare
 from cl_jax.settings.request import make_request
 from cl_jax.settings.resolve import candidates

@@ -36,7 +36,7 @@ def sharded_steps():
 def pmap_step():
     job = make_job("si_xda", tasks=2, devices=1, **UNEVEN)
     learner = kernels._current_head(job.method, jax.device_put(Trained(job).learners[1]), 1)
-    state = TrainState(learner, job.optimizer.transformation().init(learner.trained()))
+    state = TrainState(learner, job.optimizer.init(learner.trained()))
     batch = job.tables.batch(
         job.pool, index_batches({1: job.tasks[1].train}, 21, 32)[0], False
     )  # one shard is all padding

@@ -60,7 +60,7 @@ def test_learns_without_recompiling_and_resumes_inside_every_stage(method, scena
             and (cursor["batch"] or cursor["stage"] not in inside_each_stage)
         ):
             inside_each_stage[cursor["stage"]] = checkpoint
-    assert len(inside_each_stage) == len(job.method.plan(2, job.network.problem))
+    assert len(inside_each_stage) == len(job.plan(2))
     for checkpoint in inside_each_stage.values():
         resumed = Trained(job, checkpoint)
         assert resumed.record == whole.record

@@ -155,5 +155,20 @@ def test_divergence_names_the_task_and_keeps_the_last_good_checkpoint(cli):
     assert not Path("run/results.json").exists()
 
 
+def test_chance_is_over_all_the_classes_that_the_head_chooses_from(cli):
+    job = ["--method", "er", "--benchmark", "split_digits", "--scenario", "class", "--tasks", "3", *QUICK]
+    assert "no forgetting ratio" not in cli(*job, "data.classes_per_task=1", "--reference", "all", "--out", "run")[2]
+    run = results_in("run")["runs"][0]
+    sizes = np.array([task["n_train"] for task in run["tasks"]])
+    assert run["random_accuracy"] == pytest.approx(sizes / sizes.sum())
+    accuracy, joint, chance = (*(np.array(run[key][1][:2]) for key in ("accuracy", "joint_accuracy")), sizes[:2] / sizes[:2].sum())
+    assert run["forgetting_ratio"][:2] == [None, pytest.approx(np.mean((accuracy - chance) / (joint - chance)) - 1, abs=1e-6)]
+
+
+def test_the_same_command_finds_the_folder_that_the_first_release_named(cli):
+    cli(*EWC)
+    assert [path.name for path in Path("runs").iterdir()] == ["ewc-permuted_digits-e1154595"]
+
+
 def test_a_seed_at_chance_is_flagged(cli):
     assert "at chance: seed 0" in cli(*EWC, "train.learning_rate=1e-9")[1]

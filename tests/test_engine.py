@@ -14,7 +14,7 @@ from cl_jax.engine.lockstep import drive
 from cl_jax.engine.schedule import Plateau, Schedule
 from cl_jax.engine.sequence import learn_sequence
 from cl_jax.engine.session import Session
-from cl_jax.runs.build import Custom
+from cl_jax.runs.custom import Custom
 from tests.helpers import ROOT, MemoryCheckpoints, Trained, digit_arrays, flat, make_job, python, unequal_tasks
 
 

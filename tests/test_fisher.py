@@ -90,3 +90,17 @@ def test_no_dense_kernel_is_held_once_per_example(labels):
         )
 
     assert jax.jit(fisher).lower(params, x).compile().memory_analysis().temp_size_in_bytes < 8 * params[0].nbytes
+
+
+@pytest.mark.parametrize("labels", ["exact", "sampled"])
+@pytest.mark.parametrize(("likelihood", "curvature"), [("gaussian", 1), ("bernoulli", 0.25)])
+def test_one_real_output_by_hand(likelihood, curvature, labels):
+    params, x = {"w": jnp.zeros(2), "b": jnp.zeros(())}, np.tile([[1.0, 0.0], [0.0, 2.0]], (5000, 1))
+    options = {"likelihood": likelihood, "labels": labels, "key": jax.random.key(0), "batch_size": len(x)}
+    fisher = ops.fisher_diagonal(softmax_regression, params, x, **options)
+    np.testing.assert_allclose(flat(fisher), curvature * np.array([1, 0.5, 2]), rtol=1e-5 if labels == "exact" else 0.05)
+
+
+def test_one_output_without_a_likelihood_is_refused():
+    with pytest.raises(ValueError, match="likelihood='gaussian'"):
+        ops.fisher_diagonal(softmax_regression, {"w": jnp.ones((2, 1)), "b": jnp.ones(1)}, np.ones((3, 2)))

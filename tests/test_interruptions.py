@@ -7,9 +7,10 @@ import subprocess
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tests.helpers import COMMAND, results_in, snapshot
+from tests.helpers import COMMAND, digit_arrays, results_in, snapshot
 
 SETTINGS = ["model.widths=[48]", "train.optimizer=adam", "train.learning_rate=0.01", "data.train_per_task=300"]
 JOB = ["--method", "ewc_xda", "--tasks", "3", "--epochs", "3", "--reference", "final", "--set", *SETTINGS]
@@ -109,16 +110,46 @@ def test_a_full_disk_fails_cleanly_and_leaves_the_run_resumable(start, uninterru
     assert results_in("run")["runs"] == uninterrupted
 
 
-@pytest.mark.slow
-def test_two_hosts_survive_the_loss_of_one(start):
-    def pair(out, *extra):
+@pytest.fixture
+def pair(start):
+    def pair(out, *extra, wrappers=((), ())):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             address = f"127.0.0.1:{probe.getsockname()[1]}"
         environment = os.environ | {"JAX_COORDINATOR_BIND_ADDRESS": address, "GLOO_SOCKET_IFNAME": "lo"}
-        shorter = ["--tasks", "2", "--epochs", "2", "--reference", "none", *extra]
-        return [start(out, *shorter, "--distributed", address, "2", rank, env=environment) for rank in "01"]
+        shorter = ["--tasks", "2", "--epochs", "2", "--reference", "none", *extra, "--distributed", address, "2"]
+        return [start(out, *shorter, str(rank), env=environment, wrapper=wrappers[rank]) for rank in (0, 1)]
 
+    return pair
+
+
+@pytest.mark.slow
+def test_when_one_hosts_save_fails_all_exit_with_its_message(pair):
+    for process in pair("run", wrappers=(["sh", "-c", 'ulimit -f 16 && exec "$@"', "sh"], ())):
+        assert "File too large" in finish(process, status=1)[1].splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_sigterm_while_one_host_loads_stops_all(pair):
+    np.savez("data.npz", **digit_arrays())
+    Path("slow").mkdir()
+    Path("slow/sitecustomize.py").write_text(
+        "import pathlib, time, zipfile\n"
+        "def slow(self, namelist=zipfile.ZipFile.namelist):\n"
+        "    if self.filename == 'data.npz': pathlib.Path('loading').touch(), time.sleep(5)\n"
+        "    return namelist(self)\n"
+        "zipfile.ZipFile.namelist = slow\n"
+    )
+    processes = pair("run", "--data", "data.npz", wrappers=((), ["env", "PYTHONPATH=slow"]))
+    wait_for(processes[1], Path("loading").exists)
+    processes[1].terminate()
+    for process in processes:
+        assert "interrupted" in finish(process, status=143)[1]
+    assert not Path("run").exists()
+
+
+@pytest.mark.slow
+def test_two_hosts_survive_the_loss_of_one(pair):
     leader, follower = (finish(process)[0] for process in pair("whole"))
     assert "average accuracy" in leader and "average accuracy" not in follower
 

@@ -1,6 +1,7 @@
 """Users' own models, optimisers and loops."""
 
 import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 import cl_jax
 from cl_jax import layers, transforms
 from cl_jax.models.adapters import adapt
-from cl_jax.runs.build import Custom
-from tests.helpers import ROOT, Trained, digit_arrays, flat, make_job, python
+from cl_jax.runs.custom import Custom
+from tests.helpers import ROOT, Trained, digit_arrays, flat, make_job, python, snapshot
 
-EXAMPLES = sorted((ROOT / "docs" / "examples").glob("*.py"))
+# Those of the first release never change. While one equals today's, it runs once.
+EXAMPLES = {path.read_text(): path for home in ("docs/examples", "tests/released_examples") for path in ROOT.glob(f"{home}/*.py")}
 DATA = [digit_arrays([0, 1, 2], 200), digit_arrays([3, 4], 150)]
 
 
@@ -40,12 +42,20 @@ class NnxNet(nnx.Module):
         return self.dropout(nnx.relu(self.norm(self.dense(x.reshape(len(x), -1)))))
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("example", sorted(EXAMPLES.values()), ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_example_runs_and_learns(example, capsys):
-    source = example.read_text()
-    exec(compile(source, example, "exec"), {"__name__": "__main__"})
+    exec(compile(example.read_text(), example, "exec"), {"__name__": "__main__"})
     assert float(capsys.readouterr().out.split()[-1]) > 0.8
-    assert example.stem != "new_method" or len(source.splitlines()) < 40
+
+
+def test_the_example_method_holds_the_first_task():
+    source, names = (ROOT / "docs" / "examples" / "new_method.py").read_text(), {}
+    exec(source.partition("\noptions =")[0], names)
+    free, held = (
+        Trained(make_job("sgd", custom=Custom(strategies=(names["MAS"](strength),)), tasks=3)).accuracy
+        for strength in (0.0, 1e6)
+    )
+    assert held[2][0] > held[0][0] - 0.01 > free[2][0]
 
 
 def test_importing_the_library_leaves_the_process_alone():
@@ -109,24 +119,114 @@ def test_a_run_notices_another_model_or_optimiser():
     assert run(data=[None, DATA[1]])["runs"][0]["accuracy"][0][0] == first["runs"][0]["accuracy"][0][0]
 
 
-@pytest.mark.parametrize(("sgd_rate", "expected"), [(None, 3 - 0.1 * (1 + 8 * 2)), (0.1, (3 - 0.1 + 0.8 * 1) / 1.8)])
-def test_ewc_transformation_by_hand(sgd_rate, expected):
-    optimizer = transforms.ewc(optax.sgd(0.1), strength=2.0, sgd_rate=sgd_rate)
-    state = transforms.consolidate_ewc(optimizer.init(jnp.zeros(())), jnp.ones(()), fisher=jnp.array(4.0))
-    assert 3 + optimizer.update(jnp.ones(()), state, jnp.array(3.0))[0] == pytest.approx(expected)
+@pytest.mark.parametrize("method", ["ewc", "si"])
+@pytest.mark.parametrize("module", [LinenNet, NnxNet])
+def test_with_batch_norm_a_huge_strength_keeps_the_first_task(module, method):
+    inverted = DATA[1] | {key: 16 - DATA[1][key] for key in ("x_train", "x_test")}
+    job = make_job(method, [DATA[0], inverted], Custom(adapt(module())), **{f"{method}__strength": 1e9})
+    trained = Trained(job)
+    assert trained.accuracy[1][0] >= trained.accuracy[0][0] - 0.02 > 0.85
+    assert_array_equal(flat(trained.learners[0].stats), flat(trained.learners[1].stats))
 
 
-def test_si_transformation_by_hand():
-    optimizer = transforms.si(optax.sgd(0.5), strength=3.0)
-    update, state = optimizer.update(jnp.array(2.0), optimizer.init(jnp.zeros(())), jnp.zeros(()))
-    state = transforms.consolidate_si(state, update, damping=1.0)
-    assert (state.anchor, state.importance) == (-1, 1)
-    update, state = optimizer.update(jnp.array(2.0), state, jnp.zeros(()))
-    assert (update, state.path_integral) == (-0.5 * (2 + 2 * 3 * 1), 2 * 4)
+@pytest.mark.parametrize("module", [LinenNet, NnxNet])
+def test_held_statistics_normalise_as_in_testing_and_leave_dropout_on(module):
+    from cl_jax.core.model import sites_running
+
+    model, x = adapt(module()), np.random.default_rng(0).normal(size=(8, 64)).astype(np.float32)
+    arguments = (*model.init(jax.random.key(0), x), x, np.ones(8), jax.random.key(0))
+    with sites_running(jax.nn.relu, hold_statistics=True):
+        held = np.asarray(model.apply(*arguments, True)[0])
+    tested = np.asarray(model.apply(*arguments, False)[0])
+    assert_allclose(held[held > 0], tested[held > 0] / 0.9, rtol=1e-5)
+    assert np.sum(held > 0) < np.sum(tested > 0)
+
+
+class Sowing(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        h = nn.relu(nn.Dense(16)(x.reshape(len(x), -1)))
+        self.sow("activity", "hidden", h)
+        return h
+
+
+class Scanned(nnx.Module):
+    def __init__(self, width=64):
+        @nnx.split_rngs(splits=2)
+        @nnx.vmap
+        def block(rngs):
+            return nnx.Sequential(nnx.Linear(width, width, rngs=rngs), nnx.Dropout(0.1, rngs=rngs))
+
+        self.first, self.blocks = nnx.Linear(64, width, rngs=nnx.Rngs(0)), block(nnx.Rngs(1))
+
+    def __call__(self, x):
+        h = self.first(x.reshape(len(x), -1))
+        self.sow(nnx.Intermediate, "hidden", h)
+        return nnx.scan(lambda h, block: nnx.relu(block(h)), out_axes=nnx.Carry)(h, self.blocks)
+
+
+@pytest.mark.parametrize("module", [Sowing, Scanned])
+def test_modules_that_sow_or_scan_train_in_an_accelerators_loop(module, monkeypatch):
+    monkeypatch.setattr(type(model := adapt(module())), "runs_in_loops", True)
+    assert min(Trained(make_job("ewc", DATA, Custom(model), epochs=8)).accuracy[1]) > 0.8
+
+
+class Wide(nn.Module):
+    widths: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, x):
+        return nn.Sequential([nn.Dense(width) for width in self.widths])(x.reshape(len(x), -1))
+
+
+def short_run(data=DATA[:1], **own):
+    return cl_jax.run(data=data, out="run", epochs=2, reference="none", **own)["runs"][0]
+
+
+@pytest.mark.parametrize(("narrow", "wide"), [(Wide((8, 8)), Wide((9, 8))), (Scanned(8), Scanned(9))])
+def test_a_wider_model_of_the_same_class_is_refused(narrow, wide):
+    short_run(model=narrow)
+    stored = snapshot("run")
+    with pytest.raises(cl_jax.InputError, match="the model's weights differ"):
+        short_run(DATA, model=wide)
+    with pytest.raises(cl_jax.InputError, match="another model"):
+        cl_jax.load("run", model=wide)
+    assert snapshot("run") == stored
+
+
+def test_another_rate_is_refused_also_where_the_first_steps_are_zero():
+    short_run(optimizer=optax.MultiSteps(optax.sgd(0.1), 4))
+    with pytest.raises(cl_jax.InputError, match="the optimiser's steps differ"):
+        short_run(DATA, optimizer=optax.MultiSteps(optax.sgd(0.2), 4))
+    assert len(short_run(DATA, optimizer=optax.MultiSteps(optax.sgd(0.1), 4))["accuracy"]) == 2
+
+
+def by_name(params):
+    return jax.tree.map_with_path(lambda path, _: "layer0" not in jax.tree_util.keystr(path), params)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.noisy_sgd(0.05, eta=1e-4, key=0),
+        optax.chain(optax.adam(0.01), optax.contrib.reduce_on_plateau(accumulation_size=1000)),
+        optax.adamw(0.01, mask=lambda w: by_name(w).replace(shared={"body": by_name(w.shared["body"]) | {"layer0": False}})),
+    ],
+)
+def test_optimisers_with_keys_losses_and_masks_train_and_resume(optimizer):
+    short_run(optimizer=optimizer, settings={"train.keep_optimizer": True})
+    assert short_run(DATA, optimizer=optimizer, settings={"train.keep_optimizer": True})["accuracy"][1][1] > 0.7
+
+
+@pytest.mark.parametrize("optimizer", [optax.lbfgs(), optax.adamw(0.01, mask={"Dense_0": True})])
+def test_an_optimiser_that_cannot_step_is_refused_before_training(optimizer):
+    with pytest.raises(cl_jax.InputError, match="your optimizer cannot take a step"):
+        short_run(optimizer=optimizer)
+    assert not Path("run").exists()
 
 
 def test_xda_layer_primes_tracks_and_keeps_contexts_apart():
-    layer, (first, second) = layers.XdA(tasks=2), jax.random.normal(jax.random.key(0), (2, 16, 5))
+    layer, (first, second) = layers.XdA(tasks=2, scale=1e6), jax.random.normal(jax.random.key(0), (2, 16, 5))
     variables = layer.init(jax.random.key(0), first, 0)
     means = [np.mean((z - z.mean(1, keepdims=True)) / z.std(1, keepdims=True), axis=0) for z in (first, second)]
     for z in (first, second):
@@ -134,4 +234,6 @@ def test_xda_layer_primes_tracks_and_keeps_contexts_apart():
         variables |= {"xda": changed["xda"]}
     assert_allclose(variables["xda"]["phi"], [np.zeros(5), means[0]], atol=1e-4)
     assert_allclose(variables["xda"]["mu"], [np.zeros(5), 0.99 * means[0] + 0.01 * means[1]], atol=1e-4)
-    assert layers.total_penalty(changed) == 10
+    _, changed = layer.apply(variables, second, 1, True, mutable=["xda", "xda_penalty"])
+    distance = np.abs(0.01 * (means[1] - means[0])).sum()
+    assert 10 - layers.total_penalty(changed) == pytest.approx(10 * 1e6 * distance / (1e6 * distance + 1000), rel=1e-3)

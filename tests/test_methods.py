@@ -3,6 +3,7 @@
 import jax
 import jax.flatten_util
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -11,7 +12,7 @@ from cl_jax.engine import scheduler
 from cl_jax.engine.batches import index_batches
 from cl_jax.engine.evaluator import deploy
 from cl_jax.engine.network import Clock
-from cl_jax.runs.build import Custom
+from cl_jax.runs.custom import Custom
 from tests.helpers import Trained, digit_arrays, flat, make_job, unequal_tasks
 
 ONE_STEP = {"train__batch_size": 512, "epochs": 1, "train__schedule": "fixed"}
@@ -210,7 +211,52 @@ def test_imm_transfers_change_how_far_the_weights_move():
         return np.linalg.norm(flat(learners[1].shared) - flat(learners[0].shared))
 
     assert moved(imm__l2_transfer=True, imm__l2_strength=0.1) < 0.7 * moved() < moved(imm__weight_transfer=False) / 2
-    assert moved(imm__drop_transfer=True) != moved()
+
+
+def test_drop_transfer_trains_with_each_unit_at_its_old_weights_or_beyond_its_new_ones():
+    trained = train("imm_mean", tasks=2, imm__drop_transfer=True, imm__drop_rate=0.25)
+    job, old, new = trained.job, *jax.device_put(trained.learners)
+    me = new.replace(state=old.state)
+    old, new = (learner.shared["body"]["layer1"]["kernel"] for learner in (old, new))
+    training, testing = (
+        job.method.view(me, None, job.network.context(job.method, me, job.tables, Clock.at(0, 1), mode)).shared
+        for mode in ("train", "predict")
+    )
+    used = training["body"]["layer1"]["kernel"]
+    dropped = (used == old).all(axis=1) & (new != old).any(axis=1)
+    assert 0.1 < dropped.mean() < 0.45
+    assert_allclose(used[~dropped], (old + (new - old) / 0.75)[~dropped], atol=1e-6)
+    assert_array_equal(testing["body"]["layer1"]["kernel"], new)
+
+
+def test_lwf_distils_each_old_head_under_its_own_thresholds():
+    trained = train("lwf+xda", unequal_tasks()[:3], epochs=2)
+    job, old, new = trained.job, *jax.device_put(trained.learners[1:])
+    batch = job.tables.batch(job.pool, index_batches({2: job.tasks[2].train}, 8, 8)[0], False)
+    me = new.replace(state=new.state | {"lwf": old.state["lwf"]})
+
+    def softened(learner, task, classes):
+        h = batch.inputs.reshape(8, -1)
+        for layer, phi in zip(learner.shared["body"].values(), new.state["xda"].phi, strict=True):
+            h = ops.xda(ops.layer_norm(h @ layer["kernel"] + layer["bias"]), phi[task])
+        return jax.nn.log_softmax(plain_logits({}, head_of(learner, task, classes), h) / 2)
+
+    by_hand = sum(-(np.exp(softened(old, *head)) * softened(new, *head)).sum(axis=1).mean() for head in ((0, 3), (1, 2)))
+    ctx = job.network.context(job.method, me, job.tables, Clock.at(0, 2), "train")
+    assert_allclose(job.method.loss(me, batch, ctx.forward(batch), ctx), by_hand, rtol=1e-4)
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_weight_decay_leaves_the_thresholds_alone(own):
+    decay = {"custom": Custom(optimizer=optax.adamw(0.01, weight_decay=1.0))} if own else {"train__weight_decay": 0.1}
+    state = train("xda", tasks=1, xda__strength=0, xda__momentum=1, **decay).learners[0].state["xda"]
+    assert_array_equal(flat(state.phi), flat(state.mu))
+
+
+@pytest.mark.parametrize("epochs", [1, 4, 9])
+def test_pathnet_keeps_to_its_epochs(epochs):
+    history = train("pathnet", tasks=1, epochs=epochs, data__train_per_task=64).record["history"]
+    assert epochs - 1 <= len(history) <= epochs and history
 
 
 @pytest.mark.parametrize("scenario", ["task", "class"])
@@ -282,7 +328,7 @@ def test_methods_that_need_the_task_name_one_that_fits(method, scenario):
     make_job(suggested, scenario=scenario)
 
 
-@pytest.mark.parametrize("method", ["xda+ln", "er+agem", "pnn+ewc", "joint+si", "hat+imm_mean", "ewc+ewc_xda"])
+@pytest.mark.parametrize("method", ["xda+ln", "er+agem", "pnn+ewc", "joint+si", "hat+imm_mean", "ewc+ewc_xda", "hat+ln", "hat+xda"])
 def test_combinations_that_cannot_work_are_refused_with_the_reason(method):
     with pytest.raises(InputError, match=r"cannot be combined with \w+: .+\. Use \w+"):
         make_job(method)

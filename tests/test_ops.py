@@ -201,9 +201,11 @@ def test_works_under_every_transformation(name):
         return sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(UNDER_TRANSFORMS[name](params)))
 
     params, direction = ({"a": (normal(seed, 3, 3),), "b": normal(seed + 1, 3)} for seed in (1, 3))
-    stacked, compiled = jax.tree.map(lambda leaf: leaf[None], params), jax.jit(scalar)
-    for mapped in (jax.jit(jax.vmap(scalar)), jax.pmap(scalar)):
-        assert mapped(stacked)[0] == pytest.approx(float(compiled(params)), rel=1e-5)
+    stacked, compiled = jax.tree.map(lambda *leaves: jnp.stack(leaves), params, direction), jax.jit(scalar)
+    alone = [float(scalar(lane)) for lane in (params, direction)]
+    assert np.isfinite(alone).all() and alone[0] != pytest.approx(alone[1], rel=0.01)
+    assert_allclose(jax.jit(jax.vmap(scalar))(stacked), alone, rtol=1e-5)
+    assert_allclose(jax.pmap(scalar)(jax.tree.map(lambda leaf: leaf[1:], stacked)), alone[1:], rtol=1e-5)
     above, below = (compiled(jax.tree.map(lambda p, d, h=h: p + h * d, params, direction)) for h in (3e-3, -3e-3))
     assert flat(jax.jit(jax.grad(scalar))(params)) @ flat(direction) == pytest.approx(
         float(above - below) / 6e-3, rel=0.02

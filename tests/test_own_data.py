@@ -14,7 +14,7 @@ from PIL import Image
 
 from cl_jax import InputError
 from cl_jax.data.corpus import own_corpus
-from cl_jax.data.images import read_image
+from cl_jax.data.images import Decoder
 from cl_jax.data.tasks import make_curriculum
 from cl_jax.settings.request import make_request
 from cl_jax.settings.resolve import data_settings
@@ -26,7 +26,7 @@ Y = np.arange(60) % 4
 
 def load(*paths, **given):
     settings = data_settings(make_request({"data": [str(path) for path in paths]} | given))
-    corpus = own_corpus(settings["data"], settings, "", None, False)
+    corpus = own_corpus(settings["data"], settings, "")
     return corpus, make_curriculum(corpus, settings, 0).tasks
 
 
@@ -38,7 +38,7 @@ def save(x=X, y=Y, name="data.npz", **others):
 def what_training_sees(path):
     corpus, tasks = load(path, tasks=2)
     splits = [[part.tolist() for split in (task.train, task.valid, task.test) for part in split] for task in tasks]
-    return corpus.pool.dtype, corpus.pool.tolist(), corpus.preprocessing, splits
+    return corpus.pool.dtype, corpus.pool.tolist(), corpus.contract.standardisation()[0].tolist(), splits
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_grey_images_vectors_and_upper_case_keys():
     assert what_training_sees(save(X[..., 0])) == what_training_sees(save(X[..., :1]))
     np.savez_compressed("vectors.npz", X_train=X[:, 0, :, 0] * [0, 1, 1, 1, 1, 1, 1e3] - 0.5, Y_train=Y, notes=[None])
     corpus, _ = load("vectors.npz")
-    assert corpus.pool.shape == (60, 7) and corpus.preprocessing.deviation[0] == 1 < corpus.preprocessing.deviation[6]
+    assert corpus.pool.shape == (60, 7) and corpus.contract.deviation[0] == 0 < corpus.contract.deviation[6]
 
 
 def test_a_missing_test_split_is_made_seeded_and_stratified(cli):
@@ -104,7 +104,6 @@ def test_a_missing_test_split_is_made_seeded_and_stratified(cli):
         ({"y_train": Y[:40].astype(object)}, "y_train holds pickled objects"),
         ({"x_test": X[40:, :5]}, "examples of shape"),
         ({"x_test": X[40:] / 64 - 2}, "scaled differently"),
-        ({"x_train": X[:40] / 255, "x_test": X[40:] / 250}, "scaled differently"),
         ({"x_train": X[:40, :3]}, "channel axis is unclear"),
         ({"x_train": X[:40].astype(str)}, "must hold numbers"),
         ({"y_train": Y[:40] * 0, "y_test": Y[40:] * 0}, "one class"),
@@ -169,9 +168,9 @@ def test_every_image_mode_gives_the_same_pixels():
         image.save(f"{name}.png")
     upright.rotate(90, expand=True).save("rotated.png", exif=rotation)
     for name in (*variants, "rotated"):
-        assert_array_equal(read_image(Path(f"{name}.png")), np.stack([grey] * 3, axis=-1), name)
+        assert_array_equal(Decoder().read(Path(f"{name}.png")), np.stack([grey] * 3, axis=-1), name)
     Image.new("RGBA", (2, 2), (9, 9, 9, 0)).save("clear.png")
-    assert (read_image(Path("clear.png")) == 255).all()
+    assert (Decoder().read(Path("clear.png")) == 255).all()
 
 
 def test_broken_folders_name_the_cause():

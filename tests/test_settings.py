@@ -25,6 +25,7 @@ def resolved(request, shape=(8, 8, 1)):
     [
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        CLEAN.replace("\n", "\r"),
         CLEAN.replace("learning_rate", "Learning-Rate").replace("[ewc]", "[EWC]").replace('"ewc"', '["EWC "]'),
         CLEAN.replace("= 30", '= "3e1"  # quoted').rstrip(),
     ],

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import cl_jax
-from cl_jax.files import replacing
+from cl_jax.engine.checkpoints import Checkpoints
+from cl_jax.files import read_json, replacing, write_json
 from tests.helpers import ROOT, results_in, snapshot
 
-# Written once by the first release, from the two .npz files beside it. Never make it anew.
+# Written once by the first release, from the .npz files beside its runs. Never make it anew.
 FORMAT_1 = ROOT / "tests" / "fixtures" / "format-1"
 CONTINUE = ["--config", "run/settings.toml", "--out", "run"]
 LATEST = Path("run/checkpoints/seed-0/2")
@@ -79,10 +80,10 @@ def test_damaged_results_are_written_again(cli, stored):
 
 @pytest.mark.parametrize("path", [Path("run/results.json"), Path("run/run.json"), LATEST / "record" / "metadata"])
 def test_a_newer_format_is_refused(cli, path):
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
     before = snapshot("run")
     status, _, errors = cli(*CONTINUE)
-    assert status == 2 and "has format 2" in errors and snapshot("run") == before
+    assert status == 2 and "has format 99" in errors and snapshot("run") == before
 
 
 def test_a_failed_write_leaves_the_old_file_whole():
@@ -91,3 +92,41 @@ def test_a_failed_write_leaves_the_old_file_whole():
         file.write(b"half")
         raise OSError("full")
     assert snapshot("run") == before
+
+
+def test_a_run_from_before_a_setting_existed_goes_on_without_it(cli):
+    assert "balance_tail" not in Path("run/settings.toml").read_text()
+    Path("started.toml").write_text(Path("run/settings.toml").read_text())
+    longer = ["--config", "started.toml", "--out", "run", "--data", "first.npz", "second.npz", "third.npz"]
+    assert "train.balance_tail was false, now true" in cli(*longer, "--set", "train.balance_tail=true")[2]
+    assert [cli(*longer)[0] for _ in range(2)] == [0, 0]
+    assert results_in("run")["config"]["train.balance_tail"] is False
+
+
+@pytest.mark.parametrize("name", ["series", "pixels"])
+def test_format_1_predicts_as_it_was_trained_and_knows_its_source(cli, name):
+    arrays, predict = np.load(f"{name}.npz"), cl_jax.load(name)
+    names = np.array(predict.class_names())[predict(arrays["x_test"]).probabilities.argmax(axis=1)]
+    assert np.mean(names == arrays["y_test"]) == results_in(name)["runs"][0]["average_accuracy"] == 1
+    assert cli("--config", f"{name}/settings.toml", "--out", name, "--data", f"{name}.npz", f"{name}.npz")[0] == 0
+
+
+def test_format_1_serves_while_it_is_continued(cli, monkeypatch):
+    x = np.load("first.npz")["x_test"]
+    before, seen = cl_jax.load("run")(x, 1).probabilities, []
+
+    def save(self, checkpoint, save=Checkpoints.save):
+        save(self, checkpoint)
+        if checkpoint.record["cursor"]["task"] == 2 and checkpoint.record["cursor"]["epoch"] == 4:
+            seen.append(cl_jax.load("run")(x, 1).probabilities)
+
+    monkeypatch.setattr(Checkpoints, "save", save)
+    cli(*CONTINUE, "--data", "first.npz", "second.npz", "third.npz", "--checkpoint-every", "0")
+    np.testing.assert_array_equal(seen[0], before)
+
+
+def test_each_migration_runs_in_turn_from_the_files_own_format():
+    steps = [lambda content, path, number=number: content | {"steps": [*content["steps"], number]} for number in (2, 3)]
+    for written, expected in enumerate([[2, 3], [3], []]):
+        write_json(Path("file.json"), {"steps": []}, steps[:written])
+        assert read_json(Path("file.json"), steps)["steps"] == expected

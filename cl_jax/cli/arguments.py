@@ -79,7 +79,7 @@ def report_parser(prog: str) -> Parser:
 
 
 def predict_parser(prog: str) -> Parser:
-    parser = _parser(f"{prog} predict", "Classify inputs with a finished run, and print a CSV.")
+    parser = _parser(f"{prog} predict", "Classify inputs with a run's last finished task, and print a CSV.")
     parser.add_argument("run", type=Path, metavar="RUN_DIR")
     parser.add_argument("inputs", nargs="+", type=Path, metavar="INPUT", help="images, folders, .npy or .npz files")
     parser.add_argument("--task", type=int, metavar="K", help="the inputs' task, counted from 0")

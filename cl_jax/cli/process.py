@@ -2,10 +2,15 @@
 
 import ctypes
 import logging
+import os
 import platform
+import re
+import signal
 import sys
 import warnings
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -18,6 +23,7 @@ M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 def tune_process() -> None:
     keep_freed_memory()
     cache_compilations()
+    mend_cache_entries()
     quieten_orbax()
 
 
@@ -42,8 +48,28 @@ def cache_compilations() -> None:
         (folder := cache_folder() / "compiled").mkdir(parents=True, exist_ok=True)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        # An entry that a kill cut short is compiled again.
-        warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+
+
+def mend_cache_entries() -> None:
+    """JAX compiles again when a kill has cut an entry short, but never replaces the entry. Its warning is the cue."""
+    show = warnings.showwarning
+
+    def mend(message: Warning | str, *details: Any, **options: Any) -> None:
+        found = re.match(r"Error (reading|writing) persistent compilation cache entry for '(.*?)'", str(message))
+        if not found:
+            return show(message, *details, **options)
+        from jax._src.compilation_cache import decompress_executable
+
+        for entry in Path(jax.config.jax_compilation_cache_dir).glob(f"{found[2]}-*-cache"):  # type: ignore[attr-defined]
+            try:
+                decompress_executable(entry.read_bytes())[0]
+            except Exception:  # each compression library has its own
+                with suppress(OSError):
+                    entry.unlink()
+        return None
+
+    warnings.showwarning = mend
+    warnings.filterwarnings("always", "Error (reading|writing) persistent compilation cache")
 
 
 def join_hosts(values: list[str]) -> None:
@@ -54,7 +80,25 @@ def join_hosts(values: list[str]) -> None:
         )
     # In JAX 0.12, CPU hosts that load their programs from the cache wait for each other for ever.
     jax.config.update("jax_enable_compilation_cache", False)
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
+    cluster: list[Any] = [values[0], int(values[1]), int(values[2])] if values else [None] * 3
+    # No handler runs while JAX waits for the other hosts, and nothing needs saving yet.
+    handlers = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        jax.distributed.initialize(*([values[0], int(values[1]), int(values[2])] if values else []))  # type: ignore[arg-type]
+        jax.distributed.initialize(*cluster, local_device_ids=own_gpus())  # type: ignore[misc]
     except ValueError as error:
         raise InputError(f"--distributed found no cluster, so give ADDRESS COUNT RANK ({error})") from error
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def own_gpus() -> list[int] | None:
+    """This process's share of the GPUs that Slurm shows it. JAX would take one, whatever it was given."""
+    visible, tasks = os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("SLURM_STEP_TASKS_PER_NODE")
+    if not visible or not tasks or "JAX_LOCAL_DEVICE_IDS" in os.environ:
+        return None
+    count, sharing = len(visible.split(",")), int(re.split(r"\D", tasks)[0])
+    if "SLURM_GPUS_PER_TASK" in os.environ or count < sharing:
+        return list(range(count))
+    return list(range(int(os.environ["SLURM_LOCALID"]), count, sharing))

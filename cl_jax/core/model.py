@@ -10,6 +10,7 @@ import jax
 from cl_jax.ops.trees import Params
 
 _site: ContextVar[Callable[[jax.Array], jax.Array]] = ContextVar("site", default=jax.nn.relu)
+_statistics_held: ContextVar[bool] = ContextVar("statistics_held", default=False)
 
 
 class Model(Protocol):
@@ -37,10 +38,16 @@ def activation(z: jax.Array) -> jax.Array:
     return _site.get()(z)
 
 
+def statistics_held() -> bool:
+    """Whether batch norm must use its running statistics, and leave them alone, although dropout is on."""
+    return _statistics_held.get()
+
+
 @contextmanager
-def sites_running(site: Callable[[jax.Array], jax.Array]) -> Iterator[None]:
-    token = _site.set(site)
+def sites_running(site: Callable[[jax.Array], jax.Array], hold_statistics: bool = False) -> Iterator[None]:
+    site_token, statistics_token = _site.set(site), _statistics_held.set(hold_statistics)
     try:
         yield
     finally:
-        _site.reset(token)
+        _site.reset(site_token)
+        _statistics_held.reset(statistics_token)

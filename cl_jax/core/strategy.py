@@ -55,6 +55,16 @@ class Strategy:
         """Whether predicting needs the task."""
         return False
 
+    @property
+    def has_contexts(self) -> bool:
+        """Whether the body runs differently for each task."""
+        return self.needs_task
+
+    @property
+    def anchors_weights(self) -> bool:
+        """Whether it holds the weights near old ones, which helps only if batch norm's statistics are held too."""
+        return type(self).quadratics is not Strategy.quadratics
+
     def architecture(self, model: Model, problem: Problem) -> Model:
         """The model to run in place of the one that the user chose."""
         return model

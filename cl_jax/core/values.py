@@ -53,7 +53,7 @@ class Batch(struct.PyTreeNode):
     def mean(self, values: jax.Array) -> jax.Array:
         """The mean over the real examples, on all devices; 0 if there are none."""
         # As a product, which XLA runs thirty times faster on a CPU than a sum over the first axis.
-        total = jnp.dot(self.weight, values.reshape(len(values), -1), precision="highest").reshape(values.shape[1:])
+        total = jnp.dot(self.weight, values.reshape(values.shape[0], -1), precision="highest").reshape(values.shape[1:])
         count = self.weight.sum()
         if self.axis_name is not None:
             total, count = jax.lax.pmean((total, count), self.axis_name)
@@ -99,6 +99,9 @@ class Problem:
     input_shape: tuple[int, ...]
     batch_size: int
     sites: tuple[tuple[int, ...], ...] = ()  # one example's shape at each activation site
+    input_dtype: str = "float32"  # int32 for token ids
+    gated: bool = False  # whether the body runs differently for each task
+    epochs: int = 0  # the most that a task gets; only `plan` is told
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,23 @@
-"""Users' arrays, from an `.npz` or from Python, in one canonical form."""
+"""Users' arrays, from an `.npz` or from Python: checked, but with their values as given."""
 
 import math
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
 
+from cl_jax.data.contract import chunks
 from cl_jax.data.source import Source, check_size, labelled_source
 from cl_jax.errors import InputError
 from cl_jax.settings.setting import Settings
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
-MAX_CHANNELS = 4
-CHUNK_VALUES = 2**22
+ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
 
 
 def read_npz(path: Path, settings: Settings, wanted: tuple[str, ...] = KEYS) -> dict[str, np.ndarray]:
@@ -26,6 +26,12 @@ def read_npz(path: Path, settings: Settings, wanted: tuple[str, ...] = KEYS) -> 
         with zipfile.ZipFile(path) as archive:
             present = [(member.removesuffix(".npy").lower(), member) for member in archive.namelist()]
             members = {key: member for key, member in present if key in wanted}
+            if not members and not any(member.endswith(".npy") for _, member in present):
+                raise InputError(f"{path} is an archive: unpack it, and give the folder")
+            if not members and {"format", "shape", "data"} <= dict(present).keys():
+                raise InputError(
+                    f"{path} holds a SciPy sparse matrix: save its .toarray() as {wanted[0]} with np.savez"
+                )
             if not members or len(members) < sum(key in wanted for key, _ in present):
                 found = ", ".join(member.removesuffix(".npy") for _, member in present[:8])
                 raise InputError(f"{path} holds {found or 'nothing'}; expected {', '.join(wanted)}")
@@ -34,7 +40,7 @@ def read_npz(path: Path, settings: Settings, wanted: tuple[str, ...] = KEYS) -> 
                 if dtype.hasobject:
                     raise InputError(
                         f"{path}: {key} holds pickled objects, which are never loaded because they can run code. "
-                        "Save numbers or text instead, for labels with .astype(str)"
+                        "Save numbers or text instead: labels with .astype(str), a sparse matrix with .toarray()"
                     )
             size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in headers.values())
             check_size(str(path), max(math.prod(shape[:1]) for shape, _ in headers.values()), size, settings)
@@ -42,6 +48,12 @@ def read_npz(path: Path, settings: Settings, wanted: tuple[str, ...] = KEYS) -> 
     except InputError:
         raise
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        if path.suffix.lower() in ARCHIVES:
+            raise InputError(f"{path} is an archive: unpack it, and give the folder") from error
+        if path.suffix.lower() not in (".npz", ""):
+            raise InputError(
+                f"{path} is a {path.suffix} file; give an .npz with {', '.join(wanted)}, or a folder"
+            ) from error
         raise InputError(f"{path} is truncated, or is not an .npz file ({error})") from error
 
 
@@ -55,10 +67,9 @@ def read_npy(path: Path, settings: Settings) -> np.ndarray:
 
 
 def array_source(name: str, given: Mapping[str, Any], settings: Settings) -> Source:
-    try:
-        arrays = {key.lower(): np.asarray(value) for key, value in given.items() if key.lower() in KEYS}
-    except ValueError as error:
-        raise InputError(f"{name}: the examples differ in shape ({error})") from error
+    arrays = {
+        key.lower(): dense(f"{name}: {key}", value, settings) for key, value in given.items() if key.lower() in KEYS
+    }
     splits = ["train", "test"] if arrays.keys() & {"x_test", "y_test"} else ["train"]
     for split in splits:
         if missing := [key for key in (f"x_{split}", f"y_{split}") if key not in arrays]:
@@ -67,52 +78,33 @@ def array_source(name: str, given: Mapping[str, Any], settings: Settings) -> Sou
         if len(x) != len(y) or not x.size:
             raise InputError(f"{name}: x_{split} has shape {x.shape}, but y_{split} has {len(y)} labels")
     check_size(name, len(arrays["x_train"]), sum(array.nbytes for array in arrays.values()), settings)
-    inputs = [canonical_inputs(f"{name}: x_{split}", arrays[f"x_{split}"], settings) for split in splits]
+    inputs = [checked_numbers(f"{name}: x_{split}", arrays[f"x_{split}"]) for split in splits]
     labels = [_canonical_labels(f"{name}: y_{split}", arrays[f"y_{split}"], split == "train") for split in splits]
-    if inputs[0].shape[1:] != inputs[-1].shape[1:]:
+    if len({tuple(sorted(side for side in x.shape[1:] if side > 1)) for x in inputs}) > 1:
         raise InputError(f"{name}: x_train has examples of shape {inputs[0].shape[1:]}, x_test {inputs[-1].shape[1:]}")
-    check_same_scale(f"{name}: x_test", inputs[-1], "x_train", (float(inputs[0].min()), float(inputs[0].max())))
     test = (inputs[1], labels[1]) if len(splits) == 2 else None
     return labelled_source(name, (inputs[0], labels[0]), test, settings)
 
 
-def canonical_inputs(name: str, x: np.ndarray, settings: Settings) -> np.ndarray:
-    """Vectors `[N, D]` or images `[N, H, W, C]`, in C order: bytes where that loses nothing, otherwise float32.
+def dense(name: str, value: Any, settings: Settings) -> np.ndarray:
+    """An array, nested lists, or a SciPy sparse matrix."""
+    if hasattr(value, "toarray"):
+        check_size(name, value.shape[0], math.prod(value.shape) * value.dtype.itemsize, settings)
+        return value.toarray()
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"{name}: the examples differ in shape ({error})") from error
 
-    Images from 0 to 1, and 16-bit ones, are brought to the scale of bytes.
-    """
+
+def checked_numbers(name: str, x: np.ndarray) -> np.ndarray:
     if x.dtype.kind not in "biuf":
         raise InputError(f"{name} must hold numbers, not {x.dtype}")
-    x = _channels_last(name, x, settings["data.channels"])
-    low, high = float(x.min()), float(x.max())
-    if not -1e30 < low <= high < 1e30:
-        row = next(i for i, example in enumerate(x) if not np.all(np.abs(example.astype(float)) < 1e30))
+    if not -1e30 < float(x.min()) <= float(x.max()) < 1e30:
+        sound = [np.all(np.abs(part.reshape(len(part), -1).astype(float)) < 1e30, axis=1) for part in chunks(x)]
+        row = np.concatenate(sound).argmin()
         raise InputError(f"{name} holds NaN, infinity or a value beyond 1e30, first in example {row}")
-    scale = 1.0
-    if x.ndim == 4 and low >= 0:
-        scale = 255.0 if high <= 1 else 1 / 257 if high > 255 and x.dtype.str[1:] == "u2" else 1.0
-    if x.dtype == np.uint8 and scale == 1:
-        return np.ascontiguousarray(x)
-    # Dividing bytes by 255 rounded them, by more the shorter the float.
-    tolerance = 0.0 if scale == 1 else 0.13 if x.dtype == np.float16 else 1e-4
-
-    def scaled(rows: slice) -> np.ndarray:
-        return x[rows].astype(np.float64) * scale
-
-    whole = low >= 0 and high * scale <= 255 + tolerance
-    whole = whole and all(np.abs((part := scaled(rows)) - part.round()).max() <= tolerance for rows in _chunks(x))
-    canonical = np.empty(x.shape, np.uint8 if whole else np.float32)
-    for rows in _chunks(x):
-        canonical[rows] = scaled(rows).round() if whole else scaled(rows)
-    return canonical
-
-
-def check_same_scale(name: str, x: np.ndarray, other: str, span: tuple[float, float]) -> None:
-    """Refuses raw pixels beside standardised ones."""
-    spans = [(float(x.min()), float(x.max())), span]
-    standardised = any((low < 0 and high < 20) or 1 < high < 2 for low, high in spans)
-    if x.ndim == 4 and standardised and any(low >= 0 and high > 50 for low, high in spans):
-        raise InputError(f"{name} and {other} are scaled differently: only one is within the usual range of pixels")
+    return x
 
 
 def _header(archive: zipfile.ZipFile, member: str) -> tuple[tuple[int, ...], np.dtype]:
@@ -120,21 +112,6 @@ def _header(archive: zipfile.ZipFile, member: str) -> tuple[tuple[int, ...], np.
         read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
         shape, _, dtype = read(file)
     return shape, dtype
-
-
-def _channels_last(name: str, x: np.ndarray, channels: str) -> np.ndarray:
-    if x.ndim in (1, 3):
-        return x[..., None]
-    if x.ndim == 2:
-        return x
-    if x.ndim != 4:
-        raise InputError(
-            f"{name} has shape {x.shape}; expected vectors [N, D] or images [N, H, W] with channels or not"
-        )
-    first, last = x.shape[1] <= MAX_CHANNELS, x.shape[3] <= MAX_CHANNELS
-    if channels == "auto" and first == last:
-        raise InputError(f"{name} has shape {x.shape}, so its channel axis is unclear: set data.channels=first or last")
-    return np.moveaxis(x, 1, -1) if channels == "first" or (channels == "auto" and first) else x
 
 
 def _canonical_labels(name: str, y: np.ndarray, training: bool) -> np.ndarray:
@@ -159,8 +136,3 @@ def _canonical_labels(name: str, y: np.ndarray, training: bool) -> np.ndarray:
     if (blank := np.flatnonzero(cleaned == "")).size:
         raise InputError(f"{name}: example {blank[0]} has an empty label")
     return cleaned
-
-
-def _chunks(x: np.ndarray) -> Iterator[slice]:
-    step = max(1, CHUNK_VALUES // x[0].size)
-    return (slice(start, start + step) for start in range(0, len(x), step))

@@ -1,6 +1,7 @@
 """All of a run's examples in one array, which goes to the device once. Tasks only point into it."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
@@ -9,50 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from cl_jax.data.arrays import array_source, check_same_scale, read_npz
+from cl_jax.data import format_1, settling
+from cl_jax.data.arrays import array_source, read_npz
 from cl_jax.data.cifar import read_cifar
-from cl_jax.data.folders import folder_source
-from cl_jax.data.images import Size, conform, working_size
+from cl_jax.data.contract import Contract
+from cl_jax.data.folders import ImageFolder, check_exists
+from cl_jax.data.images import Decoder, Size, working_size
 from cl_jax.data.mnist import CLASSES, read_mnist
 from cl_jax.data.source import Source, check_size, labelled_source
+from cl_jax.data.spellings import respelled
 from cl_jax.data.tfds import tfds_source
-from cl_jax.errors import InputError
 from cl_jax.settings.benchmarks import BENCHMARKS
+from cl_jax.settings.request import check_local
 from cl_jax.settings.setting import Settings
 
-STATISTICS_SAMPLE = 5000
-
-
-@dataclasses.dataclass(frozen=True)
-class Preprocessing:
-    """Fixed by a run's first source, and applied to every later input."""
-
-    shape: tuple[int, ...]  # before padding
-    padding: int
-    mean: tuple[float, ...]  # per channel or feature
-    deviation: tuple[float, ...]
-    span: tuple[float, float]
-
-    @classmethod
-    def measure(cls, x: np.ndarray, padding: int = 0) -> "Preprocessing":
-        sample = pad(x[:: max(1, len(x) // STATISTICS_SAMPLE)], padding).reshape(-1, x.shape[-1])
-        mean, deviation = sample.mean(axis=0, dtype=np.float64), sample.std(axis=0, dtype=np.float64)
-        deviation[sample.min(axis=0) == sample.max(axis=0)] = 1
-        span = (float(sample.min()), float(sample.max()))
-        return cls(x.shape[1:], padding, tuple(mean.tolist()), tuple(deviation.tolist()), span)
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Preprocessing":
-        fields: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
-        return cls(**fields)
-
-    @property
-    def padded_shape(self) -> tuple[int, ...]:
-        return pad(np.empty((0, *self.shape)), self.padding).shape[1:]
-
-    def conform(self, name: str, x: np.ndarray) -> np.ndarray:
-        check_same_scale(name, x, "the run's first task", self.span)
-        return conform(name, x, self.shape)
+# A path, `tfds:NAME`, arrays, or what a run kept of a source together with its fingerprint.
+Origin = str | Mapping[str, Any] | tuple[Source, str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,72 +34,88 @@ class Corpus:
     sources: list[Source]  # their inputs are views of the pool
     starts: list[tuple[int, int]]  # where each source's training and test examples begin
     fingerprints: list[str]
-    preprocessing: Preprocessing
+    contract: Contract
 
 
-def pad(x: np.ndarray, padding: int) -> np.ndarray:
-    return np.pad(x, [(0, 0), (padding, padding), (padding, padding), (0, 0)]) if padding else x
-
-
-def benchmark_corpus(settings: Settings, data_dir: str, cache: Path) -> Corpus:
+def benchmark_corpus(settings: Settings, data_dir: str, cache: Path, contract: Contract | None = None) -> Corpus:
     benchmark = BENCHMARKS[settings["benchmark"]]
     sources = [_benchmark_source(name, settings, data_dir, cache) for name in benchmark.sources]
-    preprocessing = Preprocessing.measure(sources[0].x_train, benchmark.padding)
-    if benchmark.normalisation:
-        mean, deviation = benchmark.normalisation
-        preprocessing = dataclasses.replace(preprocessing, mean=mean, deviation=deviation)
-    return _pooled(sources, [source.fingerprint() for source in sources], preprocessing)
+    if contract is None:
+        x = sources[0].x_train
+        contract = settling.measured(settling.of_bytes(x.shape[1:], benchmark.padding), x)
+        if benchmark.normalisation:
+            mean, deviation = benchmark.normalisation
+            contract = dataclasses.replace(contract, mean=mean, deviation=deviation)
+    return _pooled(sources, [source.fingerprint() for source in sources], contract)
 
 
 def own_corpus(
-    origins: Sequence[str | Mapping[str, Any] | tuple[Source, str]],
+    origins: Sequence[Origin],
     settings: Settings,
     data_dir: str,
-    preprocessing: Preprocessing | None,
-    keep_large_images: bool,
+    contract: Contract | None = None,
+    model: settling.Needs | None = None,
+    format_1_sources: int = 0,
 ) -> Corpus:
-    """An origin is a path, `tfds:NAME`, arrays, or what a run kept of a source together with its fingerprint."""
-
-    def choose_size(sizes: Iterable[tuple[int, ...]]) -> Size:
-        if preprocessing and len(preprocessing.shape) == 3:
-            return preprocessing.shape[0], preprocessing.shape[1]
-        return working_size(sizes, settings["data.image_size"], keep_large_images)
-
-    sources, fingerprints = [], []
-    for name, origin in zip(settings["data"], origins, strict=True):
+    """`contract` is that of the run that is continued, and `model` the user's own."""
+    sources, fingerprints = list[Source](), []
+    for index, (name, origin) in enumerate(zip(settings["data"], origins, strict=True)):
         if isinstance(origin, tuple):
             source, fingerprint = origin
         else:
-            source = _own_source(name, origin, data_dir, choose_size, settings)
-            shape = source.x_train.shape[1:]
-            shape = (*choose_size([shape[:2]]), shape[2]) if len(shape) == 3 else shape
-            count = len(source.x_train) + len(source.x_test)
-            check_size(name, count, count * int(np.prod(shape)) * source.x_train.itemsize, settings)
-            fit = preprocessing.conform if preprocessing else partial(conform, shape=shape)
-            source = dataclasses.replace(source, x_train=fit(name, source.x_train), x_test=fit(name, source.x_test))
-            preprocessing, fingerprint = preprocessing or Preprocessing.measure(source.x_train), source.fingerprint()
-        sources.append(source)
+            source, contract = _own_source(name, origin, data_dir, settings, contract, model, index < format_1_sources)
+            fingerprint = source.fingerprint()
+        known = [name for earlier in sources for name in earlier.classes]
+        classes, notes = respelled(source.classes, known, settings["data.merge_names"])
+        sources.append(dataclasses.replace(source, classes=classes, notes=(*source.notes, *notes)))
         fingerprints.append(fingerprint)
-    assert preprocessing is not None
-    return _pooled(sources, fingerprints, preprocessing)
+    assert contract is not None
+    return _pooled(sources, fingerprints, contract)
 
 
 def _own_source(
-    name: str, origin: str | Mapping[str, Any], data_dir: str, choose_size: Any, settings: Settings
-) -> Source:
+    name: str,
+    origin: str | Mapping[str, Any],
+    data_dir: str,
+    settings: Settings,
+    stored: Contract | None,
+    model: settling.Needs | None,
+    of_format_1: bool,
+) -> tuple[Source, Contract]:
+    """The source as the run holds it, and the contract with all that the source has settled."""
+
+    def choose_size(sizes: Iterable[tuple[int, ...]]) -> Size:
+        if stored and stored.kind == "images":
+            return stored.shape[0], stored.shape[1]
+        return working_size(sizes, settings["data.image_size"], keep_large=model is not None)
+
+    decoder, decoded = Decoder(stored.file_range, stored.format_1) if stored else Decoder(), True
     if not isinstance(origin, str):
-        return array_source(name, origin, settings)
-    if origin.lower().startswith("tfds:"):
-        return tfds_source(origin[5:], data_dir, choose_size, settings)
-    path = Path(origin).expanduser()
-    if not path.exists():
-        raise InputError(f"{origin} does not exist")
-    try:
-        if path.is_dir():
-            return folder_source(path, choose_size, settings)
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
-    return array_source(name, read_npz(path, settings), settings)
+        source, decoded = array_source(name, origin, settings), False
+    elif origin.lower().startswith("tfds:"):
+        source = tfds_source(origin[5:], data_dir, choose_size, settings)
+    elif (path := Path(origin).expanduser()).is_dir():
+        folder = ImageFolder(path, decoder, of_format_1)
+        source, decoder = folder.source(choose_size, settings), folder.decoder
+    else:
+        check_exists(path)
+        source, decoded = array_source(name, read_npz(path, settings), settings), False
+
+    contract = stored or settling.settle(name, source.x_train, settings, model, decoded)
+    count, notes = len(source.x_train) + len(source.x_test), list(source.notes)
+    check_size(name, count, count * math.prod(contract.shape) * min(source.x_train.itemsize, 4), settings)
+    x_train, x_test = (
+        format_1.read(contract, name, x, "last" if decoded else settings["data.channels"])
+        if of_format_1
+        else contract.read(f"{name}: {split}", x, notes, decoded)
+        for split, x in {"x_train": source.x_train, "x_test": source.x_test}.items()
+    )
+    contract = (settling.extended if stored else settling.measured)(contract, x_train)
+    for split, x in {"x_train": x_train, "x_test": x_test}.items():
+        if far := settling.far_off(contract, x):
+            notes.append(f"{name}: {split} lies far outside the values that the run began with, in column(s) {far[:5]}")
+    source = dataclasses.replace(source, x_train=x_train, x_test=x_test, notes=tuple(notes))
+    return source, dataclasses.replace(contract, file_range=decoder.file_range)
 
 
 def _benchmark_source(name: str, settings: Settings, data_dir: str, cache: Path) -> Source:
@@ -135,7 +124,7 @@ def _benchmark_source(name: str, settings: Settings, data_dir: str, cache: Path)
 
         digits = load_digits()
         images = digits.images.astype(np.uint8)[..., None]
-        return labelled_source(name, (images, digits.target), None, settings, announce=False)
+        return dataclasses.replace(labelled_source(name, (images, digits.target), None, settings), notes=())
     if settings["data.reader"] == "tfds":
         source = tfds_source(name, data_dir, partial(working_size, side=0, keep_large=True), settings)
         if name not in CLASSES:
@@ -144,16 +133,17 @@ def _benchmark_source(name: str, settings: Settings, data_dir: str, cache: Path)
         return Source(
             name, CLASSES[name], source.x_train, official[source.y_train], source.x_test, official[source.y_test]
         )
+    check_local("--data-dir", data_dir)
     folder = Path(data_dir).expanduser() if data_dir else cache / "data"
     return read_mnist(name, folder) if name in CLASSES else read_cifar(name, folder)
 
 
-def _pooled(sources: list[Source], fingerprints: list[str], preprocessing: Preprocessing) -> Corpus:
+def _pooled(sources: list[Source], fingerprints: list[str], contract: Contract) -> Corpus:
     parts = [x for source in sources for x in (source.x_train, source.x_test)]
     edges = np.cumsum([0, *map(len, parts)]).tolist()
-    pool = np.empty((edges[-1], *preprocessing.padded_shape), np.result_type(*parts))
+    pool = np.empty((edges[-1], *contract.padded_shape), np.result_type(*parts))
     views = [pool[start:end] for start, end in pairwise(edges)]
     for view, part in zip(views, parts, strict=True):
-        view[:] = pad(part, preprocessing.padding)
+        view[:] = contract.pad(part)
     sources = [dataclasses.replace(s, x_train=views[2 * i], x_test=views[2 * i + 1]) for i, s in enumerate(sources)]
-    return Corpus(pool, sources, list(zip(edges[::2], edges[1::2], strict=False)), fingerprints, preprocessing)
+    return Corpus(pool, sources, list(zip(edges[::2], edges[1::2], strict=False)), fingerprints, contract)

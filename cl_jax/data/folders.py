@@ -1,87 +1,175 @@
-"""Image folders: one subfolder per class, with or without `train/` and `test/` above them."""
+"""Image folders: one subfolder per class, with or without folders for the splits above them."""
 
-import logging
 import os
+import re
 import unicodedata
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
 
-from cl_jax.data.images import EXTENSIONS, Size, read_image, resize
+from cl_jax.data.images import HEIC, HEIC_ADVICE, Decoder, Size, resize
 from cl_jax.data.source import Source, Split, check_size, labelled_source, natural_key
 from cl_jax.errors import InputError
 from cl_jax.settings.setting import Settings
 
 SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__", "icon\r"}
-TEST_NAMES = ("test", "testing", "val", "valid", "validation")
-
-log = logging.getLogger("cl_jax")
-
-
-def folder_source(root: Path, choose_size: Callable[[Iterable[tuple[int, ...]]], Size], settings: Settings) -> Source:
-    splits = [_labelled_files(folder) for folder in _split_folders(root)]
-    files = [path for split in splits for path, _ in split]
-    size = choose_size(read_image(path).shape[:2] for path in files)
-    check_size(str(root), len(files), len(files) * size[0] * size[1] * 3, settings)
-
-    def read(split: list[tuple[Path, str]]) -> Split:
-        images = np.empty((len(split), *size, 3), np.uint8)
-        for row, (path, _) in enumerate(split):
-            images[row] = resize(read_image(path), size)
-        return images, np.array([label for _, label in split])
-
-    return labelled_source(str(root), read(splits[0]), read(splits[1]) if len(splits) > 1 else None, settings)
+SPLIT_WORDS = {  # in order of preference
+    "train": ("train", "training"),
+    "test": ("test", "testing", "val", "valid", "validation", "validate", "eval", "evaluation", "dev", "holdout"),
+}
+NAMES_SHOWN = 5
 
 
-def image_files(folder: Path) -> list[Path]:
-    """All images below a folder, in an order that does not depend on the file system."""
-    files = _files_below(folder, ())
-    if skipped := [path for path in files if path.suffix.lower() not in EXTENSIONS]:
-        log.warning(f"skipping {len(skipped)} file(s) in {folder} of no readable image type, such as {skipped[0].name}")
-    return [path for path in files if path.suffix.lower() in EXTENSIONS]
+class ImageFolder:
+    """Finds images in an order that does not depend on the file system, and notes what it passes over."""
+
+    def __init__(self, root: Path, decoder: Decoder, format_1: bool = False) -> None:
+        """With `format_1`, the layout is read as a run of that format read it."""
+        self.root, self.decoder, self._format_1 = root, decoder, format_1
+        self._notes: list[str] = []
+        self._skipped: dict[str, list[Path]] = {}
+
+    def source(self, choose_size: Callable[[Iterable[tuple[int, ...]]], Size], settings: Settings) -> Source:
+        splits = [self._labelled_files(folder) for folder in self._split_folders()]
+        files = [path for split in splits for path, _ in split]
+        size = choose_size(self.decoder.read(path).shape[:2] for path in files)
+        check_size(str(self.root), len(files), len(files) * size[0] * size[1] * 3, settings)
+        self.decoder, resized = self.decoder.settled(files), []
+
+        def read(split: list[tuple[Path, str]]) -> Split:
+            images = np.empty((len(split), *size, 3), np.uint8)
+            for row, (path, _) in enumerate(split):
+                images[row] = resize(image := self.decoder.read(path), size)
+                resized.append(image.shape[:2] != size)
+            return images, np.array([label for _, label in split])
+
+        train, *test = map(read, splits)
+        if any(resized):
+            self._notes.append(f"{sum(resized):,} image(s) are resized to {size[0]}×{size[1]}")
+        return labelled_source(str(self.root), train, test[0] if test else None, settings, self.notes())
+
+    def images_below(self, folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
+        above, images = (*above, folder.resolve()), []
+        for path in _entries(folder):
+            if path.is_dir() and any(place.is_relative_to(path.resolve()) for place in above):
+                self._skip(path, "link(s) back to a folder above")
+            elif path.is_dir():
+                images += self.images_below(path, above)
+            elif self._is_image(path):
+                images.append(path)
+        return images
+
+    def notes(self) -> list[str]:
+        notes = list(self._notes)
+        for what, paths in self._skipped.items():
+            names = ", ".join(os.path.relpath(path, self.root) for path in paths[:NAMES_SHOWN])
+            notes.append(f"skipping {len(paths):,} {what}: {names}{', ...' * (len(paths) > NAMES_SHOWN)}")
+        return notes
+
+    def _split_folders(self) -> list[Path]:
+        """The training folder, and the test folder if there is one."""
+        root = self._unwrapped(self.root)
+        folders = _subfolders(root)
+        trains, tests = (self._named(folders, words) for words in SPLIT_WORDS.values())
+        # A class may be called "train" too; a split holds folders rather than images.
+        trains = [path for path in trains if _subfolders(path)]
+        if not trains or not (tests or trains[0].name.lower() in SPLIT_WORDS["train"]):
+            if (nested := [path for path in tests if len(_subfolders(path)) > 1]) and not self._format_1:
+                raise InputError(f"{nested[0]} looks like a test split, but {root} has no train folder beside it")
+            return [root]
+        if len(trains) > 1 and trains[0].name.lower() not in SPLIT_WORDS["train"]:
+            raise InputError(f"{root} has several training folders, {trains[0].name} and {trains[1].name}: give one")
+        train = self._unwrapped(trains[0])
+        test = next((path for path in tests if self._has_classes(path, train)), None)
+        self._notes.append(f"training on {trains[0].name}/" + (f", testing on {test.name}/" if test else ""))
+        for path in (path for path in folders if path not in (trains[0], test)):
+            unlabelled = path in tests and not self._has_classes(path, train)
+            self._notes.append(f"ignoring {path.name}/{', which has no class folders' * unlabelled}")
+        return [train, self._unwrapped(test)] if test else [train]
+
+    def _named(self, folders: list[Path], words: tuple[str, ...]) -> list[Path]:
+        """Those called by one of the words, then those such as `seg_train`, `TrainingSet` or `test2017`."""
+        exact = [path for word in words for path in folders if path.name.lower() == word]
+        pattern = r"(?<![a-z]){}(?:s|set|data|images|imgs)?(?![a-z])"
+        spaced = {path: re.sub(r"(?<=[a-z])(?=[A-Z])", " ", path.name).lower() for path in folders}
+        alike = [path for word in words for path in folders if re.search(pattern.format(word), spaced[path])]
+        return exact if self._format_1 else list(dict.fromkeys(exact + alike))
+
+    def _unwrapped(self, folder: Path) -> Path:
+        """Unzipping leaves a folder that holds nothing but the real one."""
+        inner = _subfolders(folder)
+        if self._format_1 or len(inner) != 1 or inner[0].is_symlink() or not _subfolders(inner[0]):
+            return folder
+        if sum(path.suffix.lower() in self.decoder.extensions for path in _entries(inner[0])) > len(
+            _subfolders(inner[0])
+        ):
+            return folder  # one class, with folders among its images
+        self._notes.append(f"reading from {inner[0]}, the only folder in {folder}")
+        return self._unwrapped(inner[0])
+
+    def _has_classes(self, test: Path, train: Path) -> bool:
+        """Competitions leave their test images unlabelled, or all in one folder such as `unknown`."""
+        inner = _subfolders(test)
+        if len(inner) != 1:
+            return bool(inner)
+        known = {path.name.strip().casefold() for path in _subfolders(train)}
+        return inner[0].name.strip().casefold() in known or bool(_subfolders(inner[0]))
+
+    def _labelled_files(self, folder: Path) -> list[tuple[Path, str]]:
+        if not (classes := _subfolders(folder)):
+            raise InputError(f"{folder} needs one subfolder of images per class, but has no subfolders")
+        labelled = []
+        for path in _entries(folder):
+            if path not in classes:
+                if not path.suffix:  # it may have been a class
+                    check_exists(path)
+                self._skip(path, "file(s) that lie in no class folder")
+            elif folder.resolve().is_relative_to(path.resolve()):
+                self._skip(path, "link(s) back to a folder above")
+            elif files := self.images_below(path, (folder.resolve(),)):
+                labelled += [(file, _name(path)) for file in files]
+            else:
+                advice = f". {HEIC_ADVICE}" * any(file.suffix.lower() in HEIC for file in _entries(path))
+                raise InputError(f"the class folder {path} is empty: it holds no readable images{advice}")
+        inner = {frozenset(path.name for path in _subfolders(one)) for one in classes}
+        if len(classes) > 1 and len(inner) == 1 and len(names := inner.pop()) > 1:
+            self._notes.append(
+                f"every class has the folders {', '.join(sorted(names)[:NAMES_SHOWN])}, which are pooled. "
+                f"If those are the classes, call the folders in {folder} train and test"
+            )
+        return labelled
+
+    def _is_image(self, path: Path) -> bool:
+        if path.suffix.lower() in self.decoder.extensions:
+            check_exists(path)
+            return True
+        wants_extra = path.suffix.lower() in HEIC and not self.decoder.format_1
+        self._skip(path, f"file(s), since {HEIC_ADVICE}" if wants_extra else "file(s) of no readable image type")
+        return False
+
+    def _skip(self, path: Path, what: str) -> None:
+        self._skipped.setdefault(what, []).append(path)
 
 
-def _files_below(folder: Path, above: tuple[Path, ...]) -> list[Path]:
-    if folder.resolve() in above:  # a link back to a parent
-        return []
-    above = (*above, folder.resolve())
-    return [file for path in _entries(folder) for file in (_files_below(path, above) if path.is_dir() else [path])]
+def check_exists(path: Path) -> None:
+    if not path.exists():
+        cause = f"is a link to {path.readlink()}, which leads nowhere" if path.is_symlink() else "does not exist"
+        raise InputError(f"{path} {cause}")
 
 
 def _entries(folder: Path) -> list[Path]:
-    visible = [path for path in folder.iterdir() if path.name[0] != "." and path.name.lower() not in SYSTEM_NAMES]
+    try:
+        visible = [path for path in folder.iterdir() if path.name[0] != "." and path.name.lower() not in SYSTEM_NAMES]
+    except OSError as error:
+        raise InputError(f"cannot read {folder}: {error.strerror}") from error
     return sorted(visible, key=lambda path: natural_key(_name(path)))
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return [path for path in _entries(folder) if path.is_dir()]
 
 
 def _name(path: Path) -> str:
     """macOS stores accents apart from their letters."""
     return unicodedata.normalize("NFC", os.fsencode(path.name).decode(errors="replace"))
-
-
-def _split_folders(root: Path) -> list[Path]:
-    folders = {path.name.lower(): path for path in _entries(root) if path.is_dir()}
-    train = folders.get("train", folders.get("training"))
-    # A class may be called "train" too; a split holds folders rather than images.
-    if train is None or not any(path.is_dir() for path in _entries(train)):
-        return [root]
-    used = [train, *[folders[name] for name in TEST_NAMES if name in folders][:1]]
-    if len(used) > 1 and not used[1].name.lower().startswith("test"):
-        log.info(f"{root} has no test folder: testing on {used[1].name}")
-    if unused := [path.name for path in folders.values() if path not in used]:
-        log.warning(f"ignoring {', '.join(unused)} in {root}; validation data is drawn from {train.name}")
-    return used
-
-
-def _labelled_files(folder: Path) -> list[tuple[Path, str]]:
-    entries = _entries(folder)
-    if not (classes := [path for path in entries if path.is_dir()]):
-        raise InputError(f"{folder} needs one subfolder of images per class, but has no subfolders")
-    if loose := [path for path in entries if path.is_file() and path.suffix.lower() in EXTENSIONS]:
-        log.warning(f"skipping {len(loose)} image(s) in {folder} that lie in no class folder, such as {loose[0].name}")
-    labelled = []
-    for path in classes:
-        if not (files := image_files(path)):
-            raise InputError(f"the class folder {path} is empty: it holds no images")
-        labelled += [(file, _name(path)) for file in files]
-    return labelled

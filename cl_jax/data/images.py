@@ -1,50 +1,100 @@
 """Decoding and resizing images."""
 
+import dataclasses
+import io
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
+from cl_jax.data import pixels
 from cl_jax.errors import InputError
 from cl_jax.settings.benchmarks import ALEXNET_SMALLEST_SIDE
 
+with suppress(ImportError):
+    import pi_heif
+
+    pi_heif.register_heif_opener()
+
 # A fixed list, because Pillow would hand some other formats to outside programs.
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "HEIF")
 EXTENSIONS = {suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS}
+HEIC = {".heic", ".heif", ".heics", ".heifs", ".hif"}
+HEIC_ADVICE = "HEIC photos need cl_jax's extra: pip install '.[heic]'"
+DEPTHS = (255, 1023, 4095, 16383, 65535)  # sensors of 8 to 16 bits all write 16-bit files
 LARGEST_KEPT_SIDE, DEFAULT_SIDE = 64, 32
 
 Size = tuple[int, int]  # height, width
 
 
-def read_image(path: Path) -> np.ndarray:
-    """Upright RGB bytes, with anything transparent laid over white."""
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of harmless metadata, and of sizes short of Pillow's limit
-            with Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN]) as file:
-                image = ImageOps.exif_transpose(file)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot read the image {path}: {error}") from error
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
-        pixels = np.asarray(image, np.float32)
-        scale = 1 / 257 if image.mode != "F" else 255 if pixels.max() <= 1 else 1
-        if not (pixels.min() >= 0 and pixels.max() * scale < 255.5):
-            raise InputError(f"the image {path} holds NaN, or values outside the range of its pixels")
-        image = Image.fromarray((pixels * scale).round().astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.asarray(image.convert("RGB"))
+@dataclasses.dataclass(frozen=True)
+class Decoder:
+    """Gives upright sRGB bytes, with anything transparent laid over white."""
+
+    file_range: int = 0  # the value of white in 16-bit files; with 0, each has the least depth that holds it
+    format_1: bool = False
+
+    @property
+    def extensions(self) -> set[str]:
+        return EXTENSIONS - HEIC if self.format_1 else EXTENSIONS
+
+    def settled(self, paths: Iterable[Path]) -> "Decoder":
+        """With one depth for all 16-bit files, so that dark pictures stay darker than bright ones."""
+        if self.file_range or self.format_1:
+            return self
+        depths = [0]
+        for path in (path for path in paths if path.suffix.lower() in (".png", ".tif", ".tiff")):
+            with _opened(path) as file:
+                if file.mode.startswith("I;16") or _is_deep_colour(file):
+                    depths.append(_depth(_deep_values(path, file)))
+        return Decoder(max(depths))
+
+    def read(self, path: Path) -> np.ndarray:
+        with _opened(path) as file:
+            image: Image.Image = file
+            if file.mode.startswith(("I", "F")) or (_is_deep_colour(file) and not self.format_1):
+                image = Image.fromarray(self._eight_bits(path, file))
+                image.info = file.info if file.format == "PNG" else {}  # Pillow has turned a TIFF upright already
+            image.load()
+            with suppress(Exception):  # damaged EXIF data raises many kinds, and the pixels are whole all the same
+                ImageOps.exif_transpose(image, in_place=True)
+            alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+            image = image.convert("RGB") if self.format_1 else _in_srgb(image)
+        if alpha:
+            image.putalpha(alpha)
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+        return np.asarray(image)
+
+    def _eight_bits(self, path: Path, file: Any) -> np.ndarray:
+        """Pillow would clip grey values at 255, and drop the low byte of colours."""
+        sixteen_bits = file.mode not in ("I", "F")
+        values = _deep_values(path, file)
+        if not np.isfinite(values).all():
+            raise InputError(f"the image {path} holds NaN or infinity")
+        if self.format_1:
+            white = pixels.DEEP if file.mode != "F" else 1 if values.max() <= 1 else pixels.BYTE
+        elif file.mode == "F" and pixels.whites(values[None], pixels.BYTE, dark=False)[0] == 1:
+            white = 1
+        else:
+            white = max(_depth(values), self.file_range * sixteen_bits)
+        if np.mean(np.abs(values / white - 0.5) > 0.75) > 0.05:
+            raise InputError(f"the image {path} holds values outside the range of its pixels")
+        scale = np.array([255 / white] * 3 + [1 / 257], np.float32)[: values.shape[2] if values.ndim == 3 else 1]
+        return (values * scale).round().clip(0, 255).astype(np.uint8)
 
 
 def working_size(sizes: Iterable[tuple[int, ...]], side: int, keep_large: bool) -> Size:
-    """The size that a run brings all images to. It reads `sizes` no further than it must."""
+    """The size that a run brings all image files to. It reads `sizes` no further than it must."""
     if side:
         return side, side
     remaining = iter(sizes)
     height, width = next(remaining)
-    # Long, thin arrays are signals rather than pictures.
+    # Long, thin pictures hold signals rather than scenes.
     small = max(height, width) <= LARGEST_KEPT_SIDE or min(height, width) < ALEXNET_SMALLEST_SIDE
     if (small or keep_large) and all(size == (height, width) for size in remaining):
         return height, width
@@ -59,18 +109,62 @@ def resize(image: np.ndarray, size: Size) -> np.ndarray:
     return np.stack([np.asarray(plane.resize(size[::-1], Image.Resampling.BILINEAR)) for plane in planes], axis=-1)
 
 
-def conform(name: str, x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Examples in the run's shape: resized, and turned from grey to colour or back."""
+def conform(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """`[N, H, W, C]` in another shape: resized, and turned from grey to colour or back."""
     if x.shape[1:] == shape:
         return x
-    if x.ndim == 2 and len(shape) == 3:
-        raise InputError(f"{name} holds vectors of {x.shape[1]}, but the run takes images: reshape to [N, {shape}]")
-    if x.ndim != 4 or len(shape) != 3 or (x.shape[-1] != shape[-1] and {x.shape[-1], shape[-1]} != {1, 3}):
-        raise InputError(f"{name} has examples of shape {x.shape[1:]}, but the run takes {shape}")
-    conformed = np.empty((len(x), *shape), x.dtype)
+    conformed = np.empty((len(x), *(*shape, 1)[:3]), x.dtype)
     for row, image in enumerate(x):
         image = resize(image, (shape[0], shape[1]))
-        if image.shape[-1] > shape[-1]:
+        if image.shape[-1] > conformed.shape[-1]:
             image = image @ np.array([[0.299], [0.587], [0.114]])
         conformed[row] = image.round() if x.dtype == np.uint8 else image
-    return conformed
+    return conformed.reshape(-1, *shape)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    if path.suffix.lower() in HEIC - EXTENSIONS:
+        raise InputError(f"cannot read the image {path}: {HEIC_ADVICE}")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of harmless metadata, and of sizes short of Pillow's limit
+            with Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN]) as file:
+                yield file
+    except InputError:
+        raise
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
+        raise InputError(f"cannot read the image {path}: {error}") from error
+
+
+def _is_deep_colour(file: Any) -> bool:
+    return file.format == "PNG" and any(tile.args in ("RGB;16B", "RGBA;16B") for tile in file.tile)
+
+
+def _deep_values(path: Path, file: Any) -> np.ndarray:
+    if not _is_deep_colour(file):
+        return np.asarray(file, np.float32)
+    with _opened(path) as again:  # read in the other byte order, it gives the low bytes
+        again.tile = [tile._replace(args=tile.args.replace("16B", "16L")) for tile in again.tile]
+        return 256 * np.asarray(file, np.float32) + np.asarray(again)
+
+
+def _depth(values: np.ndarray) -> int:
+    """Hot pixels do not count."""
+    colours = (values[..., :3] if values.ndim == 3 else values).ravel()
+    rank = max(0, len(colours) - 2 - int(np.count_nonzero(colours)) // 1000)
+    return next((white for white in DEPTHS if np.partition(colours, rank)[rank] <= white), DEPTHS[-1])
+
+
+def _in_srgb(image: Image.Image) -> Image.Image:
+    mode = image.mode if image.mode in ("L", "CMYK") else "RGB"
+    transform = _to_srgb(profile, mode) if (profile := image.info.get("icc_profile")) else None
+    return transform.apply(image.convert(mode)) if transform else image.convert("RGB")
+
+
+@lru_cache(16)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """Like a browser, it ignores a profile that is damaged or made for another mode."""
+    with suppress(ImageCms.PyCMSError, OSError, TypeError):
+        return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    return None

@@ -2,11 +2,12 @@
 
 import dataclasses
 import hashlib
-import logging
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
+from cl_jax.data.spellings import nearest_spellings
 from cl_jax.errors import InputError
 from cl_jax.settings.setting import Settings
 
@@ -14,8 +15,6 @@ MAX_CLASSES = 10_000
 MAX_EXAMPLES = 20_000_000
 
 Split = tuple[np.ndarray, np.ndarray]  # inputs, labels
-
-log = logging.getLogger("cl_jax")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +27,7 @@ class Source:
     y_test: np.ndarray
     # Once the original files are gone: the training examples that `x_train` still holds, for validation.
     kept_rows: np.ndarray | None = None
+    notes: tuple[str, ...] = ()  # what the user should know of how it was read
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr((self.classes, self.x_train.shape, self.x_test.shape)).encode())
@@ -36,26 +36,31 @@ class Source:
         return digest.hexdigest()
 
 
-def labelled_source(name: str, train: Split, test: Split | None, settings: Settings, announce: bool = True) -> Source:
+def labelled_source(
+    name: str, train: Split, test: Split | None, settings: Settings, notes: Sequence[str] = ()
+) -> Source:
     """From labels that are numbers or names. Without a test split, a stratified one is made."""
     if test is None:
         share, seed = settings["data.test_share"], settings["data.split_seed"]
         held = held_out(train[1], share, np.random.RandomState(seed).permutation(len(train[1])))
         train, test = (train[0][~held], train[1][~held]), (train[0][held], train[1][held])
-        if announce:
-            log.info(f"{name} has no test split: holding out a stratified {share:.0%} (data.split_seed={seed})")
+        notes = [*notes, f"{name} has no test split: holding out a stratified {share:.0%} (data.split_seed={seed})"]
     (known, y_train), (tested, y_test) = (np.unique(labels, return_inverse=True) for _, labels in (train, test))
     if len(known) > MAX_CLASSES:
         raise InputError(f"{name} has {len(known):,} classes; the limit is {MAX_CLASSES:,}")
     classes = sorted(map(str, known), key=natural_key)
     index = {label: i for i, label in enumerate(classes)}
-    if untrained := [str(label) for label in tested if str(label) not in index]:
-        raise InputError(f"{name}: class '{untrained[0]}' occurs in the test data, but never in the training data")
+    for label, usual in nearest_spellings(list(map(str, tested)), classes).items():
+        if usual not in index:
+            raise InputError(f"{name}: class '{label}' occurs in the test data, but never in the training data")
+        if label != usual:
+            index[label], notes = index[usual], [*notes, f"the test class '{label}' is taken as '{usual}'"]
 
     def indices(labels: np.ndarray) -> np.ndarray:
         return np.array([index[str(label)] for label in labels], np.int32)
 
-    return Source(name, tuple(classes), train[0], indices(known)[y_train], test[0], indices(tested)[y_test])
+    splits = (train[0], indices(known)[y_train], test[0], indices(tested)[y_test])
+    return Source(name, tuple(classes), *splits, notes=tuple(notes))
 
 
 def held_out(labels: np.ndarray, share: float, order: np.ndarray) -> np.ndarray:

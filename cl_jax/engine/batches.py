@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cl_jax.core.values import Batch
-from cl_jax.data.corpus import Preprocessing
+from cl_jax.data.contract import Contract
 from cl_jax.data.tasks import Curriculum, Examples
 
 ROW, LABEL, TASK, WEIGHT = range(4)
@@ -17,19 +17,20 @@ ROW, LABEL, TASK, WEIGHT = range(4)
 class Tables(NamedTuple):
     """All that turning raw inputs into predictions needs, beside the learner."""
 
-    mean: jax.Array  # in the shape of one input
+    mean: jax.Array  # in the shape and dtype of one input; token ids are integers, and stay as they are
     deviation: jax.Array
     permutations: jax.Array | None  # [tasks, pixels]
     class_ids: jax.Array  # [tasks, outputs]: equal for equal class names, and -1 where the task has no such output
 
     def normalise(self, raw: jax.Array, task: jax.Array | None) -> jax.Array:
         """Works on flat examples: XLA does not vectorise over a last axis of one or three channels."""
-        flat = raw.reshape(len(raw), -1)
+        flat = raw.reshape(raw.shape[0], self.mean.size)
         if self.permutations is not None and task is not None:
             order = self.permutations[task]
             flat = flat[:, order] if order.ndim == 1 else jnp.take_along_axis(flat, order, axis=1)
-        flat = (flat.astype(jnp.float32) - self.mean.ravel()) / self.deviation.ravel()
-        return flat.reshape(-1, *self.mean.shape)
+        if self.mean.dtype == jnp.float32:
+            flat = (flat.astype(jnp.float32) - self.mean.ravel()) / self.deviation.ravel()
+        return flat.astype(self.mean.dtype).reshape(raw.shape[0], *self.mean.shape)
 
     def batch(self, pool: jax.Array, index: jax.Array, mixed: bool) -> Batch:
         """`index` is one batch of `index_batches`."""
@@ -38,15 +39,13 @@ class Tables(NamedTuple):
         return Batch(inputs, index[:, LABEL], task, index[:, WEIGHT].astype(jnp.float32))
 
 
-def make_tables(curriculum: Curriculum, preprocessing: Preprocessing) -> Tables:
+def make_tables(curriculum: Curriculum, contract: Contract) -> Tables:
     tasks, ids = curriculum.tasks, dict[str, int]()
     class_ids = np.full((len(tasks), curriculum.outputs), -1, np.int32)
     for row, task in zip(class_ids, tasks, strict=True):
         row[list(task.outputs)] = [ids.setdefault(name, len(ids)) for name in task.classes]
     permutations = None if tasks[0].permutation is None else np.array([task.permutation for task in tasks], np.int32)
-    shape = preprocessing.padded_shape
-    mean, deviation = (np.full(shape, values, np.float32) for values in (preprocessing.mean, preprocessing.deviation))
-    return Tables(*jax.tree.map(jnp.asarray, (mean, deviation, permutations, class_ids)))
+    return Tables(*jax.tree.map(jnp.asarray, (*contract.standardisation(), permutations, class_ids)))
 
 
 def index_batches(

@@ -3,8 +3,10 @@
 import errno
 import logging
 import os
+import re
 import shutil
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,62 +14,90 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from cl_jax.engine.devices import highest, is_leader
+from cl_jax.engine.hosts import is_leader, together
+from cl_jax.engine.stored_arrays import Arrays
 from cl_jax.errors import InputError, RunError
-from cl_jax.files import FORMAT, NewerFormat, read_json
+from cl_jax.files import Content, NewerFormat, read_json, write_json
 
-KEPT = 2  # the latest, and one to fall back on
+RECORD = Path("record", "metadata")
 
 log = logging.getLogger("cl_jax")
-
-Arrays = dict[str, np.ndarray]
 
 
 class Checkpoint(NamedTuple):
     arrays: Arrays
-    record: dict[str, Any]
+    record: dict[str, Any]  # its `serves` marks the end of a task, whose model may predict
 
 
 class Checkpoints:
+    """Keeps the latest, one to fall back on, and the latest that serves."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
         self._damaged: set[Path] = set()
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Orbax writes to a temporary folder and renames it, so a kill at any moment leaves whole checkpoints."""
-        good = [path for path in self._numbered() if path not in self._damaged]
-        (number,) = highest(max((int(path.name) for path in self._numbered()), default=0) + 1)
-        checksums = {name: _checksum(array) for name, array in checkpoint.arrays.items()}
-        items = ocp.args.Composite(
-            arrays=ocp.args.PyTreeSave({str(i): array for i, array in enumerate(checkpoint.arrays.values())}),
-            record=ocp.args.JsonSave({"format": FORMAT, "arrays": list(checksums.items()), **checkpoint.record}),
-        )
-        target = self.folder / str(number)
-        try:
-            with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
-                checkpointer.save(target, items)
-        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
-            self._remove_all_but([*good, *self._damaged])
-            causes = map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
-            cause = next((cause for cause in causes if cause in str(error)), error)
-            raise RunError(f"cannot save in {self.folder}: {cause}. Fix that, and the same command resumes") from error
-        self._remove_all_but([*good[: KEPT - 1], target])
+        """Every host holds the same arrays, so the first writes them and the others only learn how it went."""
+        with together():
+            if is_leader():
+                self._write(checkpoint)
 
     def latest(self) -> Checkpoint | None:
         """The newest one that is intact."""
         paths = self._numbered()
+        with together():
+            found = self._first_intact(paths)
+            if paths and not found:
+                raise InputError(f"every checkpoint in {self.folder} is damaged; delete it to start anew")
+        return found
+
+    def serving(self) -> Checkpoint | None:
+        """That of the last finished task. Another process may be training, and replacing checkpoints, meanwhile."""
+        while True:
+            paths = self._numbered()
+            found = self._first_intact(paths, only_serving=True)
+            if not self._damaged or self._numbered() == paths:
+                return found
+            self._damaged.clear()
+
+    def _write(self, checkpoint: Checkpoint) -> None:
+        """A checkpoint gets its number only once it is complete, so a kill at any moment leaves whole checkpoints."""
+        paths = self._numbered()
+        good = [path for path in paths if path not in self._damaged]
+        serving = [] if checkpoint.record["serves"] else [path for path in good if _serves(path)]
+        checksums = [(name, _checksum(array)) for name, array in checkpoint.arrays.items()]
+        target = self.folder / str(int(paths[0].name) + 1 if paths else 1)
+        draft = target.with_suffix(".tmp")
+        try:
+            shutil.rmtree(draft, ignore_errors=True)
+            write_json(draft / RECORD, {"arrays": checksums, **checkpoint.record}, MIGRATIONS)
+            with _checkpointer() as checkpointer:
+                checkpointer.save(
+                    draft / "arrays", {str(i): array for i, array in enumerate(checkpoint.arrays.values())}
+                )
+            draft.rename(target)
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+            self._remove_all_but(paths)
+            cause = _cause_among(error, errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or error
+            raise RunError(f"cannot save in {self.folder}: {cause}. Fix that, and the same command resumes") from error
+        self._remove_all_but([target, *good[:1], *serving[:1]])
+
+    def _first_intact(self, paths: list[Path], only_serving: bool = False) -> Checkpoint | None:
         for path in paths:
             try:
-                return _read(path)
+                record = _read_record(path)
+                if record["serves"] or not only_serving:
+                    return Checkpoint(_read_arrays(path, record.pop("arrays")), record)
             except NewerFormat:
                 raise
             except Exception as error:  # Orbax and TensorStore raise many kinds, and plain Exception too
-                self._damaged.add(path)
-                if path == paths[-1]:
-                    raise InputError(
-                        f"every checkpoint in {self.folder} is damaged; delete it to start anew"
+                if cause := _passing_cause(error):
+                    raise RunError(
+                        f"cannot read {path}: {cause}. Nothing was changed; fix that, and try again"
                     ) from error
-                log.warning(f"checkpoint {path} is damaged; falling back to the one before")
+                self._damaged.add(path)
+                if path != paths[-1] and self._numbered() == paths:
+                    log.warning(f"checkpoint {path} is damaged; falling back to the one before")
         return None
 
     def _numbered(self) -> list[Path]:
@@ -75,48 +105,72 @@ class Checkpoints:
         return sorted((p for p in self.folder.glob("*") if p.name.isdecimal()), key=lambda path: -int(path.name))
 
     def _remove_all_but(self, kept: list[Path]) -> None:
-        if is_leader():
-            for path in self.folder.glob("[0-9]*"):
-                if path not in kept:
-                    shutil.rmtree(path, ignore_errors=True)
+        for path in self.folder.glob("[0-9]*"):
+            if path not in kept:
+                shutil.rmtree(path, ignore_errors=True)
 
 
-def named_arrays(tree: Any) -> Arrays:
-    """Leaves by their path. Empty ones are left out, because Orbax rejects them."""
-    return {_name(path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree) if leaf.size}
+def check_place(folder: Path) -> None:
+    """Refuses the few legal paths that Orbax misreads."""
+    if found := re.search(r"\*\*|\\|(?<=/)(gs|s3|az):(?=/|$)|[\ud800-\udfff]", folder.absolute().as_posix()):
+        cause = f"has '{found[0]}' in it" if found[0].isascii() else "is not UTF-8"
+        raise InputError(f"checkpoints cannot lie in {str(folder.absolute())!r}, since that path {cause}")
 
 
-def overlay(fresh: Any, stored: Arrays) -> Any:
-    """A fresh tree with the stored values in place. Room for tasks added since then keeps its fresh values."""
-
-    def fill(path: Any, leaf: Any) -> Any:
-        if not leaf.size:
-            return leaf
-        old = stored.get(_name(path))
-        if old is None or old.ndim != leaf.ndim or any(np.greater(old.shape, leaf.shape)):
-            raise InputError(f"the checkpoint was made with another model, optimiser or method: {_name(path)} differs")
-        if old.shape == leaf.shape:
-            return old
-        grown = np.array(leaf)
-        grown[tuple(map(slice, old.shape))] = old
-        return grown
-
-    return jax.tree.map_with_path(fill, fresh)
+def _mark_finished_tasks(record: Content, path: Path) -> Content:
+    """Format 1 has no checksum either, so only a figure that cannot be shows damage."""
+    if not all(0 <= share <= 1 for row in record["record"].get("accuracy", []) for share in np.ravel(row)):
+        raise ValueError("an accuracy is not between 0 and 1")
+    at = record["cursor"]
+    return record | {"serves": at["task"] > 0 and at["stage"] == at["batch"] == 0 and not at["plateau"], "about": None}
 
 
-def _read(path: Path) -> Checkpoint:
-    record = read_json(path / "record" / "metadata")
-    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
-        as_numpy = {str(i): ocp.RestoreArgs(restore_type=np.ndarray) for i in range(len(record["arrays"]))}
+MIGRATIONS = (_mark_finished_tasks,)
+
+
+def _checkpointer() -> ocp.Checkpointer:
+    """For this host alone. Merging an OCDBT store would glob the path, and so fail on a name such as `a[1]`."""
+    host = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(host, {host}, f"host{host}")
+    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _read_record(path: Path) -> Content:
+    return read_json(path / RECORD, MIGRATIONS)
+
+
+def _serves(path: Path) -> bool:
+    with suppress(InputError):
+        return bool(_read_record(path)["serves"])
+    return False
+
+
+def _read_arrays(path: Path, checksums: list[tuple[str, int]]) -> Arrays:
+    as_numpy = {str(i): ocp.RestoreArgs(restore_type=np.ndarray) for i in range(len(checksums))}
+    with _checkpointer() as checkpointer:
         numbered = checkpointer.restore(path / "arrays", ocp.args.PyTreeRestore(restore_args=as_numpy))
-    arrays = {name: np.asarray(numbered[str(i)]) for i, (name, _) in enumerate(record["arrays"])}
-    if any(_checksum(arrays[name]) != checksum for name, checksum in record.pop("arrays")):
+    arrays = {name: np.asarray(numbered[str(i)]) for i, (name, _) in enumerate(checksums)}
+    if any(_checksum(arrays[name]) != checksum for name, checksum in checksums):
         raise ValueError("a checksum is wrong")
-    return Checkpoint(arrays, record)
+    return arrays
 
 
-def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/")
+def _passing_cause(error: BaseException | None) -> str:
+    """What went wrong with the machine, and not with the checkpoint. Orbax wraps such errors in its own."""
+    if error is None:
+        return ""
+    if isinstance(error, MemoryError) or re.search("RESOURCE_EXHAUSTED|bad_alloc", str(error)):
+        return "out of memory"
+    codes = (errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EACCES, errno.ESTALE, errno.ETIMEDOUT)
+    return _cause_among(error, *codes) or _passing_cause(error.__cause__)
+
+
+def _cause_among(error: BaseException, *codes: int) -> str:
+    named = (
+        os.strerror(code) for code in codes if getattr(error, "errno", 0) == code or os.strerror(code) in str(error)
+    )
+    return next(named, "")
 
 
 def _checksum(array: np.ndarray) -> int:

@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
+import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from cl_jax.engine.stored_arrays import is_key
 from cl_jax.errors import InputError
 
 
@@ -28,14 +29,22 @@ class Devices:
         """The next size that divides evenly."""
         return batch_size + -batch_size % (self.mesh.size if self.mesh else 1)
 
+    def memory(self) -> int:
+        """Of one device, in bytes."""
+        return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
+
     def put(self, tree: Any) -> Any:
         """Every process must hold the same values."""
         if self.mesh is None:
             return jax.device_put(tree)
         sharding = NamedSharding(self.mesh, PartitionSpec())
-        return jax.tree.map(
-            lambda leaf: jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__), to_host(tree)
-        )
+
+        def spread(leaf: Any) -> jax.Array:
+            if is_key(leaf):
+                return jax.random.wrap_key_data(spread(jax.random.key_data(leaf)), impl=jax.random.key_impl(leaf))
+            return jax.make_array_from_callback(leaf.shape, sharding, np.asarray(leaf).__getitem__)
+
+        return jax.tree.map(spread, tree)
 
     def shard(self, tree: Any, axis: int = 0) -> Any:
         """Inside `jit`."""
@@ -47,20 +56,3 @@ class Devices:
 
     def _constrain(self, tree: Any, spec: PartitionSpec) -> Any:
         return jax.lax.with_sharding_constraint(tree, NamedSharding(self.mesh, spec)) if self.mesh else tree
-
-
-def to_host(tree: Any) -> Any:
-    """NumPy arrays. On a CPU they share the device's memory, so drop them before the next donating step."""
-    return jax.tree.map(np.asarray, tree)
-
-
-def is_leader() -> bool:
-    """Only the first process writes files and prints."""
-    return jax.process_index() == 0
-
-
-def highest(*values: int) -> list[int]:
-    """The maxima over all processes. Anything that depends on a clock, a signal or a file is agreed through this."""
-    if jax.process_count() == 1:
-        return list(values)
-    return np.max(multihost_utils.process_allgather(np.array(values, np.int32)), axis=0).tolist()

@@ -13,6 +13,8 @@ from cl_jax.engine.batches import TASK, WEIGHT, Tables, filled, index_batches
 from cl_jax.engine.job import Job
 from cl_jax.engine.network import Clock, Network
 
+MAX_ACTIVATIONS = 2**25
+
 
 @partial(jax.jit, static_argnums=0)
 def _deploy(network: Network, method: Method, tables: Tables, learner: Learner, clock: Clock) -> Learner | None:
@@ -50,10 +52,16 @@ def count_hits(
     return network.devices.replicate(jax.vmap(lane)(network.devices.shard(lanes, axis=1)))
 
 
+def lanes_per_dispatch(network: Network) -> int:
+    """Wide enough to fill the device, but never needing much more memory than a training step."""
+    examples = min(256 if jax.default_backend() == "cpu" else 2048, MAX_ACTIVATIONS // network.activations)
+    return max(1, examples // network.problem.batch_size)
+
+
 def evaluate(job: Job, method: Method, learner: Learner, seen: int, tasks: Any, split: str = "test") -> dict[str, Any]:
     """Each figure of `count_hits` as a share, with one entry per task. `seen` is the last task that counts as seen."""
     network, size = job.network, job.network.problem.batch_size
-    padded, width = network.devices.padded(size), max(1, (256 if jax.default_backend() == "cpu" else 2048) // size)
+    padded, width = network.devices.padded(size), lanes_per_dispatch(network)
     batches = np.concatenate([index_batches({task: getattr(job.tasks[task], split)}, size, padded) for task in tasks])
     clock = Clock.at(job.seed, seen)
     dispatches = [

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from cl_jax.core.composition import Method
+from cl_jax.core.stages import Stage
 from cl_jax.data.tasks import Task
 from cl_jax.engine.batches import Tables
 from cl_jax.engine.network import Network
@@ -27,6 +28,10 @@ class Job:
     tasks: list[Task]
     pool: jax.Array
     tables: Tables
+    about: dict[str, Any]  # stored with each finished task: all else that predicting needs
+
+    def plan(self, task: int) -> list[Stage]:
+        return self.method.plan(task, dataclasses.replace(self.network.problem, epochs=self.schedule.epochs))
 
 
 class Listener:

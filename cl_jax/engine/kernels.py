@@ -17,6 +17,7 @@ from cl_jax.engine.step import Fitting, TrainState, train_step
 from cl_jax.ops.trees import tree_add, tree_scale, tree_sum
 
 Carry = TypeVar("Carry")
+BLOCK = 16
 
 # For code that runs a few times a task at most, where optimising it would take longer than running it.
 jit_lightly = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 1})
@@ -45,13 +46,13 @@ def initialise(network: Network, optimizer: Optimizer, method: Method, tables: T
     plain = network.initial(tables, clock.seed, 0)
     unbound = network.context(Method(), plain.replace(own={}, state={}), tables, clock, "measure")
     learner = method.init(plain, unbound)
-    state = TrainState(learner, optimizer.transformation().init(_current_head(method, learner, 0).trained()))
+    state = TrainState(learner, optimizer.init(_current_head(method, learner, 0).trained()))
     return network.devices.replicate(_strongly_typed(state))
 
 
 @partial(jit_lightly, static_argnums=(0, 1), donate_argnums=3)
 def reset_optimizer(network: Network, optimizer: Optimizer, method: Method, state: TrainState) -> TrainState:
-    fresh = optimizer.transformation().init(_current_head(method, state.learner, 0).trained())
+    fresh = optimizer.init(_current_head(method, state.learner, 0).trained())
     return network.devices.replicate(TrainState(state.learner, fresh))
 
 
@@ -145,7 +146,17 @@ def _fold(
         batch = work.tables.batch(pool, network.devices.shard(work.batches[index]), mixed)
         return network.devices.replicate(body(carry, batch, work.clock._replace(key=key, progress=progress)))
 
-    return jax.lax.fori_loop(0, work.count, visit, carry) if network.model.runs_in_loops else visit(0, carry)
+    if not network.model.runs_in_loops:
+        return visit(0, carry)
+    if jax.default_backend() == "cpu":
+        return jax.lax.fori_loop(0, work.count, visit, carry)
+
+    # At each turn of a loop whose length is traced, a GPU waits for the host. So most steps run in blocks.
+    def block(number: jax.Array, carry: Carry) -> Carry:
+        return jax.lax.fori_loop(0, BLOCK, lambda index, carry: visit(number * BLOCK + index, carry), carry)
+
+    blocks = work.count // BLOCK
+    return jax.lax.fori_loop(blocks * BLOCK, work.count, visit, jax.lax.fori_loop(0, blocks, block, carry))
 
 
 def _context(network: Network, hook: Hook, learner: Learner, work: Work, clock: Clock) -> Context:
@@ -159,6 +170,12 @@ def _current_head(method: Method, learner: Learner, task: int | jax.Array) -> Le
     return learner.replace(heads=jax.tree.map(lambda stack: stack[task][None], learner.heads))
 
 
+@jax.jit
+def copy(tree: Carry) -> Carry:
+    """The next step reuses the original's memory."""
+    return jax.tree.map(jnp.copy, tree)
+
+
 def _strongly_typed(tree: Carry) -> Carry:
     """A weakly typed leaf would come back from the next step with another type, and recompile it."""
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), tree)

@@ -43,8 +43,8 @@ def drive(trainings: Sequence[Training]) -> list[Diverged | None]:
             advance(0, kernels.fit(*leader))
             continue
         ready = [lane for lane, dispatch in waiting.items() if _program(dispatch) == _program(leader)]
-        lanes = [(waiting[lane] if lane in ready else leader)[2:] for lane in range(len(trainings))]
-        results = _fit_lanes(leader.fitting, leader.pool, lanes)
+        lanes = [waiting[lane] if lane in ready else _stand_in(leader) for lane in range(len(trainings))]
+        results = _fit_lanes(leader.fitting, leader.pool, [lane.state for lane in lanes], [lane[3:] for lane in lanes])
         for lane in ready:
             advance(lane, results[lane])
     if interruptions:
@@ -56,8 +56,13 @@ def _program(dispatch: Dispatch) -> tuple[Fitting, Any]:
     return dispatch.fitting, jax.tree.structure(dispatch.work.method)
 
 
-@partial(jax.jit, static_argnums=0)
-def _fit_lanes(fitting: Fitting, pool: jax.Array, lanes: list[Any]) -> list[Any]:
-    state, work, rate = jax.tree.map(lambda *leaves: jnp.stack(leaves), *lanes)
+def _stand_in(dispatch: Dispatch) -> Dispatch:
+    """For an idle lane. A state can be donated only once."""
+    return dispatch._replace(state=kernels.copy(dispatch.state))
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=2)
+def _fit_lanes(fitting: Fitting, pool: jax.Array, states: list[Any], lanes: list[Any]) -> list[Any]:
+    state, (work, rate) = jax.tree.map(lambda *leaves: jnp.stack(leaves), *zip(states, lanes, strict=True))
     results = jax.vmap(lambda *arguments: kernels.fit(fitting, pool, *arguments))(state, work, rate)
     return fitting.network.devices.replicate([tree_row(results, lane) for lane in range(len(lanes))])

@@ -1,6 +1,7 @@
 """A model with its heads, run as a method sees it."""
 
 import dataclasses
+import math
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -44,9 +45,14 @@ class Network:
     features: int
     devices: Devices
 
+    @property
+    def activations(self) -> int:
+        """Roughly how many values one example makes."""
+        return sum(map(math.prod, self.problem.sites)) or 50 * max(self.features, math.prod(self.problem.input_shape))
+
     def initial(self, tables: Tables, seed: jax.Array, index: int | jax.Array) -> Learner:
         body_key, head_key = jax.random.split(jax.random.fold_in(_wrap(seed), index))
-        body, stats = self.model.init(body_key, jnp.zeros((1, *self.problem.input_shape)))
+        body, stats = self.model.init(body_key, jnp.zeros((1, *self.problem.input_shape), self.problem.input_dtype))
         classes = (tables.class_ids >= 0).sum(axis=1)
 
         def head(task: jax.Array) -> Params:
@@ -69,11 +75,12 @@ class Network:
         mode: Mode,
         stage: str = "",
         freeze_stats: bool = False,
+        hold_stats: bool = False,
     ) -> Context:
         def forward(batch: Batch, *, mode: Mode = mode, key: jax.Array | None = None, **replaced: Any) -> Outputs:
             inner = dataclasses.replace(ctx, mode=mode, key=ctx.key if key is None else key)
             return self._forward(
-                method, learner.replace(**replaced), batch, inner, mode == "train" and not freeze_stats
+                method, learner.replace(**replaced), batch, inner, mode == "train" and not freeze_stats, hold_stats
             )
 
         def initial(index: int | jax.Array) -> Learner:
@@ -85,7 +92,9 @@ class Network:
         )
         return ctx
 
-    def _forward(self, method: Method, learner: Learner, batch: Batch, ctx: Context, train: bool) -> Outputs:
+    def _forward(
+        self, method: Method, learner: Learner, batch: Batch, ctx: Context, train: bool, hold_stats: bool
+    ) -> Outputs:
         view = method.view(learner, batch, ctx)
         activations, notes = list[jax.Array](), list[Any]()
 
@@ -99,11 +108,11 @@ class Network:
             return h
 
         key = ctx.key if batch.axis_name is None else jax.random.fold_in(ctx.key, jax.lax.axis_index(batch.axis_name))
-        with sites_running(site):
+        with sites_running(site, hold_stats):
             features, stats = self.model.apply(
                 view.shared["body"], learner.stats, batch.inputs, batch.weight, key, train
             )
-        features = features.reshape(len(features), -1).astype(jnp.float32)
+        features = features.reshape(features.shape[0], -1).astype(jnp.float32)
         layer_tasks, task = view.route(notes) if view.route else (None, batch.task)
         if learner.heads is None:
             head = view.shared["head"]
@@ -133,11 +142,14 @@ def make_network(model: Model, problem: Problem, devices: Devices) -> Network:
         with sites_running(site):
             return model.apply(params, stats, inputs, jnp.ones(1), jax.random.key(0), False)[0], params
 
-    features, params = jax.eval_shape(trace, jax.ShapeDtypeStruct((1, *problem.input_shape), jnp.float32))
+    features, params = jax.eval_shape(trace, jax.ShapeDtypeStruct((1, *problem.input_shape), problem.input_dtype))
     if not hasattr(features, "shape"):
         raise InputError("the model must return one array of features, [examples, ...]")
     if (size := sum(leaf.size for leaf in jax.tree.leaves(params))) > MAX_PARAMETERS:
-        raise InputError(f"the model has {size:.2g} parameters; the limit is {MAX_PARAMETERS:.0e}. Lower model.widths")
+        raise InputError(
+            f"the model has {size:.2g} parameters; the limit is {MAX_PARAMETERS:.0e}. "
+            "Lower model.widths, or data.image_size"
+        )
     return Network(model, dataclasses.replace(problem, sites=tuple(sites)), features.size, devices)
 
 

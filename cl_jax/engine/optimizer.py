@@ -1,8 +1,13 @@
 """The optimiser, with its learning rate left out so that the rate can be traced."""
 
 import dataclasses
+from typing import Any
 
+import jax
 import optax
+
+from cl_jax.core.values import Learner
+from cl_jax.ops.trees import tree_zeros
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +22,15 @@ class Optimizer:
         """Whether quadratic penalties are taken as an implicit step, and not through their gradient."""
         return self.custom is None and self.name == "sgd"
 
-    def transformation(self) -> optax.GradientTransformation:
+    def init(self, trained: Learner) -> optax.OptState:
+        return self._transformation().init(_weights(trained))
+
+    def update(
+        self, grads: Any, state: optax.OptState, trained: Learner, loss: jax.Array
+    ) -> tuple[Any, optax.OptState]:
+        return optax.with_extra_args_support(self._transformation()).update(grads, state, _weights(trained), value=loss)
+
+    def _transformation(self) -> optax.GradientTransformation:
         if self.custom is not None:
             return self.custom
         parts = (
@@ -25,3 +38,8 @@ class Optimizer:
         )
         decay = [optax.add_decayed_weights(self.weight_decay)] if self.weight_decay else []
         return optax.chain(*parts, *decay, optax.scale(-1))
+
+
+def _weights(trained: Learner) -> Any:
+    """Thresholds and embeddings are no weights. The optimiser sees them as 0, so that no kind of decay moves them."""
+    return trained.replace(own=tree_zeros(trained.own))

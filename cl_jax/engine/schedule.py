@@ -22,6 +22,7 @@ class Schedule:
     min_rate: float
     keep_optimizer: bool
     balance_tail: bool
+    keep_statistics: bool = True
 
     def epochs_for(self, share: float) -> int:
         return max(1, math.floor(self.epochs * share))

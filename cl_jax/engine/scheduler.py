@@ -5,7 +5,6 @@ one job alone, or several under `vmap`.
 """
 
 import dataclasses
-import math
 import time
 import zlib
 from collections.abc import Generator, Iterator
@@ -45,7 +44,7 @@ Training = Generator[Dispatch, tuple[TrainState, kernels.FitReport], None]
 def learn_task(session: Session) -> Training:
     """Leaves the cursor past the task's last stage."""
     task = session.cursor.task
-    stages = session.job.method.plan(task, session.job.network.problem)
+    stages = session.job.plan(task)
     names = [_stage_name(stage) for stage in stages]
     shares = np.cumsum([0, *(stage.epoch_share if isinstance(stage, Fit) else 0 for stage in stages)])
     for index in range(session.cursor.stage, len(stages)):
@@ -70,15 +69,16 @@ def steps_per_dispatch(network: Network) -> int:
         return 1
     if jax.default_backend() != "cpu":
         return 256
-    activations = network.problem.batch_size * (sum(map(math.prod, network.problem.sites)) or 50 * network.features)
-    return int(np.clip(5e7 // activations, 4, 128))
+    return int(np.clip(5e7 // (network.problem.batch_size * network.activations), 4, 128))
 
 
 def _fit(session: Session, stage: Fit, stream: Stream, span: np.ndarray) -> Training:
     job, at, schedule = session.job, session.cursor, session.job.schedule
     has_stats = bool(jax.tree.leaves(session.state.learner.stats))
     freeze_stats = has_stats and (stage.freeze_stats or stage.freeze_body)
-    fitting = Fitting(job.network, job.optimizer, dataclasses.replace(stage, epoch_share=1, freeze_stats=freeze_stats))
+    anchored = at.task > 0 and any(part.anchors_weights for part in job.method.parts)
+    stage_kind = dataclasses.replace(stage, epoch_share=1, freeze_stats=freeze_stats)
+    fitting = Fitting(job.network, job.optimizer, stage_kind, has_stats and anchored and schedule.keep_statistics)
     tasks = range(at.task + 1) if stage.all_tasks else [at.task]
     epochs, history = schedule.epochs_for(stage.epoch_share), session.record.setdefault("history", [])
     if at.plateau is None:
@@ -109,7 +109,7 @@ def _fit(session: Session, stage: Fit, stream: Stream, span: np.ndarray) -> Trai
             previous_best, at.plateau = at.plateau.best, schedule.after_epoch(at.plateau, entry["valid_objective"])
             if at.plateau.best != previous_best:
                 # The strategy's state goes with the weights, or it would describe those of another epoch.
-                session.scratch = _copy(session.state.learner)
+                session.scratch = kernels.copy(session.state.learner)
         history.append(entry)
         session.listener.epoch_ended(entry, len(history))
         at.epoch, at.batch, at.epoch_loss = at.epoch + 1, 0, 0.0
@@ -184,9 +184,3 @@ def _stage_name(stage: Stage) -> str:
         return stage.name
     hook = Hook.of(getattr(stage, dataclasses.fields(stage)[0].name))
     return f"{hook.part}.{hook.function}"
-
-
-@jax.jit
-def _copy(tree: Any) -> Any:
-    """The next step reuses the original's memory."""
-    return jax.tree.map(jax.numpy.copy, tree)

@@ -31,12 +31,11 @@ def learn_sequence(session: Session) -> Training:
             before.append(_accuracy_on(job, _deployed(session, task - 1), task) if task else untrained[0])
         yield from learn_task(session)
         _record_task(session, task)
-        session.listener.task_ended(task, record["accuracy"][-1])
         session.cursor = Cursor(task + 1)
+        session.save(serves=True)
+        session.listener.task_ended(task, record["accuracy"][-1])
         if task + 1 < len(job.tasks):
-            session.chance_to_save(between_tasks=True)
-        else:
-            session.save()
+            session.stop_if_asked()
 
 
 def learn_prefix(session: Session, last: int) -> Training:

@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 
 from cl_jax.engine import kernels
-from cl_jax.engine.checkpoints import Arrays, Checkpoint, Checkpoints, named_arrays, overlay
-from cl_jax.engine.devices import highest
+from cl_jax.engine.checkpoints import Checkpoint, Checkpoints
+from cl_jax.engine.hosts import highest
 from cl_jax.engine.job import Job, Listener, StopRequest
 from cl_jax.engine.network import Clock
 from cl_jax.engine.schedule import Plateau
 from cl_jax.engine.step import TrainState
+from cl_jax.engine.stored_arrays import Arrays, named_arrays, overlay
 from cl_jax.errors import Interrupted, RunError
-
-SAVING_SHARE = 0.01  # between tasks, a checkpoint is skipped where it would cost more than this share of the time
 
 
 class Diverged(RunError):
@@ -48,7 +47,7 @@ class Session:
             self._stored_scratch = {name: a for name, a in stored.arrays.items() if name.startswith("scratch")}
             cursor, self.record = stored.record["cursor"], stored.record["record"]
             self.cursor = Cursor(**cursor | {"plateau": cursor["plateau"] and Plateau(**cursor["plateau"])})
-        self._saved_at, self._saving_seconds = time.monotonic(), 0.0
+        self._saved_at = time.monotonic()
 
     def untrained(self) -> TrainState:
         job = self.job
@@ -60,26 +59,30 @@ class Session:
             self.scratch = self.job.network.devices.put(overlay({"scratch": like}, self._stored_scratch)["scratch"])
             self._stored_scratch = {}
 
-    def chance_to_save(self, between_tasks: bool = False) -> None:
+    def chance_to_save(self) -> None:
         """Call only where the cursor describes the state exactly."""
-        elapsed = time.monotonic() - self._saved_at
-        due = elapsed >= self._interval or (between_tasks and elapsed * SAVING_SHARE >= self._saving_seconds)
-        agreed, signal_number = highest(due, self._stop.signal_number)
-        if agreed or signal_number:
+        due, signal_number = highest(time.monotonic() - self._saved_at >= self._interval, self._stop.signal_number)
+        if due or signal_number:
             self.save()
         if signal_number:
             raise Interrupted(signal_number)
 
-    def save(self) -> None:
+    def stop_if_asked(self) -> None:
+        """Call only right after saving."""
+        if signal_number := highest(self._stop.signal_number)[0]:
+            raise Interrupted(signal_number)
+
+    def save(self, serves: bool = False) -> None:
+        """`serves` says that a task has just ended, so that the checkpoint may predict."""
         started = time.monotonic()
         arrays = named_arrays({"run": self.state, "scratch": self.scratch, "tables": self.job.tables})
-        if not all(np.isfinite(array).all() for array in arrays.values()):
-            raise self.diverged()
-        record = {"cursor": dataclasses.asdict(self.cursor), "record": self.record}
-        self._checkpoints.save(Checkpoint(arrays, record))
+        for name, array in arrays.items():  # an optimiser may start its best loss at infinity
+            if (np.isnan(array) if name.startswith("run/optimizer") else ~np.isfinite(array)).any():
+                raise self.diverged()
+        record = {"cursor": dataclasses.asdict(self.cursor), "record": self.record, "serves": serves}
+        self._checkpoints.save(Checkpoint(arrays, record | {"about": self.job.about if serves else None}))
         self._saved_at = time.monotonic()
-        self._saving_seconds = self._saved_at - started
-        self.spend("saving_seconds", self._saving_seconds)
+        self.spend("saving_seconds", self._saved_at - started)
 
     def spend(self, account: str, seconds: float) -> None:
         cost = self.record.setdefault("cost", {})

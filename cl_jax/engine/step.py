@@ -31,9 +31,12 @@ class Fitting:
     network: Network
     optimizer: Optimizer
     stage: Fit
+    hold_stats: bool = False  # unlike the stage's `freeze_stats`, it leaves dropout on
 
     def context(self, method: Method, learner: Learner, tables: Tables, clock: Clock, mode: Mode) -> Context:
-        return self.network.context(method, learner, tables, clock, mode, self.stage.name, self.stage.freeze_stats)
+        return self.network.context(
+            method, learner, tables, clock, mode, self.stage.name, self.stage.freeze_stats, self.hold_stats
+        )
 
 
 def train_step(
@@ -59,7 +62,7 @@ def train_step(
     penalty_grads = jax.grad(lambda trained: method.penalty(learner.with_trained(trained), ctx))(learner.trained())
     grads = method.grads(tree_add(data_grads, penalty_grads), learner, batch, ctx)
 
-    trained, optimizer_state = _descend(fitting.optimizer, state, grads, method.quadratics(learner, ctx), rate)
+    trained, optimizer_state = _descend(fitting.optimizer, state, grads, method.quadratics(learner, ctx), rate, loss)
     trained = _restore_frozen(trained, learner, method.plasticities(learner, ctx), ctx)
     if fitting.stage.freeze_body:
         trained = _with_body(trained, learner.shared["body"])
@@ -71,14 +74,19 @@ def train_step(
 
 
 def _descend(
-    optimizer: Optimizer, state: TrainState, grads: Learner, quadratics: list[Quadratic], rate: jax.Array
+    optimizer: Optimizer,
+    state: TrainState,
+    grads: Learner,
+    quadratics: list[Quadratic],
+    rate: jax.Array,
+    loss: jax.Array,
 ) -> tuple[Learner, optax.OptState]:
     trained = state.learner.trained()
     quadratic = reduce(lambda a, b: Quadratic(*ops.ewc_merge(*a, *b)), quadratics) if quadratics else None
     if quadratic and not optimizer.implicit:
         pull = jax.tree.map(lambda k, anchor, w: k * (w - anchor), *quadratic, trained.shared)
         grads = grads.replace(shared=tree_add(grads.shared, pull))
-    updates, optimizer_state = optimizer.transformation().update(grads, state.optimizer, trained)
+    updates, optimizer_state = optimizer.update(grads, state.optimizer, trained, loss)
     trained = jax.tree.map(lambda w, update: (w + rate * update).astype(w.dtype), trained, updates)
     if quadratic and optimizer.implicit:
         # Momentum lengthens the data's steps; the penalty's must grow alike, or the minimum would move.

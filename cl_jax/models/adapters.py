@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from flax import nnx
 
-from cl_jax.core.model import Model
+from cl_jax.core.model import Model, statistics_held
 from cl_jax.errors import InputError
 from cl_jax.ops.trees import Params
 
@@ -54,7 +54,9 @@ class LinenModel(_Adapter):
     ) -> tuple[jax.Array, Params]:
         def ignore_padding(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
             if isinstance(context.module, nn.BatchNorm) and context.method_name == "__call__":
-                kwargs = _with_mask(args[0], weight, kwargs)
+                if statistics_held():  # Linen refuses the flag both as a field and as an argument
+                    object.__setattr__(context.module, "use_running_average", None)
+                args, kwargs = _batch_norm_arguments(weight, *args, **kwargs)
             return method(*args, **kwargs)
 
         with nn.intercept_methods(ignore_padding):
@@ -65,7 +67,7 @@ class LinenModel(_Adapter):
                 mutable=list(stats),
                 **_mode_flags(self.module, train),
             )
-        return features, dict(changed) if train else stats
+        return features, _updated(stats, changed) if train else stats
 
 
 class NnxModel(_Adapter):
@@ -85,7 +87,9 @@ class NnxModel(_Adapter):
         self, params: Params, stats: Params, inputs: jax.Array, weight: jax.Array, key: jax.Array, train: bool
     ) -> tuple[jax.Array, Params]:
         streams = [
-            jax.random.fold_in(key, index) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
+            _keys_like(leaf, jax.random.fold_in(key, index))
+            if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+            else leaf
             for index, leaf in enumerate(jax.tree.leaves(self._streams))
         ]
         states = [(self._params, params), (self._streams, streams), (self._stats, stats)]
@@ -96,19 +100,35 @@ class NnxModel(_Adapter):
             features = module(inputs, **_mode_flags(module, train))  # type: ignore[operator]
         finally:
             _example_weights.reset(token)
-        return features, nnx.to_pure_dict(_split(module)[3]) if train else stats
+        return features, _updated(stats, nnx.to_pure_dict(_split(module)[3])) if train else stats
 
 
 class _PaddedBatchNorm(nnx.BatchNorm):
     def __call__(self, x: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:  # type: ignore[override]
-        return super().__call__(x, *args, **_with_mask(x, _example_weights.get(), kwargs))
+        args, kwargs = _batch_norm_arguments(_example_weights.get(), x, *args, **kwargs)
+        return super().__call__(*args, **kwargs)
 
 
-def _with_mask(x: jax.Array, weight: jax.Array, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Batch normalisation's arguments, with the padding kept out of its statistics."""
-    if kwargs.get("mask") is not None or len(x) != len(weight):
-        return kwargs
-    return kwargs | {"mask": jnp.broadcast_to((weight > 0).reshape(-1, *[1] * (x.ndim - 1)), x.shape)}
+def _batch_norm_arguments(
+    weight: jax.Array, x: jax.Array, use_running_average: bool | None = None, *, mask: jax.Array | None = None
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """With the padding kept out of the statistics."""
+    if mask is None and x.shape[0] == weight.shape[0]:
+        mask = jnp.broadcast_to((weight > 0).reshape(-1, *[1] * (x.ndim - 1)), x.shape)
+    return (x, statistics_held() or use_running_average), {"mask": mask}
+
+
+def _updated(stats: Params, changed: Params) -> Params:
+    """The statistics in their old structure. What a module sows grows with each call, and is let go."""
+    new = dict(jax.tree.leaves_with_path({} if statistics_held() else dict(changed)))
+    return jax.tree.map_with_path(
+        lambda path, old: new[path] if path in new and jnp.shape(new[path]) == jnp.shape(old) else old, stats
+    )
+
+
+def _keys_like(stream: jax.Array, key: jax.Array) -> jax.Array:
+    """Under `nnx.scan` or `nnx.vmap`, a stream has one key for each layer."""
+    return jax.random.split(key, stream.shape) if stream.shape else key
 
 
 def _mode_flags(module: Any, train: bool) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def convolve_as_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
     rows = jnp.concatenate([x[:, :, j : j + width] for j in range(size)], axis=-1)
     patches = jnp.concatenate([rows[:, i : i + height] for i in range(size)], axis=-1)
     product = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
-    return product.reshape(len(x), height, width, -1)
+    return product.reshape(x.shape[0], height, width, -1)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -39,7 +39,7 @@ def dropout_and_pool(key: jax.Array, x: jax.Array, rate: float) -> jax.Array:
 def _pool_forward(key: jax.Array, x: jax.Array, rate: float) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     def pool() -> tuple[jax.Array, jax.Array]:
         kept = dropout(key, x, rate) if rate else x
-        ends = (len(x), x.shape[1] // 2 * 2, x.shape[2] // 2 * 2, x.shape[3])
+        ends = (x.shape[0], x.shape[1] // 2 * 2, x.shape[2] // 2 * 2, x.shape[3])
         a, b, c, d = (jax.lax.slice(kept, (0, i, j, 0), ends, (1, 2, 2, 1)) for i in range(2) for j in range(2))
         pooled = jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d))
         winner = jnp.where(a == pooled, 0, jnp.where(b == pooled, 1, jnp.where(c == pooled, 2, 3)))

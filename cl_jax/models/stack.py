@@ -36,7 +36,7 @@ class Layer:
     def project(self, x: jax.Array, kernel: jax.Array, train: bool) -> jax.Array:
         if train:
             x, kernel = x.astype(self.precision), kernel.astype(self.precision)
-        return (convolve(x, kernel) if self.kernel else x.reshape(len(x), -1) @ kernel).astype(jnp.float32)
+        return (convolve(x, kernel) if self.kernel else x.reshape(x.shape[0], -1) @ kernel).astype(jnp.float32)
 
     def finish(self, h: jax.Array, key: jax.Array, train: bool) -> jax.Array:
         """What follows the activation."""

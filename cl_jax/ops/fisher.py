@@ -1,7 +1,7 @@
 """The diagonal of the Fisher information, from per-example gradients."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from cl_jax.ops.squared_gradients import squared_gradients
 from cl_jax.ops.trees import Params, tree_add, tree_scale, tree_zeros
 
 Labels = Literal["exact", "sampled", "empirical"]
+Likelihood = Literal["categorical", "gaussian", "bernoulli"]
 
 
 def fisher_diagonal(
@@ -18,6 +19,7 @@ def fisher_diagonal(
     inputs: Params,
     *,
     labels: Labels = "exact",
+    likelihood: Likelihood | None = None,
     targets: jax.Array | None = None,
     key: jax.Array | None = None,
     weights: jax.Array | None = None,
@@ -26,11 +28,13 @@ def fisher_diagonal(
     """The mean over examples of the squared gradient of the log-likelihood.
 
     Args:
-        apply_fn: maps `(params, batch)` to logits `[examples, classes]`, with dropout off.
+        apply_fn: maps `(params, batch)` to outputs `[examples, outputs]`, with dropout off.
         params: any pytree; the result has its structure.
         inputs: an array, or a pytree of arrays, with examples along the first axis.
-        labels: `exact` takes the expectation over classes, at one backward pass a class; `sampled` draws one
-            class from the model, and needs `key`; `empirical` takes the true class, and needs `targets`.
+        labels: `exact` takes the expectation over targets, at one backward pass an output; `sampled` draws one
+            target from the model, and needs `key`; `empirical` takes the true one, and needs `targets`.
+        likelihood: what the outputs mean. `categorical`, the default for two or more, takes them as the logits of
+            classes; `gaussian` as means, with variance 1; `bernoulli` as the logits of independent labels.
         weights: one per example, for a weighted mean; 0 leaves an example out.
         batch_size: examples held in memory at once. It does not change the result.
     """
@@ -39,28 +43,59 @@ def fisher_diagonal(
     examples = (inputs, _label_sources(labels, count, targets, key), weights)
 
     def batch_sum(inputs: Params, sources: jax.Array, weights: jax.Array) -> Params:
-        logits, square = squared_gradients(apply_fn, params, inputs)
-        probabilities = jax.nn.softmax(logits)
+        outputs, square = squared_gradients(lambda p, x: _rows(apply_fn(p, x), likelihood), params, inputs)
+        kind = _LIKELIHOODS[likelihood or "categorical"]
+        if labels != "exact":
+            drawn = jax.vmap(kind.sample)(sources, outputs) if labels == "sampled" else sources
+            return square(kind.score(drawn, outputs), weights)
 
-        def for_classes(classes: jax.Array, shares: jax.Array) -> Params:
-            score = jax.nn.one_hot(classes, logits.shape[-1], dtype=logits.dtype) - probabilities
-            return square(score, shares)
-
-        if labels == "sampled":
-            return for_classes(jax.vmap(jax.random.categorical)(sources, logits), weights)
-        if labels == "empirical":
-            return for_classes(sources, weights)
-
-        def add_class(index: jax.Array, total: Params) -> Params:
-            shares = weights * probabilities[:, index]
+        def add_output(index: jax.Array, total: Params) -> Params:
+            direction, share = kind.component(index, outputs)
+            shares = weights * share
             # Masked outputs have probability 0, and need no backward pass.
-            return jax.lax.cond(
-                jnp.all(shares == 0), lambda: total, lambda: tree_add(total, for_classes(index, shares))
-            )
+            return jax.lax.cond(jnp.all(shares == 0), lambda: total, lambda: tree_add(total, square(direction, shares)))
 
-        return jax.lax.fori_loop(0, logits.shape[-1], add_class, tree_zeros(params))
+        return jax.lax.fori_loop(0, outputs.shape[-1], add_output, tree_zeros(params))
 
     return tree_scale(1 / weights.sum(), _sum_in_batches(batch_sum, examples, count, batch_size))
+
+
+class _Distribution(NamedTuple):
+    sample: Callable[[jax.Array, jax.Array], jax.Array]  # (key, one example's outputs) -> its target
+    score: Callable[[jax.Array, jax.Array], jax.Array]  # (targets, outputs) -> the log-likelihood's gradient in them
+    # (index, outputs) -> a direction and its share; the shares of their outer products sum to the outputs' Fisher
+    component: Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array | float]]
+
+
+def _unit(index: jax.Array, outputs: jax.Array) -> jax.Array:
+    return jnp.broadcast_to(jax.nn.one_hot(index, outputs.shape[-1], dtype=outputs.dtype), outputs.shape)
+
+
+_LIKELIHOODS = {
+    "categorical": _Distribution(
+        jax.random.categorical,
+        lambda y, z: _unit(y, z) - jax.nn.softmax(z),
+        lambda i, z: (_unit(i, z) - jax.nn.softmax(z), jax.nn.softmax(z)[:, i]),
+    ),
+    "gaussian": _Distribution(
+        lambda key, z: z + jax.random.normal(key, z.shape, z.dtype),
+        lambda y, z: y.reshape(z.shape).astype(z.dtype) - z,
+        lambda i, z: (_unit(i, z), 1.0),
+    ),
+    "bernoulli": _Distribution(
+        lambda key, z: jax.random.bernoulli(key, jax.nn.sigmoid(z)),
+        lambda y, z: y.reshape(z.shape).astype(z.dtype) - jax.nn.sigmoid(z),
+        lambda i, z: (_unit(i, z), jax.nn.sigmoid(z[:, i]) * jax.nn.sigmoid(-z[:, i])),
+    ),
+}
+
+
+def _rows(outputs: jax.Array, likelihood: Likelihood | None) -> jax.Array:
+    if likelihood not in (None, *_LIKELIHOODS):
+        raise ValueError(f"likelihood must be one of {', '.join(_LIKELIHOODS)}, not {likelihood!r}")
+    if likelihood is None and outputs.size == len(outputs):
+        raise ValueError("a softmax over one output has a Fisher of 0: pass likelihood='gaussian' or 'bernoulli'")
+    return outputs.reshape(len(outputs), -1) if likelihood in ("gaussian", "bernoulli") else outputs
 
 
 def _label_sources(labels: Labels, count: int, targets: jax.Array | None, key: jax.Array | None) -> jax.Array:

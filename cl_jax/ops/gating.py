@@ -53,7 +53,7 @@ def context_scores(h: jax.Array, mus: jax.Array, metric: Metric) -> jax.Array:
 
     `abs` is eq. 5.11 and `cos` eq. 5.12. Distances are means over units, so that layers can be compared.
     """
-    h, mus = h.reshape(len(h), -1), mus.reshape(len(mus), -1)
+    h, mus = h.reshape(h.shape[0], -1), mus.reshape(len(mus), -1)
     if metric == "abs":
         return -jax.lax.map(lambda mu: jnp.abs(h - mu).mean(-1), mus).T
     products, h_squares, mu_squares = h @ mus.T, jnp.sum(h**2, -1)[:, None], jnp.sum(mus**2, -1)

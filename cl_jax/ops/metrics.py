@@ -12,7 +12,8 @@ from jax.typing import ArrayLike
 def forgetting_ratio(accuracy: ArrayLike, joint: ArrayLike, random: ArrayLike) -> jax.Array:
     """After each task: 0 is as good as joint training, -1 as bad as guessing (eq. 4.1, 4.2).
 
-    NaN where the joint model is not above the random one.
+    `random` is `[T]`, or `[T, T]` like the others where chance changes as classes arrive. The ratio is NaN where the
+    joint model is not above the random one.
     """
     accuracy, joint, random = jnp.asarray(accuracy), jnp.asarray(joint), jnp.asarray(random)
     chex.assert_shape([accuracy, joint], (len(random), len(random)))

@@ -19,11 +19,13 @@ from cl_jax.report.diagnostics import Captioned, diagnostic_figures
 from cl_jax.report.protocols import Protocol, as_text, read_protocols
 from cl_jax.report.series import Series
 from cl_jax.report.style import styled
+from cl_jax.settings.request import check_local
 
 log = logging.getLogger("cl_jax")
 
 
 def write_report(folders: Sequence[Path], out: Path) -> Path:
+    check_local("--out", str(out))
     protocols = read_protocols(folders)
     keys = dict.fromkeys(key for protocol in protocols for key in protocol.settings)
     differing = [key for key in keys if len({str(protocol.settings.get(key)) for protocol in protocols}) > 1]

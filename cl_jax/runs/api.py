@@ -9,8 +9,9 @@ import optax
 
 from cl_jax.core.strategy import Strategy
 from cl_jax.errors import InputError
-from cl_jax.runs.build import Custom
-from cl_jax.runs.predictor import Predictor, load_predictor
+from cl_jax.runs.custom import Custom
+from cl_jax.runs.loading import load_predictor
+from cl_jax.runs.predictor import Predictor
 from cl_jax.runs.prepare import prepare
 from cl_jax.runs.study import run_study
 from cl_jax.settings.request import make_request
@@ -43,7 +44,8 @@ def run(
         optimizer: any Optax optimiser.
         strategies: your own, combined with `method`.
         settings: what `--set` takes, such as `{"ewc.strength": 100}`. A list of values is a sweep.
-        **flags: the command's other flags, such as `benchmark`, `tasks`, `epochs` or `seeds`.
+        **flags: the command's other flags, such as `benchmark`, `tasks`, `epochs` or `seeds`. With `dry_run` it
+            prints what it understood, and returns nothing but an empty mapping.
     """
     given = {**(settings or {}), **flags, "method": method, "out": out}
     origins = None
@@ -62,7 +64,11 @@ def run(
             raise InputError(f"{key} has no effect on your own {'model' if key.startswith('model.') else 'optimizer'}")
     if len(request.methods) > 1:
         raise InputError("run takes one method a call; join parts with +")
-    return run_study(prepare(request, _custom(model, optimizer, strategies), origins))[0]
+    study = prepare(request, _custom(model, optimizer, strategies), origins)
+    if request.get("dry_run"):
+        print(study.describe())
+        return {}
+    return run_study(study)[0]
 
 
 def load(
@@ -73,12 +79,12 @@ def load(
     seed: int | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Predictor:
-    """A finished run as a pure, jittable function: `predict(inputs, task=None) -> (probabilities, task)`.
+    """A run's last finished model, as a pure function `predict(inputs, task=None) -> (probabilities, task)`.
 
     A run stores no code, so pass your own `model` and `strategies` again. `seed` defaults to the run's first.
     `settings` may give IMM other mixing ratios: `{"imm.alphas": [0.3, 0.7]}`.
     """
-    return load_predictor(Path(folder), _custom(model, None, strategies), seed, settings or {})[0]
+    return load_predictor(Path(folder), _custom(model, None, strategies), seed, settings or {})
 
 
 def _custom(model: Any, optimizer: optax.GradientTransformation | None, strategies: Sequence[Strategy]) -> Custom:

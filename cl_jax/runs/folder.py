@@ -1,23 +1,26 @@
-"""A run's folder: who may write to it, and whether a request continues what it holds."""
+"""A run's folder: what it holds, and whether a request continues that."""
 
 import dataclasses
 import hashlib
+import logging
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
-import filelock
+import numpy as np
 
-from cl_jax.data.corpus import Corpus, Preprocessing
+from cl_jax.data import format_1
+from cl_jax.data.contract import Contract
+from cl_jax.data.corpus import Corpus
 from cl_jax.data.tasks import Curriculum
-from cl_jax.engine.devices import highest, is_leader
+from cl_jax.engine.checkpoints import check_place
 from cl_jax.errors import InputError
-from cl_jax.files import read_json, replacing, write_json
-from cl_jax.settings.general import EXECUTION
+from cl_jax.files import Content, read_json, replacing, write_json
+from cl_jax.runs import kept
+from cl_jax.settings.general import DATA, EXECUTION
 from cl_jax.settings.methods import parts_of
-from cl_jax.settings.request import Choices, Request, read_settings_file
+from cl_jax.settings.request import BEFORE, Choices, Request, parse_settings
 from cl_jax.settings.setting import Settings
 from cl_jax.settings.writing import plain, settings_toml, typed
 
@@ -25,31 +28,68 @@ SETTINGS, MANIFEST = "settings.toml", "run.json"
 # These may change as long as the earlier tasks stay the same, which their fingerprints tell.
 JUDGED_BY_CONTENT = {"tasks", "task_order", "data", "data.reader", "data.max_gb"}
 
+log = logging.getLogger("cl_jax")
+
+
+def stored_contract(stored: dict[str, Any], folder: Path) -> Contract:
+    """`folder` is the run's, or that of one of its methods."""
+    if "kind" in stored:
+        return Contract.from_json(stored)
+    for place in (folder, folder.parent)[: 2 - (folder / MANIFEST).exists()]:
+        with suppress(InputError):
+            source = kept.read_source(place, 0, "")
+            return format_1.contract_of(stored, np.concatenate([source.x_train, source.x_test]))
+    return format_1.contract_of(stored, None)
+
+
+def _with_settings_and_contract(manifest: Content, path: Path) -> Content:
+    return manifest | {
+        "settings": path.with_name(SETTINGS).read_text("utf-8-sig"),
+        "predates": [],
+        "measured": {},
+        "preprocessing": dataclasses.asdict(stored_contract(manifest["preprocessing"], path.parent)),
+        "format_1_sources": len(manifest["sources"]),
+    }
+
+
+MIGRATIONS = (_with_settings_and_contract,)
+
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        if any(part.is_file() for part in (path, *path.parents)):
-            raise InputError(f"--out {path} is a file, or lies inside one")
-        self.manifest = read_json(path / MANIFEST) if (path / MANIFEST).exists() else None
-        self.stored = read_settings_file(path / SETTINGS) if self.manifest else None
+        check_place(path)
+        try:
+            if any(part.is_file() for part in (path, *path.parents)):
+                raise InputError(f"--out {path} is a file, or lies inside one")
+        except OSError as error:
+            raise InputError(f"cannot use --out {path}: {error.strerror}") from error
+        self.manifest = read_json(path / MANIFEST, MIGRATIONS) if (path / MANIFEST).exists() else {}
+        self.stored = parse_settings(self.manifest["settings"], path / SETTINGS) if self.manifest else None
         if not self.manifest and any((path / name).exists() for name in ("results.json", "checkpoints")):
             raise InputError(f"{path} holds results or checkpoints, but no {MANIFEST}: give another --out")
 
     @property
-    def preprocessing(self) -> Preprocessing | None:
-        return Preprocessing.from_json(self.manifest["preprocessing"]) if self.manifest else None
+    def contract(self) -> Contract | None:
+        return Contract.from_json(self.manifest["preprocessing"]) if self.manifest else None
+
+    @property
+    def earlier_defaults(self) -> Settings:
+        """For the settings that are newer than the run: what it did without them."""
+        if not self.stored:
+            return {}
+        known = {key for method in self.stored.methods for key in self.stored.choices(method)}
+        return {key: value for key, value in BEFORE.items() if key not in known or key in self.manifest["predates"]}
 
     def check_settings(self, choices: dict[str, Choices], custom: dict[str, str]) -> None:
-        if not self.stored or not self.manifest:
+        if not self.stored:
             return
         differences = {}
         if [parts_of(method) for method in self.stored.methods] != [parts_of(method) for method in choices]:
             differences["method"] = (" ".join(self.stored.methods), " ".join(choices))
         for method, stored_method in zip(choices, self.stored.methods, strict=False):
-            old, new = plain(self.stored.choices(stored_method)), plain(choices[method])
+            old, new = self.earlier_defaults | plain(self.stored.choices(stored_method)), plain(choices[method])
             old["benchmark"], new["benchmark"] = (side.get("benchmark", "own data") for side in (old, new))
-            # A setting that the stored run does not know is newer than it, and its default is the old behaviour.
             changed = [key for key in new if key not in JUDGED_BY_CONTENT and old.get(key, new[key]) != new[key]]
             differences |= {key: (typed(old[key]), typed(new[key])) for key in changed}
         for key in self.manifest["custom"] | custom:
@@ -62,14 +102,21 @@ class RunFolder:
                 f"Give another --out, or continue it with --config {self.path / SETTINGS}"
             )
 
+    def check_measured(self, measured: dict[str, list[float]]) -> None:
+        for key, old in self.manifest.get("measured", {}).items():
+            if len(new := measured.get(key, old)) != len(old) or not np.allclose(
+                new, old, 1e-3 * (type(old[0]) is float), 0
+            ):
+                raise InputError(f"{self.path} holds a run with other settings: {key} differ. Give another --out")
+
     def check_sources(self, corpus: Corpus) -> None:
-        stored = self.manifest["sources"] if self.manifest else []
+        stored = self.manifest.get("sources", [])
         for source, fingerprint, old in zip(corpus.sources, corpus.fingerprints, stored, strict=False):
             if fingerprint != old["fingerprint"]:
                 was = "has changed since" if source.name == old["name"] else f"differs from {old['name']}, on which"
-                kept = ", or move it away to go on with what the run kept of it" * (self.path / "kept").exists()
+                advice = ", or move it away to go on with what the run kept of it" * (self.path / "kept").exists()
                 raise InputError(
-                    f"the content of {source.name} {was} the run in {self.path} began: give another --out{kept}"
+                    f"the content of {source.name} {was} the run in {self.path} began: give another --out{advice}"
                 )
 
     def check_tasks(self, curricula: dict[int, Curriculum]) -> None:
@@ -86,41 +133,33 @@ class RunFolder:
                 )
 
     def record(
-        self, choices: dict[str, Choices], custom: dict[str, str], corpus: Corpus, curricula: dict[int, Curriculum]
+        self,
+        choices: dict[str, Choices],
+        custom: dict[str, str],
+        measured: dict[str, list[float]],
+        corpus: Corpus,
+        curricula: dict[int, Curriculum],
     ) -> None:
+        """The manifest decides. The settings file is a copy of its settings, for `--config`."""
+        sources = zip(corpus.sources, corpus.fingerprints, strict=True)
         manifest = {
+            "settings": settings_toml(choices),
+            "predates": list(self.earlier_defaults),
             "custom": custom,
-            "preprocessing": dataclasses.asdict(corpus.preprocessing),
-            "sources": [
-                {"name": s.name, "fingerprint": f} for s, f in zip(corpus.sources, corpus.fingerprints, strict=True)
-            ],
+            "measured": measured,
+            "preprocessing": dataclasses.asdict(corpus.contract),
+            "sources": [{"name": source.name, "fingerprint": fingerprint} for source, fingerprint in sources],
+            "format_1_sources": self.manifest.get("format_1_sources", 0),
             "tasks": {str(seed): [task.fingerprint for task in plan.tasks] for seed, plan in curricula.items()},
         }
-        if not self.manifest or any(self.manifest[key] != manifest[key] for key in ("sources", "tasks")):
-            with replacing(self.path / SETTINGS) as file:
-                file.write(settings_toml(choices).encode())
-            write_json(self.path / MANIFEST, manifest)
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The system releases the lock when the process dies, so a kill leaves none behind."""
-        lock, refusal = filelock.FileLock(self.path / ".lock", blocking=False), ""
-        try:
-            if is_leader():
-                self.path.mkdir(parents=True, exist_ok=True)
-                lock.acquire()
-                if RunFolder(self.path).manifest != self.manifest:
-                    refusal = f"another process has just changed {self.path}: try again"
-        except filelock.Timeout:
-            refusal = f"another process is using {self.path}: wait for it, or give another --out"
-        except (PermissionError, FileNotFoundError) as error:
-            refusal = f"cannot write to {self.path}: {error.strerror}"
-        try:
-            if highest(bool(refusal))[0]:
-                raise InputError(refusal or f"the first process cannot use {self.path}")
-            yield
-        finally:
-            lock.release()
+        if changed := any(self.manifest.get(key) != manifest[key] for key in ("sources", "tasks")):
+            write_json(self.path / MANIFEST, manifest, MIGRATIONS)
+        text, copy = (manifest if changed else self.manifest)["settings"], self.path / SETTINGS
+        if not copy.exists() or copy.read_text("utf-8-sig", "replace") != text:
+            if not changed:
+                log.warning(f"{copy} was changed or damaged: writing it again from {MANIFEST}")
+            with replacing(copy) as file:
+                file.write(text.encode())
 
 
 def default_path(request: Request, common: Settings) -> Path:
@@ -130,7 +169,9 @@ def default_path(request: Request, common: Settings) -> Path:
     fixed: list[Any] = [
         sorted(item for item in own.items() if item[0] not in {*common, *EXECUTION, "method"}) for own in choices
     ]
-    fixed += [[(key, value) for key, value in common.items() if key not in JUDGED_BY_CONTENT], common["task_order"]]
+    # A setting that a later release added counts only if it is used, so that the same command finds the same folder.
+    ignored = JUDGED_BY_CONTENT | {key for key in BEFORE.keys() & DATA.keys() if common[key] == DATA[key].default}
+    fixed += [[(key, value) for key, value in common.items() if key not in ignored], common["task_order"]]
     if sources:
         fixed += [str(PurePath(sources[0])), tasks if len(sources) == 1 and not common["data.classes_per_task"] else 1]
     words = [*request.methods[:3], PurePath(sources[0]).stem if sources else common["benchmark"]]

@@ -5,6 +5,7 @@ It keeps each source's test and validation examples and its labels, and none of 
 
 import logging
 import zipfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Any
@@ -15,28 +16,29 @@ from cl_jax.data.corpus import Corpus
 from cl_jax.data.source import Source
 from cl_jax.data.tasks import validation_rows
 from cl_jax.errors import InputError
-from cl_jax.files import FORMAT, check_format, replacing
-from cl_jax.runs.folder import RunFolder
+from cl_jax.files import NewerFormat, check_format, replacing
 from cl_jax.settings.setting import Settings
 
+FORMAT = 1
 ARRAYS = ("x_train", "y_train", "x_test", "y_test", "kept_rows")
 
 log = logging.getLogger("cl_jax")
 
 
-def keep_sources(folder: RunFolder, corpus: Corpus, settings: Settings) -> None:
+def keep_sources(folder: Path, corpus: Corpus, settings: Settings) -> None:
     for index, source in enumerate(corpus.sources):
         path = _path(folder, index)
-        if source.kept_rows is None and not zipfile.is_zipfile(path):
+        if source.kept_rows is None and not _is_intact(folder, index):
             rows = np.unique(np.concatenate([validation_rows(source, settings, seed) for seed in settings["seeds"]]))
             arrays = (source.x_train[rows], source.y_train, source.x_test, source.y_test, rows)
             with replacing(path) as file:
                 np.savez(file, format=FORMAT, classes=source.classes, **dict(zip(ARRAYS, arrays, strict=True)))  # type: ignore[arg-type]
 
 
-def with_kept_sources(folder: RunFolder, names: Sequence[str], origins: Sequence[Any]) -> list[Any]:
+def with_kept_sources(
+    folder: Path, stored: list[dict[str, str]], names: Sequence[str], origins: Sequence[Any]
+) -> list[Any]:
     """Puts what was kept in the place of each earlier source that is gone."""
-    stored = folder.manifest["sources"] if folder.manifest else []
     found = list(origins)
     for index, (name, origin) in enumerate(zip(names, origins, strict=True)):
         known = index < len(stored) and (origin is None or PurePath(name).name == PurePath(stored[index]["name"]).name)
@@ -44,7 +46,7 @@ def with_kept_sources(folder: RunFolder, names: Sequence[str], origins: Sequence
             raise InputError(f"data[{index}] is None, which may only stand for a task that the run has learned")
         if known and (origin is None or _is_gone(origin)):
             log.info(f"{name} is gone: using its test and validation examples that the run kept")
-            found[index] = (_read(_path(folder, index), stored[index]["name"]), stored[index]["fingerprint"])
+            found[index] = (read_source(folder, index, stored[index]["name"]), stored[index]["fingerprint"])
     return found
 
 
@@ -52,15 +54,26 @@ def _is_gone(origin: Any) -> bool:
     return isinstance(origin, str) and not origin.lower().startswith("tfds:") and not Path(origin).expanduser().exists()
 
 
-def _path(folder: RunFolder, index: int) -> Path:
-    return folder.path / "kept" / f"source-{index}.npz"
+def _path(folder: Path, index: int) -> Path:
+    return folder / "kept" / f"source-{index}.npz"
 
 
-def _read(path: Path, name: str) -> Source:
+def _is_intact(folder: Path, index: int) -> bool:
+    try:
+        return bool(read_source(folder, index, ""))
+    except NewerFormat:
+        raise
+    except InputError:
+        return False
+
+
+def read_source(folder: Path, index: int, name: str) -> Source:
+    """Reading an array checks it against the archive's checksum."""
+    path = _path(folder, index)
     try:
         with np.load(path, allow_pickle=False) as file:
             version, classes, arrays = file["format"].item(), file["classes"].tolist(), [file[key] for key in ARRAYS]
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{name} is gone, and {path}, which stands in for it, is missing or damaged") from error
-    check_format(version, path)
+    check_format(version, FORMAT, path)
     return Source(name, tuple(classes), *arrays)

@@ -10,13 +10,18 @@ import jax
 from cl_jax.core.composition import Method
 from cl_jax.data.corpus import Corpus, benchmark_corpus, own_corpus
 from cl_jax.data.tasks import Curriculum, make_curriculum
+from cl_jax.engine.checkpoints import Checkpoints
 from cl_jax.engine.devices import Devices
 from cl_jax.engine.job import Job
+from cl_jax.engine.stored_arrays import BODY, overlay
 from cl_jax.errors import InputError
-from cl_jax.runs.build import Custom, build_job, build_method, check_job
+from cl_jax.models.probe import Probe
+from cl_jax.runs.build import build_job, build_method, check_job, trained_shapes
 from cl_jax.runs.cache import cache_folder
+from cl_jax.runs.custom import Custom
 from cl_jax.runs.folder import RunFolder, default_path
 from cl_jax.runs.kept import with_kept_sources
+from cl_jax.runs.understood import describe_data
 from cl_jax.settings.methods import METHOD_SETTINGS, parts_of
 from cl_jax.settings.request import Choices, Request
 from cl_jax.settings.resolve import candidates, check_candidate, data_settings, method_choices
@@ -36,10 +41,15 @@ class Study:
     curricula: dict[int, Curriculum]
     devices: Devices
     pool: jax.Array
+    measured: dict[str, list[float]]  # of the user's own model and optimiser
 
     def job(self, method: Method, settings: Settings, seed: int) -> Job:
-        curriculum, preprocessing = self.curricula[seed], self.corpus.preprocessing
-        return build_job(method, settings, self.custom, seed, curriculum, self.pool, preprocessing, self.devices)
+        curriculum, contract = self.curricula[seed], self.corpus.contract
+        return build_job(method, settings, self.custom, seed, curriculum, self.pool, contract, self.devices)
+
+    def describe(self) -> str:
+        seed = self.common["seeds"][0]
+        return describe_data(self.corpus, self.curricula[seed].tasks, seed)
 
     def method_folder(self, method: str) -> Path:
         return self.folder.path / method if len(self.choices) > 1 else self.folder.path
@@ -47,22 +57,21 @@ class Study:
 
 def prepare(request: Request, custom: Custom, origins: Sequence[Any] | None = None) -> Study:
     """`origins` stand in for the names in the `data` setting, where a Python caller brings arrays."""
-    common, devices = data_settings(request), Devices.first(request.get("devices"))
-    defaults = {key: setting.default for key, setting in METHOD_SETTINGS.items()}
-    for method in request.methods:  # before the data, which may take long to read
-        build_method(method, defaults | common, custom)
-    folder = RunFolder(Path(request.get("out")).expanduser() if request.get("out") else default_path(request, common))
+    devices, out = Devices.first(request.get("devices")), request.get("out")
+    folder = RunFolder(Path(out).expanduser() if out else default_path(request, data_settings(request)))
+    earlier = folder.earlier_defaults
+    common = data_settings(request, earlier)
     shared = {key: [value] for key, value in common.items()}
     folder.check_settings(dict.fromkeys(request.methods, shared), custom.describe())
+    if not folder.stored:  # a stored run goes on, even as a combination that is refused by now
+        defaults = {key: setting.default for key, setting in METHOD_SETTINGS.items()}
+        for method in request.methods:  # before the data, which may take long to read
+            build_method(method, defaults | common, custom).check(common["scenario"])
 
-    if "data" in common:
-        origins = with_kept_sources(folder, common["data"], origins or common["data"])
-        corpus = own_corpus(origins, common, request.get("data_dir"), folder.preprocessing, custom.model is not None)
-    else:
-        corpus = benchmark_corpus(common, request.get("data_dir"), cache_folder())
-    corpus = dataclasses.replace(corpus, preprocessing=folder.preprocessing or corpus.preprocessing)
-    shape = corpus.preprocessing.padded_shape
-    choices = {method: method_choices(request, method, common, shape) for method in request.methods}
+    corpus = _read_corpus(request, common, custom, folder, origins)
+    shape = corpus.contract.padded_shape
+    image_shape = shape if corpus.contract.kind == "images" else ()
+    choices = {method: method_choices(request, method, common, image_shape, earlier) for method in request.methods}
     folder.check_settings(choices, custom.describe())
     if folder.stored:  # `ewc+xda` continues `ewc_xda`, in the same folders
         choices = dict(zip(folder.stored.methods, choices.values(), strict=True))
@@ -70,13 +79,42 @@ def prepare(request: Request, custom: Custom, origins: Sequence[Any] | None = No
     curricula = {seed: make_curriculum(corpus, common, seed) for seed in common["seeds"]}
     folder.check_tasks(curricula)
 
+    if corpus.pool.nbytes > devices.memory():
+        raise InputError(f"the data needs {corpus.pool.nbytes / 1e9:.3g} GB, more than the device has")
     pool = devices.put(corpus.pool.reshape(len(corpus.pool), -1))
-    study = Study(request, custom, folder, common, choices, corpus, curricula, devices, pool)
+    study = Study(request, custom, folder, common, choices, corpus, curricula, devices, pool, {})
     gone = [source.name for source in corpus.sources if source.kept_rows is not None]
     for method, own in choices.items():
         if gone and "joint" in parts_of(method):
             raise InputError(f"joint training needs the earlier training files again, but {gone[0]} is gone")
         for settings in candidates(own):
             check_candidate(settings, shape)
-            check_job(study.job(build_method(method, settings, custom), settings, common["seeds"][0]))
+            job = study.job(build_method(method, settings, custom), settings, common["seeds"][0])
+            if (custom.model or custom.optimizer) and not study.measured:
+                study.measured.update(custom.measure(trained_shapes(job)))
+            check_job(job)
+    folder.check_measured(study.measured)
+    if custom.model and folder.stored and not folder.manifest["measured"]:
+        _check_against_checkpoint(folder.path, job)
     return study
+
+
+def _read_corpus(
+    request: Request, common: Settings, custom: Custom, folder: RunFolder, origins: Sequence[Any] | None
+) -> Corpus:
+    if "data" not in common:
+        return benchmark_corpus(common, request.get("data_dir"), cache_folder(), folder.contract)
+    names, manifest = common["data"], folder.manifest
+    origins = with_kept_sources(folder.path, manifest.get("sources", []), names, origins or names)
+    model = Probe(custom.model) if custom.model else None
+    return own_corpus(
+        origins, common, request.get("data_dir"), folder.contract, model, manifest.get("format_1_sources", 0)
+    )
+
+
+def _check_against_checkpoint(folder: Path, job: Job) -> None:
+    """Format 1 did not measure the user's model."""
+    place = next(folder.glob("checkpoints/**/seed-*"), None)
+    if place and (stored := Checkpoints(place).serving()):
+        body = trained_shapes(job).shared["body"]
+        overlay({"run": {"learner": {"shared": {"body": body}}}}, stored.arrays, fixed=(BODY,))

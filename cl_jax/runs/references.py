@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from cl_jax.core.composition import Method
-from cl_jax.engine.devices import highest, is_leader
+from cl_jax.engine.hosts import highest, is_leader, together
 from cl_jax.engine.job import Job, Listener
 from cl_jax.engine.lockstep import drive
 from cl_jax.engine.sequence import learn_prefix
@@ -35,6 +35,7 @@ class References:
     settings: Settings
     run_folder: Path
     shareable: bool  # a user's own model or optimiser has no name that another run could trust
+    reported: list[list[float] | None]  # by the run's earlier results, which stand
 
     def rows(
         self, listener: Listener, open_session: Callable[[Job, Path, Listener], Session]
@@ -43,14 +44,16 @@ class References:
         wanted = {"all": range(count), "final": [count - 1], "none": []}[self.settings["reference"]]
         rows: list[list[float] | None] = [None] * count
         for last in wanted:
-            rows[last] = self._stored(last)
+            with together():
+                rows[last] = (self.reported[last:] or [None])[0] or self._stored(last)
             if highest(rows[last] is None)[0] and all(task.has_training_data for task in self.job.tasks[: last + 1]):
                 folder = self.run_folder / "references" / f"training-{self._key(last)}"
                 session = open_session(self.job, folder, listener)
                 if failure := drive([learn_prefix(session, last)])[0]:
                     raise RunError(f"{failure} of the joint reference: lower train.learning_rate, in another --out")
                 rows[last] = session.record["accuracy"]
-                self.store(last, session.record["accuracy"])
+                with together():
+                    self.store(last, session.record["accuracy"])
                 if is_leader():
                     shutil.rmtree(folder, ignore_errors=True)
         if any(rows[last] is None for last in wanted):
@@ -82,6 +85,7 @@ class References:
     def _key(self, last: int) -> str:
         # Defaults stay out, so that a setting added by a later release leaves stored references valid.
         changed = [key for key in sorted(TRAINING) if self.settings[key] != TRAINING[key].default]
+        changed = [key for key in changed if key != "train.keep_statistics"]  # joint training anchors nothing
         training = [(key, self.settings[key]) for key in ("scenario", "epochs", *changed)]
         data = [task.fingerprint for task in self.job.tasks[: last + 1]]
         scaling = [

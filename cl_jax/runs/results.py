@@ -23,14 +23,15 @@ def versions() -> dict[str, str]:
     return {"cl_jax": __version__, "python": python_version(), **libraries}
 
 
-def seed_results(seed: int, tasks: list[Task], record: dict[str, Any], joint: list[Any]) -> dict[str, Any]:
+def seed_results(
+    seed: int, tasks: list[Task], record: dict[str, Any], joint: list[Any], scenario: str
+) -> dict[str, Any]:
     """One entry of `runs`. It holds nothing that depends on the clock, so a resumed run's is identical."""
-    counts = np.array([_class_counts(task, max(len(task.outputs) for task in tasks)) for task in tasks])
-    chance = np.asarray(jax.jit(jax.vmap(ops.random_accuracy))(counts[:, 0], counts[:, 1]), float)
+    chance = _chance(tasks, among_all=scenario == "class")
     baselines = (_square(joint), chance, np.array(record["accuracy_before"]), np.array(record["untrained_accuracy"]))
     figures = _figures(record["accuracy"], *baselines)
     undefined = [t for t, row in enumerate(joint) if row is not None and figures["forgetting_ratio"][t] is None]
-    if undefined:
+    if undefined := [t for t in undefined if chance[t, 0] < 1]:  # a single class leaves nothing to choose
         log.warning(f"seed {seed}: no forgetting ratio after task {undefined[0]}: the joint model is not above chance")
     readouts = {
         name: entry | _figures(entry["accuracy"], *baselines, with_transfer=False)
@@ -41,7 +42,7 @@ def seed_results(seed: int, tasks: list[Task], record: dict[str, Any], joint: li
         "tasks": [_describe(task) for task in tasks],
         **{key: value for key, value in record.items() if key != "cost"},
         **figures,
-        "random_accuracy": chance.tolist(),
+        "random_accuracy": chance[-1].tolist(),
         "joint_accuracy": _nulled(_square(joint)),
         "readouts": readouts,
     }
@@ -65,9 +66,17 @@ def _metrics(accuracy: Any, joint: Any, chance: Any, before: Any, untrained: Any
     }
 
 
-def _class_counts(task: Task, width: int) -> list[np.ndarray]:
-    units = np.sort(task.outputs)
-    return [np.bincount(np.searchsorted(units, split.labels), minlength=width) for split in (task.train, task.test)]
+def _chance(tasks: list[Task], among_all: bool) -> np.ndarray:
+    """`[t, u]`: the accuracy on task u of guessing among the classes that its head offers after task t."""
+    width = 1 + max(max(task.outputs) for task in tasks)
+    train, test = (
+        np.array([np.bincount(getattr(task, split).labels, minlength=width) for task in tasks], float)
+        for split in ("train", "test")
+    )
+    if not among_all:
+        return np.tile(np.asarray(jax.jit(jax.vmap(ops.random_accuracy))(train, test), float), (len(tasks), 1))
+    guesses, truths = (counts / counts.sum(axis=1, keepdims=True) for counts in (train.cumsum(axis=0), test))
+    return guesses @ truths.T
 
 
 def _describe(task: Task) -> dict[str, Any]:

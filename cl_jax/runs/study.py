@@ -1,10 +1,10 @@
 """Running a prepared study: every candidate on every seed, the choice between them, and the results."""
 
 import dataclasses
-import json
 import logging
+import sys
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +13,25 @@ import numpy as np
 from rich.progress import Progress
 
 from cl_jax.engine.checkpoints import Checkpoints
-from cl_jax.engine.devices import highest, is_leader
+from cl_jax.engine.hosts import is_leader, together
 from cl_jax.engine.job import Job, Listener, StopRequest, deferring_signals
 from cl_jax.engine.lockstep import drive
 from cl_jax.engine.scheduler import Training
 from cl_jax.engine.sequence import learn_sequence
 from cl_jax.engine.session import Diverged, Session
 from cl_jax.errors import InputError, RunError
-from cl_jax.files import FORMAT, NewerFormat, read_json, write_json
+from cl_jax.files import NewerFormat, read_json, sealed, write_json
 from cl_jax.runs.build import build_method
+from cl_jax.runs.folder import RunFolder
 from cl_jax.runs.kept import keep_sources
+from cl_jax.runs.lock import locked
 from cl_jax.runs.prepare import Study
 from cl_jax.runs.progress import JobProgress, progress_bars
 from cl_jax.runs.references import JOINT, References
 from cl_jax.runs.results import seed_results, versions
+from cl_jax.settings.general import TRAINING
 from cl_jax.settings.methods import parts_of
+from cl_jax.settings.request import BEFORE
 from cl_jax.settings.resolve import candidates
 from cl_jax.settings.setting import Settings
 from cl_jax.settings.writing import typed
@@ -52,12 +56,12 @@ class Trial:
 def run_study(study: Study) -> list[dict[str, Any]]:
     """Each method's results, which are also written to its folder."""
     try:
-        with study.folder.locked(), deferring_signals() as stop, progress_bars() as bars:
-            previous = [_previous_results(study.method_folder(method)) for method in study.choices]
-            if is_leader():
-                study.folder.record(study.choices, study.custom.describe(), study.corpus, study.curricula)
-                if "data" in study.common:
-                    keep_sources(study.folder, study.corpus, study.common)
+        with ExitStack() as held, deferring_signals() as stop, progress_bars() as bars:
+            with together():
+                previous = [_previous_results(study.method_folder(method)) for method in study.choices]
+                if is_leader():
+                    held.enter_context(locked(study.folder.path))
+                    _begin(study, previous)
             runner = _Runner(study, stop, bars)
             return [runner.run_method(method, old) for method, old in zip(study.choices, previous, strict=True)]
     except OSError as error:
@@ -65,6 +69,17 @@ def run_study(study: Study) -> list[dict[str, Any]]:
         raise RunError(
             f"cannot write to {study.folder.path}: {cause}. Fix that, and the same command resumes"
         ) from error
+
+
+def _begin(study: Study, previous: list[dict[str, Any] | None]) -> None:
+    folder = study.folder
+    if RunFolder(folder.path).manifest != folder.manifest:
+        raise InputError(f"another process has just changed {folder.path}: try again")
+    if not all(results and results["config"]["tasks"] == study.common["tasks"] for results in previous):
+        print(study.describe(), file=sys.stderr, flush=True)
+    folder.record(study.choices, study.custom.describe(), study.measured, study.corpus, study.curricula)
+    if "data" in study.common:
+        keep_sources(folder.path, study.corpus, study.common)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,23 +105,22 @@ class _Runner:
             raise RunError("every candidate failed; " + _advice(next(t for t in trials[0] if t.failure), options[0]))
         best = int(np.argmax([-1 if score is None else score for score in scores]))
         results = {
-            "format": FORMAT,
             "method": self._name(method),
             "config": {"method": method} | options[best],
             "versions": versions(),
-            "runs": [self._seed_results(method, trial, options[best]) for trial in trials[best]],
+            "runs": [self._seed_results(method, trial, options[best], previous) for trial in trials[best]],
             "sweep": [
                 {"settings": values, "validation_accuracy": score, "diverged": score is None, "chosen": number == best}
                 for number, (values, score) in enumerate(zip(swept, scores, strict=True))
                 if values
             ],
             "custom": study.custom.describe(),
-            "preprocessing": dataclasses.asdict(study.corpus.preprocessing),
+            "preprocessing": dataclasses.asdict(study.corpus.contract),
             "sources": study.corpus.fingerprints,
             "checkpoints": [trial.place.as_posix() for trial in trials[best]],
             "cost": [trial.record["cost"] for trial in trials[best]],
         }
-        return _publish(json.loads(json.dumps(results)), previous, folder)
+        return _publish(sealed(results), previous, folder)
 
     def _name(self, method: str) -> str:
         own = [strategy.name for strategy in self.study.custom.strategies]
@@ -117,7 +131,11 @@ class _Runner:
         label = " ".join([self._name(method), *(f"{key}={typed(value)}" for key, value in swept.items())])
         place = Path("checkpoints", f"candidate-{number}" if swept else "")
         return [
-            Trial(f"{label} seed {seed}", self.study.job(built, settings, seed), place / f"seed-{seed}")
+            Trial(
+                f"{label} seed {seed}",
+                self.study.job(built, {"method": method} | settings, seed),
+                place / f"seed-{seed}",
+            )
             for seed in settings["seeds"]
         ]
 
@@ -147,16 +165,20 @@ class _Runner:
             yield from learn_sequence(session)
         trial.record = session.record
 
-    def _seed_results(self, method: str, trial: Trial, settings: Settings) -> dict[str, Any]:
+    def _seed_results(
+        self, method: str, trial: Trial, settings: Settings, previous: dict[str, Any] | None
+    ) -> dict[str, Any]:
         study, seed, count = self.study, trial.job.seed, len(trial.job.tasks)
         shareable = not (study.custom.model or study.custom.optimizer)
-        references = References(study.job(JOINT, settings, seed), settings, study.folder.path, shareable)
+        reported = _reported_references(previous, settings, seed)
+        references = References(study.job(JOINT, settings, seed), settings, study.folder.path, shareable, reported)
         if parts_of(method) == ("joint",) and not settings["train.keep_optimizer"]:
             for last, accuracy in enumerate(trial.record["accuracy"]):
                 references.store(last, accuracy)
         workloads = [last + 1 if settings["reference"] == "all" or last + 1 == count else 0 for last in range(count)]
         with closing(self._listener(f"joint reference seed {seed}", workloads)) as listener:
-            return seed_results(seed, trial.job.tasks, trial.record, references.rows(listener, self._session))
+            joint = references.rows(listener, self._session)
+        return seed_results(seed, trial.job.tasks, trial.record, joint, settings["scenario"])
 
     def _session(self, job: Job, folder: Path, listener: Listener) -> Session:
         return Session(job, Checkpoints(folder), self.study.request.get("checkpoint_every"), self.stop, listener)
@@ -191,13 +213,27 @@ def _previous_results(folder: Path) -> dict[str, Any] | None:
         return None
 
 
+def _reported_references(previous: dict[str, Any] | None, settings: Settings, seed: int) -> list[list[float] | None]:
+    """None of them hold if a sweep now chooses other training settings."""
+    if not previous or not _same_settings(previous["config"], {key: settings[key] for key in ("epochs", *TRAINING)}):
+        return []
+    rows: list[Any] = next((run["joint_accuracy"] for run in previous["runs"] if run["seed"] == seed), [])
+    return [None if row[0] is None else row[: last + 1] for last, row in enumerate(rows)]
+
+
+def _same_settings(stored: Settings, settings: Settings) -> bool:
+    return all((BEFORE | stored).get(key) == (list(v) if isinstance(v, tuple) else v) for key, v in settings.items())
+
+
 def _publish(results: dict[str, Any], previous: dict[str, Any] | None, folder: Path) -> dict[str, Any]:
     """Results that have not changed stay as they were written, with the versions that made them."""
-    unchanged = previous and all(previous.get(key) == results[key] for key in ("config", "runs"))
-    if is_leader() and not (unchanged and (folder / FIGURE).exists()):
-        from cl_jax.report.figures import save_run_figure
+    unchanged = (
+        previous and _same_settings(previous["config"], results["config"]) and previous["runs"] == results["runs"]
+    )
+    with together():  # no process leaves before the files are written
+        if is_leader() and not (unchanged and (folder / FIGURE).exists()):
+            from cl_jax.report.figures import save_run_figure
 
-        save_run_figure(results, folder / FIGURE)
-        write_json(folder / RESULTS, results)
-    highest(0)  # no process leaves before the files are written
+            save_run_figure(results, folder / FIGURE)
+            write_json(folder / RESULTS, results)
     return previous if previous and unchanged else results

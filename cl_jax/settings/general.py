@@ -26,7 +26,12 @@ DATA = {
     "data.classes_per_task": Setting(0, "0: the benchmark's, or your classes shared out evenly", "[0, 1e4]"),
     "data.train_per_task": Setting(0, "train on a sample of this size; 0: all", "[0, 1e9]"),
     "data.test_per_task": Setting(0, "test and validate on samples of this size; 0: all", "[0, 1e9]"),
-    "data.image_size": Setting(0, "resize to this side; 0: keep one size up to 64, otherwise 32", "[0, 1024]"),
+    "data.image_size": Setting(
+        0, "resize to this side; 0: only files, to 32 unless all are one size up to 64", "[0, 1024]"
+    ),
+    "data.kind": Setting("auto", "what arrays hold", ("auto", "images", "series", "features", "tokens"), before="auto"),
+    "data.pixel_range": Setting(0, "the value of white in all image arrays; 0: 1, 255 or 65535", "[0, 1e9]", before=0),
+    "data.merge_names": Setting(True, "class names that differ in case or spaces are one across sources", before=False),
     "data.channels": Setting("auto", "the channel axis of image arrays", ("auto", "first", "last")),
     "data.reader": Setting("files", "how a benchmark is loaded", ("files", "tfds")),
     "data.max_gb": Setting(8.0, "refuse a source that takes more memory than this", POSITIVE),
@@ -42,8 +47,13 @@ TRAINING = {
     "train.momentum": Setting(0.0, "for sgd", SHARE),
     "train.weight_decay": Setting(0.0, "decoupled from the gradient", AT_LEAST_ZERO),
     "train.keep_optimizer": Setting(False, "carry the optimiser's state from task to task"),
+    "train.keep_statistics": Setting(
+        True, "where weights are anchored, batch norm keeps the first task's", before=False
+    ),
     "train.batch_size": Setting(64, "examples a step, on all devices together", "[1, 65536]"),
-    "train.balance_tail": Setting(True, "even out an epoch's last two batches if the last is under a quarter full"),
+    "train.balance_tail": Setting(
+        True, "even out an epoch's last two batches if the last is under a quarter full", before=False
+    ),
     "train.schedule": Setting("plateau", "lower the rate on plateaus, or run all epochs", ("plateau", "fixed")),
     "train.patience": Setting(5, "epochs without a better validation objective that make a plateau", COUNT),
     "train.rate_divisor": Setting(3.0, "what a plateau divides the rate by", "(1, 1e9]"),
@@ -60,4 +70,5 @@ EXECUTION = {
         "auto", "vmap over seeds and swept values (auto: MLPs on accelerators)", ("auto", "on", "off")
     ),
     "tensorboard": Setting(False, "log each epoch to OUT/tensorboard"),
+    "dry_run": Setting(False, "print what was understood, and write nothing"),
 }

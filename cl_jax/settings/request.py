@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from cl_jax.errors import InputError, unknown
-from cl_jax.files import FORMAT, check_format
+from cl_jax.files import check_format
 from cl_jax.settings.general import DATA, EXECUTION, RUN, TRAINING
 from cl_jax.settings.methods import METHOD_SETTINGS, keys_of, method_name, parts_of
 from cl_jax.settings.setting import Settings, normal_name
 
 ALL = RUN | DATA | TRAINING | METHOD_SETTINGS | EXECUTION
+FORMAT = 1  # of settings files
+BEFORE = {key: setting.before for key, setting in ALL.items() if setting.before is not None}
 SWEEPABLE = {"epochs", *TRAINING, *METHOD_SETTINGS}
 FILE_NAMES = {"data.sources": "data"}  # TOML cannot hold `data` both as a value and as a table
 
@@ -87,16 +89,20 @@ def parse_choices(given: Mapping[str, Any]) -> Choices:
 
 def read_settings_file(path: Path) -> Request:
     try:
-        content = path.read_bytes()
-        table = tomllib.loads(content.decode(json.detect_encoding(content)))
+        return parse_settings(path.read_text(json.detect_encoding(path.read_bytes())), path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not Unicode text: save it as UTF-8") from error
+
+
+def parse_settings(text: str, path: Path) -> Request:
+    try:
+        table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         hint = "text needs straight quotes, true and false are lower case, and a Windows path needs 'single quotes'"
         raise InputError(f"{path} is not valid TOML: {error}. In TOML {hint}") from error
-    check_format(table.pop("format", FORMAT), path)
+    check_format(table.pop("format", FORMAT), FORMAT, path)
     by_method = table.pop("for", {})
     try:
         if not isinstance(by_method, dict) or not all(isinstance(own, dict) for own in by_method.values()):
@@ -121,9 +127,23 @@ def _check(request: Request, flags: Choices) -> None:
             raise InputError(f"--{key} needs one or more values, each given once")
     if request.get("data") and "benchmark" in request.common:
         raise InputError("give either a benchmark or data, not both")
+    for source in request.get("data"):
+        if not source.strip():
+            raise InputError("--data is empty: give an .npz, an image folder or tfds:NAME")
+        if re.search("[\ud800-\udfff]", source):
+            raise InputError(f"the path {source!a} is not UTF-8, so a run cannot store it: rename it")
+    for flag, locations in {"data": request.get("data"), "out": [request.get("out")]}.items():
+        for location in locations:
+            check_local(f"--{flag}", location)
     used = keys_of(*(part for parts in methods for part in parts))
     for key in flags.keys() & METHOD_SETTINGS.keys() - set(used):
         raise InputError(f"{key} has no effect on {' or '.join(request.methods)}")
+
+
+def check_local(flag: str, location: str) -> None:
+    """A `Path` has lost the second slash."""
+    if re.match(r"(?!tfds:)[a-z][a-z0-9+]+:/", location, re.IGNORECASE):
+        raise InputError(f"{flag} takes a local path, not the address {location}: mount it, or copy it")
 
 
 def _split(text: str) -> list[str]:

@@ -24,18 +24,20 @@ from cl_jax.settings.setting import Settings
 MAX_CANDIDATES = 1000
 
 
-def data_settings(request: Request) -> Settings:
-    """The settings that decide the tasks, which all methods share."""
+def data_settings(request: Request, earlier: Settings | None = None) -> Settings:
+    """The settings that decide the tasks, which all methods share. `earlier` holds a stored run's own defaults."""
     own_data, order = request.get("data"), request.get("task_order")
-    defaults = {} if own_data else BENCHMARKS[request.get("benchmark")].defaults
+    defaults = ({} if own_data else BENCHMARKS[request.get("benchmark")].defaults) | (earlier or {})
     if order or len(own_data) > 1:
         defaults = defaults | {"tasks": len(order or own_data)}
     keys = [key for key in RUN | DATA if key not in ("method", "epochs", "benchmark" if own_data else "data")]
     return {key: request.common.get(key, [defaults.get(key, ALL[key].default)])[0] for key in keys}
 
 
-def method_choices(request: Request, method: str, common: Settings, input_shape: tuple[int, ...]) -> Choices:
-    """Every setting of one method."""
+def method_choices(
+    request: Request, method: str, common: Settings, image_shape: tuple[int, ...], earlier: Settings | None = None
+) -> Choices:
+    """Every setting of one method. `image_shape` is empty for other inputs."""
     given, parts = request.choices(method), parts_of(method)
     for key in ("model.kind", "train.optimizer"):
         if len(given.get(key, [])) > 1:
@@ -43,7 +45,7 @@ def method_choices(request: Request, method: str, common: Settings, input_shape:
     if "benchmark" in common:
         preset = BENCHMARKS[common["benchmark"]].defaults
     else:
-        preset = OWN_DATA | {"model.kind": "alexnet" if fits_alexnet(input_shape) else "mlp"}
+        preset = OWN_DATA | {"model.kind": "alexnet" if fits_alexnet(image_shape) else "mlp"}
     defaults = {key: setting.default for key, setting in ALL.items()}
     usual_kind, usual_optimizer = ((defaults | preset)[key] for key in ("model.kind", "train.optimizer"))
     (kind,), (optimizer,) = given.get("model.kind", [usual_kind]), given.get("train.optimizer", [usual_optimizer])
@@ -54,6 +56,7 @@ def method_choices(request: Request, method: str, common: Settings, input_shape:
         defaults |= MODELS[kind]
     if optimizer != usual_optimizer:
         defaults["train.learning_rate"] = LEARNING_RATES[optimizer]
+    defaults |= earlier or {}
     own = {key: given.get(key, [defaults[key]]) for key in ("epochs", *TRAINING, *keys_of(*parts))}
     if math.prod(map(len, own.values())) > MAX_CANDIDATES:
         raise InputError(f"the sweep has more than {MAX_CANDIDATES} candidates")

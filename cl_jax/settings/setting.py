@@ -19,6 +19,7 @@ class Setting:
     help: str
     allowed: str | tuple[str, ...] = ""  # an interval such as "[0, 1)", or the choices
     item: type | None = None  # the type of a list's items
+    before: Any = None  # for a setting added after the first release: what the runs stored without it did
 
     def candidates(self, key: str, value: Any) -> list[Any]:
         """The one value that was given, or the several of a sweep."""

@@ -2,8 +2,7 @@
 
 import tomli_w
 
-from cl_jax.files import FORMAT
-from cl_jax.settings.request import FILE_NAMES, Choices
+from cl_jax.settings.request import FILE_NAMES, FORMAT, Choices
 from cl_jax.settings.setting import Settings
 
 

@@ -22,6 +22,10 @@ class AXdA(XdA):
     def needs_task(self) -> bool:
         return False
 
+    @property
+    def has_contexts(self) -> bool:
+        return True
+
     def view(self, view: View, me: Learner, batch: Batch, ctx: Context) -> View:
         if ctx.mode != "predict":
             return super().view(view, me, batch, ctx)
@@ -32,7 +36,7 @@ class AXdA(XdA):
         def activate(site: int, z: jax.Array) -> tuple[jax.Array, jax.Array]:
             h = self.normalise(z)
             nearness = ops.context_scores(h if per_example else batch.mean(h)[None], me.state.mu[site], self.metric)
-            scores.append(jnp.broadcast_to(jnp.where(seen, nearness, -jnp.inf), (len(h), len(seen))))
+            scores.append(jnp.broadcast_to(jnp.where(seen, nearness, -jnp.inf), (h.shape[0], len(seen))))
             return self.gate(h, me.state.phi[site][scores[-1].argmax(-1)]), h
 
         def route(notes: list[jax.Array]) -> tuple[jax.Array, jax.Array]:

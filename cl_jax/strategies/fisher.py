@@ -19,6 +19,7 @@ def batch_fisher(me: Learner, batch: Batch, ctx: Context, labels: Labels) -> Par
         me.shared,
         batch.inputs,
         labels=labels,
+        likelihood="categorical",
         targets=batch.labels,
         key=ctx.key,
         weights=batch.weight,

@@ -31,7 +31,7 @@ class HAT(Strategy):
     protect_last: int
 
     needs_layers = True
-    claims = ("how old weights are kept",)
+    claims = ("how old weights are kept", "whether frozen units see free ones")
 
     @property
     def needs_task(self) -> bool:

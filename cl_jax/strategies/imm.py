@@ -37,6 +37,10 @@ class IMM(Strategy):
 
     claims = ("how old weights are kept",)
 
+    @property
+    def anchors_weights(self) -> bool:
+        return self.l2_transfer
+
     def init(self, me: Learner, ctx: Context) -> Learner:
         means = tree_repeat(me.shared, ctx.problem.tasks if self.keep_tasks else 1)
         return me.replace(

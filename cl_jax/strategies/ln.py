@@ -11,7 +11,7 @@ from cl_jax.core.values import Batch, Context, Learner, View
 
 class LN(Strategy):
     needs_sites = True
-    claims = ("what replaces ReLU",)
+    claims = ("what replaces ReLU", "whether frozen units see free ones")
 
     def view(self, view: View, me: Learner, batch: Batch, ctx: Context) -> View:
         return replace(view, activate=lambda site, z: (jax.nn.relu(ops.layer_norm(z)), None))

@@ -1,6 +1,7 @@
 """Learning without Forgetting (Li and Hoiem, 2017): on new data, the old heads keep the old network's answers."""
 
 import jax
+import jax.numpy as jnp
 
 from cl_jax import ops
 from cl_jax.core.stages import Apply, Fit, Plan
@@ -32,6 +33,8 @@ class LwF(Strategy):
     def loss(self, me: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> Scalar:
         if ctx.stage == "warm_up":
             return 0.0
+        if ctx.problem.gated:
+            return self.strength * self._in_each_context(me, batch, ctx)
         old_logits = Learner(**me.state).all_logits(ctx.forward(batch, mode="measure", **me.state).features)
         old_classes = ctx.outputs_through(ctx.task - 1)[:, None]
         weight: Scalar = self.strength
@@ -41,6 +44,22 @@ class LwF(Strategy):
         logits = me.all_logits(outputs.features)
         per_head = ops.distillation_loss(logits, old_logits, old_classes, self.temperature, among=among)
         return weight * batch.mean(per_head.sum(axis=0))
+
+    def _in_each_context(self, me: Learner, batch: Batch, ctx: Context) -> jax.Array:
+        """An old head reads features that its own task's gates made, so each takes a pass of both networks."""
+        among = ctx.outputs_through(ctx.task)[0] if self.as_replay and ctx.problem.scenario != "task" else None
+
+        def distilled(task: jax.Array) -> jax.Array:
+            theirs = batch.replace(task=task)
+            logits, old_logits = ctx.forward(theirs).logits, ctx.forward(theirs, mode="measure", **me.state).logits
+            return batch.mean(
+                ops.distillation_loss(logits, old_logits, ctx.classes[task], self.temperature, among=among)
+            )
+
+        def if_old(task: jax.Array) -> jax.Array:
+            return jax.lax.cond(task < ctx.task, distilled, lambda task: 0.0, task)
+
+        return jax.lax.map(jax.checkpoint(if_old), jnp.arange(ctx.problem.tasks)).sum()
 
     def penalty(self, me: Learner, ctx: Context) -> jax.Array:
         return self.weight_decay / 2 * tree_dot(me.shared["body"], me.shared["body"])

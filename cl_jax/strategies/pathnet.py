@@ -28,6 +28,7 @@ class PathNet(Strategy):
     modules: int
     active: int
     generations: int
+    within_epochs: bool
 
     needs_layers = True
     runs_alone = "each task has its own frozen path, and already forgets nothing"
@@ -45,11 +46,12 @@ class PathNet(Strategy):
         return me.replace(state=State(paths, paths[0], jnp.zeros(()), jnp.zeros((layers, self.modules), bool)))
 
     def plan(self, task: int, problem: Problem) -> Plan:
-        """The tournaments share half of the task's epochs, and the last winner gets the other half."""
-        trial = Fit(epoch_share=0.25 / self.generations)
+        """The tournaments share half of the epochs, at least one a contestant, and the last winner gets the rest."""
+        generations = min(self.generations, problem.epochs // 4) if self.within_epochs else self.generations
+        trial, last = Fit(epoch_share=0.25 / max(generations, 1)), Fit(epoch_share=0.5 if generations else 1)
         first, second = (Average(self.accuracy, use, "valid") for use in (self.take_turns, self.keep_winner))
-        tournaments: list[Stage] = [trial, first, trial, second] * self.generations
-        return Plan([Apply(self.draw_paths)], [*tournaments, Fit(epoch_share=0.5)], [Apply(self.freeze_path)])
+        tournaments: list[Stage] = [trial, first, trial, second] * generations
+        return Plan([Apply(self.draw_paths)], [*tournaments, last], [Apply(self.freeze_path)])
 
     def view(self, view: View, me: Learner, batch: Batch, ctx: Context) -> View:
         return replace(view, shared={"body": view.shared["body"] | {"path": me.state.paths[batch.task]}})

@@ -27,7 +27,8 @@ class Replay(Strategy):
         return {"inputs": batch.inputs, "labels": batch.labels, "task": jnp.full_like(batch.labels, batch.task)}
 
     def init(self, me: Learner, ctx: Context) -> Learner:
-        one = Batch(jnp.zeros((1, *ctx.problem.input_shape)), jnp.zeros(1, jnp.int32), ctx.task, jnp.ones(1))
+        inputs = jnp.zeros((1, *ctx.problem.input_shape), ctx.problem.input_dtype)
+        one = Batch(inputs, jnp.zeros(1, jnp.int32), ctx.task, jnp.ones(1))
         shapes = jax.eval_shape(lambda: self.stored(one, ctx))
         examples = jax.tree.map(lambda leaf: jnp.zeros((self.capacity, *leaf.shape[1:]), leaf.dtype), shapes)
         return me.replace(state=Buffer(examples, jnp.zeros((), jnp.int32)))

@@ -33,7 +33,7 @@ class XdA(Strategy):
     single: bool = False  # 1-XdA: one context for all tasks
 
     needs_sites = True
-    claims = ("what replaces ReLU",)
+    claims = ("what replaces ReLU", "whether frozen units see free ones")
     without_task = "si_cos_axda, which infers the task"
 
     @property

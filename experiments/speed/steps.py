@@ -18,7 +18,8 @@ from cl_jax.engine.batches import index_batches
 from cl_jax.engine.job import Job
 from cl_jax.engine.network import Clock
 from cl_jax.engine.step import Fitting
-from cl_jax.runs.build import Custom, build_method
+from cl_jax.runs.build import build_method
+from cl_jax.runs.custom import Custom
 from cl_jax.runs.prepare import prepare
 from cl_jax.settings.request import make_request
 from cl_jax.settings.resolve import candidates

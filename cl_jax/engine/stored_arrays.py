@@ -1,0 +1,57 @@
+"""From a pytree to the named arrays of a checkpoint, and back."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cl_jax.errors import InputError
+
+Arrays = dict[str, np.ndarray]
+BODY = "run/learner/shared/body/"
+
+
+def named_arrays(tree: Any) -> Arrays:
+    """Leaves by their path. Empty ones are left out, because Orbax rejects them."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {_name(path): np.asarray(jax.random.key_data(x) if is_key(x) else x) for path, x in leaves if x.size}
+
+
+def overlay(fresh: Any, stored: Arrays, fixed: tuple[str, ...] = ()) -> Any:
+    """A fresh tree with the stored values in place. Room for tasks added since then keeps its fresh values.
+
+    Under the `fixed` names nothing may have grown, or be left over.
+    """
+
+    def differs(name: str) -> InputError:
+        return InputError(f"the checkpoint was made with another model, optimiser or method: {name} differs")
+
+    def fill(path: Any, leaf: Any) -> Any:
+        if not leaf.size:
+            return leaf
+        old = stored.get(name := _name(path))
+        if old is not None and is_key(leaf):
+            return jax.random.wrap_key_data(jnp.asarray(old), impl=jax.random.key_impl(leaf))
+        if old is None or old.ndim != leaf.ndim or any(np.greater(old.shape, leaf.shape)):
+            raise differs(name)
+        if old.shape == leaf.shape:
+            return old
+        if name.startswith(fixed) or isinstance(leaf, jax.ShapeDtypeStruct):
+            raise differs(name)
+        grown = np.array(leaf)
+        grown[tuple(map(slice, old.shape))] = old
+        return grown
+
+    names = {_name(path) for path, _ in jax.tree.leaves_with_path(fresh)}
+    if left_over := [name for name in stored if name.startswith(fixed) and name not in names]:
+        raise differs(left_over[0])
+    return jax.tree.map_with_path(fill, fresh)
+
+
+def is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")

@@ -1,0 +1,36 @@
+"""A new method from outside the package: Memory Aware Synapses (Aljundi et al., 2018), on batch gradients."""
+
+import jax
+import jax.numpy as jnp
+
+import cl_jax
+
+
+class MAS(cl_jax.Strategy):
+    strength: float
+
+    def init(self, me, ctx):
+        return me.replace(state={"importance": jax.tree.map(jnp.zeros_like, me.shared), "anchor": me.shared})
+
+    def plan(self, task, problem):
+        return cl_jax.Plan(after=[cl_jax.Average(self.sensitivity, self.consolidate)])
+
+    def sensitivity(self, me, batch, ctx):
+        def size(shared):
+            return batch.mean(jnp.mean(ctx.forward(batch, shared=shared).features ** 2, axis=1))
+
+        return jax.tree.map(jnp.abs, jax.grad(size)(me.shared))
+
+    def consolidate(self, me, sensitivity, ctx):
+        importance = jax.tree.map(jnp.add, me.state["importance"], sensitivity)
+        return me.replace(state={"importance": importance, "anchor": me.shared})
+
+    def quadratics(self, me, ctx):
+        return [cl_jax.Quadratic(jax.tree.map(lambda w: self.strength * w, me.state["importance"]), me.state["anchor"])]
+
+
+options = {"benchmark": "split_digits", "epochs": 5, "reference": "final", "out": "runs/mas"}
+for tasks in (2, 3):  # the second call resumes the first from its checkpoint, and adds a task
+    results = cl_jax.run(strategies=[MAS(strength=10.0)], tasks=tasks, **options)
+print("forgetting ratio", results["runs"][0]["forgetting_ratio"][-1])
+print("accuracy", results["runs"][0]["average_accuracy"])

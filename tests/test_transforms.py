@@ -1,0 +1,92 @@
+"""EWC and SI around, inside and beside other Optax transformations."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+
+from cl_jax import transforms
+
+
+@pytest.mark.parametrize(("sgd_rate", "expected"), [(None, 3 - 0.1 * (1 + 8 * 2)), (0.1, (3 - 0.1 + 0.8 * 1) / 1.8)])
+def test_ewc_transformation_by_hand(sgd_rate, expected):
+    optimizer = transforms.ewc(optax.sgd(0.1), strength=2.0, sgd_rate=sgd_rate)
+    state = transforms.consolidate_ewc(optimizer.init(jnp.zeros(())), jnp.ones(()), fisher=jnp.array(4.0))
+    assert 3 + optimizer.update(jnp.ones(()), state, jnp.array(3.0))[0] == pytest.approx(expected)
+
+
+def test_si_transformation_by_hand():
+    optimizer = transforms.si(optax.sgd(0.5), strength=3.0)
+    update, state = optimizer.update(jnp.array(2.0), optimizer.init(jnp.zeros(())), jnp.zeros(()))
+    state = transforms.consolidate_si(state, update, damping=1.0)
+    assert (state.anchor, state.importance) == (-1, 1)
+    update, state = optimizer.update(jnp.array(2.0), state, jnp.zeros(()))
+    assert (update, state.path_integral) == (-0.5 * (2 + 2 * 3 * 1), 2 * 4)
+
+
+def loss(w):
+    return (w - 1) ** 2 / 2
+
+
+def optimum(optimizer, steps=3000, line_search=False):
+    """Of `loss`, under a penalty with a Fisher of 1 that is anchored at 0."""
+
+    def step(_, carry):
+        value, grad = jax.value_and_grad(loss)(carry[0])
+        extra = {"value": value} | ({"grad": grad, "value_fn": loss} if line_search else {})
+        update, state = optimizer.update(grad, carry[1], carry[0], **extra)
+        return carry[0] + update, state
+
+    state = transforms.consolidate_ewc(optimizer.init(jnp.zeros(())), jnp.zeros(()), jnp.ones(()))
+    return float(jax.lax.fori_loop(0, steps, step, (jnp.zeros(()), state))[0])
+
+
+@pytest.mark.parametrize("strength", [1.0, 1e4])
+@pytest.mark.parametrize(
+    ("inner", "decay"),
+    [
+        (optax.sgd(0.1, momentum=0.9), 0),
+        (optax.MultiSteps(optax.sgd(0.1), 8), 0),
+        (optax.chain(optax.add_decayed_weights(2.0), optax.sgd(0.1)), 2),
+    ],
+)
+def test_the_implicit_step_finds_the_optimum_of_loss_plus_penalty(inner, decay, strength):
+    assert optimum(transforms.ewc(inner, strength, sgd_rate=0.1)) == pytest.approx(1 / (1 + strength + decay), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.chain(optax.clip(10), transforms.ewc(optax.sgd(0.1), 1.0)),
+        optax.MultiSteps(transforms.si(transforms.ewc(optax.sgd(0.1), 1.0), 5.0), 2),
+        transforms.ewc(optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau(patience=1000)), 1.0),
+    ],
+)
+def test_consolidating_finds_its_state_and_extra_arguments_pass_through(optimizer):
+    assert optimum(optimizer) == pytest.approx(0.5, rel=1e-3)
+
+
+def test_a_line_search_sees_the_penalty():
+    assert optimum(transforms.ewc(optax.lbfgs(), 1.0), steps=5, line_search=True) == pytest.approx(0.5, rel=1e-3)
+
+
+def test_a_state_without_the_transformation_is_refused():
+    with pytest.raises(ValueError, match="holds no SIState"):
+        transforms.consolidate_si(transforms.ewc(optax.sgd(0.1), 1.0).init(jnp.zeros(())), jnp.zeros(()))
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_an_nnx_optimizer_consolidates(whole):
+    model = nnx.Linear(1, 1, use_bias=False, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.chain(optax.clip(10), transforms.ewc(optax.sgd(0.2), 3.0)), wrt=nnx.Param)
+    params = nnx.state(model, nnx.Param)
+    fisher = jax.tree.map(jnp.ones_like, params)
+    if whole:
+        transforms.consolidate_ewc(optimizer, params, fisher)
+    else:
+        optimizer.opt_state = transforms.consolidate_ewc(optimizer.opt_state, params, fisher)
+    step = nnx.jit(lambda model, optimizer: optimizer.update(model, nnx.grad(lambda m: loss(m(jnp.ones(1))[0]))(model)))
+    for _ in range(20):
+        step(model, optimizer)
+    assert model.kernel[0, 0] == pytest.approx(0.25, rel=1e-3)
