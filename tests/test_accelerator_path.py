@@ -65,10 +65,19 @@ def test_jobs_under_vmap_donate_their_states():
 
 @pytest.mark.parametrize(
     ("visible", "tasks", "rank", "expected"),
-    [("0,1,2,3", "1(x2)", 0, [0, 1, 2, 3]), ("0,1,2,3", "2(x2)", 1, [1, 3]), ("0,1,2,3", "4", 2, [2]), ("3", "4", 3, [0])],
+    [
+        ("0,1,2,3", "1(x2)", 0, [0, 1, 2, 3]),
+        ("0,1,2,3", "2(x2)", 1, [1, 3]),
+        ("0,1,2,3", "4", 2, [2]),
+        ("3", "4", 3, [0]),
+    ],
 )
 def test_under_srun_a_process_takes_its_whole_share_of_the_gpus(monkeypatch, visible, tasks, rank, expected):
-    for name, value in {"CUDA_VISIBLE_DEVICES": visible, "SLURM_STEP_TASKS_PER_NODE": tasks, "SLURM_LOCALID": rank}.items():
+    for name, value in {
+        "CUDA_VISIBLE_DEVICES": visible,
+        "SLURM_STEP_TASKS_PER_NODE": tasks,
+        "SLURM_LOCALID": rank,
+    }.items():
         monkeypatch.setenv(name, str(value))
     calls = []
     monkeypatch.setattr(jax.config, "update", lambda name, value: None)

@@ -161,8 +161,14 @@ def test_chance_is_over_all_the_classes_that_the_head_chooses_from(cli):
     run = results_in("run")["runs"][0]
     sizes = np.array([task["n_train"] for task in run["tasks"]])
     assert run["random_accuracy"] == pytest.approx(sizes / sizes.sum())
-    accuracy, joint, chance = (*(np.array(run[key][1][:2]) for key in ("accuracy", "joint_accuracy")), sizes[:2] / sizes[:2].sum())
-    assert run["forgetting_ratio"][:2] == [None, pytest.approx(np.mean((accuracy - chance) / (joint - chance)) - 1, abs=1e-6)]
+    accuracy, joint, chance = (
+        *(np.array(run[key][1][:2]) for key in ("accuracy", "joint_accuracy")),
+        sizes[:2] / sizes[:2].sum(),
+    )
+    assert run["forgetting_ratio"][:2] == [
+        None,
+        pytest.approx(np.mean((accuracy - chance) / (joint - chance)) - 1, abs=1e-6),
+    ]
 
 
 def test_the_same_command_finds_the_folder_that_the_first_release_named(cli):

@@ -66,7 +66,9 @@ def test_a_dim_class_is_not_taken_for_another_scale(cli, shape):
     dtype=st.sampled_from(["u1", "u2", ">i4", "f2", "f4", "f8"]),
     tops=st.tuples(*[st.sampled_from([0.9, 1.0, 1.9, 5.0, 255.0, 4000.0])] * 2),
     low=st.sampled_from([0, 0, -0.5]),
-    outliers=st.lists(st.tuples(st.integers(0, 300 * 36 - 1), st.sampled_from([0, 1.05, 2.5, 255, -3, 1e4])), max_size=3),
+    outliers=st.lists(
+        st.tuples(st.integers(0, 300 * 36 - 1), st.sampled_from([0, 1.05, 2.5, 255, -3, 1e4])), max_size=3
+    ),
 )
 def test_predicting_gives_the_reported_accuracy_whatever_else_is_in_the_batch(cli, shape, dtype, tops, low, outliers):
     x = np.random.default_rng(0).uniform(low, 1, (300, *shape)) * per_class(tops, shape)

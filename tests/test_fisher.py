@@ -98,7 +98,9 @@ def test_one_real_output_by_hand(likelihood, curvature, labels):
     params, x = {"w": jnp.zeros(2), "b": jnp.zeros(())}, np.tile([[1.0, 0.0], [0.0, 2.0]], (5000, 1))
     options = {"likelihood": likelihood, "labels": labels, "key": jax.random.key(0), "batch_size": len(x)}
     fisher = ops.fisher_diagonal(softmax_regression, params, x, **options)
-    np.testing.assert_allclose(flat(fisher), curvature * np.array([1, 0.5, 2]), rtol=1e-5 if labels == "exact" else 0.05)
+    np.testing.assert_allclose(
+        flat(fisher), curvature * np.array([1, 0.5, 2]), rtol=1e-5 if labels == "exact" else 0.05
+    )
 
 
 def test_one_output_without_a_likelihood_is_refused():

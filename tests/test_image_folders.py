@@ -70,7 +70,9 @@ def adobe_rgb_profile():
     offsets = np.cumsum([132 + 12 * len(tags), *map(len, tags.values())])
     table = b"".join(struct.pack(">4sII", name, offsets[i], len(tag)) for i, (name, tag) in enumerate(tags.items()))
     header = struct.pack(">I4xI4s4s4s12x4s28x", offsets[-1], 0x02100000, b"mntr", b"RGB ", b"XYZ ", b"acsp")
-    return (header + tags[b"wtpt"][8:]).ljust(128, b"\0") + struct.pack(">I", len(tags)) + table + b"".join(tags.values())
+    return (
+        (header + tags[b"wtpt"][8:]).ljust(128, b"\0") + struct.pack(">I", len(tags)) + table + b"".join(tags.values())
+    )
 
 
 def test_colour_profiles_are_applied_and_damaged_metadata_is_ignored(cli):
@@ -122,7 +124,9 @@ def test_val_stands_in_for_an_unlabelled_test_folder(cli, unlabelled):
     write_classes("photos/val", ("Cat", "dog"), count=2)
     write_classes("photos", [unlabelled])
     output = cli("--data", "photos", "--dry-run")[1]
-    assert all(fact in output for fact in ("cat (5+2)", "testing on val/", "ignoring test/, which has no class folders"))
+    assert all(
+        fact in output for fact in ("cat (5+2)", "testing on val/", "ignoring test/, which has no class folders")
+    )
 
 
 def test_splits_that_cannot_be_told_are_refused_or_pointed_out(cli):

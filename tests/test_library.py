@@ -19,7 +19,11 @@ from cl_jax.runs.custom import Custom
 from tests.helpers import ROOT, Trained, digit_arrays, flat, make_job, python, snapshot
 
 # Those of the first release never change. While one equals today's, it runs once.
-EXAMPLES = {path.read_text(): path for home in ("docs/examples", "tests/released_examples") for path in ROOT.glob(f"{home}/*.py")}
+EXAMPLES = {
+    path.read_text(): path
+    for home in ("docs/examples", "tests/released_examples")
+    for path in ROOT.glob(f"{home}/*.py")
+}
 DATA = [digit_arrays([0, 1, 2], 200), digit_arrays([3, 4], 150)]
 
 
@@ -210,7 +214,9 @@ def by_name(params):
     [
         optax.noisy_sgd(0.05, eta=1e-4, key=0),
         optax.chain(optax.adam(0.01), optax.contrib.reduce_on_plateau(accumulation_size=1000)),
-        optax.adamw(0.01, mask=lambda w: by_name(w).replace(shared={"body": by_name(w.shared["body"]) | {"layer0": False}})),
+        optax.adamw(
+            0.01, mask=lambda w: by_name(w).replace(shared={"body": by_name(w.shared["body"]) | {"layer0": False}})
+        ),
     ],
 )
 def test_optimisers_with_keys_losses_and_masks_train_and_resume(optimizer):

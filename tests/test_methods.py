@@ -241,7 +241,9 @@ def test_lwf_distils_each_old_head_under_its_own_thresholds():
             h = ops.xda(ops.layer_norm(h @ layer["kernel"] + layer["bias"]), phi[task])
         return jax.nn.log_softmax(plain_logits({}, head_of(learner, task, classes), h) / 2)
 
-    by_hand = sum(-(np.exp(softened(old, *head)) * softened(new, *head)).sum(axis=1).mean() for head in ((0, 3), (1, 2)))
+    by_hand = sum(
+        -(np.exp(softened(old, *head)) * softened(new, *head)).sum(axis=1).mean() for head in ((0, 3), (1, 2))
+    )
     ctx = job.network.context(job.method, me, job.tables, Clock.at(0, 2), "train")
     assert_allclose(job.method.loss(me, batch, ctx.forward(batch), ctx), by_hand, rtol=1e-4)
 
@@ -328,7 +330,9 @@ def test_methods_that_need_the_task_name_one_that_fits(method, scenario):
     make_job(suggested, scenario=scenario)
 
 
-@pytest.mark.parametrize("method", ["xda+ln", "er+agem", "pnn+ewc", "joint+si", "hat+imm_mean", "ewc+ewc_xda", "hat+ln", "hat+xda"])
+@pytest.mark.parametrize(
+    "method", ["xda+ln", "er+agem", "pnn+ewc", "joint+si", "hat+imm_mean", "ewc+ewc_xda", "hat+ln", "hat+xda"]
+)
 def test_combinations_that_cannot_work_are_refused_with_the_reason(method):
     with pytest.raises(InputError, match=r"cannot be combined with \w+: .+\. Use \w+"):
         make_job(method)
