@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import linen as nn
 
 from cl_jax import ops
-from cl_jax.ops.trees import tree_sum
 
 __all__ = ["XdA", "total_penalty"]
 
@@ -50,4 +50,4 @@ class XdA(nn.Module):
 
 def total_penalty(variables: Mapping[str, Any], strength: float = 10.0) -> jax.Array:
     """`strength` times the sum over all XdA layers, from the variables that a training `apply` returned."""
-    return strength * tree_sum(variables["xda_penalty"])
+    return strength * optax.tree.sum(variables["xda_penalty"])

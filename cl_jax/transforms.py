@@ -16,7 +16,7 @@ import jax
 import optax
 
 from cl_jax import ops
-from cl_jax.ops.trees import Params, tree_add, tree_scale, tree_subtract, tree_zeros
+from cl_jax.ops.trees import Params
 
 __all__ = ["EWCState", "SIState", "consolidate_ewc", "consolidate_si", "ewc", "si"]
 
@@ -42,11 +42,11 @@ def ewc(
     """Adds `strength / 2 * sum F (theta - anchor)^2`."""
 
     def init(params: Params) -> EWCState:
-        return EWCState(optimizer.init(params), tree_zeros(params), _copy(params))
+        return EWCState(optimizer.init(params), optax.tree.zeros_like(params), _copy(params))
 
     def update(grads: Params, state: Any, params: Params = None, **extra: Any) -> tuple[Params, EWCState]:
         updates, inner = _penalised(
-            optimizer, grads, state, params, tree_scale(strength, state.fisher), sgd_rate, extra
+            optimizer, grads, state, params, optax.tree.scale(strength, state.fisher), sgd_rate, extra
         )
         return updates, state._replace(inner=inner)
 
@@ -72,11 +72,13 @@ def si(
     """Adds `strength * sum Omega (theta - anchor)^2`, and measures each weight's importance on the way."""
 
     def init(params: Params) -> SIState:
-        return SIState(optimizer.init(params), tree_zeros(params), tree_zeros(params), _copy(params))
+        return SIState(
+            optimizer.init(params), optax.tree.zeros_like(params), optax.tree.zeros_like(params), _copy(params)
+        )
 
     def update(grads: Params, state: Any, params: Params = None, **extra: Any) -> tuple[Params, SIState]:
         updates, inner = _penalised(
-            optimizer, grads, state, params, tree_scale(2 * strength, state.importance), sgd_rate, extra
+            optimizer, grads, state, params, optax.tree.scale(2 * strength, state.importance), sgd_rate, extra
         )
         return updates, state._replace(
             inner=inner, path_integral=ops.si_accumulate(state.path_integral, grads, updates)
@@ -90,8 +92,10 @@ def consolidate_si(state: Holder, params: Params, damping: float = 1e-3) -> Hold
 
     def consolidate(own: SIState) -> SIState:
         weights = _like(own.anchor, params)
-        gained = ops.si_importance(own.path_integral, tree_subtract(weights, own.anchor), damping)
-        return SIState(own.inner, tree_zeros(weights), tree_add(own.importance, gained), _copy(weights))
+        gained = ops.si_importance(own.path_integral, optax.tree.sub(weights, own.anchor), damping)
+        return SIState(
+            own.inner, optax.tree.zeros_like(weights), optax.tree.add(own.importance, gained), _copy(weights)
+        )
 
     return _within(state, SIState, consolidate)
 

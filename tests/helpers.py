@@ -16,14 +16,13 @@ from cl_jax.engine.checkpoints import Checkpoint
 from cl_jax.engine.evaluator import deploy
 from cl_jax.engine.job import Listener, StopRequest
 from cl_jax.engine.lockstep import drive
-from cl_jax.engine.network import Clock
 from cl_jax.engine.sequence import learn_sequence
 from cl_jax.engine.session import Session
-from cl_jax.runs.build import build_method
 from cl_jax.runs.custom import Custom
 from cl_jax.runs.prepare import prepare
 from cl_jax.settings.request import make_request
 from cl_jax.settings.resolve import candidates
+from cl_jax.training.building import build_method
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, str(ROOT / "run.py")]
@@ -56,7 +55,7 @@ def make_job(method, data=None, custom=None, **settings):
     given = SMALL | {"method": method, "out": "unused"} | {key.replace("__", "."): v for key, v in settings.items()}
     study = prepare(make_request(given | ({"data": [f"d{i}" for i in range(len(data))]} if data else {})), custom, data)
     (chosen,) = candidates(study.choices[method])
-    return study.job(build_method(method, chosen, custom), chosen, chosen["seeds"][0])
+    return study.job(build_method(method, chosen, custom.strategies), chosen, chosen["seeds"][0])
 
 
 class MemoryCheckpoints:
@@ -89,15 +88,15 @@ class Trained(Listener):
 
     def outputs(self, task, after, rows=slice(None)):
         """On a task's test data, with the learner as it was after another."""
-        job, clock = self.job, Clock.at(0, after)
+        job, clock = self.job, self.job.clock(after)
         index = index_batches({task: job.tasks[task].test}, 40, 40)[0, rows]
         learner = deploy(job.network, job.method, job.tables, self.learners[after], clock)
-        return _predict(job.network, job.method, job.tables, job.pool, learner, index, clock)
+        return _predict(job.network, job.method, job.tables, job.feed.resident, learner, index, clock)
 
 
 @jax.jit(static_argnums=0)
 def _predict(network, method, tables, pool, learner, index, clock):
-    return network.context(method, learner, tables, clock, "predict").forward(tables.batch(pool, index, False))
+    return network.context(method, learner, clock, "predict").forward(tables.batch(pool, index, False))
 
 
 def flat(tree):

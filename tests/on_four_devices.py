@@ -1,19 +1,13 @@
 """Run by test_engine.py in its own process, because the number of devices is fixed when JAX starts."""
 
 import shutil
-from functools import partial
 
 import jax
 import numpy as np
+import optax
 
 import cl_jax
-from cl_jax.core.stages import Fit
-from cl_jax.core.values import Batch
-from cl_jax.engine import kernels
-from cl_jax.engine.batches import index_batches
-from cl_jax.engine.network import Clock
-from cl_jax.engine.step import Fitting, TrainState, train_step
-from tests.helpers import SMALL, Trained, digit_arrays, flat, make_job
+from tests.helpers import SMALL, Trained, digit_arrays, digits, flat, make_job
 
 assert jax.device_count() == 4
 UNEVEN = {"train__batch_size": 30, "epochs": 1, "train__schedule": "fixed"}
@@ -33,25 +27,31 @@ def sharded_steps():
     check("sharding", flat(one.learners[1]), flat(four.learners[1]))
 
 
-def pmap_step():
-    job = make_job("si_xda", tasks=2, devices=1, **UNEVEN)
-    learner = kernels._current_head(job.method, jax.device_put(Trained(job).learners[1]), 1)
-    state = TrainState(learner, job.optimizer.init(learner.trained()))
-    batch = job.tables.batch(
-        job.pool, index_batches({1: job.tasks[1].train}, 21, 32)[0], False
-    )  # one shard is all padding
-    tables, clock = jax.tree.map(jax.numpy.asarray, jax.device_get(job.tables)), Clock.at(0, 1)
-    step = partial(
-        train_step, Fitting(job.network, job.optimizer, Fit()), job.method, tables, state, clock=clock, rate=0.1
-    )
-    shards = (np.reshape(x, (4, 8, *x.shape[1:])) for x in (batch.inputs, batch.labels, batch.weight))
-    mapped = jax.pmap(lambda x, y, w: step(batch=Batch(x, y, np.int32(1), w, "devices")), "devices")(*shards)
-    for device in (0, 3):
-        check(
-            "pmap",
-            flat(jax.tree.map(lambda leaf, i=device: np.asarray(leaf)[i], mapped)),
-            flat(jax.jit(step)(batch=batch)),
-        )
+def mapped_trainer():
+    """Three tasks, so that the state grows. The last shard of each batch is all padding."""
+    x, y = digits()[0].reshape(-1, 64) / 8 - 0.6, digits()[1]
+    weights = np.arange(32) < 21
+    tasks = [[(np.roll(x[i : i + 32], task, 1), y[i : i + 32], weights) for i in (0, 32)] for task in range(3)]
+
+    def train(method, axis_name):
+        options = {"outputs": 10, "steps_per_epoch": 2, "axis_name": axis_name}
+        trainer = cl_jax.trainer(method, cl_jax.models.mlp([24]), optax.sgd(0.05), **options)
+        step = jax.pmap(trainer.step, axis_name) if axis_name else jax.jit(trainer.step)
+        state = trainer.init(jax.random.key(0), x[:1])
+        for batches in tasks:
+            state = trainer.begin_task(state, batches[0])
+            if axis_name:
+                state = jax.tree.map(lambda leaf: np.stack([leaf] * 4), state)
+            for batch in batches:
+                shards = tuple(part.reshape(4, 8, *part.shape[1:]) for part in batch)
+                state, metrics = step(state, shards if axis_name else batch)
+            if axis_name:
+                state, metrics = jax.tree.map(lambda leaf: np.asarray(leaf)[3], (state, metrics))
+            state = trainer.end_task(state, batches)
+        return flat((state.learner, metrics))
+
+    for method in ("er+ewc+si+xda", "hat"):
+        check(f"pmap of {method}", train(method, "devices"), train(method, None))
 
 
 def resuming_elsewhere():
@@ -66,5 +66,5 @@ def resuming_elsewhere():
 
 
 sharded_steps()
-pmap_step()
+mapped_trainer()
 resuming_elsewhere()

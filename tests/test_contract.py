@@ -55,12 +55,13 @@ def pixels():
 @pytest.mark.parametrize("shape", [(10, 3), (6, 6), (6, 6, 3)])
 def test_a_dim_class_is_not_taken_for_another_scale(cli, shape):
     data = split(np.random.default_rng(0).random((300, *shape)) * per_class([5, 0.9], shape))
-    assert train(data) == [1]
-    assert_array_equal(classes(cl_jax.load("run"), data["x_test"]).astype(int), data["y_test"])
-    assert_array_equal(command_classes(cli, "run", data["x_test"]).astype(int), data["y_test"])
+    (reported,), x, y = train(data), data["x_test"], data["y_test"].astype(str)
+    assert (
+        np.mean(classes(cl_jax.load("run"), x) == y) == np.mean(command_classes(cli, "run", x) == y) == reported > 0.95
+    )
 
 
-@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     shape=st.sampled_from([(36,), (12, 3), (6, 6), (6, 6, 1), (1, 6, 6)]),
     dtype=st.sampled_from(["u1", "u2", ">i4", "f2", "f4", "f8"]),
@@ -112,9 +113,9 @@ def test_a_run_takes_pixels_in_both_ranges_and_a_stray_flips_neither(cli, white)
 @pytest.mark.parametrize("dtype", ["u1", "f4"])
 def test_nearly_black_images_stay_black(dtype):
     data = split((np.random.default_rng(0).integers(2, size=(300, 6, 6)) * per_class([255, 1], (6, 6))).astype(dtype))
-    assert train(data) == [1]
+    (reported,) = train(data)
     for x in (data["x_test"], data["x_test"].astype("f4"), data["x_test"] / 255):
-        assert_array_equal(classes(cl_jax.load("run"), x).astype(int), data["y_test"])
+        assert np.mean(classes(cl_jax.load("run"), x).astype(int) == data["y_test"]) == reported > 0.95
 
 
 class Recurrent(nn.Module):

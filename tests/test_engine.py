@@ -93,7 +93,9 @@ def test_evaluator_agrees_with_a_plain_forward_pass():
     trained = Trained(make_job("sgd", unequal_tasks(), epochs=1))
     job, learner = trained.job, trained.learners[3]
     for number, task in enumerate(job.tasks):
-        x = (np.asarray(job.pool)[task.test.rows] - job.tables.mean.ravel()) / job.tables.deviation.ravel()
+        x = (
+            np.asarray(job.feed.resident.inputs)[task.test.rows] - job.tables.mean.ravel()
+        ) / job.tables.deviation.ravel()
         for layer in learner.shared["body"].values():
             x = np.maximum(x @ layer["kernel"] + layer["bias"], 0)
         logits = (x @ learner.heads["kernel"][number] + learner.heads["bias"][number])[:, : len(task.classes)]
@@ -113,7 +115,7 @@ def test_an_epoch_is_one_dispatch_that_donates_its_state():
     assert all(
         leaf.is_deleted() for leaf in jax.tree.leaves((dispatch.state.learner.shared, dispatch.state.learner.state))
     )
-    assert not dispatch.pool.is_deleted() and dispatch.pool.dtype == np.uint8
+    assert not dispatch.pool.inputs.is_deleted() and dispatch.pool.inputs.dtype == np.uint8
 
 
 def test_steps_a_dispatch_do_not_change_the_weights(monkeypatch):

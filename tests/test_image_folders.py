@@ -76,17 +76,17 @@ def adobe_rgb_profile():
 
 
 def test_colour_profiles_are_applied_and_damaged_metadata_is_ignored(cli):
-    colour = Image.new("RGB", (8, 8), (90, 160, 70))
+    colour = Image.new("RGB", (8, 8), (120, 160, 70))
     colour.save("adobe.jpg", icc_profile=adobe_rgb_profile(), quality=100)
     colour.save("bad-profile.jpg", icc_profile=b"no profile", quality=100)
     # Turned upright, with text where the resolution's number belongs.
     entries = struct.pack("<HHHIIHHI4sI", 2, 0x0112, 3, 1, 6, 0x011A, 2, 4, b"abc\0", 0)
     colour.save("bad-exif.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0" + entries, quality=100)
     adobe, *plain = as_trained(cli, "adobe.jpg", "bad-profile.jpg", "bad-exif.jpg")[:, 0, 0]
-    red, green, blue = (np.array([90, 160, 70]) / 255) ** (563 / 256)
+    red, green, blue = (np.array([120, 160, 70]) / 255) ** (563 / 256)
     linear = np.array([1.39836 * red - 0.39836 * green, green, 1.04293 * blue - 0.04293 * green])
     assert_allclose(adobe, 255 * (1.055 * linear ** (1 / 2.4) - 0.055), atol=3)
-    assert_allclose(plain, [[90, 160, 70]] * 2, atol=2)
+    assert_allclose(plain, [[120, 160, 70]] * 2, atol=2)
 
 
 @pytest.mark.skipif(not find_spec("pi_heif"), reason="needs the heic extra")

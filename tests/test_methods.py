@@ -11,7 +11,6 @@ from cl_jax import InputError, Strategy, ops
 from cl_jax.engine import scheduler
 from cl_jax.engine.batches import index_batches
 from cl_jax.engine.evaluator import deploy
-from cl_jax.engine.network import Clock
 from cl_jax.runs.custom import Custom
 from tests.helpers import Trained, digit_arrays, flat, make_job, unequal_tasks
 
@@ -24,7 +23,7 @@ def train(method, data=None, **settings):
 
 def examples(job, task):
     rows, labels = job.tasks[task].train
-    return job.tables.normalise(job.pool[rows], task), labels
+    return job.tables.normalise(job.feed.resident.inputs[rows], task), labels
 
 
 def plain_logits(body, head, x):
@@ -159,8 +158,8 @@ def test_self_prediction_trains_like_xda_and_reports_both_figures():
 def test_per_example_prediction_never_reads_the_task():
     trained = train("si_cos_axda", unequal_tasks(), scenario="class")
     job = trained.job
-    ctx = job.network.context(job.method, jax.device_put(trained.learners[3]), job.tables, Clock.at(0, 3), "predict")
-    batch = job.tables.batch(job.pool, index_batches({0: job.tasks[0].test}, 8, 8)[0], False)
+    ctx = job.network.context(job.method, jax.device_put(trained.learners[3]), job.clock(3), "predict")
+    batch = job.tables.batch(job.feed.resident, index_batches({0: job.tasks[0].test}, 8, 8)[0], False)
     assert_array_equal(ctx.forward(batch).logits, ctx.forward(batch.replace(task=np.int32(2))).logits)
 
 
@@ -200,7 +199,7 @@ def test_imm_predicts_with_the_merge_and_trains_on_from_the_unmerged_weights(kee
         alpha * (flat(jax.tree.map(lambda f, k=k: f[k], fishers)) + 1e-8) for k, alpha in enumerate([1, 1, 2])
     ]
     merged = np.average([flat(learner.shared) for learner in sgd.learners], axis=0, weights=precisions)
-    deployed = deploy(job.network, job.method, job.tables, trained.learners[2], Clock.at(0, 2))
+    deployed = deploy(job.network, job.method, job.tables, trained.learners[2], job.clock(2))
     assert_allclose(flat(deployed.shared), merged, atol=1e-4)
     assert_array_equal(flat(deployed.heads), flat(trained.learners[2].heads))
 
@@ -219,7 +218,7 @@ def test_drop_transfer_trains_with_each_unit_at_its_old_weights_or_beyond_its_ne
     me = new.replace(state=old.state)
     old, new = (learner.shared["body"]["layer1"]["kernel"] for learner in (old, new))
     training, testing = (
-        job.method.view(me, None, job.network.context(job.method, me, job.tables, Clock.at(0, 1), mode)).shared
+        job.method.view(me, None, job.network.context(job.method, me, job.clock(1), mode)).shared
         for mode in ("train", "predict")
     )
     used = training["body"]["layer1"]["kernel"]
@@ -232,7 +231,7 @@ def test_drop_transfer_trains_with_each_unit_at_its_old_weights_or_beyond_its_ne
 def test_lwf_distils_each_old_head_under_its_own_thresholds():
     trained = train("lwf+xda", unequal_tasks()[:3], epochs=2)
     job, old, new = trained.job, *jax.device_put(trained.learners[1:])
-    batch = job.tables.batch(job.pool, index_batches({2: job.tasks[2].train}, 8, 8)[0], False)
+    batch = job.tables.batch(job.feed.resident, index_batches({2: job.tasks[2].train}, 8, 8)[0], False)
     me = new.replace(state=new.state | {"lwf": old.state["lwf"]})
 
     def softened(learner, task, classes):
@@ -244,7 +243,7 @@ def test_lwf_distils_each_old_head_under_its_own_thresholds():
     by_hand = sum(
         -(np.exp(softened(old, *head)) * softened(new, *head)).sum(axis=1).mean() for head in ((0, 3), (1, 2))
     )
-    ctx = job.network.context(job.method, me, job.tables, Clock.at(0, 2), "train")
+    ctx = job.network.context(job.method, me, job.clock(2), "train")
     assert_allclose(job.method.loss(me, batch, ctx.forward(batch), ctx), by_hand, rtol=1e-4)
 
 
@@ -265,11 +264,11 @@ def test_pathnet_keeps_to_its_epochs(epochs):
 def test_lwf_distils_only_the_old_classes(scenario):
     trained = train("lwf", [digit_arrays([0, 1]), digit_arrays([2, 3, 4])], scenario=scenario)
     job, learner = trained.job, jax.device_put(trained.learners[0])
-    batch = job.tables.batch(job.pool, index_batches({1: job.tasks[1].train}, 8, 8)[0], False)
+    batch = job.tables.batch(job.feed.resident, index_batches({1: job.tasks[1].train}, 8, 8)[0], False)
 
     def distillation(weights):
         me = learner.replace(**weights)
-        ctx = job.network.context(job.method, me, job.tables, Clock.at(0, 1), "train")
+        ctx = job.network.context(job.method, me, job.clock(1), "train")
         return job.method.loss(me, batch, ctx.forward(batch), ctx)
 
     grads = jax.jit(jax.grad(distillation))(
@@ -283,9 +282,9 @@ def test_lwf_as_replay_counts_each_old_task_and_gives_new_classes_no_probability
     tasks = [digit_arrays([0, 1]), digit_arrays([2, 3]), digit_arrays([4, 5])]
     trained = train("lwf", tasks, scenario="class", epochs=1, lwf__as_replay=True, lwf__strength=3)
     job, old, new = trained.job, *jax.device_put(trained.learners[1:])
-    batch = job.tables.batch(job.pool, index_batches({2: job.tasks[2].train}, 8, 8)[0], False)
+    batch = job.tables.batch(job.feed.resident, index_batches({2: job.tasks[2].train}, 8, 8)[0], False)
     me = new.replace(state=old.state)
-    ctx = job.network.context(job.method, me, job.tables, Clock.at(0, 2), "train")
+    ctx = job.network.context(job.method, me, job.clock(2), "train")
     before, after = (plain_logits(one.shared["body"], one.shared["head"], batch.inputs) / 2 for one in (old, new))
     by_hand = -(jax.nn.softmax(before[:, :4]) * jax.nn.log_softmax(after)[:, :4]).sum(axis=1).mean()
     assert_allclose(job.method.loss(me, batch, ctx.forward(batch), ctx), 3 * 2 * by_hand, rtol=1e-4)

@@ -7,7 +7,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 from cl_jax.engine import kernels
-from cl_jax.engine.network import Clock
 from cl_jax.engine.sequence import _count_parameters
 from cl_jax.models.columns import Columns
 from cl_jax.models.paths import Paths
@@ -88,7 +87,7 @@ def images(classes, side=32):
 @pytest.mark.parametrize("method", [name for name, parts in METHODS.items() if len(parts) < 2])
 def test_sized_for_the_ten_task_comparison(method):
     job = make_job(method, [images(2), images(20)] * 5, model__widths=[64, 128, 256, 2048, 2048])
-    state = kernels.initialise.eval_shape(job.network, job.optimizer, job.method, job.tables, Clock.at(0, 0))
+    state = kernels.initialise.eval_shape(job.network, job.optimizer, job.method, job.tables, job.clock(0))
     assert 6.7e6 <= _count_parameters(job, state.learner) <= 7.6e6
     if method == "xda":
         assert sum(leaf.size for leaf in state.learner.own["xda"]) == 82_752

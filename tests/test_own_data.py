@@ -104,7 +104,7 @@ def test_a_missing_test_split_is_made_seeded_and_stratified(cli):
         ({"y_train": Y[:40].astype(object)}, "y_train holds pickled objects"),
         ({"x_test": X[40:, :5]}, "examples of shape"),
         ({"x_test": X[40:] / 64 - 2}, "scaled differently"),
-        ({"x_train": X[:40, :3]}, "channel axis is unclear"),
+        ({"x_train": X[:40, :3], "x_test": X[40:, :3]}, "channel axis is unclear"),
         ({"x_train": X[:40].astype(str)}, "must hold numbers"),
         ({"y_train": Y[:40] * 0, "y_test": Y[40:] * 0}, "one class"),
     ],

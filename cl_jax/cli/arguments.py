@@ -15,6 +15,7 @@ examples:
   %(prog)s --method sgd ewc ewc_xda hat --seeds 0 1 2 --out runs/comparison
   %(prog)s --method ewc --set ewc.strength=10,100,1000
   %(prog)s --method er+ewc --data photos/ --tasks 5 --scenario class
+  %(prog)s --method my_package:MAS+er --set mas.strength=1,10
 
 other commands:
   %(prog)s list [BENCHMARK]             methods, benchmarks, settings and defaults
@@ -24,6 +25,7 @@ other commands:
 The same command resumes a run, or prints its results. More --tasks or --data continues it.
 """
 METAVARS = {"data": "SRC", "data_dir": "DIR", "out": "DIR", "checkpoint_every": "S", "task_order": "I", "seeds": "S"}
+METAVARS |= {"model": "NAME", "metric": "NAME"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -38,6 +40,11 @@ def _parser(prog: str, description: str, epilog: str = "") -> Parser:
 
 def _add_set(parser: Parser, help: str) -> None:
     parser.add_argument("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help=help)
+
+
+def _add_code(parser: Parser) -> None:
+    parser.add_argument("--method", default="", metavar="M", help="a method with your own module:Class in it")
+    parser.add_argument("--model", default="", metavar="NAME", help="your own model, as module:Name")
 
 
 def train_parser(prog: str) -> Parser:
@@ -68,6 +75,7 @@ def train_parser(prog: str) -> Parser:
 def list_parser(prog: str) -> Parser:
     parser = _parser(f"{prog} list", "List the methods, the benchmarks, and the settings with their defaults.")
     parser.add_argument("benchmark", nargs="?", default=RUN["benchmark"].default, help="whose defaults to show")
+    _add_code(parser)
     return parser
 
 
@@ -79,10 +87,11 @@ def report_parser(prog: str) -> Parser:
 
 
 def predict_parser(prog: str) -> Parser:
-    parser = _parser(f"{prog} predict", "Classify inputs with a run's last finished task, and print a CSV.")
+    parser = _parser(f"{prog} predict", "Predict with a run's last finished task, and print a CSV.")
     parser.add_argument("run", type=Path, metavar="RUN_DIR")
     parser.add_argument("inputs", nargs="+", type=Path, metavar="INPUT", help="images, folders, .npy or .npz files")
     parser.add_argument("--task", type=int, metavar="K", help="the inputs' task, counted from 0")
     parser.add_argument("--seed", type=int, metavar="S", help="which seed's network (default: the first)")
-    _add_set(parser, "other mixing ratios for IMM: imm.alphas=[0.3,0.7]")
+    _add_code(parser)
+    _add_set(parser, "a setting that acts only after training, as in imm.alphas=[0.3,0.7]")
     return parser

@@ -10,8 +10,9 @@ from typing import Any, NoReturn
 
 from cl_jax.cli import arguments
 from cl_jax.errors import InputError, Interrupted, RunError, unknown
+from cl_jax.settings.code import is_code
 from cl_jax.settings.general import EXECUTION, RUN
-from cl_jax.settings.request import make_request, parse_assignments
+from cl_jax.settings.request import CODE_FLAGS, make_request, parse_assignments
 
 COMMANDS = ("list", "report", "predict")
 
@@ -49,26 +50,35 @@ def _dispatch(argv: list[str], prog: str) -> None:
     if command == "list":
         from cl_jax.cli.listing import print_lists
 
-        print_lists(arguments.list_parser(prog).parse_args(argv[1:]).benchmark)
+        options = _parsed(arguments.list_parser(prog), argv[1:])
+        print_lists(options.benchmark, options.method, options.model)
     elif command == "report":
         options = arguments.report_parser(prog).parse_args(argv[1:])
         from cl_jax.report.page import write_report
 
         print(write_report(options.runs, options.out or options.runs[0]))
     elif command == "predict":
-        options = arguments.predict_parser(prog).parse_args(argv[1:])
+        options = _parsed(arguments.predict_parser(prog), argv[1:])
         from cl_jax.cli.predict import print_predictions
 
-        print_predictions(options.run, options.inputs, options.task, options.seed, parse_assignments(options.set))
+        print_predictions(options, parse_assignments(options.set))
     elif command:
         raise unknown("command", command, COMMANDS)
     else:
-        options = arguments.train_parser(prog).parse_args(argv)
+        options = _parsed(arguments.train_parser(prog), argv)
         flags = {key: value for key in RUN | EXECUTION if (value := getattr(options, key)) is not None}
         request = make_request(parse_assignments(options.set) | flags, options.config)
         from cl_jax.cli.train import train
 
         train(request, options.distributed)
+
+
+def _parsed(parser: arguments.Parser, argv: list[str]) -> Any:
+    """Code that the command names may lie in the working folder. That comes last, so that it shadows no library."""
+    options = parser.parse_args(argv)
+    if any(is_code(str(getattr(options, flag, ""))) for flag in CODE_FLAGS):
+        sys.path.append(str(Path.cwd()))
+    return options
 
 
 def _terminate(signal_number: int, frame: Any) -> None:

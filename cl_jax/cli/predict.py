@@ -1,8 +1,10 @@
 """The `predict` command."""
 
+import argparse
 import csv
 import itertools
 import logging
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,10 +14,13 @@ import jax
 import numpy as np
 
 from cl_jax.cli.process import tune_process
-from cl_jax.data.arrays import checked_numbers, read_npy, read_npz
+from cl_jax.core.objectives import CLASSIFICATION, OBJECTIVES, Objective
+from cl_jax.data.arrays import checked_numbers
 from cl_jax.data.contract import Contract
 from cl_jax.data.folders import ImageFolder, check_exists
 from cl_jax.data.images import Decoder
+from cl_jax.data.npz import open_npy, read_npz
+from cl_jax.data.source import check_size
 from cl_jax.errors import InputError
 from cl_jax.report.tables import spreadsheet_text
 from cl_jax.runs.custom import Custom
@@ -29,36 +34,46 @@ INPUT_KEYS = ("x", "x_test", "arr_0")  # of an .npz, in order of preference
 log = logging.getLogger("cl_jax")
 
 
-def print_predictions(run: Path, inputs: list[Path], task: int | None, seed: int | None, changes: Settings) -> None:
+def print_predictions(options: argparse.Namespace, changes: Settings) -> None:
     """Prints nothing until every input has been read, so that a bad file leaves no half of a table."""
     tune_process()
-    predictor = load_predictor(run, Custom(), seed, changes)
-    learned = len(predictor._names)
+    predictor = load_predictor(options.run, Custom(), options.seed, changes, options.method, options.model)
+    learned, task, objective = len(predictor._names), options.task, predictor._network.problem.objective
     if task is not None and not 0 <= task < learned:
         raise InputError(f"--task must be from 0 to {learned - 1}, not {task}")
     predict, rows, notes = jax.jit(Predictor._on_values), [], list[str]()
     class_names = {number: predictor.class_names(number) for number in range(-1, learned)}
-    examples = (example for path in inputs for example in _examples(path, predictor, notes))
+    examples = (example for path in options.inputs for example in _examples(path, predictor, notes))
     while batch := list(itertools.islice(examples, BATCH_SIZE)):
         padded = np.resize(np.stack([x for _, x in batch], dtype=np.float32), (BATCH_SIZE, *batch[0][1].shape))
         probabilities, tasks = map(np.asarray, predict(predictor, padded, task))
         for (name, _), shares, number in zip(batch, probabilities, tasks.tolist(), strict=False):
-            label = class_names[number][shares.argmax()]
-            inferred = [number] if task is None and number >= 0 else []
-            rows.append([spreadsheet_text(name), spreadsheet_text(label), f"{shares.max():.4f}", *inferred])
+            inferred = {"task": str(number)} if task is None and number >= 0 else {}
+            rows.append(
+                {"file": spreadsheet_text(name), **_columns(objective, shares, class_names[number]), **inferred}
+            )
     for note in notes:
         log.warning(note)
     sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
-    csv.writer(sys.stdout, lineterminator="\n").writerows(
-        [["file", "class", "confidence", "task"][: len(rows[0])], *rows]
-    )
+    csv.writer(sys.stdout, lineterminator="\n").writerows([rows[0].keys(), *(row.values() for row in rows)])
+
+
+def _columns(objective: Objective, outputs: np.ndarray, names: list[str]) -> dict[str, str]:
+    if objective == CLASSIFICATION:
+        return {"class": spreadsheet_text(names[outputs.argmax()]), "confidence": f"{outputs.max():.4f}"}
+    if objective == OBJECTIVES["regression"]:
+        return {"value" + f"_{column}" * (len(outputs) > 1): f"{value:.7g}" for column, value in enumerate(outputs)}
+    labels = "|".join(name for name, share in zip(names, outputs, strict=True) if share > 0.5)
+    return {"labels": labels} | {f"probability_{column}": f"{share:.4f}" for column, share in enumerate(outputs)}
 
 
 def _examples(path: Path, predictor: Predictor, notes: list[str]) -> Iterator[tuple[str, np.ndarray]]:
     check_exists(path)
     contract = predictor._contract
     if path.is_file() and path.suffix.lower() in (".npy", ".npz"):
-        x = contract.read(str(path), _array(path, contract, {"data.max_gb": predictor._max_gb}), notes)
+        limits = {"data.max_gb": predictor._max_gb, "data.resident_gb": math.inf}
+        x = contract.read(str(path), _array(path, contract, limits), notes)
+        contract.check_scale(str(path), x)
         yield from ((f"{path}[{row}]", example) for row, example in enumerate(x))
         return
     folder = ImageFolder(path, Decoder(contract.file_range, contract.format_1))
@@ -66,12 +81,15 @@ def _examples(path: Path, predictor: Predictor, notes: list[str]) -> Iterator[tu
         raise InputError("; ".join([f"{path} holds no images", *folder.notes()]))
     notes += folder.notes()
     for file in files:
-        yield str(file), contract.read(str(file), folder.decoder.read(file)[None], notes, decoded=True)[0]
+        x = contract.read(str(file), folder.decoder.read(file)[None], notes, decoded=True)
+        contract.check_scale(str(file), x)
+        yield str(file), x[0]
 
 
 def _array(path: Path, contract: Contract, settings: Settings) -> np.ndarray:
     if path.suffix.lower() == ".npy":
-        x = read_npy(path, settings)
+        x = np.asarray(open_npy(path))
+        check_size(str(path), math.prod(x.shape[:1]), x.nbytes, settings)
     else:
         arrays = read_npz(path, settings, INPUT_KEYS)
         x = next(arrays[key] for key in INPUT_KEYS if key in arrays)

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 
 from cl_jax.errors import InputError
-from cl_jax.runs.cache import cache_folder
+from cl_jax.files import cache_folder
 
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 

@@ -15,7 +15,7 @@ from cl_jax.core.stages import Fit, Stage
 from cl_jax.core.strategy import Quadratic, Step, Strategy
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, View
 from cl_jax.errors import InputError
-from cl_jax.ops.trees import Params, Scalar
+from cl_jax.ops.trees import Params, Scalar, laid_over
 
 
 class Method(struct.PyTreeNode):
@@ -26,6 +26,10 @@ class Method(struct.PyTreeNode):
     @property
     def uses_old_heads(self) -> bool:
         return any(part.uses_old_heads for part in self.parts)
+
+    @property
+    def grows(self) -> bool:
+        return all(type(part).make_room is not Strategy.make_room for part in self.parts)
 
     def check(self, scenario: str) -> None:
         """Refuses a combination or a scenario that cannot work."""
@@ -45,6 +49,10 @@ class Method(struct.PyTreeNode):
                     f"Use {part.without_task}, or --scenario task"
                 )
 
+    def check_problem(self, problem: Problem) -> None:
+        for part in self.parts:
+            part.check_problem(problem)
+
     def architecture(self, model: Model, problem: Problem) -> Model:
         for part in self.parts:
             model = part.architecture(model, problem)
@@ -61,6 +69,11 @@ class Method(struct.PyTreeNode):
     def init(self, learner: Learner, ctx: Context) -> Learner:
         empty = dict.fromkeys(part.name for part in self.parts)
         return self._thread(learner.replace(own=empty, state=empty), ctx, lambda part, me, ctx: part.init(me, ctx))
+
+    def make_room(self, learner: Learner, fresh: Learner, ctx: Context) -> Learner:
+        grown = laid_over(fresh.replace(own={}, state={}), learner.replace(own={}, state={}))
+        grown = grown.replace(own=learner.own, state=learner.state)
+        return self._thread(grown, ctx, lambda part, me, ctx: part.make_room(me, _focus(fresh, part.name), ctx))
 
     def view(self, learner: Learner, batch: Batch, ctx: Context) -> View:
         view = View(learner.shared)
@@ -92,6 +105,9 @@ class Method(struct.PyTreeNode):
 
     def deploy(self, learner: Learner, ctx: Context) -> Learner:
         return self._thread(learner, ctx, lambda part, me, ctx: part.deploy(me, ctx))
+
+    def for_serving(self, task_given: bool) -> "Method":
+        return Method(tuple(part.for_serving(task_given) for part in self.parts))
 
     def readouts(self, problem: Problem) -> dict[str, "Method"]:
         return {
@@ -141,6 +157,9 @@ class Hook:
     @classmethod
     def of(cls, bound_method: Any) -> "Hook":
         return cls(bound_method.__self__.name, bound_method.__name__)
+
+    def __str__(self) -> str:
+        return f"{self.part}.{self.function}"
 
 
 def _focus(learner: Learner, name: str) -> Learner:

@@ -12,37 +12,60 @@ from cl_jax.core.values import Batch, Context, Learner
 
 @dataclass(frozen=True)
 class Fit:
-    """Optimises, on the run's schedule."""
+    """Optimises, on the run's schedule.
 
-    name: str = "fit"  # hooks see it as `ctx.stage`
+    Attributes:
+        name: hooks see it as `ctx.stage`.
+        epoch_share: the share of the task's epochs that it gets.
+        all_tasks: whether it trains on every task so far, mixed.
+        freeze_body: whether only the heads and `own` learn.
+        freeze_stats: whether the model runs in evaluation mode. `freeze_body` implies it.
+    """
+
+    name: str = "fit"
     epoch_share: float = 1.0
-    all_tasks: bool = False  # train on every task so far, mixed
+    all_tasks: bool = False
     freeze_body: bool = False
-    freeze_stats: bool = False  # implied by `freeze_body`
+    freeze_stats: bool = False
 
 
 @dataclass(frozen=True)
 class Apply:
-    """One transition: `me = change(me, ctx)`."""
+    """One transition.
+
+    Attributes:
+        change: `me = change(me, ctx)`.
+    """
 
     change: Callable[[Learner, Context], Learner]
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """One pass over the task's training data: `me = visit(me, batch, ctx)`."""
+    """One pass over the task's training data.
+
+    Attributes:
+        visit: `me = visit(me, batch, ctx)`, for each batch.
+    """
 
     visit: Callable[[Learner, Batch, Context], Learner]
 
 
 @dataclass(frozen=True)
 class Average:
-    """Averages `measure(me, batch, ctx)`, a mean over one batch, over the task; then `me = use(me, mean, ctx)`."""
+    """A mean over the task's examples.
+
+    Attributes:
+        measure: `measure(me, batch, ctx)` gives a pytree of means over one batch.
+        use: `me = use(me, mean, ctx)`, once all batches are averaged.
+        split: the examples to take.
+        batches: only the first so many, in the order that training sees them; 0 is all.
+    """
 
     measure: Callable[[Learner, Batch, Context], Any]
     use: Callable[[Learner, Any, Context], Learner]
     split: Literal["train", "valid"] = "train"
-    batches: int = 0  # only the first so many, in the order that training sees them; 0 is all
+    batches: int = 0
 
 
 Stage = Fit | Apply | Sweep | Average
@@ -50,6 +73,14 @@ Stage = Fit | Apply | Sweep | Average
 
 @dataclass(frozen=True)
 class Plan:
+    """A strategy's stages for one task.
+
+    Attributes:
+        before: run before training.
+        fit: run in place of the usual single `Fit()`.
+        after: run after training.
+    """
+
     before: Sequence[Stage] = ()
-    fit: Sequence[Stage] | None = None  # in place of the usual single `Fit()`
+    fit: Sequence[Stage] | None = None
     after: Sequence[Stage] = ()

@@ -2,41 +2,54 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
+from cl_jax.core.objectives import CLASSIFICATION, Objective, PerExample, cross_entropy, is_right
+from cl_jax.errors import InputError
+from cl_jax.files import stored_as
 from cl_jax.ops.trees import Params
 
 Mode = Literal["train", "measure", "predict"]
 
 
+@stored_as("shared", "heads", "own", "stats", "state")
 class Learner(struct.PyTreeNode):
     """Everything that training changes. Inside a hook, `own` and `state` are the strategy's alone.
 
     Gradients and plasticities are learners too, with only the three trained fields filled.
+
+    Attributes:
+        shared: the weights of all tasks: `"body"`, and `"head"` where the scenario has only one.
+        heads: a `"kernel"` `[heads, features, outputs]` and a `"bias"`; None where the head is shared.
+        own: parameters that a strategy has the optimiser train.
+        stats: the model's running statistics.
+        state: what a strategy remembers.
     """
 
-    shared: Params = None  # the weights of all tasks: "body", and "head" where the scenario has only one
-    heads: Params = None  # one head per task, stacked; None where the head is shared
-    own: Params = None  # parameters that a strategy has the optimiser train
-    stats: Params = None  # the model's running statistics
-    state: Any = None  # what a strategy remembers
+    shared: Params = None
+    heads: Params = None
+    own: Params = None
+    stats: Params = None
+    state: Any = None
 
     def trained(self) -> "Learner":
+        """Only the fields that the optimiser sees."""
         return Learner(self.shared, self.heads, self.own)
 
     def with_trained(self, trained: "Learner") -> "Learner":
+        """With those fields taken from `trained`."""
         return self.replace(shared=trained.shared, heads=trained.heads, own=trained.own)
 
     def with_state(self, **changes: Any) -> "Learner":
-        """For a state that is a named tuple."""
+        """With the `changes` made to a state that is a named tuple."""
         return self.replace(state=self.state._replace(**changes))
 
     def all_logits(self, features: jax.Array) -> jax.Array:
-        """Every head's unmasked outputs, `[heads, examples, outputs]`."""
+        """Every head's unmasked outputs for `features`, `[heads, examples, outputs]`."""
         if self.heads is None:
             return (features @ self.shared["head"]["kernel"] + self.shared["head"]["bias"])[None]
         # Head after head, so that the number of heads cannot change the rounding.
@@ -44,14 +57,24 @@ class Learner(struct.PyTreeNode):
 
 
 class Batch(struct.PyTreeNode):
-    inputs: jax.Array  # normalised
-    labels: jax.Array  # output units
-    task: jax.Array  # one for the batch, or one per example where tasks are mixed
-    weight: jax.Array  # 1, or 0 for padding
-    axis_name: str | None = struct.field(pytree_node=False, default=None)  # under pmap
+    """Examples as the network gets them.
+
+    Attributes:
+        inputs: `[examples, ...]`, standardised. Under `trainer` it is as given, and may be a pytree.
+        labels: the targets: output units `[examples]`, values `[examples, outputs]`, or your objective's pytree.
+        task: one for the batch, or `[examples]` where tasks are mixed.
+        weight: `[examples]`: 1, or 0 for padding.
+        axis_name: the axis that `mean` also reduces over, under `pmap`.
+    """
+
+    inputs: Any
+    labels: Any
+    task: jax.Array
+    weight: jax.Array
+    axis_name: str | None = struct.field(pytree_node=False, default=None)
 
     def mean(self, values: jax.Array) -> jax.Array:
-        """The mean over the real examples, on all devices; 0 if there are none."""
+        """The mean of `values`, `[examples, ...]`, over the real examples on all devices; 0 if there are none."""
         # As a product, which XLA runs thirty times faster on a CPU than a sum over the first axis.
         total = jnp.dot(self.weight, values.reshape(values.shape[0], -1), precision="highest").reshape(values.shape[1:])
         count = self.weight.sum()
@@ -61,64 +84,146 @@ class Batch(struct.PyTreeNode):
 
 
 class Outputs(struct.PyTreeNode):
-    logits: jax.Array  # outputs that may not be predicted are hugely negative
-    features: jax.Array  # what the heads read
-    task: jax.Array  # the task that was given, or the ones that were inferred
-    activations: list[jax.Array]  # per activation site
-    notes: list[Any]  # per activation site, what `View.activate` returned beside the activations
+    """What the network made of a batch.
+
+    Attributes:
+        logits: `[examples, outputs]`. Those that may not be predicted are hugely negative, or 0 if they are values.
+        features: `[examples, features]`, which the heads read.
+        task: the task that was given, or the `[examples]` that were inferred.
+        activations: one array for each activation site.
+        notes: for each site, what `View.activate` returned beside the activations.
+        stats: the model's running statistics after this batch.
+        layer_tasks: `[sites, examples]`: each layer's own guess at the task.
+    """
+
+    logits: jax.Array
+    features: jax.Array
+    task: jax.Array
+    activations: list[jax.Array]
+    notes: list[Any]
     stats: Params
-    layer_tasks: jax.Array | None = None  # [sites, examples]: each layer's own guess at the task
+    layer_tasks: jax.Array | None = None
+
+    def mean(self, function: PerExample, batch: Batch) -> jax.Array:
+        """The mean of `function(logits, labels)` over the `batch`. For the loss, pass `ctx.problem.objective.loss`."""
+        values = jnp.asarray(function(self.logits, batch.labels))
+        if values.ndim and len(values) != len(batch.weight):
+            raise InputError(f"a loss or metric must give one value an example, not shape {values.shape}")
+        return batch.mean(values if values.ndim else jnp.full_like(batch.weight, values)).mean()
 
     def cross_entropy(self, batch: Batch) -> jax.Array:
-        return -batch.mean(jnp.take_along_axis(jax.nn.log_softmax(self.logits), batch.labels[:, None], 1)[:, 0])
+        """The mean of `-log softmax(logits)[label]` over a `batch` of classes."""
+        return self.mean(cross_entropy, batch)
 
     def accuracy(self, batch: Batch) -> jax.Array:
-        return batch.mean(self.logits.argmax(-1) == batch.labels)
+        """The share of a `batch` of classes whose largest logit is the label's."""
+        return self.mean(is_right, batch)
+
+
+Activate = Callable[[int, jax.Array], tuple[jax.Array, Any]]
 
 
 @dataclass(frozen=True)
 class View:
-    """How the network runs on one batch. Each strategy in turn may change it."""
+    """How the network runs on one batch. Each strategy in turn may change it.
+
+    Attributes:
+        shared: the weights that run.
+        activate: maps a site's number and its pre-activations to the activations and a note.
+        gates: each holds one factor a site, `[units]` or `[examples, units]`, that multiplies the activations.
+        route: maps the notes to each layer's guess at the task, and the task whose head predicts.
+    """
 
     shared: Params
-    # (site, pre-activations) -> (activations, note)
-    activate: Callable[[int, jax.Array], tuple[jax.Array, Any]] = lambda site, z: (jax.nn.relu(z), None)
-    # Each holds one factor per site, [units] or [examples, units], that multiplies the activations.
+    activate: Activate = lambda site, z: (jax.nn.relu(z), None)
     gates: tuple[list[jax.Array], ...] = ()
-    # notes -> (each layer's guess at the task, the task whose head predicts)
     route: Callable[[list[Any]], tuple[jax.Array, jax.Array]] | None = None
+
+
+class Layout(NamedTuple):
+    """The structure, shapes and dtypes of one example's inputs and targets, in a form that can be hashed."""
+
+    structure: Any
+    leaves: tuple[tuple[tuple[int, ...], Any], ...]
+
+    @classmethod
+    def of(cls, inputs: Any, targets: Any) -> "Layout":
+        leaves, structure = jax.tree.flatten((inputs, targets))
+        return cls(structure, tuple((leaf.shape[1:], jnp.dtype(leaf.dtype)) for leaf in leaves))
 
 
 @dataclass(frozen=True)
 class Problem:
-    """What is known before training. It holds no arrays, so code may branch on it."""
+    """What is known before training. It holds no arrays, so code may branch on it.
+
+    Attributes:
+        scenario: `"task"`, `"domain"` or `"class"`.
+        tasks: how many there is room for. It grows if all strategies `make_room`, and else is their number.
+        outputs: the width of a head.
+        input_shape: of one example; of its first array, if it has several.
+        batch_size: on all devices together.
+        sites: one example's shape at each activation site.
+        gated: whether the body runs differently for each task.
+        epochs: the most that a task gets; only `plan` is told.
+        objective: the loss, likelihood and metric.
+    """
 
     scenario: str
     tasks: int
-    outputs: int  # the width of a head
+    outputs: int
     input_shape: tuple[int, ...]
     batch_size: int
-    sites: tuple[tuple[int, ...], ...] = ()  # one example's shape at each activation site
-    input_dtype: str = "float32"  # int32 for token ids
-    gated: bool = False  # whether the body runs differently for each task
-    epochs: int = 0  # the most that a task gets; only `plan` is told
+    sites: tuple[tuple[int, ...], ...] = ()
+    gated: bool = False
+    epochs: int = 0
+    objective: Objective = CLASSIFICATION
+    _layout: Layout | None = None
+
+    @property
+    def heads(self) -> int:
+        """How many there is room for: one a task in the `task` scenario, and else one."""
+        return self.tasks if self.scenario == "task" else 1
+
+    @property
+    def contexts(self) -> int:
+        """How many there is room for: one a task if the body is gated, and else one."""
+        return self.tasks if self.gated else 1
+
+    def blank_batch(self) -> Batch:
+        """One example of zeros, from which to take shapes."""
+        structure, leaves = self._layout or Layout.of(jnp.zeros((1, *self.input_shape)), jnp.zeros(1, int))
+        inputs, targets = jax.tree.unflatten(structure, [jnp.zeros((1, *shape), dtype) for shape, dtype in leaves])
+        return Batch(inputs, targets, jnp.int32(0), jnp.ones(1))
 
 
 @dataclass(frozen=True)
 class Context:
-    """Where training stands, and the means to run the network."""
+    """Where training stands, and the means to run the network.
+
+    Attributes:
+        problem: all that is static.
+        task: the one being learned, or the last one learned.
+        key: this strategy's own, new at each step.
+        mode: in `"train"` dropout is on; in `"measure"` it is off; `"predict"` is for test data.
+        stage: the name of the `Fit`, or the strategy and function of another stage.
+        progress: 0 at an epoch's first batch, 1 at its last.
+        classes: `[tasks, outputs]`: the outputs that each task uses.
+        forward: `(batch, *, mode, key, activate, **replaced) -> Outputs`, as all the combined strategies see it.
+            `activate` replaces the view's, and the other keywords replace fields of the learner.
+        initial: maps an index to untrained `shared` and `heads`; 0 gives those that the run began with.
+        ended: in the mode `"predict"`, whether all stages of `task` have run. `trainer` may predict before that.
+    """
 
     problem: Problem
-    task: jax.Array  # the task being learned, or the last one learned
+    task: jax.Array
     key: jax.Array
-    mode: Mode  # train: dropout is on; measure: it is off; predict: the task is over as well
+    mode: Mode
     stage: str
-    progress: jax.Array  # 0 at an epoch's first batch, 1 at its last
-    classes: jax.Array  # [tasks, outputs]: the outputs that each task uses
-    # (batch, *, mode, key, **learner fields to replace) -> Outputs, as all the combined strategies see it
+    progress: jax.Array
+    classes: jax.Array
     forward: Callable[..., Outputs]
-    # (index) -> untrained `shared` and `heads`; index 0 gives those that the run began with
     initial: Callable[[int | jax.Array], Learner]
+    ended: jax.Array | bool = True
 
     def outputs_through(self, task: jax.Array) -> jax.Array:
         """The outputs that tasks up to `task` use, `[heads, outputs]`."""

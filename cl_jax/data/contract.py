@@ -2,24 +2,36 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from cl_jax.data import pixels
+from cl_jax.data.disk import CHUNK_VALUES, Rows, converted
 from cl_jax.data.images import conform
 from cl_jax.data.pixels import BYTE, Array
 from cl_jax.errors import InputError
+from cl_jax.files import stored_as
 
 MAX_CHANNELS = 4
-CHUNK_VALUES = 2**22
 
 
+@stored_as(
+    "kind",
+    "shape",
+    "padding",
+    "channels_first",
+    "resizes",
+    "pixel_range",
+    "either_range",
+    "dark",
+    "file_range",
+    "format_1",
+    "offset",
+    "mean",
+    "deviation",
+)
 @dataclasses.dataclass(frozen=True)
 class Contract:
-    """The fields are stored under these names."""
-
     kind: str  # images, series, features or tokens
     shape: tuple[int, ...]  # of one example as the model gets it, before padding
     padding: int = 0
@@ -34,12 +46,6 @@ class Contract:
     offset: tuple[float, ...] = (0.0,)  # subtracted before rounding to float32
     mean: tuple[float, ...] = (0.0,)
     deviation: tuple[float, ...] = (1.0,)  # 0 for a value that has not varied yet
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Contract":
-        names = {field.name for field in dataclasses.fields(cls)}
-        fields: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in stored.items()}
-        return cls(**{key: value for key, value in fields.items() if key in names})
 
     @property
     def padded_shape(self) -> tuple[int, ...]:
@@ -95,47 +101,50 @@ class Contract:
         edges = [(0, 0), *[(self.padding, self.padding)] * 2, (0, 0)]
         return x.__array_namespace__().pad(x, edges) if self.padding else x
 
-    def read(self, name: str, x: np.ndarray, notes: list[str], decoded: bool = False) -> np.ndarray:
+    def read(self, name: str, x: Rows, notes: list[str], decoded: bool = False) -> Rows:
         """A user's array as the run holds it, in bytes where that loses nothing. `notes` gets all that was unusual.
 
         `decoded` images come from files, and are bytes with their channels last.
         """
-        contract = self
+        contract, unusual = self, dict[int, Counter[str]]()
         if decoded:
             contract = dataclasses.replace(self, channels_first=False, resizes=self.kind == "images")
-        x = contract.arrange(name, x, resizing=True)
-        if self.kind == "tokens" and not (np.all(x % 1 == 0) and -(2**31) <= x.min() <= x.max() < 2**31):
-            raise InputError(f"{name} must hold token ids, which are whole numbers of up to 31 bits")
-        if not (x.dtype == np.uint8 and (self.pixel_range == BYTE or (self.pixel_range and decoded))):
-            x = self._converted(name, x, notes)
-        self._check_scale(name, x)
-        if x.shape[1:] == self.shape:
-            return np.ascontiguousarray(x)
-        if not decoded:
-            notes.append(f"{name}: images of {as_size(x.shape[1:])} are resized to {as_size(self.shape)}")
-        return np.concatenate([conform(compact(image[None]), self.shape) for image in x])
+        given = contract.arrange(name, x[:1], resizing=True).shape[1:]
 
-    def _converted(self, name: str, x: np.ndarray, notes: list[str]) -> np.ndarray:
-        parts, unusual = [], Counter[str]()
-        for part in chunks(x):
-            parts.append(compact(self.values(part)))
-            if self.either_range:
-                whites = self._whites(part)
-                other = whites[(whites != self.pixel_range) & part.reshape(len(part), -1).any(axis=1)]
-                unusual.update(f"image(s) are read as 0 to {white}" for white in other)
-                unusual["stray value(s) are clipped"] += pixels.strays(pixels.as_bytes(part, whites)).sum()
-        notes += [f"{name}: {count:,} {what}" for what, count in unusual.items() if count]
-        return np.concatenate(parts, dtype=np.int32 if self.kind == "tokens" else None, casting="unsafe")
+        def convert(number: int, part: np.ndarray) -> np.ndarray:
+            part = contract.arrange(name, part, resizing=True)
+            if self.kind == "tokens" and not (np.all(part % 1 == 0) and -(2**31) <= part.min() <= part.max() < 2**31):
+                raise InputError(f"{name} must hold token ids, which are whole numbers of up to 31 bits")
+            if not (part.dtype == np.uint8 and (self.pixel_range == BYTE or (self.pixel_range and decoded))):
+                part, unusual[number] = compact(self.values(part)), self._unusual(part)
+            if given == self.shape:
+                return part
+            return np.concatenate([conform(compact(image[None]), self.shape) for image in part])
+
+        x = converted(name, x, convert)
+        notes += [f"{name}: {count:,} {what}" for what, count in sum(unusual.values(), Counter()).items()]
+        if given != self.shape and not decoded:
+            notes.append(f"{name}: images of {as_size(given)} are resized to {as_size(self.shape)}")
+        return x
+
+    def _unusual(self, x: np.ndarray) -> Counter[str]:
+        if not self.either_range:
+            return Counter()
+        whites = self._whites(x)
+        other = whites[(whites != self.pixel_range) & x.reshape(len(x), -1).any(axis=1)]
+        counts = Counter(f"image(s) are read as 0 to {white}" for white in other)
+        return counts + Counter({"stray value(s) are clipped": pixels.strays(pixels.as_bytes(x, whites)).sum()})
 
     def _whites(self, x: Array) -> Array:
         return pixels.whites(x, self.pixel_range, self.dark) if self.either_range else self.pixel_range
 
-    def _check_scale(self, name: str, x: np.ndarray) -> None:
-        """Standardised images beside raw ones have no common reading."""
+    def check_scale(self, name: str, x: Rows) -> None:
+        """Of what `read` gave. Standardised images beside raw ones have no common reading."""
         if self.kind != "images":
             return
         some = sample(x)
-        if self.either_range and np.mean(some < -BYTE / 4) > 0.05:
+        centred = np.mean(some < -0.5) > 0.05 and -some.clip(-BYTE, 0).sum() > 0.2 * some.clip(0, 2 * BYTE).sum()
+        if self.either_range and centred:
             raise InputError(f"{name} is scaled differently: the run takes pixels, but many of its values are negative")
         reach = np.max(np.abs(np.add(self.mean, self.offset)) + 5 * np.array(self.deviation))
         if not self.pixel_range and reach < 20 and np.mean(some > 50) > 0.05 > np.mean(some < -50):
@@ -149,12 +158,7 @@ def compact(x: np.ndarray) -> np.ndarray:
     return as_bytes if np.array_equal(as_bytes := x.astype(np.uint8), x) else x
 
 
-def chunks(x: np.ndarray) -> Iterator[np.ndarray]:
-    step = max(1, CHUNK_VALUES // x[0].size)
-    return (x[start : start + step] for start in range(0, len(x), step))
-
-
-def sample(x: np.ndarray, count: int = 0) -> np.ndarray:
+def sample(x: Rows, count: int = 0) -> np.ndarray:
     """Evenly spaced examples: at least `count`, or about one chunk's worth."""
     return x[:: max(1, len(x) // (count or max(100, CHUNK_VALUES // x[0].size)))]
 

@@ -1,4 +1,4 @@
-"""All of a run's examples in one array, which goes to the device once. Tasks only point into it."""
+"""All of a run's examples in one pool of rows, in memory or on disk. Tasks only point into it."""
 
 import dataclasses
 import math
@@ -11,15 +11,19 @@ from typing import Any
 import numpy as np
 
 from cl_jax.data import format_1, settling
-from cl_jax.data.arrays import array_source, read_npz
+from cl_jax.data.arrays import array_source
 from cl_jax.data.cifar import read_cifar
 from cl_jax.data.contract import Contract
+from cl_jax.data.disk import Joined, is_on_disk
 from cl_jax.data.folders import ImageFolder, check_exists
 from cl_jax.data.images import Decoder, Size, working_size
 from cl_jax.data.mnist import CLASSES, read_mnist
+from cl_jax.data.npz import npy_folder, read_npz
+from cl_jax.data.records import as_arrays
 from cl_jax.data.source import Source, check_size, labelled_source
 from cl_jax.data.spellings import respelled
 from cl_jax.data.tfds import tfds_source
+from cl_jax.errors import InputError
 from cl_jax.settings.benchmarks import BENCHMARKS
 from cl_jax.settings.request import check_local
 from cl_jax.settings.setting import Settings
@@ -30,11 +34,18 @@ Origin = str | Mapping[str, Any] | tuple[Source, str]
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    pool: np.ndarray
-    sources: list[Source]  # their inputs are views of the pool
+    pool: np.ndarray | Joined
+    sources: list[Source]  # their inputs are the pool's
     starts: list[tuple[int, int]]  # where each source's training and test examples begin
     fingerprints: list[str]
     contract: Contract
+
+    def targets(self) -> np.ndarray | None:
+        """A row for each of the pool's, unless the examples have classes."""
+        if self.sources[0].y_train.ndim == 1:
+            return None
+        splits = [(s.y_train if s.kept_rows is None else s.y_train[s.kept_rows], s.y_test) for s in self.sources]
+        return np.concatenate([y for pair in splits for y in pair])
 
 
 def benchmark_corpus(settings: Settings, data_dir: str, cache: Path, contract: Contract | None = None) -> Corpus:
@@ -63,8 +74,13 @@ def own_corpus(
         if isinstance(origin, tuple):
             source, fingerprint = origin
         else:
-            source, contract = _own_source(name, origin, data_dir, settings, contract, model, index < format_1_sources)
+            held = sum(x.nbytes for s in sources for x in (s.x_train, s.x_test) if not is_on_disk(x))
+            room = math.inf if index < format_1_sources else settings["data.resident_gb"] - held / 1e9
+            own = settings | {"data.resident_gb": room}
+            source, contract = _own_source(name, origin, data_dir, own, contract, model, index < format_1_sources)
             fingerprint = source.fingerprint()
+        if sources and source.y_train.shape[1:] != (first := sources[0].y_train.shape[1:]):
+            raise InputError(f"{name} has {source.y_train.shape[1]} columns of targets, but the run has {first[0]}")
         known = [name for earlier in sources for name in earlier.classes]
         classes, notes = respelled(source.classes, known, settings["data.merge_names"])
         sources.append(dataclasses.replace(source, classes=classes, notes=(*source.notes, *notes)))
@@ -91,19 +107,24 @@ def _own_source(
 
     decoder, decoded = Decoder(stored.file_range, stored.format_1) if stored else Decoder(), True
     if not isinstance(origin, str):
-        source, decoded = array_source(name, origin, settings), False
+        source, decoded = array_source(name, as_arrays(name, origin, settings), settings), False
     elif origin.lower().startswith("tfds:"):
         source = tfds_source(origin[5:], data_dir, choose_size, settings)
-    elif (path := Path(origin).expanduser()).is_dir():
+    elif arrays := npy_folder(path := Path(origin).expanduser()):
+        source, decoded = array_source(name, arrays, settings), False
+    elif path.is_dir():
         folder = ImageFolder(path, decoder, of_format_1)
         source, decoder = folder.source(choose_size, settings), folder.decoder
     else:
         check_exists(path)
         source, decoded = array_source(name, read_npz(path, settings), settings), False
 
+    if decoded and settings["objective"] != "classification":
+        raise InputError(f"{name} holds classes, but --objective {settings['objective']} needs arrays of targets")
     contract = stored or settling.settle(name, source.x_train, settings, model, decoded)
     count, notes = len(source.x_train) + len(source.x_test), list(source.notes)
-    check_size(name, count, count * math.prod(contract.shape) * min(source.x_train.itemsize, 4), settings)
+    held = sum(len(x) for x in (source.x_train, source.x_test) if not is_on_disk(x))
+    check_size(name, count, held * math.prod(contract.shape) * min(source.x_train.itemsize, 4), settings)
     x_train, x_test = (
         format_1.read(contract, name, x, "last" if decoded else settings["data.channels"])
         if of_format_1
@@ -112,6 +133,8 @@ def _own_source(
     )
     contract = (settling.extended if stored else settling.measured)(contract, x_train)
     for split, x in {"x_train": x_train, "x_test": x_test}.items():
+        if not of_format_1 and (stored or split == "x_test"):
+            contract.check_scale(f"{name}: {split}", x)
         if far := settling.far_off(contract, x):
             notes.append(f"{name}: {split} lies far outside the values that the run began with, in column(s) {far[:5]}")
     source = dataclasses.replace(source, x_train=x_train, x_test=x_test, notes=tuple(notes))
@@ -126,7 +149,8 @@ def _benchmark_source(name: str, settings: Settings, data_dir: str, cache: Path)
         images = digits.images.astype(np.uint8)[..., None]
         return dataclasses.replace(labelled_source(name, (images, digits.target), None, settings), notes=())
     if settings["data.reader"] == "tfds":
-        source = tfds_source(name, data_dir, partial(working_size, side=0, keep_large=True), settings)
+        resident = settings | {"data.resident_gb": math.inf}
+        source = tfds_source(name, data_dir, partial(working_size, side=0, keep_large=True), resident)
         if name not in CLASSES:
             return source  # CIFAR's classes are in alphabetical order already
         official = np.array([CLASSES[name].index(label) for label in source.classes])
@@ -141,9 +165,12 @@ def _benchmark_source(name: str, settings: Settings, data_dir: str, cache: Path)
 def _pooled(sources: list[Source], fingerprints: list[str], contract: Contract) -> Corpus:
     parts = [x for source in sources for x in (source.x_train, source.x_test)]
     edges = np.cumsum([0, *map(len, parts)]).tolist()
+    starts = list(zip(edges[::2], edges[1::2], strict=False))
+    if any(map(is_on_disk, parts)):
+        return Corpus(Joined(parts), sources, starts, fingerprints, contract)
     pool = np.empty((edges[-1], *contract.padded_shape), np.result_type(*parts))
     views = [pool[start:end] for start, end in pairwise(edges)]
     for view, part in zip(views, parts, strict=True):
         view[:] = contract.pad(part)
     sources = [dataclasses.replace(s, x_train=views[2 * i], x_test=views[2 * i + 1]) for i, s in enumerate(sources)]
-    return Corpus(pool, sources, list(zip(edges[::2], edges[1::2], strict=False)), fingerprints, contract)
+    return Corpus(pool, sources, starts, fingerprints, contract)

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from cl_jax.data.disk import gathered
 from cl_jax.data.images import HEIC, HEIC_ADVICE, Decoder, Size, resize
-from cl_jax.data.source import Source, Split, check_size, labelled_source, natural_key
+from cl_jax.data.source import Source, Split, labelled_source, natural_key, stays_on_disk
 from cl_jax.errors import InputError
 from cl_jax.settings.setting import Settings
 
@@ -34,19 +35,21 @@ class ImageFolder:
         splits = [self._labelled_files(folder) for folder in self._split_folders()]
         files = [path for split in splits for path, _ in split]
         size = choose_size(self.decoder.read(path).shape[:2] for path in files)
-        check_size(str(self.root), len(files), len(files) * size[0] * size[1] * 3, settings)
-        self.decoder, resized = self.decoder.settled(files), []
+        on_disk = stays_on_disk(str(self.root), len(files), len(files) * size[0] * size[1] * 3, settings)
+        self.decoder, resized = self.decoder.settled(files), set()
+
+        def fitted(path: Path) -> np.ndarray:
+            if (image := self.decoder.read(path)).shape[:2] != size:
+                resized.add(path)
+            return resize(image, size)[None]
 
         def read(split: list[tuple[Path, str]]) -> Split:
-            images = np.empty((len(split), *size, 3), np.uint8)
-            for row, (path, _) in enumerate(split):
-                images[row] = resize(image := self.decoder.read(path), size)
-                resized.append(image.shape[:2] != size)
+            images = gathered(str(self.root), lambda: (fitted(path) for path, _ in split), len(split), on_disk)
             return images, np.array([label for _, label in split])
 
         train, *test = map(read, splits)
-        if any(resized):
-            self._notes.append(f"{sum(resized):,} image(s) are resized to {size[0]}×{size[1]}")
+        if resized:
+            self._notes.append(f"{len(resized):,} image(s) are resized to {size[0]}×{size[1]}")
         return labelled_source(str(self.root), train, test[0] if test else None, settings, self.notes())
 
     def images_below(self, folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:

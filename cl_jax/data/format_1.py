@@ -5,16 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from cl_jax.data.contract import Contract, chunks
+from cl_jax.data.contract import Contract
+from cl_jax.data.disk import chunks
 from cl_jax.data.images import conform
 from cl_jax.data.pixels import BYTE, whites
+from cl_jax.files import from_stored
 
 
 def contract_of(stored: dict[str, Any], kept: np.ndarray | None) -> Contract:
     """Format 1 did not store whether it had scaled its images, so the examples that the run `kept` must tell."""
     shape, (low, high) = tuple(stored["shape"]), stored["span"]
     images = len(shape) == 3
-    contract = Contract.from_json(stored | {"kind": "images" if images else "features", "format_1": True})
+    contract = from_stored(Contract, stored | {"kind": "images" if images else "features", "format_1": True})
     white, dark = BYTE if images and low >= 0 and 2 <= high <= 2 * BYTE else 0, False
     if white and kept is not None:
         lit = kept[kept.reshape(len(kept), -1).any(axis=1)]

@@ -7,12 +7,13 @@ from typing import Protocol
 import numpy as np
 
 from cl_jax.data import pixels
-from cl_jax.data.contract import MAX_CHANNELS, Contract, chunks, compact, sample
+from cl_jax.data.contract import MAX_CHANNELS, Contract, compact, sample
+from cl_jax.data.disk import chunks
 from cl_jax.errors import InputError
 from cl_jax.settings.benchmarks import ALEXNET_SMALLEST_SIDE
 from cl_jax.settings.setting import Settings
 
-STATISTICS_SAMPLE = 5000
+STATISTICS_SAMPLE, STATISTICS_VALUES = 5000, 2**24
 PRECISION_LOST = 1000  # a mean of so many deviations leaves float32 four digits for what varies
 FAR_OFF = 30  # deviations
 
@@ -65,7 +66,8 @@ def measured(contract: Contract, x: np.ndarray) -> Contract:
     """With the mean and deviation of examples that the contract has read."""
     if contract.kind == "tokens":
         return contract
-    some = _columns(contract, contract.pad(sample(x, STATISTICS_SAMPLE)))
+    count = int(np.clip(STATISTICS_VALUES // x[0].size, 100, STATISTICS_SAMPLE))
+    some = _columns(contract, contract.pad(sample(x, count)))
     mean, deviation = some.mean(axis=0, dtype=np.float64), some.std(axis=0, dtype=np.float64)
     constant = some.min(axis=0) == some.max(axis=0)
     mean[constant], deviation[constant] = some[0, constant], 0

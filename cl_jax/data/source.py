@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from cl_jax.data.disk import Rows, chunks, selected
 from cl_jax.data.spellings import nearest_spellings
 from cl_jax.errors import InputError
 from cl_jax.settings.setting import Settings
@@ -14,16 +15,16 @@ from cl_jax.settings.setting import Settings
 MAX_CLASSES = 10_000
 MAX_EXAMPLES = 20_000_000
 
-Split = tuple[np.ndarray, np.ndarray]  # inputs, labels
+Split = tuple[Rows, np.ndarray]  # inputs, labels
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
     name: str
     classes: tuple[str, ...]
-    x_train: np.ndarray
-    y_train: np.ndarray  # indices into `classes`
-    x_test: np.ndarray
+    x_train: Rows
+    y_train: np.ndarray  # indices into `classes`; or, for other objectives, a column of targets for each
+    x_test: Rows
     y_test: np.ndarray
     # Once the original files are gone: the training examples that `x_train` still holds, for validation.
     kept_rows: np.ndarray | None = None
@@ -31,20 +32,25 @@ class Source:
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr((self.classes, self.x_train.shape, self.x_test.shape)).encode())
-        for array in (self.x_train, self.y_train.astype("<i4"), self.x_test, self.y_test.astype("<i4")):
-            digest.update(np.ascontiguousarray(array).data)
+        labels = "<i4" if self.y_train.ndim == 1 else "<f4"
+        for array in (self.x_train, self.y_train.astype(labels), self.x_test, self.y_test.astype(labels)):
+            for part in chunks(array):
+                digest.update(np.ascontiguousarray(part).data)
         return digest.hexdigest()
 
 
 def labelled_source(
     name: str, train: Split, test: Split | None, settings: Settings, notes: Sequence[str] = ()
 ) -> Source:
-    """From labels that are numbers or names. Without a test split, a stratified one is made."""
+    """From labels that are numbers or names, or columns of targets. Without a test split, a stratified one is made."""
     if test is None:
         share, seed = settings["data.test_share"], settings["data.split_seed"]
         held = held_out(train[1], share, np.random.RandomState(seed).permutation(len(train[1])))
-        train, test = (train[0][~held], train[1][~held]), (train[0][held], train[1][held])
-        notes = [*notes, f"{name} has no test split: holding out a stratified {share:.0%} (data.split_seed={seed})"]
+        train, test = ((selected(train[0], rows), train[1][rows]) for rows in map(np.flatnonzero, (~held, held)))
+        kind = "stratified" if train[1].ndim == 1 else "random"
+        notes = [*notes, f"{name} has no test split: holding out a {kind} {share:.0%} (data.split_seed={seed})"]
+    if train[1].ndim == 2:
+        return Source(name, tuple(map(str, range(train[1].shape[1]))), *train, *test, notes=tuple(notes))
     (known, y_train), (tested, y_test) = (np.unique(labels, return_inverse=True) for _, labels in (train, test))
     if len(known) > MAX_CLASSES:
         raise InputError(f"{name} has {len(known):,} classes; the limit is {MAX_CLASSES:,}")
@@ -65,6 +71,7 @@ def labelled_source(
 
 def held_out(labels: np.ndarray, share: float, order: np.ndarray) -> np.ndarray:
     """Marks the first `share` of each class in `order`: at least one example, but never a whole class."""
+    labels = labels if labels.ndim == 1 else np.zeros(len(labels))
     _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
     by_class = order[np.argsort(classes[order], kind="stable")]
     rank = np.empty(len(labels), int)
@@ -78,9 +85,19 @@ def natural_key(name: str) -> list[tuple[int, str]]:
     return [(int(piece), "") if i % 2 else (0, piece) for i, piece in enumerate(pieces)] + [(0, name)]
 
 
+def stays_on_disk(name: str, examples: int, size: int, settings: Settings) -> bool:
+    """Whether a source that need not be held in memory is too large for that."""
+    on_disk = size > settings["data.resident_gb"] * 1e9
+    check_size(name, examples, 0 if on_disk else size, settings)
+    return on_disk
+
+
 def check_size(name: str, examples: int, size: int, settings: Settings) -> None:
     """Call it before allocating."""
     if examples > MAX_EXAMPLES:
         raise InputError(f"{name} has {examples:,} examples; the limit is {MAX_EXAMPLES:,}")
     if size > (limit := settings["data.max_gb"]) * 1e9:
-        raise InputError(f"{name} needs {size / 1e9:,.3g} GB of memory; the limit is {limit:g} GB (data.max_gb)")
+        raise InputError(
+            f"{name} needs {size / 1e9:,.3g} GB of memory; the limit is {limit:g} GB (data.max_gb). "
+            "Uncompressed and memory-mapped arrays beyond data.resident_gb stay on disk"
+        )

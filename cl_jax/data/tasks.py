@@ -22,7 +22,11 @@ CLASS_STREAM, ORDER_STREAM, SPLIT_STREAM, PIXEL_STREAM = range(4)
 
 class Examples(NamedTuple):
     rows: np.ndarray  # in the pool
-    labels: np.ndarray  # output units
+    labels: np.ndarray  # output units; or, for other objectives, rows of targets
+
+    @property
+    def units(self) -> np.ndarray:
+        return self.labels if self.labels.ndim == 1 else np.zeros_like(self.rows)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +40,7 @@ class Task:
     permutation: np.ndarray | None
     has_training_data: bool
     fingerprint: str  # of its content
+    target_scale: np.ndarray | None = None  # [2, outputs]: the mean and deviation by which a regression is standardised
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,11 +68,19 @@ def make_curriculum(corpus: Corpus, settings: Settings, seed: int) -> Curriculum
         _task(corpus, plan, splits[plan.source], classes[i], outputs[i], settings, seed)
         for i, plan in enumerate(chosen[: len(order)])
     ]
+    if settings["objective"] == "regression":  # a shared head's outputs must mean the same in every task
+        scales = [_scale((task if settings["scenario"] == "task" else tasks[0]).train.labels) for task in tasks]
+        tasks = [dataclasses.replace(task, target_scale=scale) for task, scale in zip(tasks, scales, strict=True)]
     return Curriculum(tasks, 1 + max(map(max, outputs)))
 
 
 def validation_rows(source: Source, settings: Settings, seed: int) -> np.ndarray:
     return _split(source, settings, seed)[1]
+
+
+def _scale(targets: np.ndarray) -> np.ndarray:
+    mean, deviation = targets.mean(axis=0, dtype=float), targets.std(axis=0, dtype=float)
+    return np.array([mean, np.where(deviation > 1e-6 * abs(mean), deviation, 1)], np.float32)
 
 
 def _random(seed: int, *stream: int) -> np.random.RandomState:
@@ -79,6 +92,8 @@ def _blueprints(corpus: Corpus, settings: Settings, seed: int) -> list[_Blueprin
     benchmark, per_task = BENCHMARKS.get(settings.get("benchmark", "")), settings["data.classes_per_task"]
     if per_task and (benchmark.permuted if benchmark else len(corpus.sources) > 1):
         raise InputError("data.classes_per_task applies only where one data set is split by class")
+    if settings["objective"] != "classification":
+        return [_Blueprint(index, list(range(len(source.classes)))) for index, source in enumerate(corpus.sources)]
     blueprints = []
     for index, source in enumerate(corpus.sources):
         classes = np.arange(len(source.classes))
@@ -158,7 +173,7 @@ def _task(
         permutation = (
             _random(seed, PIXEL_STREAM, plan.shuffle).permutation(pixels) if plan.shuffle else np.arange(pixels)
         )
-    if len(classes) < 2 and settings["scenario"] != "class":
+    if len(classes) < 2 and settings["scenario"] != "class" and settings["objective"] == "classification":
         raise InputError(
             f"task '{name}' has one class, so there is nothing to learn: use fewer tasks, or --scenario class"
         )
@@ -168,9 +183,12 @@ def _task(
     digest.update(b"" if permutation is None else permutation.astype("<i4").tobytes())
 
     def examples(kind: str, indices: np.ndarray) -> Examples:
-        labels = units[source.y_test if kind == "test" else source.y_train]
+        labels = source.y_test if kind == "test" else source.y_train
+        if labels.ndim == 1:
+            labels = units[labels]
+            indices = indices[labels[indices] >= 0]
         limit = settings["data.train_per_task" if kind == "training" else "data.test_per_task"]
-        indices = indices[labels[indices] >= 0][: limit or None]
+        indices = indices[: limit or None]
         if not len(indices):
             raise InputError(f"{source.name}: task '{name}' has too few examples; none is left for {kind}")
         digest.update(indices.astype("<i4").tobytes())

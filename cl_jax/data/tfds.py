@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from cl_jax.data.disk import gathered
 from cl_jax.data.images import Size, resize
-from cl_jax.data.source import Source, Split, check_size, labelled_source
+from cl_jax.data.source import Source, Split, labelled_source, stays_on_disk
 from cl_jax.errors import InputError
 from cl_jax.settings.setting import Settings
 
@@ -31,15 +32,18 @@ def tfds_source(
     size = choose_size(example[image_key].shape[:2] for example in examples("train"))
     shape = (*size, builder.info.features[image_key].shape[-1] or 3)
     count = sum(sizes[split].num_examples for split in splits)
-    check_size(label, count, count * int(np.prod(shape)), settings)
+    on_disk = stays_on_disk(label, count, count * int(np.prod(shape)), settings)
 
     def read(split: str) -> Split:
-        images = np.empty((sizes[split].num_examples, *shape), np.uint8)
-        labels = np.empty(len(images), int)
-        for row, example in enumerate(examples(split)):
-            image = example[image_key]
-            images[row] = resize((image >> 8).astype(np.uint8) if image.dtype == np.uint16 else image, size)
-            labels[row] = example[label_key]
+        labels = np.empty(sizes[split].num_examples, int)
+
+        def parts() -> Iterator[np.ndarray]:
+            for row, example in enumerate(examples(split)):
+                image, labels[row] = example[image_key], example[label_key]
+                image = resize((image >> 8).astype(np.uint8) if image.dtype == np.uint16 else image, size)
+                yield np.broadcast_to(image, (1, *shape)).astype(np.uint8)
+
+        images = gathered(label, parts, len(labels), on_disk)
         if labels.min() < 0:
             raise InputError(f"{label}: some examples of the {split} split have no label")
         return images, classes[labels]

@@ -1,26 +1,49 @@
-"""From tasks to batches. The examples stay on the device; the host sends only their row numbers."""
+"""From tasks to batches: which rows of the pool each holds, and how they reach the network."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 
 from cl_jax.core.values import Batch
 from cl_jax.data.contract import Contract
 from cl_jax.data.tasks import Curriculum, Examples
+from cl_jax.engine.devices import Devices
+from cl_jax.files import stored_as
 
 ROW, LABEL, TASK, WEIGHT = range(4)
 
 
-class Tables(NamedTuple):
+class Pool(NamedTuple):
+    """Raw examples on the device."""
+
+    inputs: jax.Array  # flat
+    targets: jax.Array | None  # where they are not classes
+
+
+@stored_as("mean", "deviation", "permutations", "class_ids", "target_scale")
+class Tables(struct.PyTreeNode):
     """All that turning raw inputs into predictions needs, beside the learner."""
 
     mean: jax.Array  # in the shape and dtype of one input; token ids are integers, and stay as they are
     deviation: jax.Array
     permutations: jax.Array | None  # [tasks, pixels]
     class_ids: jax.Array  # [tasks, outputs]: equal for equal class names, and -1 where the task has no such output
+    target_scale: jax.Array | None = None  # [2, tasks, outputs]: the mean and deviation of a regression's targets
+    devices: Devices = struct.field(pytree_node=False, default=Devices())
+
+    def first(self, tasks: int) -> "Tables":
+        permutations, class_ids = jax.tree.map(lambda table: table[:tasks], (self.permutations, self.class_ids))
+        scale = None if self.target_scale is None else self.target_scale[:, :tasks]
+        return self.replace(permutations=permutations, class_ids=class_ids, target_scale=scale)
+
+    def in_own_units(self, values: jax.Array, task: jax.Array) -> jax.Array:
+        if self.target_scale is None:
+            return values
+        return self.target_scale[0, task] + self.target_scale[1, task] * values
 
     def normalise(self, raw: jax.Array, task: jax.Array | None) -> jax.Array:
         """Works on flat examples: XLA does not vectorise over a last axis of one or three channels."""
@@ -32,27 +55,34 @@ class Tables(NamedTuple):
             flat = (flat.astype(jnp.float32) - self.mean.ravel()) / self.deviation.ravel()
         return flat.astype(self.mean.dtype).reshape(raw.shape[0], *self.mean.shape)
 
-    def batch(self, pool: jax.Array, index: jax.Array, mixed: bool) -> Batch:
+    def batch(self, pool: Pool, index: jax.Array, mixed: bool) -> Batch:
         """`index` is one batch of `index_batches`."""
         task = index[:, TASK] if mixed else index[0, TASK]
-        inputs = self.normalise(pool[index[:, ROW]], task)
-        return Batch(inputs, index[:, LABEL], task, index[:, WEIGHT].astype(jnp.float32))
+        inputs = self.normalise(pool.inputs[index[:, ROW]], task)
+        labels = index[:, LABEL] if pool.targets is None else pool.targets[index[:, ROW]]
+        if self.target_scale is not None:
+            labels = (labels - self.target_scale[0, task]) / self.target_scale[1, task]
+        return Batch(inputs, labels, task, index[:, WEIGHT].astype(jnp.float32))
 
 
-def make_tables(curriculum: Curriculum, contract: Contract) -> Tables:
+def make_tables(curriculum: Curriculum, contract: Contract, devices: Devices) -> Tables:
+    """Of NumPy arrays."""
     tasks, ids = curriculum.tasks, dict[str, int]()
     class_ids = np.full((len(tasks), curriculum.outputs), -1, np.int32)
     for row, task in zip(class_ids, tasks, strict=True):
         row[list(task.outputs)] = [ids.setdefault(name, len(ids)) for name in task.classes]
     permutations = None if tasks[0].permutation is None else np.array([task.permutation for task in tasks], np.int32)
-    return Tables(*jax.tree.map(jnp.asarray, (*contract.standardisation(), permutations, class_ids)))
+    scales = [task.target_scale for task in tasks if task.target_scale is not None]
+    target_scale = np.stack(scales, axis=1) if scales else None
+    arrays: Any = (*contract.standardisation(), permutations, class_ids, target_scale)
+    return Tables(*arrays, devices=devices)  # type: ignore[misc]
 
 
 def index_batches(
     examples: dict[int, Examples], batch_size: int, padded_size: int, shuffle: Sequence[int] | None = None
 ) -> np.ndarray:
     """`[batches, padded_size, 4]` for the examples of some tasks. Padding repeats a real example, with weight 0."""
-    columns = [(e.rows, e.labels, np.full_like(e.rows, task), np.ones_like(e.rows)) for task, e in examples.items()]
+    columns = [(e.rows, e.units, np.full_like(e.rows, task), np.ones_like(e.rows)) for task, e in examples.items()]
     entries = np.concatenate([np.stack(task, axis=1) for task in columns])
     order = np.arange(len(entries)) if shuffle is None else np.random.RandomState(shuffle).permutation(len(entries))
     starts, offsets = np.arange(0, len(entries), batch_size)[:, None], np.arange(padded_size)

@@ -8,31 +8,33 @@ import numpy as np
 
 from cl_jax.core.composition import Method
 from cl_jax.core.values import Learner
-from cl_jax.engine.batches import WEIGHT, Tables, index_batches
+from cl_jax.engine.batches import WEIGHT, Pool, Tables, index_batches
 from cl_jax.engine.job import Job
 from cl_jax.engine.kernels import jit_lightly
-from cl_jax.engine.network import Clock, Network
+from cl_jax.training.clock import Clock
+from cl_jax.training.network import Network
 
 PROBED_EXAMPLES = 256
 
 
 @partial(jit_lightly, static_argnums=0)
 def _probe(
-    network: Network, method: Method, pool: jax.Array, tables: Tables, learner: Learner, index: jax.Array, clock: Clock
+    network: Network, method: Method, pool: Pool, tables: Tables, learner: Learner, index: jax.Array, clock: Clock
 ) -> tuple[list[jax.Array], dict[str, Any]]:
-    batch, ctx = tables.batch(pool, index, mixed=False), network.context(method, learner, tables, clock, "predict")
+    batch, ctx = tables.batch(pool, index, mixed=False), network.context(method, learner, clock, "predict")
     outputs = ctx.forward(batch)
     activity = [batch.mean(abs(h) > 1e-6).ravel() for h in outputs.activations]
-    return network.devices.replicate((activity, method.describe(learner, batch, outputs, ctx)))
+    return tables.devices.replicate((activity, method.describe(learner, batch, outputs, ctx)))
 
 
 def diagnose(job: Job, learner: Learner) -> dict[str, Any]:
     """Lists with one entry per task."""
-    size, clock = job.network.problem.batch_size, Clock.at(job.seed, len(job.tasks) - 1)
+    size, clock = job.problem.batch_size, job.clock(len(job.tasks) - 1)
     activities, descriptions = [], []
     for number, task in enumerate(job.tasks):
         batches = index_batches({number: task.test}, size, size)[: max(1, PROBED_EXAMPLES // size)]
-        probes = [_probe(job.network, job.method, job.pool, job.tables, learner, index, clock) for index in batches]
+        parts = job.feed.parts(batches, 1)
+        probes = [_probe(job.network, job.method, pool, job.tables, learner, part[0], clock) for pool, part, _ in parts]
         sites = zip(*(activity for activity, _ in probes), strict=True)
         activities.append([np.average(site, axis=0, weights=batches[..., WEIGHT].sum(axis=1)) for site in sites])
         descriptions.append(probes[0][1])

@@ -1,4 +1,4 @@
-"""Accuracy on many tasks at once: each dispatch maps over lanes that hold one batch of one task each."""
+"""Metrics on many tasks at once: each dispatch maps over lanes that hold one batch of one task each."""
 
 from functools import partial
 from typing import Any
@@ -8,19 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from cl_jax.core.composition import Method
+from cl_jax.core.objectives import CLASSIFICATION, PerExample
 from cl_jax.core.values import Learner
-from cl_jax.engine.batches import TASK, WEIGHT, Tables, filled, index_batches
+from cl_jax.engine.batches import WEIGHT, Pool, Tables, index_batches
 from cl_jax.engine.job import Job
-from cl_jax.engine.network import Clock, Network
+from cl_jax.training.clock import Clock
+from cl_jax.training.network import Network
 
 MAX_ACTIVATIONS = 2**25
 
 
 @partial(jax.jit, static_argnums=0)
 def _deploy(network: Network, method: Method, tables: Tables, learner: Learner, clock: Clock) -> Learner | None:
-    deployed = method.deploy(learner, network.context(method, learner, tables, clock, "predict"))
+    deployed = method.deploy(learner, network.context(method, learner, clock, "predict"))
     unchanged = all(a is b for a, b in zip(jax.tree.leaves(deployed), jax.tree.leaves(learner), strict=True))
-    return None if unchanged else network.devices.replicate(deployed)
+    return None if unchanged else tables.devices.replicate(deployed)
 
 
 def deploy(network: Network, method: Method, tables: Tables, learner: Learner, clock: Clock) -> Learner:
@@ -28,28 +30,41 @@ def deploy(network: Network, method: Method, tables: Tables, learner: Learner, c
     return _deploy(network, method, tables, learner, clock) or learner
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=(0, 1))
 def count_hits(
-    network: Network, method: Method, pool: jax.Array, tables: Tables, learner: Learner, lanes: jax.Array, clock: Clock
+    network: Network,
+    metrics: tuple[tuple[str, PerExample], ...],
+    method: Method,
+    pool: Pool,
+    tables: Tables,
+    learner: Learner,
+    lanes: jax.Array,
+    clock: Clock,
 ) -> dict[str, jax.Array]:
-    """Per lane: the right predictions and, where the method infers the task, how often it chose each."""
-    ctx = network.context(method, learner, tables, clock, "predict")
+    """Per lane: the sum of each metric and, where the method infers the task, how often it chose each."""
+    ctx, objective = network.context(method, learner, clock, "predict"), network.problem.objective
 
     def lane(index: jax.Array) -> dict[str, jax.Array]:
         batch = tables.batch(pool, index, mixed=False)
         outputs = ctx.forward(batch)
-        predicted = outputs.logits.argmax(-1)
-        right = predicted == batch.labels
-        if learner.heads is not None:  # another task's head is right only if it names the same class
-            right = tables.class_ids[outputs.task, predicted] == tables.class_ids[batch.task, batch.labels]
-        counts = {"accuracy": jnp.sum(batch.weight * right)}
+        values, targets = (
+            tables.in_own_units(outputs.logits, outputs.task),
+            tables.in_own_units(batch.labels, batch.task),
+        )
+        scores = {f"metrics.{name}": metric(values, targets) for name, metric in metrics}
+        scores[objective.metric_name] = objective.metric(values, targets)  # type: ignore[misc]
+        if objective == CLASSIFICATION and learner.heads is not None:
+            # Another task's head is right only if it names the same class.
+            named = tables.class_ids[outputs.task, values.argmax(-1)]
+            scores["accuracy"] = named == tables.class_ids[batch.task, targets]
+        counts = {name: jnp.sum(jnp.where(batch.weight > 0, score, 0), dtype=float) for name, score in scores.items()}
         if outputs.layer_tasks is not None:
             counts["layer_identification"] = jnp.sum(batch.weight * (outputs.layer_tasks == batch.task), axis=1)
         if outputs.task.ndim:
             counts["task_confusion"] = jnp.zeros(network.problem.tasks).at[outputs.task].add(batch.weight)
         return counts
 
-    return network.devices.replicate(jax.vmap(lane)(network.devices.shard(lanes, axis=1)))
+    return tables.devices.replicate(jax.vmap(lane)(tables.devices.shard(lanes, axis=1)))
 
 
 def lanes_per_dispatch(network: Network) -> int:
@@ -60,17 +75,18 @@ def lanes_per_dispatch(network: Network) -> int:
 
 def evaluate(job: Job, method: Method, learner: Learner, seen: int, tasks: Any, split: str = "test") -> dict[str, Any]:
     """Each figure of `count_hits` as a share, with one entry per task. `seen` is the last task that counts as seen."""
-    network, size = job.network, job.network.problem.batch_size
-    padded, width = network.devices.padded(size), lanes_per_dispatch(network)
-    batches = np.concatenate([index_batches({task: getattr(job.tasks[task], split)}, size, padded) for task in tasks])
-    clock = Clock.at(job.seed, seen)
+    network, size, clock = job.network, job.problem.batch_size, job.clock(seen)
+    examples = {task: getattr(job.tasks[task], split) for task in tasks}
+    each = [index_batches({task: own}, size, job.devices.padded(size)) for task, own in examples.items()]
+    batches, starts = np.concatenate(each), np.cumsum([0, *map(len, each)])[:-1]
     dispatches = [
-        count_hits(network, method, job.pool, job.tables, learner, filled(batches[i : i + width], width), clock)
-        for i in range(0, len(batches), width)
+        job.feed.settled(count_hits(network, job.metrics, method, pool, job.tables, learner, lanes, clock))
+        for pool, lanes, _ in job.feed.parts(batches, lanes_per_dispatch(network))
     ]
-    counts = {key: np.concatenate([part[key] for part in dispatches])[: len(batches)] for key in dispatches[0]}
-    lanes_of = [batches[:, 0, TASK] == task for task in tasks]
-    return {
-        key: [(values[lanes].sum(axis=0, dtype=float) / batches[lanes, :, WEIGHT].sum()).tolist() for lanes in lanes_of]
-        for key, values in counts.items()
-    }
+    sizes, figures = np.add.reduceat(batches[..., WEIGHT].sum(axis=1), starts), {}
+    for key in dispatches[0]:
+        sums = np.add.reduceat(np.concatenate([part[key] for part in dispatches])[: len(batches)], starts, dtype=float)
+        figures[key] = (sums.T / sizes).T
+    if "error" in figures:  # R², which plays the part of the accuracy
+        figures["accuracy"] = 1 - figures["error"] / [own.labels.var(0, float).mean() or 1 for own in examples.values()]
+    return {key: np.where(np.isfinite(shares), shares, np.array(None)).tolist() for key, shares in figures.items()}

@@ -5,33 +5,70 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
-import jax
-
 from cl_jax.core.composition import Method
+from cl_jax.core.model import Model
+from cl_jax.core.objectives import PerExample
 from cl_jax.core.stages import Stage
+from cl_jax.core.values import Problem
 from cl_jax.data.tasks import Task
 from cl_jax.engine.batches import Tables
-from cl_jax.engine.network import Network
-from cl_jax.engine.optimizer import Optimizer
+from cl_jax.engine.devices import Devices
+from cl_jax.engine.feed import Feed
 from cl_jax.engine.schedule import Schedule
+from cl_jax.training.clock import Clock
+from cl_jax.training.keys import seed_pool
+from cl_jax.training.network import Network, make_network
+from cl_jax.training.optimizer import Optimizer
+
+FIRST_ROOM = 16  # so few tasks cost less than compiling again would
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
     method: Method
-    network: Network
+    model: Model
+    problem: Problem  # with the room that the state has now
     optimizer: Optimizer
     schedule: Schedule
     seed: int
     tasks: list[Task]
-    pool: jax.Array
-    tables: Tables
+    feed: Feed
+    all_tables: Tables  # on the host
     about: dict[str, Any]  # stored with each finished task: all else that predicting needs
+    metrics: tuple[tuple[str, PerExample], ...] = ()  # the user's own
+
+    @cached_property
+    def network(self) -> Network:
+        return make_network(self.model, self.method, self.problem)
+
+    @cached_property
+    def tables(self) -> Tables:
+        return self.devices.put(self.all_tables.first(self.problem.tasks))
+
+    @property
+    def devices(self) -> Devices:
+        return self.all_tables.devices
+
+    def with_room(self, tasks: int) -> "Job":
+        """For at least so many tasks, or for all if the method cannot grow."""
+        room = max(tasks, FIRST_ROOM) if self.method.grows else len(self.tasks)
+        return self.with_exact_room(min(room, len(self.tasks)))
+
+    def with_exact_room(self, tasks: int) -> "Job":
+        return dataclasses.replace(self, problem=dataclasses.replace(self.problem, tasks=tasks))
+
+    def clock(self, task: int, *position: int) -> Clock:
+        return Clock.at(*self._clockwork, task, *position)
 
     def plan(self, task: int) -> list[Stage]:
         return self.method.plan(task, dataclasses.replace(self.network.problem, epochs=self.schedule.epochs))
+
+    @cached_property
+    def _clockwork(self) -> tuple[Any, Any]:
+        return seed_pool(self.seed), self.devices.put(self.all_tables.class_ids[: self.problem.tasks] >= 0)
 
 
 class Listener:

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from cl_jax.engine import kernels
+from cl_jax.engine.batches import Pool
 from cl_jax.engine.scheduler import Dispatch, Training
 from cl_jax.engine.session import Diverged
-from cl_jax.engine.step import Fitting
 from cl_jax.errors import Interrupted
 from cl_jax.ops.trees import tree_row
+from cl_jax.training.step import Fitting
 
 
 def drive(trainings: Sequence[Training]) -> list[Diverged | None]:
@@ -62,7 +63,7 @@ def _stand_in(dispatch: Dispatch) -> Dispatch:
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=2)
-def _fit_lanes(fitting: Fitting, pool: jax.Array, states: list[Any], lanes: list[Any]) -> list[Any]:
+def _fit_lanes(fitting: Fitting, pool: Pool, states: list[Any], lanes: list[Any]) -> list[Any]:
     state, (work, rate) = jax.tree.map(lambda *leaves: jnp.stack(leaves), *zip(states, lanes, strict=True))
     results = jax.vmap(lambda *arguments: kernels.fit(fitting, pool, *arguments))(state, work, rate)
-    return fitting.network.devices.replicate([tree_row(results, lane) for lane in range(len(lanes))])
+    return work.tables.devices.replicate([tree_row(results, lane) for lane in range(len(lanes))])

@@ -3,7 +3,10 @@
 import dataclasses
 import math
 
+from cl_jax.files import stored_as
 
+
+@stored_as("rate", "best", "stale_epochs", "exhausted")
 @dataclasses.dataclass
 class Plateau:
     rate: float

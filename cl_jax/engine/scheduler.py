@@ -4,9 +4,7 @@ These are generators: they yield each dispatch of training steps and are sent it
 one job alone, or several under `vmap`.
 """
 
-import dataclasses
 import time
-import zlib
 from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
@@ -14,25 +12,27 @@ import jax
 import numpy as np
 
 from cl_jax.core.composition import Hook
-from cl_jax.core.stages import Apply, Average, Fit, Stage, Sweep
+from cl_jax.core.stages import Apply, Average, Fit, Sweep
 from cl_jax.engine import kernels
-from cl_jax.engine.batches import WEIGHT, balanced_tail, filled, index_batches
+from cl_jax.engine.batches import WEIGHT, Pool, balanced_tail, index_batches
 from cl_jax.engine.job import Job
 from cl_jax.engine.kernels import Work
-from cl_jax.engine.network import Clock, Network
 from cl_jax.engine.schedule import Plateau
 from cl_jax.engine.session import Cursor, Session
-from cl_jax.engine.step import Fitting, TrainState
+from cl_jax.training.clock import Clock
+from cl_jax.training.network import Network
+from cl_jax.training.passes import Stream, streams
+from cl_jax.training.state import TrainState
+from cl_jax.training.step import Fitting, fitting_of
 
-Stream = tuple[int, int]  # names a stage's random numbers
-FIRST_FIT: Stream = (zlib.crc32(b"fit"), 0)
+(FIRST_FIT,) = streams([Fit()])
 
 
 class Dispatch(NamedTuple):
     """The arguments of `kernels.fit`."""
 
     fitting: Fitting
-    pool: jax.Array
+    pool: Pool
     state: TrainState
     work: Work
     rate: Any
@@ -45,11 +45,8 @@ def learn_task(session: Session) -> Training:
     """Leaves the cursor past the task's last stage."""
     task = session.cursor.task
     stages = session.job.plan(task)
-    names = [_stage_name(stage) for stage in stages]
     shares = np.cumsum([0, *(stage.epoch_share if isinstance(stage, Fit) else 0 for stage in stages)])
-    for index in range(session.cursor.stage, len(stages)):
-        # By name and not by position, so that all methods see the same batches and dropout masks.
-        stage, stream = stages[index], (zlib.crc32(names[index].encode()), names[:index].count(names[index]))
+    for index, (stage, stream) in list(enumerate(zip(stages, streams(stages), strict=True)))[session.cursor.stage :]:
         if isinstance(stage, Fit):
             yield from _fit(session, stage, stream, shares[index : index + 2] / shares[-1])
         elif isinstance(stage, Apply):
@@ -74,30 +71,27 @@ def steps_per_dispatch(network: Network) -> int:
 
 def _fit(session: Session, stage: Fit, stream: Stream, span: np.ndarray) -> Training:
     job, at, schedule = session.job, session.cursor, session.job.schedule
-    has_stats = bool(jax.tree.leaves(session.state.learner.stats))
-    freeze_stats = has_stats and (stage.freeze_stats or stage.freeze_body)
-    anchored = at.task > 0 and any(part.anchors_weights for part in job.method.parts)
-    stage_kind = dataclasses.replace(stage, epoch_share=1, freeze_stats=freeze_stats)
-    fitting = Fitting(job.network, job.optimizer, stage_kind, has_stats and anchored and schedule.keep_statistics)
+    fitting = fitting_of(job.network, job.optimizer, job.method, stage, at.task, schedule.keep_statistics)
     tasks = range(at.task + 1) if stage.all_tasks else [at.task]
     epochs, history = schedule.epochs_for(stage.epoch_share), session.record.setdefault("history", [])
     if at.plateau is None:
         at.plateau = Plateau(schedule.rate)
         if not schedule.keep_optimizer and jax.tree.leaves(session.state.optimizer):
-            session.state = kernels.reset_optimizer(job.network, job.optimizer, job.method, session.state)
+            session.state = kernels.reset_optimizer(job.optimizer, job.method, job.tables, session.state)
     session.resume_scratch(session.state.learner)
 
     while at.epoch < epochs and not at.plateau.exhausted:
         batches = _batches(job, tasks, "train", shuffle=(job.seed, at.task, *stream, at.epoch))
         if schedule.balance_tail:
             batches = balanced_tail(batches, job.network.problem.batch_size)
-        for work in _dispatches(session, batches, Clock.at(job.seed, at.task, *stream, at.epoch)):
-            started = time.perf_counter()
-            session.state, report = yield Dispatch(fitting, job.pool, session.state, work, np.float32(at.plateau.rate))
+        started = time.perf_counter()
+        for pool, work in _dispatches(session, batches, job.clock(at.task, *stream, at.epoch)):
+            session.state, report = yield Dispatch(fitting, pool, session.state, work, np.float32(at.plateau.rate))
             if not report.finite:
                 raise session.diverged()
             at.epoch_loss += float(report.loss)
-            session.spend("training_seconds", time.perf_counter() - started)
+            session.spend("training_seconds", time.perf_counter() - max(started, session.saved_at))
+            started = time.perf_counter()
             done = (at.epoch + (at.batch + work.count) / len(batches)) / epochs
             session.listener.advanced(at.task, at.epoch, float(np.interp(done, (0, 1), span)))
         entry: dict[str, Any] = {"task": at.task, "stage": stage.name, "epoch": at.epoch, "rate": at.plateau.rate}
@@ -105,7 +99,8 @@ def _fit(session: Session, stage: Fit, stream: Stream, span: np.ndarray) -> Trai
             k: np.asarray(v).tolist() for k, v in report.monitors.items()
         }
         if schedule.plateau:
-            entry["valid_objective"], entry["valid_accuracy"] = _validate(session, fitting, tasks, stream)
+            metric = f"valid_{job.problem.objective.metric_name}"
+            entry["valid_objective"], entry[metric] = _validate(session, fitting, tasks, stream)
             previous_best, at.plateau = at.plateau.best, schedule.after_epoch(at.plateau, entry["valid_objective"])
             if at.plateau.best != previous_best:
                 # The strategy's state goes with the weights, or it would describe those of another epoch.
@@ -120,9 +115,9 @@ def _fit(session: Session, stage: Fit, stream: Stream, span: np.ndarray) -> Trai
 
 def _validate(session: Session, fitting: Fitting, tasks: Any, stream: Stream) -> list[float]:
     job = session.job
-    batches, clock = _batches(job, tasks, "valid"), Clock.at(job.seed, session.cursor.task, *stream)
-    starts = range(0, len(batches), steps_per_dispatch(job.network))
-    sums = [kernels.validate(fitting, job.pool, session.state.learner, _work(job, batches, i, clock)) for i in starts]
+    batches, clock = _batches(job, tasks, "valid"), job.clock(session.cursor.task, *stream)
+    parts = _parts(job, batches, 0, clock)
+    sums = [np.asarray(kernels.validate(fitting, pool, session.state.learner, work)) for pool, work in parts]
     means = np.sum(sums, axis=0, dtype=float) / batches[..., WEIGHT].sum()
     if not np.isfinite(means).all():
         raise session.diverged()
@@ -131,7 +126,7 @@ def _validate(session: Session, fitting: Fitting, tasks: Any, stream: Stream) ->
 
 def _apply(session: Session, function: Any, stream: Stream, *arguments: Any) -> None:
     job = session.job
-    work = Work(job.method, job.tables, Clock.at(job.seed, session.cursor.task, *stream), None, 0, 0, 0)
+    work = Work(job.method, job.tables, job.clock(session.cursor.task, *stream))
     learner = kernels.apply(job.network, Hook.of(function), session.state.learner, work, *arguments)
     session.state = session.state._replace(learner=learner)
 
@@ -139,48 +134,40 @@ def _apply(session: Session, function: Any, stream: Stream, *arguments: Any) -> 
 def _sweep(session: Session, stage: Sweep, stream: Stream) -> None:
     job, task = session.job, session.cursor.task
     batches = _batches(job, [task], "train", shuffle=(job.seed, task, *FIRST_FIT, 0))
-    for work in _dispatches(session, batches, Clock.at(job.seed, task, *stream)):
-        learner = kernels.sweep(job.network, Hook.of(stage.visit), job.pool, session.state.learner, work)
+    for pool, work in _dispatches(session, batches, job.clock(task, *stream)):
+        learner = kernels.sweep(job.network, Hook.of(stage.visit), pool, session.state.learner, work)
         session.state = session.state._replace(learner=jax.block_until_ready(learner))
 
 
 def _average(session: Session, stage: Average, stream: Stream) -> None:
-    job, task = session.job, session.cursor.task
+    job, task, learner = session.job, session.cursor.task, session.state.learner
     batches = _batches(job, [task], stage.split, shuffle=(job.seed, task, *FIRST_FIT, 0))[: stage.batches or None]
-    clock, examples = Clock.at(job.seed, task, *stream, 0), np.float32(batches[..., WEIGHT].sum())
-    fixed = (job.network, Hook.of(stage.measure), job.pool, session.state.learner)
-    session.scratch = kernels.zero_mean(*fixed, _work(job, batches, 0, clock))
+    clock, examples, hook = job.clock(task, *stream, 0), np.float32(batches[..., WEIGHT].sum()), Hook.of(stage.measure)
+    session.scratch = kernels.zero_mean(job.network, hook, learner, Work(job.method, job.tables, clock))
     session.resume_scratch(session.scratch)
-    for work in _dispatches(session, batches, clock):
-        session.scratch = jax.block_until_ready(kernels.average(*fixed, work, session.scratch, examples))
+    for pool, work in _dispatches(session, batches, clock):
+        mean = kernels.average(job.network, hook, pool, learner, work, session.scratch, examples)
+        session.scratch = jax.block_until_ready(mean)
     _apply(session, stage.use, stream, session.scratch)
 
 
-def _dispatches(session: Session, batches: np.ndarray, clock: Clock) -> Iterator[Work]:
+def _dispatches(session: Session, batches: np.ndarray, clock: Clock) -> Iterator[tuple[Pool, Work]]:
     """The rest of a pass. The cursor moves, and the run may be saved, after the caller has handled each part."""
     at = session.cursor
-    while at.batch < len(batches):
-        work = _work(session.job, batches, at.batch, clock)
-        yield work
+    for pool, work in _parts(session.job, batches, at.batch, clock):
+        yield pool, work
         at.batch += int(work.count)
         if at.batch < len(batches):
             session.chance_to_save()
 
 
-def _work(job: Job, batches: np.ndarray, first: int, clock: Clock) -> Work:
-    size = steps_per_dispatch(job.network)
-    part = batches[first : first + size]
-    return Work(job.method, job.tables, clock, filled(part, size), *map(np.int32, (len(part), first, len(batches))))
+def _parts(job: Job, batches: np.ndarray, first: int, clock: Clock) -> Iterator[tuple[Pool, Work]]:
+    for pool, part, count in job.feed.parts(batches[first:], steps_per_dispatch(job.network)):
+        yield pool, Work(job.method, job.tables, clock, part, *map(np.int32, (count, first, len(batches))))
+        first += count
 
 
 def _batches(job: Job, tasks: Any, split: str, shuffle: tuple[int, ...] | None = None) -> np.ndarray:
-    size = job.network.problem.batch_size
+    size = job.problem.batch_size
     examples = {task: getattr(job.tasks[task], split) for task in tasks}
-    return index_batches(examples, size, job.network.devices.padded(size), shuffle)
-
-
-def _stage_name(stage: Stage) -> str:
-    if isinstance(stage, Fit):
-        return stage.name
-    hook = Hook.of(getattr(stage, dataclasses.fields(stage)[0].name))
-    return f"{hook.part}.{hook.function}"
+    return index_batches(examples, size, job.devices.padded(size), shuffle)

@@ -12,21 +12,21 @@ from cl_jax.core.values import Learner
 from cl_jax.engine.diagnostics import diagnose
 from cl_jax.engine.evaluator import deploy, evaluate
 from cl_jax.engine.job import Job
-from cl_jax.engine.network import Clock
 from cl_jax.engine.scheduler import Training, learn_task
 from cl_jax.engine.session import Cursor, Session
 
 
 def learn_sequence(session: Session) -> Training:
     """Fills `session.record`, from wherever a checkpoint left it."""
-    job, record = session.job, session.record
+    count, record = len(session.job.tasks), session.record
     untrained, before = record.setdefault("untrained_accuracy", []), record.setdefault("accuracy_before", [])
-    if len(untrained) < len(job.tasks):
-        learner = session.untrained().learner
-        untrained += [_accuracy_on(job, learner, task) for task in range(len(untrained), len(job.tasks))]
-        del learner
-
-    while (task := session.cursor.task) < len(job.tasks):
+    while (task := session.cursor.task) < count:
+        session.make_room(task)
+        job = session.job
+        if unmeasured := range(len(untrained), job.problem.tasks):
+            learner = session.untrained().learner
+            untrained += [_accuracy_on(job, learner, later) for later in unmeasured]
+            del learner
         if len(before) == task:
             before.append(_accuracy_on(job, _deployed(session, task - 1), task) if task else untrained[0])
         yield from learn_task(session)
@@ -34,13 +34,14 @@ def learn_sequence(session: Session) -> Training:
         session.cursor = Cursor(task + 1)
         session.save(serves=True)
         session.listener.task_ended(task, record["accuracy"][-1])
-        if task + 1 < len(job.tasks):
+        if task + 1 < count:
             session.stop_if_asked()
 
 
 def learn_prefix(session: Session, last: int) -> Training:
     """For joint training, which carries nothing from task to task: only the step that ends with task `last`."""
     session.cursor.task = last
+    session.make_room(last)
     yield from learn_task(session)
     job = session.job
     session.record["accuracy"] = evaluate(job, job.method, session.state.learner, last, range(last + 1))["accuracy"]
@@ -53,7 +54,11 @@ def _record_task(session: Session, task: int) -> None:
     for name, method in {"": job.method, **job.method.readouts(job.network.problem)}.items():
         figures = evaluate(job, method, learner, task, seen)
         entry = record.setdefault("readouts", {}).setdefault(name, {}) if name else record
-        entry.setdefault("accuracy", []).append(figures.pop("accuracy"))
+        for key in sorted(figures.keys() & {"accuracy", "error"}):
+            entry.setdefault(key, []).append(figures.pop(key))
+        for key, _ in job.metrics:  # one that is new to the run has no earlier rows
+            rows = entry.setdefault("metrics", {}).setdefault(key, [])
+            rows += [*[None] * (task - len(rows)), figures.pop(f"metrics.{key}")]
         if "task_confusion" in figures:
             entry.setdefault("task_identification", []).append(float(np.diagonal(figures["task_confusion"]).mean()))
         entry |= figures
@@ -71,7 +76,7 @@ def _record_task(session: Session, task: int) -> None:
 
 def _deployed(session: Session, task: int) -> Learner:
     job = session.job
-    return deploy(job.network, job.method, job.tables, session.state.learner, Clock.at(job.seed, task))
+    return deploy(job.network, job.method, job.tables, session.state.learner, job.clock(task))
 
 
 def _accuracy_on(job: Job, learner: Learner, task: int) -> Any:

@@ -10,11 +10,11 @@ from cl_jax.engine import kernels
 from cl_jax.engine.checkpoints import Checkpoint, Checkpoints
 from cl_jax.engine.hosts import highest
 from cl_jax.engine.job import Job, Listener, StopRequest
-from cl_jax.engine.network import Clock
 from cl_jax.engine.schedule import Plateau
-from cl_jax.engine.step import TrainState
 from cl_jax.engine.stored_arrays import Arrays, named_arrays, overlay
 from cl_jax.errors import Interrupted, RunError
+from cl_jax.files import from_stored, stored_as, to_stored
+from cl_jax.training.state import TrainState, room_for
 
 
 class Diverged(RunError):
@@ -22,6 +22,7 @@ class Diverged(RunError):
         super().__init__(f"training diverged in task {task} ({name})")
 
 
+@stored_as("task", "stage", "epoch", "batch", "epoch_loss", "plateau")
 @dataclasses.dataclass
 class Cursor:
     task: int = 0
@@ -36,32 +37,42 @@ class Session:
     def __init__(
         self, job: Job, checkpoints: Checkpoints, interval: float, stop: StopRequest, listener: Listener
     ) -> None:
-        self.job, self.listener = job, listener
+        stored = checkpoints.latest()
+        self.job, self.listener = job.with_room(1), listener
+        if stored and job.method.grows:
+            self.job = job.with_exact_room(len(stored.arrays["tables/class_ids"]))
         self._checkpoints, self._interval, self._stop = checkpoints, interval, stop
         self.state = self.untrained()
         self.scratch: Any = None  # a stage's own arrays: the best epoch's learner, or a running mean
         self.cursor, self.record = Cursor(), dict[str, Any]()
         self._stored_scratch: Arrays = {}
-        if stored := checkpoints.latest():
-            self.state = job.network.devices.put(overlay({"run": self.state}, stored.arrays)["run"])
+        if stored:
+            self.state = job.devices.put(overlay({"run": self.state}, stored.arrays)["run"])
             self._stored_scratch = {name: a for name, a in stored.arrays.items() if name.startswith("scratch")}
             cursor, self.record = stored.record["cursor"], stored.record["record"]
-            self.cursor = Cursor(**cursor | {"plateau": cursor["plateau"] and Plateau(**cursor["plateau"])})
-        self._saved_at = time.monotonic()
+            self.cursor = from_stored(
+                Cursor, cursor | {"plateau": cursor["plateau"] and from_stored(Plateau, cursor["plateau"])}
+            )
+        self.saved_at = time.perf_counter()
 
     def untrained(self) -> TrainState:
         job = self.job
-        return kernels.initialise(job.network, job.optimizer, job.method, job.tables, Clock.at(job.seed, 0))
+        return kernels.initialise(job.network, job.optimizer, job.method, job.tables, job.clock(0))
+
+    def make_room(self, task: int) -> None:
+        if task >= self.job.problem.tasks:
+            job = self.job = self.job.with_room(room_for(task + 1))
+            self.state = kernels.grow(job.network, job.optimizer, job.method, job.tables, job.clock(0), self.state)
 
     def resume_scratch(self, like: Any) -> None:
         """Only the stage knows the structure of its scratch, so it is restored when the stage asks."""
         if self._stored_scratch:
-            self.scratch = self.job.network.devices.put(overlay({"scratch": like}, self._stored_scratch)["scratch"])
+            self.scratch = self.job.devices.put(overlay({"scratch": like}, self._stored_scratch)["scratch"])
             self._stored_scratch = {}
 
     def chance_to_save(self) -> None:
         """Call only where the cursor describes the state exactly."""
-        due, signal_number = highest(time.monotonic() - self._saved_at >= self._interval, self._stop.signal_number)
+        due, signal_number = highest(time.perf_counter() - self.saved_at >= self._interval, self._stop.signal_number)
         if due or signal_number:
             self.save()
         if signal_number:
@@ -74,15 +85,16 @@ class Session:
 
     def save(self, serves: bool = False) -> None:
         """`serves` says that a task has just ended, so that the checkpoint may predict."""
-        started = time.monotonic()
+        started = time.perf_counter()
         arrays = named_arrays({"run": self.state, "scratch": self.scratch, "tables": self.job.tables})
         for name, array in arrays.items():  # an optimiser may start its best loss at infinity
             if (np.isnan(array) if name.startswith("run/optimizer") else ~np.isfinite(array)).any():
                 raise self.diverged()
-        record = {"cursor": dataclasses.asdict(self.cursor), "record": self.record, "serves": serves}
+        cursor = to_stored(self.cursor) | {"plateau": self.cursor.plateau and to_stored(self.cursor.plateau)}
+        record = {"cursor": cursor, "record": self.record, "serves": serves}
         self._checkpoints.save(Checkpoint(arrays, record | {"about": self.job.about if serves else None}))
-        self._saved_at = time.monotonic()
-        self.spend("saving_seconds", self._saved_at - started)
+        self.saved_at = time.perf_counter()
+        self.spend("saving_seconds", self.saved_at - started)
 
     def spend(self, account: str, seconds: float) -> None:
         cost = self.record.setdefault("cost", {})

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import jax
@@ -13,12 +14,16 @@ from flax import nnx
 
 from cl_jax.core.model import Model, statistics_held
 from cl_jax.errors import InputError
+from cl_jax.models.stack import Stack
 from cl_jax.ops.trees import Params
+from cl_jax.settings.code import imported, makes_model
 
 _example_weights: ContextVar[jax.Array] = ContextVar("example_weights")
 
 
 def adapt(module: Any) -> Model:
+    if isinstance(module, Stack):
+        return module
     if isinstance(module, nn.Module):
         return LinenModel(*module.unbind()) if module.scope else LinenModel(module, None)
     if isinstance(module, nnx.Module):
@@ -26,8 +31,21 @@ def adapt(module: Any) -> Model:
     raise InputError(f"model must be an instance of a Flax Linen or NNX module, not {module!r}")
 
 
+@cache
+def named_model(name: str, **fields: Any) -> Model:
+    """`name` is that of a module, or of a class or function that makes one. NNX gets its `rngs` from the run's seed."""
+    maker = imported(name)
+    if not makes_model(maker):
+        return adapt(maker)
+    if "rngs" not in inspect.signature(maker).parameters:
+        return adapt(maker(**fields))
+    return NnxModel(maker(**fields, rngs=nnx.Rngs(0)), lambda key: maker(**fields, rngs=nnx.Rngs(key)))
+
+
 def describe(module: Any) -> str:
     """A Linen module's class and fields; an NNX module's class, since its fields are its weights."""
+    if isinstance(module, Stack):
+        return f"Stack{[dataclasses.astuple(layer) for layer in module.layers]}"
     fields = dataclasses.fields(module) if isinstance(module, nn.Module) else ()
     values = {field.name: getattr(module, field.name) for field in fields if field.name not in ("parent", "name")}
     simple = [f"{name}={value!r}" for name, value in values.items() if isinstance(value, int | float | str)]
@@ -71,17 +89,18 @@ class LinenModel(_Adapter):
 
 
 class NnxModel(_Adapter):
-    """Starts from the module's own weights, which it leaves untouched."""
+    """Starts from the module's own weights, which it leaves untouched, unless it can `make` the module from a key."""
 
-    def __init__(self, module: nnx.Module) -> None:
-        module = nnx.clone(module)
+    def __init__(self, module: nnx.Module, make: Callable[[jax.Array], nnx.Module] | None = None) -> None:
+        module, self._make = nnx.clone(module), make
         for _, layer in nnx.iter_graph(module):
             if type(layer) is nnx.BatchNorm:
                 object.__setattr__(layer, "__class__", _PaddedBatchNorm)
         self._graph, self._params, self._streams, self._stats = _split(module)
 
     def init(self, key: jax.Array, inputs: jax.Array) -> tuple[Params, Params]:
-        return nnx.to_pure_dict(self._params), nnx.to_pure_dict(self._stats)
+        params = _split(self._make(key))[1] if self._make else self._params
+        return nnx.to_pure_dict(params), nnx.to_pure_dict(self._stats)
 
     def apply(
         self, params: Params, stats: Params, inputs: jax.Array, weight: jax.Array, key: jax.Array, train: bool

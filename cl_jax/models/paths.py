@@ -4,9 +4,10 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from cl_jax.models.stack import Layer, layer_name
-from cl_jax.ops.trees import Params, tree_scale
+from cl_jax.ops.trees import Params
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Paths:
             params[layer_name(index)] = jax.vmap(lambda key, layer=layer, shape=shape: layer.init(key, shape))(keys)
             shape = layer.output_shape(shape)
         # A layer sums its active modules, which would multiply the signal by their number at every layer.
-        return tree_scale(1 / self.active, params), None
+        return optax.tree.scale(1 / self.active, params), None
 
     def apply(
         self, params: Params, stats: Params, inputs: jax.Array, weight: jax.Array, key: jax.Array, train: bool

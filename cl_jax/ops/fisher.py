@@ -5,12 +5,13 @@ from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from cl_jax.ops.squared_gradients import squared_gradients
-from cl_jax.ops.trees import Params, tree_add, tree_scale, tree_zeros
+from cl_jax.ops.trees import Params
 
 Labels = Literal["exact", "sampled", "empirical"]
-Likelihood = Literal["categorical", "gaussian", "bernoulli"]
+Likelihood = Literal["categorical", "gaussian", "bernoulli"] | Callable[[jax.Array, Params], jax.Array]
 
 
 def fisher_diagonal(
@@ -20,12 +21,12 @@ def fisher_diagonal(
     *,
     labels: Labels = "exact",
     likelihood: Likelihood | None = None,
-    targets: jax.Array | None = None,
+    targets: Params = None,
     key: jax.Array | None = None,
     weights: jax.Array | None = None,
     batch_size: int = 64,
 ) -> Params:
-    """The mean over examples of the squared gradient of the log-likelihood.
+    """`F = mean over examples x of E_y[(d log p(y | x) / d params)^2]`.
 
     Args:
         apply_fn: maps `(params, batch)` to outputs `[examples, outputs]`, with dropout off.
@@ -34,17 +35,27 @@ def fisher_diagonal(
         labels: `exact` takes the expectation over targets, at one backward pass an output; `sampled` draws one
             target from the model, and needs `key`; `empirical` takes the true one, and needs `targets`.
         likelihood: what the outputs mean. `categorical`, the default for two or more, takes them as the logits of
-            classes; `gaussian` as means, with variance 1; `bernoulli` as the logits of independent labels.
+            classes; `gaussian` as means, with variance 1; `bernoulli` as the logits of independent labels. With
+            `empirical`, it may be a function from `(outputs, targets)` to the log-likelihoods `[examples]`.
+        targets: one for each example.
+        key: draws the targets.
         weights: one per example, for a weighted mean; 0 leaves an example out.
         batch_size: examples held in memory at once. It does not change the result.
+
+    Returns:
+        A tree like `params`.
     """
+    if callable(likelihood) and labels != "empirical":
+        raise ValueError("a function cannot draw targets: pass labels='empirical' and the targets")
     count = len(jax.tree.leaves(inputs)[0])
     weights = jnp.ones(count) if weights is None else jnp.asarray(weights)
     examples = (inputs, _label_sources(labels, count, targets, key), weights)
 
     def batch_sum(inputs: Params, sources: jax.Array, weights: jax.Array) -> Params:
         outputs, square = squared_gradients(lambda p, x: _rows(apply_fn(p, x), likelihood), params, inputs)
-        kind = _LIKELIHOODS[likelihood or "categorical"]
+        if callable(likelihood):
+            return square(jax.grad(lambda z: likelihood(z, sources).sum())(outputs), weights)
+        kind = LIKELIHOODS[likelihood or "categorical"]
         if labels != "exact":
             drawn = jax.vmap(kind.sample)(sources, outputs) if labels == "sampled" else sources
             return square(kind.score(drawn, outputs), weights)
@@ -53,11 +64,13 @@ def fisher_diagonal(
             direction, share = kind.component(index, outputs)
             shares = weights * share
             # Masked outputs have probability 0, and need no backward pass.
-            return jax.lax.cond(jnp.all(shares == 0), lambda: total, lambda: tree_add(total, square(direction, shares)))
+            return jax.lax.cond(
+                jnp.all(shares == 0), lambda: total, lambda: optax.tree.add(total, square(direction, shares))
+            )
 
-        return jax.lax.fori_loop(0, outputs.shape[-1], add_output, tree_zeros(params))
+        return jax.lax.fori_loop(0, outputs.shape[-1], add_output, optax.tree.zeros_like(params))
 
-    return tree_scale(1 / weights.sum(), _sum_in_batches(batch_sum, examples, count, batch_size))
+    return optax.tree.scale(1 / weights.sum(), _sum_in_batches(batch_sum, examples, count, batch_size))
 
 
 class _Distribution(NamedTuple):
@@ -71,7 +84,7 @@ def _unit(index: jax.Array, outputs: jax.Array) -> jax.Array:
     return jnp.broadcast_to(jax.nn.one_hot(index, outputs.shape[-1], dtype=outputs.dtype), outputs.shape)
 
 
-_LIKELIHOODS = {
+LIKELIHOODS = {
     "categorical": _Distribution(
         jax.random.categorical,
         lambda y, z: _unit(y, z) - jax.nn.softmax(z),
@@ -91,20 +104,20 @@ _LIKELIHOODS = {
 
 
 def _rows(outputs: jax.Array, likelihood: Likelihood | None) -> jax.Array:
-    if likelihood not in (None, *_LIKELIHOODS):
-        raise ValueError(f"likelihood must be one of {', '.join(_LIKELIHOODS)}, not {likelihood!r}")
+    if not callable(likelihood) and likelihood not in (None, *LIKELIHOODS):
+        raise ValueError(f"likelihood must be one of {', '.join(LIKELIHOODS)}, not {likelihood!r}")
     if likelihood is None and outputs.size == len(outputs):
         raise ValueError("a softmax over one output has a Fisher of 0: pass likelihood='gaussian' or 'bernoulli'")
     return outputs.reshape(len(outputs), -1) if likelihood in ("gaussian", "bernoulli") else outputs
 
 
-def _label_sources(labels: Labels, count: int, targets: jax.Array | None, key: jax.Array | None) -> jax.Array:
+def _label_sources(labels: Labels, count: int, targets: Params, key: jax.Array | None) -> jax.Array:
     if labels == "exact":
         return jnp.zeros(count)
     if labels == "sampled" and key is not None:
         return jax.random.split(key, count)
     if labels == "empirical" and targets is not None:
-        return jnp.asarray(targets)
+        return jnp.asarray(targets) if isinstance(targets, list) else jax.tree.map(jnp.asarray, targets)
     raise ValueError(f"labels must be 'exact', 'sampled' with a key, or 'empirical' with targets; got {labels!r}")
 
 
@@ -114,4 +127,4 @@ def _sum_in_batches(batch_sum: Callable[..., Params], examples: Params, count: i
     if full_batches == 0:
         return total
     batches = jax.tree.map(lambda leaf: leaf[: full_batches * size].reshape(-1, size, *leaf.shape[1:]), examples)
-    return jax.lax.scan(lambda total, batch: (tree_add(total, batch_sum(*batch)), None), total, batches)[0]
+    return jax.lax.scan(lambda total, batch: (optax.tree.add(total, batch_sum(*batch)), None), total, batches)[0]

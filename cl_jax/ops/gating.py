@@ -6,8 +6,9 @@ from typing import Literal
 import chex
 import jax
 import jax.numpy as jnp
+import optax
 
-from cl_jax.ops.trees import Params, Scalar, tree_sum
+from cl_jax.ops.trees import Params, Scalar
 
 Metric = Literal["abs", "cos", "mse"]
 
@@ -43,7 +44,10 @@ def xda_penalty(
         return gap * jnp.sign(gap)  # jnp.abs has slope 1 at 0, where every task starts
 
     distances = jnp.stack(
-        [scale * tree_sum(jax.tree.map(distance, phi, mu)) for phi, mu, scale in zip(phis, mus, scales, strict=True)]
+        [
+            scale * optax.tree.sum(jax.tree.map(distance, phi, mu))
+            for phi, mu, scale in zip(phis, mus, scales, strict=True)
+        ]
     )
     return jnp.sum(gamma / ((distances.sum() if pooled else distances) + gamma))
 

@@ -38,7 +38,7 @@ def forgetting(accuracy: ArrayLike) -> jax.Array:
     """Best earlier accuracy minus the last, averaged over all tasks but the last."""
     accuracy = jnp.asarray(accuracy)
     earlier = accuracy[:-1, :-1]
-    best = jnp.max(earlier, axis=0, where=jnp.tri(len(earlier), dtype=bool), initial=0)
+    best = jnp.max(earlier, axis=0, where=jnp.tri(len(earlier), dtype=bool), initial=-jnp.inf)
     return jnp.mean(best - accuracy[-1, :-1])
 
 

@@ -2,8 +2,9 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from cl_jax.ops.trees import Params, tree_dot
+from cl_jax.ops.trees import Params
 
 
 def reservoir_slots(key: jax.Array, seen: int | jax.Array, real: jax.Array, capacity: int) -> jax.Array:
@@ -20,5 +21,9 @@ def reservoir_slots(key: jax.Array, seen: int | jax.Array, real: jax.Array, capa
 
 def agem_project(grads: Params, reference: Params) -> Params:
     """Removes the part of `grads` that opposes `reference` (Chaudhry et al., 2019)."""
-    conflict = jnp.minimum(tree_dot(grads, reference), 0) / jnp.maximum(tree_dot(reference, reference), 1e-30)
+
+    def dot(tree: Params) -> jax.Array:
+        return optax.tree.sum(optax.tree.mul(tree, reference))
+
+    conflict = jnp.minimum(dot(grads), 0) / jnp.maximum(dot(reference), 1e-30)
     return jax.tree.map(lambda g, r: g - conflict * r, grads, reference)

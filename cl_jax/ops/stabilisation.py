@@ -3,14 +3,15 @@
 import chex
 import jax
 import jax.numpy as jnp
+import optax
 
-from cl_jax.ops.trees import Params, Scalar, tree_sum
+from cl_jax.ops.trees import Params, Scalar
 
 
 def ewc_penalty(params: Params, anchor: Params, fisher: Params, strength: Scalar) -> jax.Array:
     """`strength / 2 * sum F (theta - anchor)^2` (eq. 3.5)."""
     chex.assert_trees_all_equal_shapes(params, anchor, fisher)
-    return strength / 2 * tree_sum(jax.tree.map(lambda p, a, f: f * (p - a) ** 2, params, anchor, fisher))
+    return strength / 2 * optax.tree.sum(jax.tree.map(lambda p, a, f: f * (p - a) ** 2, params, anchor, fisher))
 
 
 def ewc_merge(fisher: Params, anchor: Params, new_fisher: Params, params: Params) -> tuple[Params, Params]:

@@ -21,8 +21,10 @@ def save_run_figure(results: dict[str, Any], path: Path) -> None:
         figure = Figure((9.5, 4))  # with fixed margins, which halves the time that every run spends here
         matrix, curve = figure.subplots(1, 2, gridspec_kw={"left": 0.06, "right": 0.98, "bottom": 0.12, "top": 0.9})
         draw_matrix(matrix, series[0].values("accuracy").mean(axis=0), "task", "after task")
-        matrix.set_title(f"{series[0].label}: test accuracy (%)")
-        draw_curves(curve, {one.label: 100 * one.average_so_far() for one in series}, "average accuracy so far (%)")
+        matrix.set_title(f"{series[0].label}: test {series[0].measure} (%)")
+        draw_curves(
+            curve, {one.label: 100 * one.average_so_far() for one in series}, f"average {series[0].measure} so far (%)"
+        )
         curve.legend(loc="best")
         figure.savefig(file, format="png", dpi=100)
 
@@ -83,7 +85,7 @@ def task_bars_figure(all_series: list[Series]) -> Figure:
         axes.bar(offsets, mean, width, label=series.label, color=style["color"], hatch=hatch, **errors)  # type: ignore[arg-type]
     chance = 100 * all_series[0].chance().mean(axis=0)
     axes.hlines(chance, positions - 0.48, positions + 0.48, "k", "dashed", linewidth=1.2, label="chance")
-    axes.set(xlabel="task", ylabel="final accuracy (%)", ylim=(0, 100))
+    axes.set(xlabel="task", ylabel=f"final {all_series[0].measure} (%)", ylim=(0, 100))
     axes.xaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
     figure.legend(loc="outside lower center", ncols=2 if max(len(s.label) for s in all_series) > 18 else 5)
     return figure

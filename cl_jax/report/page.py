@@ -77,19 +77,23 @@ def _section(protocol: Protocol, prefix: str, differing: list[str], out: Path) -
 
 
 def _comparisons(series: list[Series]) -> Iterator[Captioned]:
-    averages = figures.curves_figure({one.label: 100 * one.average_so_far() for one in series}, "average accuracy (%)")
-    yield "average_accuracy", "Average test accuracy on the tasks learned so far.", averages
+    measure = series[0].measure
+    averages = figures.curves_figure(
+        {one.label: 100 * one.average_so_far() for one in series}, f"average {measure} (%)"
+    )
+    yield "average_accuracy", f"Average test {measure} on the tasks learned so far.", averages
     ratios = {one.label: one.values("forgetting_ratio") for one in series}
     if any(np.isfinite(values).any() for values in ratios.values()):
         caption = "Forgetting ratio: 0 is as good as joint training, −1 as bad as guessing."
         yield "forgetting_ratio", caption, figures.curves_figure(ratios, "forgetting ratio")
-    yield "task_accuracy", "Test accuracy on each task after the last.", figures.task_bars_figure(series)
+    yield "task_accuracy", f"Test {measure} on each task after the last.", figures.task_bars_figure(series)
     yield "cost", "Time in training steps, and the size of all that training carries.", figures.cost_figure(series)
 
 
 def _details(series: Series) -> Iterator[Captioned]:
-    matrix = figures.matrix_figure(series.values("accuracy").mean(axis=0), "test accuracy (%)", "task", "after task")
-    yield "matrix", "Accuracy on each task after each task, averaged over seeds.", matrix
+    title = f"test {series.measure} (%)"
+    matrix = figures.matrix_figure(series.values("accuracy").mean(axis=0), title, "task", "after task")
+    yield "matrix", f"Test {series.measure} on each task after each task, averaged over seeds.", matrix
     yield from diagnostic_figures(series)
 
 

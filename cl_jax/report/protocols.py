@@ -9,8 +9,7 @@ from typing import Any
 from cl_jax.errors import InputError
 from cl_jax.files import read_json
 from cl_jax.report.series import Series, series_of
-from cl_jax.settings.methods import METHOD_SETTINGS
-from cl_jax.settings.request import BEFORE
+from cl_jax.settings.request import BEFORE, GENERAL
 from cl_jax.settings.writing import typed
 
 NEEDED = {"method", "config", "runs", "sources", "custom", "cost", "sweep"}
@@ -47,17 +46,17 @@ def _results_files(folder: Path) -> list[Path]:
 
 
 def _protocol(results: dict[str, Any]) -> dict[str, Any]:
-    ignored = {"method", "seeds", "reference", "data.max_gb", "data.reader", *METHOD_SETTINGS}
+    ignored = {"method", "seeds", "reference", "data.max_gb", "data.resident_gb", "data.reader"}
     ignored |= {"data.kind", "data.pixel_range", "data.merge_names"}  # they act on the content
-    ignored |= set() if "model" in results["custom"] else {"train.keep_statistics"}
+    ignored |= set() if "model" in results["custom"] or results["config"].get("model") else {"train.keep_statistics"}
     config = results["config"] | {key: value for key, value in BEFORE.items() if key not in results["config"]}
-    settings = {key: value for key, value in config.items() if key not in ignored}
+    settings = {key: value for key, value in config.items() if key in GENERAL and key not in ignored}
     own = {f"own {key}": value for key, value in results["custom"].items() if key != "strategies"}
     return settings | own | {"content": " ".join(fingerprint[:8] for fingerprint in results["sources"])}
 
 
 def _method_settings(results: dict[str, Any]) -> dict[str, Any]:
-    settings = {key: value for key, value in results["config"].items() if key in METHOD_SETTINGS}
+    settings = {key: value for key, value in results["config"].items() if key not in GENERAL}
     return settings | {"strategies": results["custom"].get("strategies"), "reference": results["config"]["reference"]}
 
 

@@ -1,6 +1,7 @@
 """One method's results over seeds, and their statistics."""
 
 import dataclasses
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +34,16 @@ class Series:
     @property
     def seeds(self) -> list[int]:
         return [run["seed"] for run in self.runs]
+
+    @property
+    def measure(self) -> str:
+        """What the results call accuracy."""
+        return "R²" if self.results["config"].get("objective") == "regression" else "accuracy"
+
+    def final_mean(self, *keys: str) -> np.ndarray:
+        """One per seed: the mean over tasks of a matrix's last row, or NaN without the matrix."""
+        matrices: Any = (reduce(lambda found, key: found.get(key, {}), keys, run) for run in self.runs)
+        return np.array([np.array(matrix[-1] if matrix else [None], float).mean() for matrix in matrices])
 
     def values(self, key: str) -> np.ndarray:
         """One row per seed, with NaN for null."""

@@ -88,9 +88,16 @@ def number(values: np.ndarray, scale: float = 100, digits: int = 1) -> Number:
     return Number(*estimate(values * scale), digits)
 
 
+def _significant(values: np.ndarray) -> Number:
+    """With four digits, at any scale."""
+    size = np.nan_to_num(np.abs(values.mean())) or 1
+    return number(values, 1, max(0, 3 - int(np.floor(np.log10(size)))))
+
+
 def summary_table(all_series: list[Series]) -> Table:
-    header = ["method", "seeds", "average accuracy", "forgetting ratio", "forgetting", "backward transfer"]
-    header += ["forward transfer", "task identified", "note"]
+    own = list(dict.fromkeys(name for series in all_series for name in series.runs[0].get("metrics", {})))
+    header = ["method", "seeds", f"average {all_series[0].measure}", "mean squared error", *own, "forgetting ratio"]
+    header += ["forgetting", "backward transfer", "forward transfer", "task identified", "note"]
     rows: list[list[str | Number]] = []
     for series in all_series:
         identified = series.values("task_identification").reshape(len(series.runs), -1)[:, -1]
@@ -100,6 +107,7 @@ def summary_table(all_series: list[Series]) -> Table:
                 series.label,
                 str(len(series.seeds)),
                 number(series.values("average_accuracy")),
+                *(_significant(series.final_mean(*keys)) for keys in [["error"], *(["metrics", name] for name in own)]),
                 number(series.values("forgetting_ratio")[:, -1], 1, 3),
                 *(number(series.values(key)) for key in ("forgetting", "backward_transfer", "forward_transfer")),
                 number(identified),

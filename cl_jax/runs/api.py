@@ -1,13 +1,16 @@
 """`cl_jax.run` and `cl_jax.load`."""
 
+import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
 import optax
 
+from cl_jax.core.objectives import PerExample
 from cl_jax.core.strategy import Strategy
+from cl_jax.data.records import is_records
 from cl_jax.errors import InputError
 from cl_jax.runs.custom import Custom
 from cl_jax.runs.loading import load_predictor
@@ -17,7 +20,7 @@ from cl_jax.runs.study import run_study
 from cl_jax.settings.request import make_request
 
 Location = str | os.PathLike[str]
-Data = Location | Mapping[str, Any]
+Data = Location | Mapping[str, Any] | Sized
 
 OPTIMIZER_SETTINGS = ("train.optimizer", "train.learning_rate", "train.momentum", "train.weight_decay")
 
@@ -31,31 +34,40 @@ def run(
     optimizer: optax.GradientTransformation | None = None,
     strategies: Sequence[Strategy] = (),
     settings: Mapping[str, Any] | None = None,
+    metrics: Mapping[str, PerExample] | None = None,
     **flags: Any,
 ) -> dict[str, Any]:
     """Trains a method, or resumes or continues it, and returns what `results.json` holds.
 
     Args:
-        method: a name, or parts joined by `+`.
+        method: a name, or parts joined by `+`, of which `module:Class` is your own.
         out: the run's folder.
-        data: a path, or a mapping of `x_train`, `y_train` and optionally `x_test`, `y_test`; or a list of these, one
-            per task, in which `None` may stand for a task that the run has already learned.
-        model: a Flax Linen or NNX module that returns features. A bound Linen module starts from its own variables.
+        data: one source, or a list with one for each task, in which `None` may stand for a task already learned. A
+            source is a path; a mapping of `x_train`, `y_train` and optionally `x_test`, `y_test`, which may be
+            memory-mapped; or a Grain or TFDS data source of `(x, y)`, or a mapping of `train` and `test` to such.
+        model: a Flax Linen or NNX module that returns features, one of `cl_jax.models`, or `"module:Name"`. A bound
+            Linen module starts from its own variables.
         optimizer: any Optax optimiser.
         strategies: your own, combined with `method`.
         settings: what `--set` takes, such as `{"ewc.strength": 100}`. A list of values is a sweep.
+        metrics: by name, functions from the outputs `[examples, outputs]` and the targets to `[examples]`. Their means
+            on the test data are reported under `metrics`, in the shape of `accuracy`.
         **flags: the command's other flags, such as `benchmark`, `tasks`, `epochs` or `seeds`. With `dry_run` it
             prints what it understood, and returns nothing but an empty mapping.
+
+    Returns:
+        The content of `results.json`.
     """
     given = {**(settings or {}), **flags, "method": method, "out": out}
+    if isinstance(model, str):
+        given["model"], model = model, None
     origins = None
     if data is not None:
         several = isinstance(data, list | tuple)
-        sources: list[Any] = list(data) if several else [data]  # type: ignore[arg-type]
+        sources: list[Any] = list(data) if several else [data]  # type: ignore[call-overload]
+        sources = [{"train": source} if is_records(source) else source for source in sources]
         if not sources or not all(isinstance(source, str | os.PathLike | Mapping | None) for source in sources):
-            raise InputError(
-                "data must be a path, a mapping of x_train, y_train, x_test and y_test, or a list of these"
-            )
+            raise InputError("data must be a path, a mapping of x_train and y_train, a data source, or a list of these")
         origins = [os.fspath(source) if isinstance(source, os.PathLike) else source for source in sources]
         given["data"] = [origin if isinstance(origin, str) else f"data[{i}]" for i, origin in enumerate(origins)]
     request = make_request(given)
@@ -64,7 +76,8 @@ def run(
             raise InputError(f"{key} has no effect on your own {'model' if key.startswith('model.') else 'optimizer'}")
     if len(request.methods) > 1:
         raise InputError("run takes one method a call; join parts with +")
-    study = prepare(request, _custom(model, optimizer, strategies), origins)
+    custom = dataclasses.replace(_custom(model, optimizer, strategies), metrics=tuple((metrics or {}).items()))
+    study = prepare(request, custom, origins)
     if request.get("dry_run"):
         print(study.describe())
         return {}
@@ -76,15 +89,27 @@ def load(
     *,
     model: Any = None,
     strategies: Sequence[Strategy] = (),
+    method: str = "",
     seed: int | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Predictor:
     """A run's last finished model, as a pure function `predict(inputs, task=None) -> (probabilities, task)`.
 
-    A run stores no code, so pass your own `model` and `strategies` again. `seed` defaults to the run's first.
-    `settings` may give IMM other mixing ratios: `{"imm.alphas": [0.3, 0.7]}`.
+    A run stores no code and imports none, so pass your own again.
+
+    Args:
+        folder: the run's, or that of one of its methods.
+        model: your own, as `run` got it.
+        strategies: your own, as `run` got them.
+        method: as `run` got it, if it named a `module:Class`.
+        seed: which seed's network; the run's first by default.
+        settings: those that act only after training, such as `{"imm.alphas": [0.3, 0.7]}`.
+
+    Returns:
+        The function, which is also a pytree and has `class_names`.
     """
-    return load_predictor(Path(folder), _custom(model, None, strategies), seed, settings or {})
+    named, model = (model, None) if isinstance(model, str) else ("", model)
+    return load_predictor(Path(folder), _custom(model, None, strategies), seed, settings or {}, method, named)
 
 
 def _custom(model: Any, optimizer: optax.GradientTransformation | None, strategies: Sequence[Strategy]) -> Custom:

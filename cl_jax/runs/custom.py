@@ -11,10 +11,13 @@ import jax.numpy as jnp
 import optax
 
 from cl_jax.core.model import Model
+from cl_jax.core.objectives import PerExample
 from cl_jax.core.strategy import Strategy
 from cl_jax.core.values import Learner
-from cl_jax.engine.optimizer import Optimizer
 from cl_jax.errors import InputError
+from cl_jax.settings.code import imported, model_settings
+from cl_jax.settings.setting import Settings
+from cl_jax.training.optimizer import Optimizer
 
 PROBED_STEPS = (1, 10, 100, 1000, 10_000)
 
@@ -25,6 +28,17 @@ class Custom:
     model_name: str = ""
     optimizer: optax.GradientTransformation | None = None
     strategies: tuple[Strategy, ...] = ()
+    metrics: tuple[tuple[str, PerExample], ...] = ()
+
+    def with_named(self, settings: Settings, metrics: tuple[str, ...] = ()) -> "Custom":
+        """With the model and the metrics that a command names."""
+        named = [(name.rpartition(":")[2], imported(name)) for name in metrics]
+        if not (name := settings["model"]):
+            return dataclasses.replace(self, metrics=(*self.metrics, *named)) if named else self
+        from cl_jax.models.adapters import named_model
+
+        model = named_model(name, **{key.partition(".")[2]: settings[key] for key in model_settings(name)})
+        return dataclasses.replace(self, model=model, metrics=(*self.metrics, *named))
 
     def describe(self) -> dict[str, str]:
         return dict(self._descriptions)

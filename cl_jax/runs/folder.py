@@ -1,6 +1,5 @@
 """A run's folder: what it holds, and whether a request continues that."""
 
-import dataclasses
 import hashlib
 import logging
 import re
@@ -16,17 +15,17 @@ from cl_jax.data.corpus import Corpus
 from cl_jax.data.tasks import Curriculum
 from cl_jax.engine.checkpoints import check_place
 from cl_jax.errors import InputError
-from cl_jax.files import Content, read_json, replacing, write_json
+from cl_jax.files import Content, from_stored, read_json, replacing, to_stored, write_json
 from cl_jax.runs import kept
-from cl_jax.settings.general import DATA, EXECUTION
+from cl_jax.settings.general import EXECUTION
 from cl_jax.settings.methods import parts_of
-from cl_jax.settings.request import BEFORE, Choices, Request, parse_settings
+from cl_jax.settings.request import ALL, BEFORE, Choices, Request, parse_settings
 from cl_jax.settings.setting import Settings
 from cl_jax.settings.writing import plain, settings_toml, typed
 
 SETTINGS, MANIFEST = "settings.toml", "run.json"
 # These may change as long as the earlier tasks stay the same, which their fingerprints tell.
-JUDGED_BY_CONTENT = {"tasks", "task_order", "data", "data.reader", "data.max_gb"}
+JUDGED_BY_CONTENT = {"tasks", "task_order", "data", "data.reader", "data.max_gb", "data.resident_gb"}
 
 log = logging.getLogger("cl_jax")
 
@@ -34,11 +33,11 @@ log = logging.getLogger("cl_jax")
 def stored_contract(stored: dict[str, Any], folder: Path) -> Contract:
     """`folder` is the run's, or that of one of its methods."""
     if "kind" in stored:
-        return Contract.from_json(stored)
+        return from_stored(Contract, stored)
     for place in (folder, folder.parent)[: 2 - (folder / MANIFEST).exists()]:
         with suppress(InputError):
             source = kept.read_source(place, 0, "")
-            return format_1.contract_of(stored, np.concatenate([source.x_train, source.x_test]))
+            return format_1.contract_of(stored, np.concatenate([source.x_train[:], source.x_test[:]]))
     return format_1.contract_of(stored, None)
 
 
@@ -47,7 +46,7 @@ def _with_settings_and_contract(manifest: Content, path: Path) -> Content:
         "settings": path.with_name(SETTINGS).read_text("utf-8-sig"),
         "predates": [],
         "measured": {},
-        "preprocessing": dataclasses.asdict(stored_contract(manifest["preprocessing"], path.parent)),
+        "preprocessing": to_stored(stored_contract(manifest["preprocessing"], path.parent)),
         "format_1_sources": len(manifest["sources"]),
     }
 
@@ -56,7 +55,8 @@ MIGRATIONS = (_with_settings_and_contract,)
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, request: Request | None = None) -> None:
+        """The `request` tells the settings of the user's own code."""
         self.path = path
         check_place(path)
         try:
@@ -65,13 +65,14 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"cannot use --out {path}: {error.strerror}") from error
         self.manifest = read_json(path / MANIFEST, MIGRATIONS) if (path / MANIFEST).exists() else {}
-        self.stored = parse_settings(self.manifest["settings"], path / SETTINGS) if self.manifest else None
+        known = ALL | {k: s for m in request.methods for k, s in request.own_settings(m).items()} if request else ALL
+        self.stored = parse_settings(self.manifest["settings"], path / SETTINGS, known) if self.manifest else None
         if not self.manifest and any((path / name).exists() for name in ("results.json", "checkpoints")):
             raise InputError(f"{path} holds results or checkpoints, but no {MANIFEST}: give another --out")
 
     @property
     def contract(self) -> Contract | None:
-        return Contract.from_json(self.manifest["preprocessing"]) if self.manifest else None
+        return from_stored(Contract, self.manifest["preprocessing"]) if self.manifest else None
 
     @property
     def earlier_defaults(self) -> Settings:
@@ -147,7 +148,7 @@ class RunFolder:
             "predates": list(self.earlier_defaults),
             "custom": custom,
             "measured": measured,
-            "preprocessing": dataclasses.asdict(corpus.contract),
+            "preprocessing": to_stored(corpus.contract),
             "sources": [{"name": source.name, "fingerprint": fingerprint} for source, fingerprint in sources],
             "format_1_sources": self.manifest.get("format_1_sources", 0),
             "tasks": {str(seed): [task.fingerprint for task in plan.tasks] for seed, plan in curricula.items()},
@@ -170,7 +171,7 @@ def default_path(request: Request, common: Settings) -> Path:
         sorted(item for item in own.items() if item[0] not in {*common, *EXECUTION, "method"}) for own in choices
     ]
     # A setting that a later release added counts only if it is used, so that the same command finds the same folder.
-    ignored = JUDGED_BY_CONTENT | {key for key in BEFORE.keys() & DATA.keys() if common[key] == DATA[key].default}
+    ignored = JUDGED_BY_CONTENT | {key for key in BEFORE.keys() & common.keys() if common[key] == ALL[key].default}
     fixed += [[(key, value) for key, value in common.items() if key not in ignored], common["task_order"]]
     if sources:
         fixed += [str(PurePath(sources[0])), tasks if len(sources) == 1 and not common["data.classes_per_task"] else 1]

@@ -4,8 +4,7 @@ It keeps each source's test and validation examples and its labels, and none of 
 """
 
 import logging
-import zipfile
-import zlib
+import math
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Any
@@ -13,14 +12,18 @@ from typing import Any
 import numpy as np
 
 from cl_jax.data.corpus import Corpus
+from cl_jax.data.disk import selected
+from cl_jax.data.npz import read_npz, write_npz
 from cl_jax.data.source import Source
 from cl_jax.data.tasks import validation_rows
 from cl_jax.errors import InputError
-from cl_jax.files import NewerFormat, check_format, replacing
+from cl_jax.files import NewerFormat, check_format
+from cl_jax.settings.general import DATA
 from cl_jax.settings.setting import Settings
 
 FORMAT = 1
 ARRAYS = ("x_train", "y_train", "x_test", "y_test", "kept_rows")
+LIMITS = {"data.resident_gb": DATA["data.resident_gb"].default / 4, "data.max_gb": math.inf}
 
 log = logging.getLogger("cl_jax")
 
@@ -30,9 +33,9 @@ def keep_sources(folder: Path, corpus: Corpus, settings: Settings) -> None:
         path = _path(folder, index)
         if source.kept_rows is None and not _is_intact(folder, index):
             rows = np.unique(np.concatenate([validation_rows(source, settings, seed) for seed in settings["seeds"]]))
-            arrays = (source.x_train[rows], source.y_train, source.x_test, source.y_test, rows)
-            with replacing(path) as file:
-                np.savez(file, format=FORMAT, classes=source.classes, **dict(zip(ARRAYS, arrays, strict=True)))  # type: ignore[arg-type]
+            arrays = (selected(source.x_train, rows), source.y_train, source.x_test, source.y_test, rows)
+            about = {"format": np.array(FORMAT), "classes": np.array(source.classes)}
+            write_npz(path, about | dict(zip(ARRAYS, arrays, strict=True)))
 
 
 def with_kept_sources(
@@ -71,9 +74,9 @@ def read_source(folder: Path, index: int, name: str) -> Source:
     """Reading an array checks it against the archive's checksum."""
     path = _path(folder, index)
     try:
-        with np.load(path, allow_pickle=False) as file:
-            version, classes, arrays = file["format"].item(), file["classes"].tolist(), [file[key] for key in ARRAYS]
-    except (OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error) as error:
+        file = read_npz(path, LIMITS, ("format", "classes", *ARRAYS))
+        version, classes, arrays = file["format"].item(), file["classes"].tolist(), [file[key] for key in ARRAYS]
+    except (InputError, KeyError) as error:
         raise InputError(f"{name} is gone, and {path}, which stands in for it, is missing or damaged") from error
     check_format(version, FORMAT, path)
     return Source(name, tuple(classes), *arrays)

@@ -1,5 +1,6 @@
 """Finding the model of a run's last finished task, also while later tasks train or after their training has failed."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,39 +11,47 @@ import jax
 from cl_jax.engine import kernels
 from cl_jax.engine.batches import Tables
 from cl_jax.engine.checkpoints import Checkpoints, check_place
-from cl_jax.engine.devices import Devices
 from cl_jax.engine.evaluator import deploy
-from cl_jax.engine.network import Clock
-from cl_jax.engine.optimizer import Optimizer
 from cl_jax.engine.stored_arrays import BODY, Arrays, overlay
 from cl_jax.errors import InputError
-from cl_jax.files import NewerFormat, read_json
-from cl_jax.runs.build import build_method, build_network
+from cl_jax.files import NewerFormat, from_stored, read_json
+from cl_jax.runs.build import build_problem
 from cl_jax.runs.custom import Custom
 from cl_jax.runs.folder import MANIFEST, RunFolder, stored_contract
-from cl_jax.runs.predictor import Predictor
+from cl_jax.runs.predictor import Predictor, clock_after
+from cl_jax.settings.code import is_code, model_settings
+from cl_jax.settings.methods import method_name, parts_of, settings_of
 from cl_jax.settings.request import ALL, BEFORE, parse_choices
 from cl_jax.settings.resolve import check_candidate
 from cl_jax.settings.setting import Settings
-
-CHANGEABLE = ("imm.alphas", "imm.eps")  # they act only after training
+from cl_jax.training.building import build_method
+from cl_jax.training.network import make_network
+from cl_jax.training.optimizer import Optimizer
 
 log = logging.getLogger("cl_jax")
 
 
-def load_predictor(folder: Path, custom: Custom, seed: int | None, changes: Mapping[str, Any]) -> Predictor:
+def load_predictor(
+    folder: Path,
+    custom: Custom,
+    seed: int | None,
+    changes: Mapping[str, Any],
+    method_named: str = "",
+    model_named: str = "",
+) -> Predictor:
     about, learned, arrays = _last_finished(folder, seed)
-    settings, contract = _settings(about["config"], changes), stored_contract(about["preprocessing"], folder)
-    if missing := about["custom"].keys() - {"optimizer"} - custom.describe().keys():
-        raise InputError(f"{folder} was trained with your own {min(missing)}: pass that to cl_jax.load too")
+    config, contract = about["config"], stored_contract(about["preprocessing"], folder)
+    _check_named(folder, about, custom, method_named, model_named)
+    settings = _settings(config | {"model": model_named}, changes)
     if learned < settings["tasks"]:
         log.warning(f"{folder} has finished {learned} of its {settings['tasks']} tasks, and predicts with those")
 
-    tables = jax.device_put(Tables(*(arrays.get(f"tables/{name}") for name in Tables._fields)))  # type: ignore[arg-type]
+    tables = jax.device_put(from_stored(Tables, {name: arrays.get(f"tables/{name}") for name in Tables._stored}))  # type: ignore[attr-defined]
     check_candidate(settings, contract.padded_shape)
-    method = build_method(about["config"]["method"], settings, custom)
-    outputs, clock = tables.class_ids.shape[1], Clock.at(0, learned - 1)
-    network = build_network(method, settings, custom, outputs, contract, Devices())
+    method = build_method(config["method"], settings, custom.strategies)
+    (room, outputs), clock = tables.class_ids.shape, clock_after(learned, tables)
+    model, problem = build_problem(method, settings, custom, outputs, contract)
+    network = make_network(model, method, dataclasses.replace(problem, tasks=room))
     template = kernels.initialise.eval_shape(network, Optimizer(), method, tables, clock).learner
     learner = jax.device_put(overlay({"run": {"learner": template}}, arrays, fixed=(BODY,))["run"]["learner"])
     by_unit = [dict(zip(task["outputs"], task["classes"], strict=True)) for task in about["tasks"][:learned]]
@@ -95,16 +104,29 @@ def _places(folder: Path, results: dict[str, Any]) -> dict[int, str]:
     return {seed: f"checkpoints/seed-{seed}" for seed in stored.get("seeds")}
 
 
+def _check_named(folder: Path, about: dict[str, Any], custom: Custom, method: str, model: str) -> None:
+    """A run's folder never causes an import: the caller must name the same code again."""
+    trained = about["config"]["method"]
+    wanted, given = (set(filter(is_code, parts_of(name))) for name in (trained, method_name(method or "sgd")))
+    if wanted != given or (method and not set(parts_of(method_name(method))) <= set(parts_of(trained))):
+        raise InputError(f"{folder} was trained with {trained}: pass --method {trained}, or method= to cl_jax.load")
+    if (named := about["config"].get("model")) and not (custom.model or model):
+        raise InputError(f"{folder} was trained with your own model: pass --model {named}, or model= to cl_jax.load")
+    if missing := about["custom"].keys() - {"optimizer", *["model"] * bool(model)} - custom.describe().keys():
+        raise InputError(f"{folder} was trained with your own {min(missing)}: pass that to cl_jax.load too")
+
+
 def _settings(config: Settings, changes: Mapping[str, Any]) -> Settings:
-    stored = {key: values[0] for key, values in parse_choices(config).items()}
-    changed = parse_choices(changes)
-    for key, values in changed.items():
-        if key not in CHANGEABLE or key not in stored or len(values) > 1:
-            raise InputError(
-                f"cannot set {key}: after training, only IMM's {' and '.join(CHANGEABLE)} take a new value"
-            )
-        if not stored["imm.keep_tasks"]:
-            raise InputError(f"{key} cannot change: with imm.keep_tasks=false the run kept only the merge")
-    defaults = {key: setting.default for key, setting in ALL.items()} | BEFORE
-    # Makes the readout with the task given available.
-    return defaults | stored | {key: values[0] for key, values in changed.items()} | {"axda.compare": True}
+    own = settings_of(*parts_of(config["method"])) | model_settings(config["model"])
+    known = ALL | own
+    stored = parse_choices({key: value for key, value in config.items() if key in known}, known)
+    settings = {key: setting.default for key, setting in known.items()} | BEFORE
+    settings |= {key: values[0] for key, values in stored.items()}
+    parts = build_method(config["method"], settings).parts
+    adjustable = [f"{part.name}.{field}" for part in parts for field in part.adjustable]
+    for key, values in parse_choices(changes, known).items():
+        if key not in adjustable or len(values) > 1:
+            others = f"only {' and '.join(adjustable)} take a new value" if adjustable else "no setting can change"
+            raise InputError(f"cannot set {key}: after this run's training, {others}")
+        settings[key] = values[0]
+    return settings

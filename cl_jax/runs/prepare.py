@@ -5,27 +5,27 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from cl_jax.core.composition import Method
+from cl_jax.core.stages import Fit
 from cl_jax.data.corpus import Corpus, benchmark_corpus, own_corpus
 from cl_jax.data.tasks import Curriculum, make_curriculum
 from cl_jax.engine.checkpoints import Checkpoints
 from cl_jax.engine.devices import Devices
+from cl_jax.engine.feed import Feed
 from cl_jax.engine.job import Job
 from cl_jax.engine.stored_arrays import BODY, overlay
 from cl_jax.errors import InputError
+from cl_jax.files import cache_folder
 from cl_jax.models.probe import Probe
-from cl_jax.runs.build import build_job, build_method, check_job, trained_shapes
-from cl_jax.runs.cache import cache_folder
+from cl_jax.runs.build import build_job, check_job, trained_shapes
 from cl_jax.runs.custom import Custom
 from cl_jax.runs.folder import RunFolder, default_path
 from cl_jax.runs.kept import with_kept_sources
 from cl_jax.runs.understood import describe_data
-from cl_jax.settings.methods import METHOD_SETTINGS, parts_of
 from cl_jax.settings.request import Choices, Request
 from cl_jax.settings.resolve import candidates, check_candidate, data_settings, method_choices
 from cl_jax.settings.setting import Settings
+from cl_jax.training.building import build_method
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,33 +40,34 @@ class Study:
     corpus: Corpus
     curricula: dict[int, Curriculum]
     devices: Devices
-    pool: jax.Array
+    feed: Feed
     measured: dict[str, list[float]]  # of the user's own model and optimiser
 
     def job(self, method: Method, settings: Settings, seed: int) -> Job:
         curriculum, contract = self.curricula[seed], self.corpus.contract
-        return build_job(method, settings, self.custom, seed, curriculum, self.pool, contract, self.devices)
+        return build_job(method, settings, self.custom, seed, curriculum, self.feed, contract, self.devices)
 
     def describe(self) -> str:
         seed = self.common["seeds"][0]
         return describe_data(self.corpus, self.curricula[seed].tasks, seed)
 
     def method_folder(self, method: str) -> Path:
-        return self.folder.path / method if len(self.choices) > 1 else self.folder.path
+        return self.folder.path / method.replace(":", ".") if len(self.choices) > 1 else self.folder.path
 
 
 def prepare(request: Request, custom: Custom, origins: Sequence[Any] | None = None) -> Study:
     """`origins` stand in for the names in the `data` setting, where a Python caller brings arrays."""
     devices, out = Devices.first(request.get("devices")), request.get("out")
-    folder = RunFolder(Path(out).expanduser() if out else default_path(request, data_settings(request)))
+    folder = RunFolder(Path(out).expanduser() if out else default_path(request, data_settings(request)), request)
     earlier = folder.earlier_defaults
     common = data_settings(request, earlier)
     shared = {key: [value] for key, value in common.items()}
     folder.check_settings(dict.fromkeys(request.methods, shared), custom.describe())
-    if not folder.stored:  # a stored run goes on, even as a combination that is refused by now
-        defaults = {key: setting.default for key, setting in METHOD_SETTINGS.items()}
-        for method in request.methods:  # before the data, which may take long to read
-            build_method(method, defaults | common, custom).check(common["scenario"])
+    for method in request.methods:  # before the data, which may take long to read
+        first = {key: values[0] for key, values in method_choices(request, method, common, (), earlier).items()}
+        if not folder.stored:  # a stored run goes on, even as a combination that is refused by now
+            build_method(method, first, custom.strategies).check(common["scenario"])
+    custom = custom.with_named(first, request.get("metric"))
 
     corpus = _read_corpus(request, common, custom, folder, origins)
     shape = corpus.contract.padded_shape
@@ -79,17 +80,15 @@ def prepare(request: Request, custom: Custom, origins: Sequence[Any] | None = No
     curricula = {seed: make_curriculum(corpus, common, seed) for seed in common["seeds"]}
     folder.check_tasks(curricula)
 
-    if corpus.pool.nbytes > devices.memory():
-        raise InputError(f"the data needs {corpus.pool.nbytes / 1e9:.3g} GB, more than the device has")
-    pool = devices.put(corpus.pool.reshape(len(corpus.pool), -1))
-    study = Study(request, custom, folder, common, choices, corpus, curricula, devices, pool, {})
+    feed = Feed(corpus.pool, corpus.targets(), devices)
+    study = Study(request, custom, folder, common, choices, corpus, curricula, devices, feed, {})
     gone = [source.name for source in corpus.sources if source.kept_rows is not None]
     for method, own in choices.items():
-        if gone and "joint" in parts_of(method):
-            raise InputError(f"joint training needs the earlier training files again, but {gone[0]} is gone")
         for settings in candidates(own):
             check_candidate(settings, shape)
-            job = study.job(build_method(method, settings, custom), settings, common["seeds"][0])
+            job = study.job(build_method(method, settings, custom.strategies), settings, common["seeds"][0])
+            if gone and any(isinstance(stage, Fit) and stage.all_tasks for stage in job.plan(len(job.tasks) - 1)):
+                raise InputError(f"{method} training needs the earlier training files again, but {gone[0]} is gone")
             if (custom.model or custom.optimizer) and not study.measured:
                 study.measured.update(custom.measure(trained_shapes(job)))
             check_job(job)

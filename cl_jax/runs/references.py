@@ -15,9 +15,9 @@ from cl_jax.engine.lockstep import drive
 from cl_jax.engine.sequence import learn_prefix
 from cl_jax.engine.session import Session
 from cl_jax.errors import InputError, RunError
-from cl_jax.files import read_json, write_json
-from cl_jax.runs.cache import cache_folder
+from cl_jax.files import cache_folder, read_json, write_json
 from cl_jax.runs.results import versions
+from cl_jax.settings.code import model_settings
 from cl_jax.settings.general import TRAINING
 from cl_jax.settings.setting import Settings
 from cl_jax.strategies.joint import Joint
@@ -25,6 +25,11 @@ from cl_jax.strategies.joint import Joint
 JOINT = Method((Joint(),))
 
 log = logging.getLogger("cl_jax")
+
+
+def training_keys(settings: Settings) -> list[str]:
+    """The settings that can be swept, and that joint training depends on."""
+    return ["epochs", *TRAINING, *model_settings(settings["model"])]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,12 +91,16 @@ class References:
         # Defaults stay out, so that a setting added by a later release leaves stored references valid.
         changed = [key for key in sorted(TRAINING) if self.settings[key] != TRAINING[key].default]
         changed = [key for key in changed if key != "train.keep_statistics"]  # joint training anchors nothing
+        changed += [
+            *model_settings(self.settings["model"]),
+            *["objective"] * (self.settings["objective"] != "classification"),
+        ]
         training = [(key, self.settings[key]) for key in ("scenario", "epochs", *changed)]
         data = [task.fingerprint for task in self.job.tasks[: last + 1]]
         scaling = [
-            self.job.tables.mean.tolist(),
-            self.job.tables.deviation.tolist(),
-            self.job.network.problem.input_shape,
+            self.job.all_tables.mean.tolist(),
+            self.job.all_tables.deviation.tolist(),
+            self.job.problem.input_shape,
         ]
         return hashlib.sha256(repr((self.job.seed, training, data, scaling)).encode()).hexdigest()[:24]
 

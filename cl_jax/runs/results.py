@@ -11,6 +11,7 @@ import numpy as np
 
 from cl_jax import __version__, ops
 from cl_jax.data.tasks import Task
+from cl_jax.settings.setting import Settings
 
 log = logging.getLogger("cl_jax")
 
@@ -24,17 +25,17 @@ def versions() -> dict[str, str]:
 
 
 def seed_results(
-    seed: int, tasks: list[Task], record: dict[str, Any], joint: list[Any], scenario: str
+    seed: int, tasks: list[Task], record: dict[str, Any], joint: list[Any], settings: Settings
 ) -> dict[str, Any]:
     """One entry of `runs`. It holds nothing that depends on the clock, so a resumed run's is identical."""
-    chance = _chance(tasks, among_all=scenario == "class")
+    chance = _chance(tasks, settings["objective"], among_all=settings["scenario"] == "class")
     baselines = (_square(joint), chance, np.array(record["accuracy_before"]), np.array(record["untrained_accuracy"]))
     figures = _figures(record["accuracy"], *baselines)
     undefined = [t for t, row in enumerate(joint) if row is not None and figures["forgetting_ratio"][t] is None]
     if undefined := [t for t in undefined if chance[t, 0] < 1]:  # a single class leaves nothing to choose
         log.warning(f"seed {seed}: no forgetting ratio after task {undefined[0]}: the joint model is not above chance")
     readouts = {
-        name: entry | _figures(entry["accuracy"], *baselines, with_transfer=False)
+        name: entry | _figures(entry["accuracy"], *baselines, with_transfer=False) | _other_metrics(entry)
         for name, entry in record.get("readouts", {}).items()
     }
     return {
@@ -42,6 +43,7 @@ def seed_results(
         "tasks": [_describe(task) for task in tasks],
         **{key: value for key, value in record.items() if key != "cost"},
         **figures,
+        **_other_metrics(record),
         "random_accuracy": chance[-1].tolist(),
         "joint_accuracy": _nulled(_square(joint)),
         "readouts": readouts,
@@ -56,6 +58,15 @@ def _figures(rows: list[list[float]], *baselines: np.ndarray, with_transfer: boo
     return {"accuracy": _nulled(accuracy), "average_accuracy": float(accuracy[-1].mean()), **metrics}
 
 
+def _other_metrics(record: dict[str, Any]) -> dict[str, Any]:
+    """Each in the shape of the accuracy."""
+    count = len(record["accuracy"])
+    own = {name: _nulled(_square([*rows, *[None] * count][:count])) for name, rows in record.get("metrics", {}).items()}
+    return ({"metrics": own} if own else {}) | (
+        {"error": _nulled(_square(record["error"]))} if "error" in record else {}
+    )
+
+
 @jax.jit
 def _metrics(accuracy: Any, joint: Any, chance: Any, before: Any, untrained: Any) -> dict[str, jax.Array]:
     return {
@@ -66,8 +77,13 @@ def _metrics(accuracy: Any, joint: Any, chance: Any, before: Any, untrained: Any
     }
 
 
-def _chance(tasks: list[Task], among_all: bool) -> np.ndarray:
+def _chance(tasks: list[Task], objective: str, among_all: bool) -> np.ndarray:
     """`[t, u]`: the accuracy on task u of guessing among the classes that its head offers after task t."""
+    if objective == "regression":  # the R² of the mean
+        return np.zeros((len(tasks), len(tasks)))
+    if objective == "multilabel":
+        shares = [(task.train.labels.mean(0, float), task.test.labels.mean(0, float)) for task in tasks]
+        return np.tile([np.mean(p * q + (1 - p) * (1 - q)) for p, q in shares], (len(tasks), 1))
     width = 1 + max(max(task.outputs) for task in tasks)
     train, test = (
         np.array([np.bincount(getattr(task, split).labels, minlength=width) for task in tasks], float)

@@ -20,21 +20,19 @@ from cl_jax.engine.scheduler import Training
 from cl_jax.engine.sequence import learn_sequence
 from cl_jax.engine.session import Diverged, Session
 from cl_jax.errors import InputError, RunError
-from cl_jax.files import NewerFormat, read_json, sealed, write_json
-from cl_jax.runs.build import build_method
+from cl_jax.files import NewerFormat, read_json, sealed, to_stored, write_json
 from cl_jax.runs.folder import RunFolder
 from cl_jax.runs.kept import keep_sources
 from cl_jax.runs.lock import locked
 from cl_jax.runs.prepare import Study
 from cl_jax.runs.progress import JobProgress, progress_bars
-from cl_jax.runs.references import JOINT, References
+from cl_jax.runs.references import JOINT, References, training_keys
 from cl_jax.runs.results import seed_results, versions
-from cl_jax.settings.general import TRAINING
-from cl_jax.settings.methods import parts_of
 from cl_jax.settings.request import BEFORE
 from cl_jax.settings.resolve import candidates
 from cl_jax.settings.setting import Settings
 from cl_jax.settings.writing import typed
+from cl_jax.training.building import build_method
 
 RESULTS, FIGURE = "results.json", "accuracy.png"
 MAX_LANES = 16
@@ -108,14 +106,15 @@ class _Runner:
             "method": self._name(method),
             "config": {"method": method} | options[best],
             "versions": versions(),
-            "runs": [self._seed_results(method, trial, options[best], previous) for trial in trials[best]],
+            "runs": [self._seed_results(trial, options[best], previous) for trial in trials[best]],
             "sweep": [
                 {"settings": values, "validation_accuracy": score, "diverged": score is None, "chosen": number == best}
                 for number, (values, score) in enumerate(zip(swept, scores, strict=True))
                 if values
             ],
+            "charts": [chart._asdict() for part in trials[best][0].job.method.parts for chart in part.charts],
             "custom": study.custom.describe(),
-            "preprocessing": dataclasses.asdict(study.corpus.contract),
+            "preprocessing": to_stored(study.corpus.contract),
             "sources": study.corpus.fingerprints,
             "checkpoints": [trial.place.as_posix() for trial in trials[best]],
             "cost": [trial.record["cost"] for trial in trials[best]],
@@ -127,7 +126,7 @@ class _Runner:
         return "+".join(own if own and method == "sgd" else [method, *own])
 
     def _trials(self, method: str, settings: Settings, swept: Settings, number: int) -> list[Trial]:
-        built = build_method(method, settings, self.study.custom)
+        built = build_method(method, settings, self.study.custom.strategies)
         label = " ".join([self._name(method), *(f"{key}={typed(value)}" for key, value in swept.items())])
         place = Path("checkpoints", f"candidate-{number}" if swept else "")
         return [
@@ -146,6 +145,7 @@ class _Runner:
             settings["model.kind"] == "mlp" and not self.study.custom.model,
         )
         together = wish == "on" or (wish == "auto" and small and jax.default_backend() != "cpu")
+        together &= self.study.feed.resident is not None  # lanes share their pool
         programs: dict[Any, list[Trial]] = {}
         for trial in trials:
             job = trial.job
@@ -165,20 +165,24 @@ class _Runner:
             yield from learn_sequence(session)
         trial.record = session.record
 
-    def _seed_results(
-        self, method: str, trial: Trial, settings: Settings, previous: dict[str, Any] | None
-    ) -> dict[str, Any]:
+    def _seed_results(self, trial: Trial, settings: Settings, previous: dict[str, Any] | None) -> dict[str, Any]:
         study, seed, count = self.study, trial.job.seed, len(trial.job.tasks)
         shareable = not (study.custom.model or study.custom.optimizer)
         reported = _reported_references(previous, settings, seed)
-        references = References(study.job(JOINT, settings, seed), settings, study.folder.path, shareable, reported)
-        if parts_of(method) == ("joint",) and not settings["train.keep_optimizer"]:
+        references = References(
+            dataclasses.replace(study.job(JOINT, settings, seed), metrics=()),
+            settings,
+            study.folder.path,
+            shareable,
+            reported,
+        )
+        if trial.job.method == JOINT and not settings["train.keep_optimizer"]:
             for last, accuracy in enumerate(trial.record["accuracy"]):
                 references.store(last, accuracy)
         workloads = [last + 1 if settings["reference"] == "all" or last + 1 == count else 0 for last in range(count)]
         with closing(self._listener(f"joint reference seed {seed}", workloads)) as listener:
             joint = references.rows(listener, self._session)
-        return seed_results(seed, trial.job.tasks, trial.record, joint, settings["scenario"])
+        return seed_results(seed, trial.job.tasks, trial.record, joint, settings)
 
     def _session(self, job: Job, folder: Path, listener: Listener) -> Session:
         return Session(job, Checkpoints(folder), self.study.request.get("checkpoint_every"), self.stop, listener)
@@ -215,7 +219,7 @@ def _previous_results(folder: Path) -> dict[str, Any] | None:
 
 def _reported_references(previous: dict[str, Any] | None, settings: Settings, seed: int) -> list[list[float] | None]:
     """None of them hold if a sweep now chooses other training settings."""
-    if not previous or not _same_settings(previous["config"], {key: settings[key] for key in ("epochs", *TRAINING)}):
+    if not previous or not _same_settings(previous["config"], {key: settings[key] for key in training_keys(settings)}):
         return []
     rows: list[Any] = next((run["joint_accuracy"] for run in previous["runs"] if run["seed"] == seed), [])
     return [None if row[0] is None else row[: last + 1] for last, row in enumerate(rows)]

@@ -4,6 +4,7 @@ import numpy as np
 
 from cl_jax.data.contract import Contract, as_size
 from cl_jax.data.corpus import Corpus
+from cl_jax.data.disk import is_on_disk
 from cl_jax.data.source import Source
 from cl_jax.data.tasks import Task
 
@@ -42,11 +43,20 @@ def _describe_contract(contract: Contract) -> str:
 
 
 def _describe_source(source: Source) -> list[str]:
+    place = ", read from disk" * is_on_disk(source.x_train)
+    if source.y_train.ndim == 2:
+        y = source.y_train
+        columns = [f"{y[:, i].min():.4g} to {y[:, i].max():.4g}, mean {y[:, i].mean():.4g}" for i in range(y.shape[1])]
+        return [
+            f"{source.name}: {len(y):,} training and {len(source.y_test):,} test examples{place}",
+            f"  {len(columns)} column(s) of targets: {'; '.join(columns[:CLASSES_SHOWN])}",
+            *(f"  {note}" for note in source.notes),
+        ]
     train, test = (np.bincount(y, minlength=len(source.classes)) for y in (source.y_train, source.y_test))
     counts = [f"{name} ({train[i]}+{test[i]})" for i, name in enumerate(source.classes[:CLASSES_SHOWN])]
     counts += ["..."] * (len(source.classes) > CLASSES_SHOWN)
     return [
-        f"{source.name}: {train.sum():,} training and {test.sum():,} test examples",
+        f"{source.name}: {train.sum():,} training and {test.sum():,} test examples{place}",
         f"  {len(source.classes)} classes (training+test): {', '.join(counts)}",
         *(f"  {note}" for note in source.notes),
     ]

@@ -57,14 +57,13 @@ BENCHMARKS = {
 
 # For users' own data, and wherever a user picks another model or optimiser than the benchmark's.
 OWN_DATA: Settings = {"epochs": 50}
+# A squared error has no bound on its gradient, so no one rate of SGD suits all networks.
+REGRESSION: Settings = {"train.optimizer": "adam", "train.learning_rate": 1e-3}
 MODELS: dict[str, Settings] = {
     "mlp": {"model.widths": (256, 256), "model.dropout": (0.0,)},
     "alexnet": {
         "model.widths": (64, 128, 256, 2048, 2048),
         "model.dropout": (0.2, 0.2, 0.5, 0.5, 0.5),
-        "xda.scales": (1.0, 1 / 2, 1 / 4, 1 / 32, 1 / 32),
-        "pnn.width": 0.15,
-        "pathnet.width": 0.258,
     },
 }
 LEARNING_RATES = {"sgd": 0.05, "adam": 1e-3}

@@ -7,10 +7,21 @@ MAX_TASKS = 1000
 
 # Each of these is also a flag.
 RUN = {
-    "method": Setting(("ewc_xda",), "a name, or parts joined by +; several are compared", item=str),
+    "method": Setting(
+        ("ewc_xda",), "a name, or parts joined by +, of which module:Class is your own; several are compared", item=str
+    ),
     "benchmark": Setting("permuted_digits", "a named sequence of tasks", tuple(BENCHMARKS)),
-    "data": Setting((), "your own data: an .npz, an image folder or tfds:NAME; several are one task each", item=str),
+    "data": Setting(
+        (), "your own data: an .npz, a folder of images or .npy, or tfds:NAME; several are one task each", item=str
+    ),
     "scenario": Setting("task", "what is known at test time", ("task", "domain", "class")),
+    "objective": Setting(
+        "classification",
+        "what the targets are",
+        ("classification", "regression", "multilabel"),
+        before="classification",
+    ),
+    "model": Setting("", "your own, as module:Name of a Flax module or a function that makes one", before=""),
     "tasks": Setting(1, "the number of tasks", f"[1, {MAX_TASKS}]"),
     "epochs": Setting(200, "the most epochs that a task gets", COUNT),
     "class_order": Setting("random", "random draws the classes and task order by seed", ("random", "natural")),
@@ -34,7 +45,10 @@ DATA = {
     "data.merge_names": Setting(True, "class names that differ in case or spaces are one across sources", before=False),
     "data.channels": Setting("auto", "the channel axis of image arrays", ("auto", "first", "last")),
     "data.reader": Setting("files", "how a benchmark is loaded", ("files", "tfds")),
-    "data.max_gb": Setting(8.0, "refuse a source that takes more memory than this", POSITIVE),
+    "data.resident_gb": Setting(
+        1.0, "your data beyond this stays on disk, and is read ahead", AT_LEAST_ZERO, before=1.0
+    ),
+    "data.max_gb": Setting(8.0, "refuse a source that needs more memory than this", POSITIVE),
 }
 
 TRAINING = {
@@ -69,6 +83,7 @@ EXECUTION = {
     "vectorize": Setting(
         "auto", "vmap over seeds and swept values (auto: MLPs on accelerators)", ("auto", "on", "off")
     ),
+    "metric": Setting((), "also report your own: module:function of outputs and targets", item=str),
     "tensorboard": Setting(False, "log each epoch to OUT/tensorboard"),
     "dry_run": Setting(False, "print what was understood, and write nothing"),
 }

@@ -1,126 +1,149 @@
-"""The methods: the parts that they are made of, and each part's settings."""
+"""The methods: the parts that they are made of, and each part's settings, as the strategies declare them."""
 
+import __future__
+
+import ast
+import dataclasses
 import re
-from dataclasses import dataclass, field
+from functools import cache
+from importlib import resources
+from typing import Any
 
-from cl_jax.errors import unknown
-from cl_jax.settings.setting import AT_LEAST_ZERO, POSITIVE, SHARE, Setting, Settings, normal_name
+from cl_jax.errors import InputError, unknown
+from cl_jax.settings import declared, setting
+from cl_jax.settings.code import imported, is_code, parameter_settings
+from cl_jax.settings.declared import Declared, Offer
+from cl_jax.settings.setting import Setting, Settings, normal_name
+
+# The files in `strategies/`. Parts run in this order, however they are typed, and users' own come last.
+FILES = [
+    "sgd_f",
+    "joint",
+    "er",
+    "derpp",
+    "agem",
+    "ewc",
+    "si",
+    "imm",
+    "xdg",
+    "hat",
+    "ln",
+    "xda",
+    "axda",
+    "lfl",
+    "lwf",
+    "packnet",
+    "pnn",
+    "pathnet",
+]
+# Stored sweeps have numbered their candidates with the settings in this order.
+STORED_ORDER = [
+    "ewc",
+    "si",
+    "xda",
+    "axda",
+    "xdg",
+    "hat",
+    "packnet",
+    "pnn",
+    "pathnet",
+    "lfl",
+    "lwf",
+    "imm",
+    "er",
+    "derpp",
+    "agem",
+]
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Part:
-    summary: str
-    strategy: str  # module.Class under cl_jax.strategies
-    sections: tuple[str, ...] = ()  # whose settings become the strategy's fields
-    fixed: Settings = field(default_factory=dict)
+    offer: Offer
+    location: str  # module:Class
+    declaration: type[Declared]
+    settings: dict[str, Setting]
+
+    def build(self, settings: Settings) -> Any:
+        fields = {key.partition(".")[2]: settings[key] for key in self.settings}
+        return imported(self.location)(**fields, **self.offer.fixed)
 
 
-# Parts run in this order, however they are typed.
-PARTS = {
-    "sgd_f": Part("only the head learns after the first task", "sgd_f.FrozenBody"),
-    "joint": Part("retrains on all tasks so far", "joint.Joint"),
-    "er": Part("experience replay", "er.ER", ("er",)),
-    "derpp": Part("replay of labels and logits", "derpp.DERPP", ("derpp",)),
-    "agem": Part("projects gradients that oppose stored examples", "agem.AGEM", ("agem",)),
-    "ewc": Part("Elastic Weight Consolidation", "ewc.EWC", ("ewc",)),
-    "si": Part("Synaptic Intelligence", "si.SI", ("si",)),
-    "imm_mean": Part("averages the tasks' weights", "imm.IMM", ("imm",)),
-    "imm_mode": Part("averages them by Fisher information", "imm.IMM", ("imm",), {"mode": True}),
-    "xdg": Part("a random gate per task", "xdg.XdG", ("xdg",)),
-    "hat": Part("Hard Attention to the Task", "hat.HAT", ("hat",)),
-    "ln": Part("layer norm before ReLU, the control for XdA", "ln.LN"),
-    "xda": Part("Context-Dependent Activations", "xda.XdA", ("xda",)),
-    "1xda": Part("XdA with one context for all tasks", "xda.XdA", ("xda",), {"single": True}),
-    "axda": Part("XdA that infers the task, by absolute difference", "axda.AXdA", ("xda", "axda"), {"metric": "abs"}),
-    "cos_axda": Part("the same by cosine similarity", "axda.AXdA", ("xda", "axda"), {"metric": "cos"}),
-    "mse_axda": Part("the same by squared error", "axda.AXdA", ("xda", "axda"), {"metric": "mse"}),
-    "lfl": Part("Less-Forgetting Learning", "lfl.LFL", ("lfl",)),
-    "lwf": Part("Learning without Forgetting", "lwf.LwF", ("lwf",)),
-    "packnet": Part("prunes and freezes weights", "packnet.PackNet", ("packnet",)),
-    "pnn": Part("a new column per task", "pnn.PNN", ("pnn",)),
-    "pathnet": Part("evolves and freezes a path of modules", "pathnet.PathNet", ("pathnet",)),
-}
-SUFFIXES = ("xda", "1xda", "axda", "cos_axda", "mse_axda", "xdg", "ln")
+@cache
+def _declarations(file: str) -> dict[str, Any]:
+    """A strategy's file without its functions and imports, which would load JAX and make `list` wait."""
+    names = vars(setting) | vars(declared) | {"Strategy": Declared, "Growing": Declared, "__name__": __name__}
+    source = resources.files("cl_jax").joinpath("strategies", f"{file}.py")
+    for node in ast.parse(source.read_bytes()).body:
+        match node:
+            case ast.ImportFrom(module=str(module)) if module.startswith("cl_jax.strategies."):
+                names |= _declarations(module.rpartition(".")[2])
+                continue
+            case ast.ClassDef(bases=[ast.Name(id=base)]) if base != "NamedTuple":
+                node.body = [line for line in node.body if not isinstance(line, ast.FunctionDef)] + [ast.Pass()]
+            case ast.Assign(value=ast.Call(func=ast.Name(id="setting")) | ast.Tuple(elts=[ast.Call(), *_])):
+                pass  # settings and charts that classes share
+            case _:
+                continue
+        module_ = ast.fix_missing_locations(ast.Module([node], []))
+        exec(compile(module_, str(source), "exec", __future__.annotations.compiler_flag), names)
+        if isinstance(node, ast.ClassDef):
+            names["strategy"] = names[node.name]  # a file's last class is its strategy
+    return names
+
+
+def _declared_settings(strategy: Any) -> dict[str, Setting]:
+    found = {field.name: field.metadata.get("setting") for field in dataclasses.fields(strategy)}
+    return {f"{own.section or strategy.name}.{name}": own for name, own in found.items() if own}
+
+
+def _built_in(file: str) -> list[Part]:
+    strategy = _declarations(file)["strategy"]
+    location, settings = f"cl_jax.strategies.{file}:{strategy.__name__}", _declared_settings(strategy)
+    offers = strategy.offers or [Offer(strategy.name, strategy.summary)]
+    return [Part(offer, location, strategy, settings) for offer in offers]
+
+
+def _in_stored_order(settings: dict[str, Setting]) -> dict[str, Setting]:
+    places = {section: place for place, section in enumerate(STORED_ORDER)}
+    return dict(sorted(settings.items(), key=lambda item: places.get(item[0].partition(".")[0], len(places))))
+
+
+PARTS = {part.offer.name: part for file in FILES for part in _built_in(file)}
+STEMS, SUFFIXES = ([n for n, part in PARTS.items() if part.declaration.affix == kind] for kind in ("stem", "suffix"))
 METHODS: dict[str, tuple[str, ...]] = {
     "sgd": (),
     **{name: (name,) for name in PARTS},
-    **{f"{base}_{suffix}": (base, suffix) for base in ("ewc", "si") for suffix in SUFFIXES},
+    **{f"{stem}_{suffix}": (stem, suffix) for stem in STEMS for suffix in SUFFIXES},
 }
+METHOD_SETTINGS = _in_stored_order({key: own for part in PARTS.values() for key, own in part.settings.items()})
 
-_LABELS = Setting("sampled", "whose likelihood the Fisher takes", ("exact", "sampled", "empirical"))
-_BATCHES = Setting(0, "batches that the Fisher is estimated on; 0: all", "[0, 1e9]")
-_CAPACITY = Setting(1100, "examples stored", "[1, 1e7]")
 
-METHOD_SETTINGS = {
-    "ewc.strength": Setting(100.0, "weight of the penalty", AT_LEAST_ZERO),
-    "ewc.labels": _LABELS,
-    "ewc.batches": _BATCHES,
-    "ewc.online": Setting(False, "decay the Fisher, and anchor at the latest weights"),
-    "ewc.decay": Setting(0.9, "online EWC's factor on the old Fisher", "[0, 1]"),
-    "si.strength": Setting(0.1, "weight of the penalty", AT_LEAST_ZERO),
-    "si.damping": Setting(1e-3, "xi, added to the squared displacement", POSITIVE),
-    "xda.strength": Setting(10.0, "lambda2, the weight of the penalty that trains the thresholds", AT_LEAST_ZERO),
-    "xda.gamma": Setting(1000.0, "the distance at which that penalty halves", POSITIVE),
-    "xda.momentum": Setting(0.99, "of the running mean mu", "[0, 1]"),
-    "xda.scales": Setting((1.0,), "weight of each layer's distance; the last repeats", AT_LEAST_ZERO, float),
-    "xda.layer_norm": Setting(True, "normalise before the gate"),
-    "xda.shifted": Setting(False, "use max(h - phi, 0) as the gate"),
-    "xda.pooled": Setting(False, "one reciprocal of the summed distances, as in the author's code"),
-    "axda.compare": Setting(False, "also evaluate the other two metrics, and with the task given"),
-    "xdg.share": Setting(0.8, "share of each layer that a task silences", SHARE),
-    "hat.strength": Setting(0.75, "weight of the sparsity penalty", AT_LEAST_ZERO),
-    "hat.max_slope": Setting(400.0, "the sigmoid's slope at an epoch's end and at test time", "[1, 1e4]"),
-    "hat.slope_clip": Setting(50.0, "bound on slope times embedding in the compensation", "(0, 60]"),
-    "hat.embedding_clip": Setting(6.0, "bound on the embeddings", "(0, 60]"),
-    "hat.exhaust": Setting(0.0, "stress test: share of units marked as used after the first task", SHARE),
-    "hat.protect_last": Setting(0, "stress test: protect only so many latest tasks; 0: all", "[0, 1e9]"),
-    "packnet.prune": Setting(0.75, "share of a task's weights handed on to the next", "(0, 1)"),
-    "packnet.retrain": Setting(0.5, "share of the epochs for retraining", "(0, 1]"),
-    "pnn.width": Setting(0.5, "a column's width, as a share of the model's", "(0, 16]"),
-    "pathnet.width": Setting(0.258, "a module's width, as a share of the model's", "(0, 16]"),
-    "pathnet.modules": Setting(16, "modules in each layer", "[1, 1024]"),
-    "pathnet.active": Setting(3, "modules of each layer on a path", "[1, 1024]"),
-    "pathnet.generations": Setting(20, "the most tournaments that a task gets", "[1, 1e4]"),
-    "pathnet.within_epochs": Setting(True, "hold no more tournaments than half of the epochs allow", before=False),
-    "lfl.strength": Setting(0.05, "weight of the feature distance", AT_LEAST_ZERO),
-    "lwf.strength": Setting(1.0, "weight of the distillation", AT_LEAST_ZERO),
-    "lwf.temperature": Setting(2.0, "softens both predictions", POSITIVE),
-    "lwf.weight_decay": Setting(5e-4, "on the body", AT_LEAST_ZERO),
-    "lwf.warm_up": Setting(0.25, "share of the epochs for the new head alone", "[0, 1]"),
-    "lwf.as_replay": Setting(False, "in a shared head, count it once per old task, with a target of 0 for new classes"),
-    "imm.alphas": Setting((), "each task's mixing ratio; equal if empty", AT_LEAST_ZERO, float),
-    "imm.keep_tasks": Setting(True, "keep each task's moments, so that the ratios can change afterwards"),
-    "imm.weight_transfer": Setting(True, "start each task from the previous one's weights"),
-    "imm.l2_transfer": Setting(False, "penalise the distance from the previous task's weights"),
-    "imm.l2_strength": Setting(1e-4, "weight of that penalty", AT_LEAST_ZERO),
-    "imm.drop_transfer": Setting(False, "drop units to the previous task's weights"),
-    "imm.drop_rate": Setting(0.5, "share of units dropped", SHARE),
-    "imm.labels": _LABELS,
-    "imm.batches": _BATCHES,
-    "imm.eps": Setting(1e-8, "added to the Fisher", POSITIVE),
-    "er.capacity": _CAPACITY,
-    "er.strength": Setting(1.0, "weight of the replayed batch", AT_LEAST_ZERO),
-    "derpp.capacity": _CAPACITY,
-    "derpp.alpha": Setting(0.1, "weight of the stored logits", AT_LEAST_ZERO),
-    "derpp.beta": Setting(0.5, "weight of the stored labels", AT_LEAST_ZERO),
-    "agem.capacity": _CAPACITY,
-}
+def part(name: str) -> Part:
+    """It imports a user's class, so call it only for a name that the command gave."""
+    if not is_code(name):
+        return PARTS[name]
+    strategy = imported(name)
+    if not (isinstance(strategy, type) and issubclass(strategy, Declared) and hasattr(strategy, "name")):
+        raise InputError(f"{name} is not a subclass of cl_jax.Strategy")
+    offer = Offer(name, strategy.summary or (strategy.__doc__ or "").partition("\n")[0])
+    return Part(offer, name, strategy, parameter_settings(strategy, strategy.name) | _declared_settings(strategy))
 
 
 def method_name(typed: str) -> str:
-    return re.sub(r"\s", "", normal_name(typed))
+    names = re.sub(r"\s", "", typed).split("+")
+    return "+".join(name if is_code(name) else normal_name(name) for name in names)
 
 
 def parts_of(method: str) -> tuple[str, ...]:
-    """`ewc_xda`, `ewc+xda` and `xda+ewc` all give `("ewc", "xda")`."""
+    """`ewc_xda`, `ewc+xda` and `xda+ewc` all give `("ewc", "xda")`. It imports nothing."""
     names = method.split("+")
     for name in names:
-        if name not in METHODS:
+        if name not in METHODS and not is_code(name):
             raise unknown("method", name, METHODS)
-    return tuple(sorted((part for name in names for part in METHODS[name]), key=list(PARTS).index))
+    built_in = (part for name in names for part in METHODS.get(name, ()))
+    return (*sorted(built_in, key=list(PARTS).index), *sorted(filter(is_code, names)))
 
 
-def keys_of(*parts: str) -> list[str]:
-    """The settings that these parts read."""
-    sections = {section for part in parts for section in PARTS[part].sections}
-    return [key for key in METHOD_SETTINGS if key.partition(".")[0] in sections]
+def settings_of(*parts: str) -> dict[str, Setting]:
+    """Those that these parts read."""
+    return _in_stored_order({key: own for name in parts for key, own in part(name).settings.items()})

@@ -10,15 +10,18 @@ from typing import Any
 
 from cl_jax.errors import InputError, unknown
 from cl_jax.files import check_format
+from cl_jax.settings.code import is_code, model_settings
 from cl_jax.settings.general import DATA, EXECUTION, RUN, TRAINING
-from cl_jax.settings.methods import METHOD_SETTINGS, keys_of, method_name, parts_of
-from cl_jax.settings.setting import Settings, normal_name
+from cl_jax.settings.methods import METHOD_SETTINGS, method_name, parts_of, settings_of
+from cl_jax.settings.setting import Setting, Settings, normal_name
 
 ALL = RUN | DATA | TRAINING | METHOD_SETTINGS | EXECUTION
 FORMAT = 1  # of settings files
 BEFORE = {key: setting.before for key, setting in ALL.items() if setting.before is not None}
-SWEEPABLE = {"epochs", *TRAINING, *METHOD_SETTINGS}
-FILE_NAMES = {"data.sources": "data"}  # TOML cannot hold `data` both as a value and as a table
+GENERAL = RUN | DATA | TRAINING | EXECUTION
+UNSWEEPABLE = GENERAL.keys() - {"epochs", *TRAINING}
+FILE_NAMES = {"data.sources": "data", "model.name": "model"}  # TOML cannot hold one key both as a value and as a table
+CODE_FLAGS = ("method", "model", "metric")
 
 Choices = dict[str, list[Any]]  # each key's one value, or the several of a sweep
 
@@ -38,13 +41,25 @@ class Request:
     def choices(self, method: str) -> Choices:
         return self.common | self.by_method.get(method, {})
 
+    def own_settings(self, method: str) -> dict[str, Setting]:
+        """Those that the method's parts and the user's model declare. It imports the code that the request names."""
+        return settings_of(*parts_of(method)) | model_settings(self.get("model"))
+
 
 def make_request(given: Mapping[str, Any], config: Path | None = None) -> Request:
-    """`given` wins over the file."""
-    flags = parse_choices(given)
+    """`given` wins over the file, and only it may name code."""
+    named = Request(
+        parse_choices({k: v for k, v in given.items() if normal_name(k) in CODE_FLAGS and not isinstance(v, Mapping)}),
+        {},
+    )
+    known = ALL | _declared_by(named)
+    flags = parse_choices(given, known)
     if "data" in flags and "benchmark" in flags:
         raise InputError("give either --benchmark or --data, not both")
-    stored = read_settings_file(config) if config else Request({}, {})
+    stored = read_settings_file(config, known) if config else Request({}, {})
+    for flag in CODE_FLAGS:
+        if flag not in flags and (names := " ".join(filter(is_code, _names(stored.get(flag))))):
+            raise InputError(f"{config} names the code {names}, which no file may import: repeat it after --{flag}")
     replaced = {*flags, *(["data", "benchmark"] if flags.keys() & {"data", "benchmark"} else [])}
     if "data" in flags and len(flags["data"][0]) > 1:
         replaced.add("tasks")
@@ -73,30 +88,34 @@ def parse_assignments(assignments: list[str]) -> Settings:
     return given
 
 
-def parse_choices(given: Mapping[str, Any]) -> Choices:
-    choices = {}
-    for typed, value in _flatten(given):
-        key = FILE_NAMES.get(normal_name(typed), normal_name(typed))
-        if key not in ALL:
-            raise unknown("setting", typed, [known for known in ALL if known.endswith(f".{key}")] or ALL)
+def parse_choices(given: Mapping[str, Any], known: Mapping[str, Setting] = ALL) -> Choices:
+    choices, pairs = {}, [(_key(key), value) for key, value in _flatten(given)]
+    spelled = {normal_name(key): key for key in known}
+    for key, value in pairs:
+        key = spelled.get(key, key)
+        if key not in known:
+            raise unknown(
+                "setting", key, [other for other in known if other.endswith(f".{key.split('.')[-1]}")] or known
+            )
         if key in choices:
             raise InputError(f"{key} is set twice")
-        choices[key] = ALL[key].candidates(key, value)
-        if len(choices[key]) > 1 and key not in SWEEPABLE:
+        choices[key] = known[key].candidates(key, value)
+        if len(choices[key]) > 1 and key in UNSWEEPABLE:
             raise InputError(f"{key} takes one value; only epochs and model, train and method settings can be swept")
     return choices
 
 
-def read_settings_file(path: Path) -> Request:
+def read_settings_file(path: Path, known: Mapping[str, Setting] = ALL) -> Request:
     try:
-        return parse_settings(path.read_text(json.detect_encoding(path.read_bytes())), path)
+        return parse_settings(path.read_text(json.detect_encoding(path.read_bytes())), path, known)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not Unicode text: save it as UTF-8") from error
 
 
-def parse_settings(text: str, path: Path) -> Request:
+def parse_settings(text: str, path: Path, known: Mapping[str, Setting] = ALL) -> Request:
+    """It imports nothing, so it passes over the settings of code that the file names but the command does not."""
     try:
         table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -107,10 +126,18 @@ def parse_settings(text: str, path: Path) -> Request:
     try:
         if not isinstance(by_method, dict) or not all(isinstance(own, dict) for own in by_method.values()):
             raise InputError("'for' holds one table per method, such as [for.ewc_xda]")
-        request = Request(parse_choices(table), {method_name(m): parse_choices(own) for m, own in by_method.items()})
+        names_code = any(is_code(str(value)) for key, value in _flatten(table) if _key(key) in CODE_FLAGS)
+
+        def parse(own: Mapping[str, Any]) -> Choices:
+            flat = list(_flatten(own))
+            if len({_key(key) for key, _ in flat}) < len(flat) or not names_code:
+                return parse_choices(own, known)
+            return parse_choices({key: value for key, value in flat if key in known or not _is_foreign(key)}, known)
+
+        request = Request(parse(table), {method_name(method): parse(own) for method, own in by_method.items()})
         for method, own in request.by_method.items():
             parts_of(method)
-            if misplaced := own.keys() - SWEEPABLE:
+            if misplaced := own.keys() & UNSWEEPABLE:
                 raise InputError(f"{min(misplaced)} is the same for all methods, and cannot stand in [for.{method}]")
         for location in (request.get("out"), request.get("data_dir"), *request.get("data")):
             if re.search(r"[\x00-\x1f]", location):
@@ -135,9 +162,47 @@ def _check(request: Request, flags: Choices) -> None:
     for flag, locations in {"data": request.get("data"), "out": [request.get("out")]}.items():
         for location in locations:
             check_local(f"--{flag}", location)
-    used = keys_of(*(part for parts in methods for part in parts))
-    for key in flags.keys() & METHOD_SETTINGS.keys() - set(used):
+    used = {key for method in request.methods for key in request.own_settings(method)}
+    for key in flags.keys() - GENERAL.keys() - used:
         raise InputError(f"{key} has no effect on {' or '.join(request.methods)}")
+    for key in (key for key in flags if key.startswith("model.") and request.get("model")):
+        raise InputError(f"{key} has no effect on your own model")
+    if request.get("objective") != "classification":
+        _check_targets(request)
+
+
+def _check_targets(request: Request) -> None:
+    objective, sources = f"--objective {request.get('objective')}", request.get("data")
+    if not sources:
+        raise InputError(f"{objective} needs your own --data: every benchmark has classes")
+    if request.get("scenario") == "class":
+        raise InputError(f"{objective} has no classes to choose from: use --scenario task or domain")
+    if request.get("tasks") > len(sources) or request.get("data.classes_per_task"):
+        raise InputError(f"{objective} has no classes to split by: give one source for each task")
+
+
+def _declared_by(named: Request) -> dict[str, Setting]:
+    """Two classes of one name could not be told apart in a key."""
+    owners = [(name, settings_of(name)) for method in named.methods for name in parts_of(method)]
+    owners.append((named.get("model"), model_settings(named.get("model"))))
+    sections = {key.partition(".")[0]: "cl_jax" for key in GENERAL}
+    for name, own in sorted(owners, key=lambda owner: is_code(owner[0])):
+        for section in {key.partition(".")[0] for key in own}:
+            if sections.setdefault(section, name) != name and is_code(name):
+                raise InputError(f"{name} and {sections[section]} both have settings under '{section}': rename yours")
+    return {key: setting for _, own in owners for key, setting in own.items()}
+
+
+def _names(value: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else value
+
+
+def _key(typed: str) -> str:
+    return FILE_NAMES.get(normal_name(typed), normal_name(typed))
+
+
+def _is_foreign(key: str) -> bool:
+    return "." in key and not any(other.startswith(_key(key).partition(".")[0] + ".") for other in GENERAL)
 
 
 def check_local(flag: str, location: str) -> None:

@@ -2,10 +2,10 @@
 
 import itertools
 import math
-import re
 import tomllib
 from functools import cache
 from importlib import resources
+from typing import Any
 
 from cl_jax.errors import InputError
 from cl_jax.settings.benchmarks import (
@@ -15,11 +15,12 @@ from cl_jax.settings.benchmarks import (
     LEARNING_RATES,
     MODELS,
     OWN_DATA,
+    REGRESSION,
 )
 from cl_jax.settings.general import DATA, RUN, TRAINING
-from cl_jax.settings.methods import keys_of, parts_of
-from cl_jax.settings.request import ALL, Choices, Request, parse_choices
-from cl_jax.settings.setting import Settings
+from cl_jax.settings.methods import PARTS, parts_of
+from cl_jax.settings.request import ALL, GENERAL, Choices, Request, parse_choices
+from cl_jax.settings.setting import Setting, Settings
 
 MAX_CANDIDATES = 1000
 
@@ -46,10 +47,13 @@ def method_choices(
         preset = BENCHMARKS[common["benchmark"]].defaults
     else:
         preset = OWN_DATA | {"model.kind": "alexnet" if fits_alexnet(image_shape) else "mlp"}
-    defaults = {key: setting.default for key, setting in ALL.items()}
+        preset |= REGRESSION if common["objective"] == "regression" else {}
+    defaults, declared = {key: setting.default for key, setting in GENERAL.items()}, request.own_settings(method)
     usual_kind, usual_optimizer = ((defaults | preset)[key] for key in ("model.kind", "train.optimizer"))
     (kind,), (optimizer,) = given.get("model.kind", [usual_kind]), given.get("train.optimizer", [usual_optimizer])
-    defaults |= MODELS[kind] | preset
+    defaults |= (
+        MODELS[kind] | {key: default_on(kind, key, own) for key, own in declared.items() if key not in given} | preset
+    )
     if kind == usual_kind:
         defaults |= tuned_settings(common.get("benchmark", ""), common["scenario"], parts)
     else:
@@ -57,10 +61,16 @@ def method_choices(
     if optimizer != usual_optimizer:
         defaults["train.learning_rate"] = LEARNING_RATES[optimizer]
     defaults |= earlier or {}
-    own = {key: given.get(key, [defaults[key]]) for key in ("epochs", *TRAINING, *keys_of(*parts))}
+    own = {key: given.get(key) or [defaults[key]] for key in ("epochs", *TRAINING, *declared)}
     if math.prod(map(len, own.values())) > MAX_CANDIDATES:
         raise InputError(f"the sweep has more than {MAX_CANDIDATES} candidates")
     return {key: [value] for key, value in common.items()} | own
+
+
+def default_on(model_kind: str, key: str, setting: Setting) -> Any:
+    if setting.required:
+        raise InputError(f"{key} has no default: set it, as in --set {key}=VALUE")
+    return setting.on_model.get(model_kind, setting.default)
 
 
 def candidates(choices: Choices) -> list[Settings]:
@@ -70,8 +80,8 @@ def candidates(choices: Choices) -> list[Settings]:
 def tuned_settings(benchmark: str, scenario: str, parts: tuple[str, ...]) -> Settings:
     """The method's own, else those of its parts; the scenario's own, else the task scenario's."""
     tables = [_tuned().get(benchmark, {}).get(name, {}) for name in (scenario, "task")]
-    # The self-predicting variants all train like XdA.
-    names = [re.sub(r"\w*axda", alike, "+".join(parts)) for alike in ("cos_axda", "xda")]
+    aliases = [(PARTS[name].offer.tuned_as if name in PARTS else ()) or (name,) for name in parts]
+    names = ["+".join(combination) for combination in itertools.product(*aliases)]
     if entries := [table[name] for table in tables for name in names if name in table]:
         return {key: values[0] for key, values in parse_choices(entries[0]).items()}
     each = [tuned_settings(benchmark, scenario, (part,)) for part in parts if len(parts) > 1]
@@ -84,24 +94,21 @@ def fits_alexnet(input_shape: tuple[int, ...]) -> bool:
 
 def check_candidate(settings: Settings, input_shape: tuple[int, ...]) -> None:
     """The rules that span several settings."""
-    widths, dropout = settings["model.widths"], settings["model.dropout"]
-    if settings["model.kind"] == "alexnet":
-        if not fits_alexnet(input_shape):
-            side = ALEXNET_SMALLEST_SIDE
-            raise InputError(f"alexnet needs images of {side}x{side} or more, not {input_shape}: set model.kind=mlp")
-        if len(widths) <= len(ALEXNET_KERNELS):
-            raise InputError("model.widths for alexnet lists three convolutions, then one or more dense layers")
-    for key in ("model.widths", "model.dropout", "xda.scales"):
-        if settings.get(key) == ():
-            raise InputError(f"{key} needs at least one entry")
-    if any(rate != dropout[len(widths) - 1] for rate in dropout[len(widths) :]):
-        raise InputError(f"model.dropout has {len(dropout)} rates for {len(widths)} layers")
+    if settings["model.kind"] == "alexnet" and not fits_alexnet(input_shape):
+        side = ALEXNET_SMALLEST_SIDE
+        raise InputError(f"alexnet needs images of {side}x{side} or more, not {input_shape}: set model.kind=mlp")
+    check_layers(settings["model.kind"], settings["model.widths"], settings["model.dropout"])
     if settings["train.momentum"] and settings["train.optimizer"] != "sgd":
         raise InputError("train.momentum applies only to train.optimizer=sgd")
-    if settings.get("pathnet.active", 0) > settings.get("pathnet.modules", 0):
-        raise InputError("pathnet.active cannot exceed pathnet.modules")
-    if (alphas := settings.get("imm.alphas")) and (len(alphas) != settings["tasks"] or not any(alphas)):
-        raise InputError(f"imm.alphas needs one ratio for each of the {settings['tasks']} tasks, not all 0")
+
+
+def check_layers(kind: str, widths: tuple[int, ...], dropout: tuple[float, ...]) -> None:
+    if kind == "alexnet" and len(widths) <= len(ALEXNET_KERNELS):
+        raise InputError("model.widths for alexnet lists three convolutions, then one or more dense layers")
+    if not widths or not dropout:
+        raise InputError(f"model.{'dropout' if widths else 'widths'} needs at least one entry")
+    if any(rate != dropout[len(widths) - 1] for rate in dropout[len(widths) :]):
+        raise InputError(f"model.dropout has {len(dropout)} rates for {len(widths)} layers")
 
 
 @cache

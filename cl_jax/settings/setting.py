@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -20,15 +20,19 @@ class Setting:
     allowed: str | tuple[str, ...] = ""  # an interval such as "[0, 1)", or the choices
     item: type | None = None  # the type of a list's items
     before: Any = None  # for a setting added after the first release: what the runs stored without it did
+    required: bool = False  # then the default only gives the type
+    section: str = ""  # of a strategy's setting, where that is not the strategy's name
+    on_model: Settings = field(default_factory=dict, compare=False)  # other defaults, by `model.kind`
 
     def candidates(self, key: str, value: Any) -> list[Any]:
         """The one value that was given, or the several of a sweep."""
         values = _as_list(value)
-        if self.item is None:
+        if self.item is None and not isinstance(self.default, tuple):
             parsed = [self._parse(key, one, type(self.default)) for one in values]
         else:
             lists = values if any(isinstance(one, list | tuple) for one in values) else [values]
-            parsed = [tuple(self._parse(key, item, self.item) for item in _as_list(one)) for one in lists]
+            kind = self.item or type((*self.default, 0.0)[0])
+            parsed = [tuple(self._parse(key, item, kind) for item in _as_list(one)) for one in lists]
         if not parsed:
             raise InputError(f"{key} needs a value")
         return list(dict.fromkeys(parsed))
@@ -54,7 +58,7 @@ class Setting:
             number = float(value) if isinstance(value, str | Real) and not isinstance(value, bool) else math.nan
         except (ValueError, OverflowError):
             number = math.nan
-        interval = str(self.allowed)
+        interval = str(self.allowed or "[-1e30, 1e30]")
         low, high = map(float, interval[1:-1].split(","))
         inside = low < number < high or (number, interval[0]) == (low, "[") or (number, interval[-1]) == (high, "]")
         if not inside or (kind is int and not number.is_integer()):

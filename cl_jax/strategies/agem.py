@@ -9,6 +9,7 @@ from cl_jax.strategies.replay import Replay
 
 class AGEM(Replay):
     name = "agem"
+    summary = "projects gradients that oppose stored examples"
 
     def grads(self, grads: Learner, me: Learner, batch: Batch, ctx: Context) -> Learner:
         reference = jax.grad(lambda shared: self.replayed_loss(me, ctx.key, ctx, shared=shared))(me.shared)

@@ -2,21 +2,34 @@
 
 import dataclasses
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from cl_jax import ops
 from cl_jax.core.strategy import Strategy
-from cl_jax.core.values import Batch, Context, Learner, Problem, View
+from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, View
 from cl_jax.ops.gating import Metric
+from cl_jax.settings.declared import Offer, setting
 from cl_jax.strategies.xda import XdA
 
 
+class Note(NamedTuple):
+    normalised: jax.Array
+    scores: jax.Array  # [examples, contexts]
+
+
 class AXdA(XdA):
+    compare: bool = setting(False, "also evaluate the other two metrics, and with the task given", section="axda")
     metric: Metric = "abs"
-    compare: bool = False
     per_example: bool = False  # otherwise, where the task is known: one context a batch, and the true task's head
+
+    offers = (
+        Offer("axda", "XdA that infers the task, by absolute difference", {"metric": "abs"}, ("cos_axda", "xda")),
+        Offer("cos_axda", "the same by cosine similarity", {"metric": "cos"}, ("cos_axda", "xda")),
+        Offer("mse_axda", "the same by squared error", {"metric": "mse"}, ("cos_axda", "xda")),
+    )
 
     @property
     def needs_task(self) -> bool:
@@ -31,25 +44,32 @@ class AXdA(XdA):
             return super().view(view, me, batch, ctx)
         per_example = self.per_example or ctx.problem.scenario != "task"
         seen = jnp.arange(ctx.problem.tasks) <= ctx.task
-        scores = []
 
-        def activate(site: int, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def activate(site: int, z: jax.Array) -> tuple[jax.Array, Note]:
             h = self.normalise(z)
             nearness = ops.context_scores(h if per_example else batch.mean(h)[None], me.state.mu[site], self.metric)
-            scores.append(jnp.broadcast_to(jnp.where(seen, nearness, -jnp.inf), (h.shape[0], len(seen))))
-            return self.gate(h, me.state.phi[site][scores[-1].argmax(-1)]), h
+            scores = jnp.broadcast_to(jnp.where(seen, nearness, -jnp.inf), (h.shape[0], len(seen)))
+            return self.gate(h, me.state.phi[site][scores.argmax(-1)]), Note(h, scores)
 
-        def route(notes: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-            layers = jnp.stack(scores)
+        def route(notes: list[Note]) -> tuple[jax.Array, jax.Array]:
+            layers = jnp.stack([note.scores for note in notes])
             return layers.argmax(-1), layers.sum(0).argmax(-1) if per_example else batch.task
 
         return replace(view, activate=activate, route=route)
+
+    def describe(self, me: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> dict[str, Any]:
+        return super().describe(me, batch, outputs.replace(notes=[note.normalised for note in outputs.notes]), ctx)
+
+    def for_serving(self, task_given: bool) -> Strategy:
+        if task_given:
+            return XdA(**{field.name: getattr(self, field.name) for field in dataclasses.fields(XdA)})
+        return replace(self, per_example=True)
 
     def readouts(self, problem: Problem) -> dict[str, Strategy]:
         task_known = problem.scenario == "task"
         readouts: dict[str, Strategy] = {"per_example": replace(self, per_example=True)} if task_known else {}
         if self.compare and task_known:
-            readouts["task_given"] = XdA(**{field.name: getattr(self, field.name) for field in dataclasses.fields(XdA)})
+            readouts["task_given"] = self.for_serving(task_given=True)
         if self.compare:
             others: list[Metric] = ["abs", "cos", "mse"]
             others.remove(self.metric)

@@ -1,20 +1,25 @@
 """Dark Experience Replay++ (Buzzega et al., 2020): replays the logits of stored examples as well as their labels."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from cl_jax import ops
 from cl_jax.core.values import Batch, Context, Learner, Outputs
+from cl_jax.settings.declared import setting
+from cl_jax.settings.setting import AT_LEAST_ZERO
 from cl_jax.strategies.replay import Replay
 
 
 class DERPP(Replay):
-    alpha: float
-    beta: float
+    alpha: float = setting(0.1, "weight of the stored logits", AT_LEAST_ZERO)
+    beta: float = setting(0.5, "weight of the stored labels", AT_LEAST_ZERO)
 
     name = "derpp"
+    summary = "replay of labels and logits"
 
-    def stored(self, batch: Batch, ctx: Context) -> dict[str, jax.Array]:
+    def stored(self, batch: Batch, ctx: Context) -> dict[str, Any]:
         logits = ctx.forward(batch).logits
         known = logits > jnp.finfo(logits.dtype).min  # classes that come later have no logit yet
         return super().stored(batch, ctx) | {"logits": jnp.where(known, logits, 0), "known": known}

@@ -2,40 +2,55 @@
 
 from typing import NamedTuple
 
+import optax
+
 from cl_jax import ops
 from cl_jax.core.stages import Average, Plan
-from cl_jax.core.strategy import Quadratic, Strategy
+from cl_jax.core.strategy import Growing, Quadratic
 from cl_jax.core.values import Batch, Context, Learner, Problem
+from cl_jax.files import stored_as
 from cl_jax.ops.fisher import Labels
-from cl_jax.ops.trees import Params, tree_add, tree_scale, tree_zeros
-from cl_jax.strategies.fisher import batch_fisher
+from cl_jax.ops.trees import Params
+from cl_jax.settings.declared import setting
+from cl_jax.settings.setting import AT_LEAST_ZERO
+from cl_jax.strategies.fisher import BATCHES, LABELS, batch_fisher, check_likelihood
 
 
+@stored_as("fisher", "anchor")
 class State(NamedTuple):
     fisher: Params
     anchor: Params
 
 
-class EWC(Strategy):
-    strength: float
-    labels: Labels
-    batches: int
-    online: bool
-    decay: float
+class EWC(Growing):
+    strength: float = setting(100.0, "weight of the penalty", AT_LEAST_ZERO)
+    labels: Labels = LABELS
+    batches: int = BATCHES
+    online: bool = setting(False, "decay the Fisher, and anchor at the latest weights")
+    decay: float = setting(0.9, "online EWC's factor on the old Fisher", "[0, 1]")
+
+    name = "ewc"
+    summary = "Elastic Weight Consolidation"
+    affix = "stem"
+
+    def check_problem(self, problem: Problem) -> None:
+        check_likelihood(self.name, problem)
 
     def init(self, me: Learner, ctx: Context) -> Learner:
-        return me.replace(state=State(tree_zeros(me.shared), me.shared))
+        return me.replace(state=State(optax.tree.zeros_like(me.shared), me.shared))
 
     def plan(self, task: int, problem: Problem) -> Plan:
         return Plan(after=[Average(self.fisher, self.consolidate, batches=self.batches)])
 
     def quadratics(self, me: Learner, ctx: Context) -> list[Quadratic]:
-        return [Quadratic(tree_scale(self.strength, me.state.fisher), me.state.anchor)]
+        return [Quadratic(optax.tree.scale(self.strength, me.state.fisher), me.state.anchor)]
 
     def fisher(self, me: Learner, batch: Batch, ctx: Context) -> Params:
         return batch_fisher(me, batch, ctx, self.labels)
 
     def consolidate(self, me: Learner, fisher: Params, ctx: Context) -> Learner:
         if self.online:
-            return me.replace(state=State(tree_add(tree_scale(self.decay, me.state.fisher), fisher), me.shared))
+            return me.replace(
+                state=State(optax.tree.add(optax.tree.scale(self.decay, me.state.fisher), fisher), me.shared)
+            )
         return me.replace(state=State(*ops.ewc_merge(me.state.fisher, me.state.anchor, fisher, me.shared)))

@@ -8,12 +8,16 @@ import jax.numpy as jnp
 
 from cl_jax import ops
 from cl_jax.core.stages import Apply, Plan
-from cl_jax.core.strategy import Step, Strategy
+from cl_jax.core.strategy import Growing, Step
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, View
+from cl_jax.files import stored_as
 from cl_jax.models.stack import layer_name
 from cl_jax.ops.trees import Params, Scalar, tree_row, tree_set_row
+from cl_jax.settings.declared import Chart, setting
+from cl_jax.settings.setting import AT_LEAST_ZERO, SHARE
 
 
+@stored_as("attention", "used", "exhausted")
 class State(NamedTuple):
     """Per site. The current task's embeddings are in `own`."""
 
@@ -22,14 +26,18 @@ class State(NamedTuple):
     exhausted: list[jax.Array]
 
 
-class HAT(Strategy):
-    strength: float
-    max_slope: float
-    slope_clip: float
-    embedding_clip: float
-    exhaust: float
-    protect_last: int
+class HAT(Growing):
+    strength: float = setting(0.75, "weight of the sparsity penalty", AT_LEAST_ZERO)
+    max_slope: float = setting(400.0, "the sigmoid's slope at an epoch's end and at test time", "[1, 1e4]")
+    slope_clip: float = setting(50.0, "bound on slope times embedding in the compensation", "(0, 60]")
+    embedding_clip: float = setting(6.0, "bound on the embeddings", "(0, 60]")
+    exhaust: float = setting(0.0, "stress test: share of units marked as used after the first task", SHARE)
+    protect_last: int = setting(0, "stress test: protect only so many latest tasks; 0: all", "[0, 1e9]")
 
+    name = "hat"
+    summary = "Hard Attention to the Task"
+    charts = (Chart("capacity", "layers", {"hat.capacity": "used (%)"}, "Share of each layer protected after a task."),)
+    uses_progress = True
     needs_layers = True
     claims = ("how old weights are kept", "whether frozen units see free ones")
 

@@ -5,16 +5,22 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from cl_jax import ops
 from cl_jax.core.stages import Apply, Average, Plan
-from cl_jax.core.strategy import Quadratic, Strategy
+from cl_jax.core.strategy import Growing, Quadratic
 from cl_jax.core.values import Batch, Context, Learner, Problem, View
+from cl_jax.errors import InputError
+from cl_jax.files import stored_as
 from cl_jax.ops.fisher import Labels
-from cl_jax.ops.trees import Params, tree_repeat, tree_row, tree_set_row, tree_zeros
-from cl_jax.strategies.fisher import batch_fisher
+from cl_jax.ops.trees import Params, tree_repeat, tree_row, tree_set_row
+from cl_jax.settings.declared import Offer, setting
+from cl_jax.settings.setting import AT_LEAST_ZERO, POSITIVE, SHARE
+from cl_jax.strategies.fisher import BATCHES, LABELS, batch_fisher, check_likelihood
 
 
+@stored_as("means", "fishers")
 class Moments(NamedTuple):
     """Stacks with a row per task; or, without `keep_tasks`, one row that holds the merge so far."""
 
@@ -22,29 +28,45 @@ class Moments(NamedTuple):
     fishers: Params | None
 
 
-class IMM(Strategy):
-    alphas: tuple[float, ...]
-    keep_tasks: bool
-    weight_transfer: bool
-    l2_transfer: bool
-    l2_strength: float
-    drop_transfer: bool
-    drop_rate: float
-    labels: Labels
-    batches: int
-    eps: float
+class IMM(Growing):
+    alphas: tuple[float, ...] = setting((), "each task's mixing ratio; equal if empty", AT_LEAST_ZERO, item=float)
+    keep_tasks: bool = setting(True, "keep each task's moments, so that the ratios can change afterwards")
+    weight_transfer: bool = setting(True, "start each task from the previous one's weights")
+    l2_transfer: bool = setting(False, "penalise the distance from the previous task's weights")
+    l2_strength: float = setting(1e-4, "weight of that penalty", AT_LEAST_ZERO)
+    drop_transfer: bool = setting(False, "drop units to the previous task's weights")
+    drop_rate: float = setting(0.5, "share of units dropped", SHARE)
+    labels: Labels = LABELS
+    batches: int = BATCHES
+    eps: float = setting(1e-8, "added to the Fisher", POSITIVE)
     mode: bool = False
 
+    name = "imm"
+    offers = (
+        Offer("imm_mean", "averages the tasks' weights"),
+        Offer("imm_mode", "averages them by Fisher information", {"mode": True}),
+    )
     claims = ("how old weights are kept",)
 
     @property
     def anchors_weights(self) -> bool:
         return self.l2_transfer
 
+    @property
+    def adjustable(self) -> tuple[str, ...]:
+        return ("alphas", "eps") if self.keep_tasks else ()
+
+    def check_problem(self, problem: Problem) -> None:
+        if self.mode:
+            check_likelihood("imm_mode", problem)
+        if self.alphas and (len(self.alphas) != problem.tasks or not any(self.alphas)):
+            tasks = f"{problem.tasks} tasks" if problem.tasks else "tasks, whose number you must give"
+            raise InputError(f"imm.alphas needs one ratio for each of the {tasks}, not all 0")
+
     def init(self, me: Learner, ctx: Context) -> Learner:
         means = tree_repeat(me.shared, ctx.problem.tasks if self.keep_tasks else 1)
         return me.replace(
-            state={"moments": Moments(means, tree_zeros(means) if self.mode else None), "last": me.shared}
+            state={"moments": Moments(means, optax.tree.zeros_like(means) if self.mode else None), "last": me.shared}
         )
 
     def plan(self, task: int, problem: Problem) -> Plan:
@@ -81,12 +103,13 @@ class IMM(Strategy):
 
     def deploy(self, me: Learner, ctx: Context) -> Learner:
         rows = [tree_row(me.state["moments"], row) for row in range(ctx.problem.tasks if self.keep_tasks else 1)]
-        return me.replace(shared=(self._merge(rows, self._ratios(ctx)) if self.keep_tasks else rows[0]).means)
+        merged = (self._merge(rows, self._ratios(ctx)) if self.keep_tasks else rows[0]).means
+        return me.replace(shared=optax.tree.where(ctx.ended, merged, me.shared))
 
     def _ratios(self, ctx: Context) -> jax.Array:
         """The mixing ratios of the tasks so far, summing to 1. If all are 0, the latest task stands alone."""
         tasks = jnp.arange(ctx.problem.tasks)
-        alphas = jnp.asarray(self.alphas or 1.0) * (tasks <= ctx.task)
+        alphas = jnp.asarray(self.alphas[: len(tasks)] or 1.0) * (tasks <= ctx.task)
         return jnp.where(alphas.sum() > 0, alphas / alphas.sum(), tasks == ctx.task)
 
     def _merge(self, rows: list[Moments], ratios: jax.Array) -> Moments:

@@ -1,11 +1,13 @@
 """Joint training: a new network on all tasks so far. It is the forgetting ratio's reference."""
 
 from cl_jax.core.stages import Apply, Fit, Plan
-from cl_jax.core.strategy import Strategy
+from cl_jax.core.strategy import Growing
 from cl_jax.core.values import Context, Learner, Problem
 
 
-class Joint(Strategy):
+class Joint(Growing):
+    name = "joint"
+    summary = "retrains on all tasks so far"
     uses_old_heads = True
     runs_alone = "it retrains on all tasks, so there is nothing to protect"
 

@@ -4,13 +4,18 @@ import jax
 
 from cl_jax import ops
 from cl_jax.core.stages import Apply, Plan
-from cl_jax.core.strategy import Strategy
+from cl_jax.core.strategy import Growing
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem
 from cl_jax.ops.trees import Params
+from cl_jax.settings.declared import setting
+from cl_jax.settings.setting import AT_LEAST_ZERO
 
 
-class LFL(Strategy):
-    strength: float
+class LFL(Growing):
+    strength: float = setting(0.05, "weight of the feature distance", AT_LEAST_ZERO)
+
+    name = "lfl"
+    summary = "Less-Forgetting Learning"
 
     def init(self, me: Learner, ctx: Context) -> Learner:
         return self.remember(me, ctx)

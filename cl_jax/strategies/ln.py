@@ -5,11 +5,14 @@ from dataclasses import replace
 import jax
 
 from cl_jax import ops
-from cl_jax.core.strategy import Strategy
+from cl_jax.core.strategy import Growing
 from cl_jax.core.values import Batch, Context, Learner, View
 
 
-class LN(Strategy):
+class LN(Growing):
+    name = "ln"
+    summary = "layer norm before ReLU, the control for XdA"
+    affix = "suffix"
     needs_sites = True
     claims = ("what replaces ReLU", "whether frozen units see free ones")
 

@@ -2,22 +2,32 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from cl_jax import ops
 from cl_jax.core.stages import Apply, Fit, Plan
-from cl_jax.core.strategy import Strategy
+from cl_jax.core.strategy import Growing
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem
-from cl_jax.ops.trees import Params, Scalar, tree_dot
+from cl_jax.errors import InputError
+from cl_jax.ops.trees import Params, Scalar
+from cl_jax.settings.declared import setting
+from cl_jax.settings.setting import AT_LEAST_ZERO, POSITIVE
 
 
-class LwF(Strategy):
-    strength: float
-    temperature: float
-    weight_decay: float
-    warm_up: float
-    as_replay: bool
+class LwF(Growing):
+    strength: float = setting(1.0, "weight of the distillation", AT_LEAST_ZERO)
+    temperature: float = setting(2.0, "softens both predictions", POSITIVE)
+    weight_decay: float = setting(5e-4, "on the body", AT_LEAST_ZERO)
+    warm_up: float = setting(0.25, "share of the epochs for the new head alone", "[0, 1]")
+    as_replay: bool = setting(False, "in a shared head, count it once per old task, with a target of 0 for new classes")
 
+    name = "lwf"
+    summary = "Learning without Forgetting"
     uses_old_heads = True
+
+    def check_problem(self, problem: Problem) -> None:
+        if problem.objective.likelihood != "categorical":
+            raise InputError("lwf distils the probabilities of classes, which this objective lacks. Use lfl or derpp")
 
     def init(self, me: Learner, ctx: Context) -> Learner:
         return self.remember(me, ctx)
@@ -62,7 +72,7 @@ class LwF(Strategy):
         return jax.lax.map(jax.checkpoint(if_old), jnp.arange(ctx.problem.tasks)).sum()
 
     def penalty(self, me: Learner, ctx: Context) -> jax.Array:
-        return self.weight_decay / 2 * tree_dot(me.shared["body"], me.shared["body"])
+        return self.weight_decay / 2 * optax.tree.norm(me.shared["body"], squared=True)
 
     def plasticity(self, me: Learner, ctx: Context) -> Params | None:
         if ctx.stage == "warm_up" and "head" in me.shared:

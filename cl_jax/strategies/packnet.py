@@ -7,17 +7,20 @@ import jax.numpy as jnp
 
 from cl_jax import ops
 from cl_jax.core.stages import Apply, Fit, Plan
-from cl_jax.core.strategy import Strategy
+from cl_jax.core.strategy import Growing
 from cl_jax.core.values import Batch, Context, Learner, Problem, View
 from cl_jax.ops.trees import Params
+from cl_jax.settings.declared import setting
 
 
-class PackNet(Strategy):
+class PackNet(Growing):
     """The state gives each weight's task. Pruning hands a weight on to the next; biases stay with the first."""
 
-    prune: float
-    retrain: float
+    prune: float = setting(0.75, "share of a task's weights handed on to the next", "(0, 1)")
+    retrain: float = setting(0.5, "share of the epochs for retraining", "(0, 1]")
 
+    name = "packnet"
+    summary = "prunes and freezes weights"
     runs_alone = "each task predicts with its own weights, and already forgets nothing"
 
     @property

@@ -8,34 +8,45 @@ import jax.numpy as jnp
 
 from cl_jax import ops
 from cl_jax.core.model import Model
+from cl_jax.core.objectives import CLASSIFICATION
 from cl_jax.core.stages import Apply, Average, Fit, Plan, Stage
-from cl_jax.core.strategy import Strategy
+from cl_jax.core.strategy import Growing
 from cl_jax.core.values import Batch, Context, Learner, Problem, View
+from cl_jax.errors import InputError
+from cl_jax.files import stored_as
 from cl_jax.models.paths import Paths
 from cl_jax.models.stack import Stack, layer_name
 from cl_jax.ops.trees import Params
+from cl_jax.settings.declared import setting
 
 
+@stored_as("paths", "rival", "rival_accuracy", "frozen")
 class State(NamedTuple):
     paths: jax.Array  # [tasks, layers, active]; the current task's is the contestant in training
     rival: jax.Array  # the other contestant
-    rival_accuracy: jax.Array
+    rival_score: jax.Array
     frozen: jax.Array  # [layers, modules]
 
 
-class PathNet(Strategy):
-    width: float
-    modules: int
-    active: int
-    generations: int
-    within_epochs: bool
+class PathNet(Growing):
+    width: float = setting(0.258, "a module's width, as a share of the model's", "(0, 16]")
+    modules: int = setting(16, "modules in each layer", "[1, 1024]")
+    active: int = setting(3, "modules of each layer on a path", "[1, 1024]")
+    generations: int = setting(20, "the most tournaments that a task gets", "[1, 1e4]")
+    within_epochs: bool = setting(True, "hold no more tournaments than half of the epochs allow", before=False)
 
+    name = "pathnet"
+    summary = "evolves and freezes a path of modules"
     needs_layers = True
     runs_alone = "each task has its own frozen path, and already forgets nothing"
 
     @property
     def needs_task(self) -> bool:
         return True
+
+    def check_problem(self, problem: Problem) -> None:
+        if self.active > self.modules:
+            raise InputError("pathnet.active cannot exceed pathnet.modules")
 
     def architecture(self, model: Model, problem: Problem) -> Model:
         return Paths(cast(Stack, model).narrowed(self.width), self.modules, self.active)
@@ -64,14 +75,16 @@ class PathNet(Strategy):
         return me.with_state(paths=me.state.paths.at[ctx.task].set(first), rival=second)
 
     def accuracy(self, me: Learner, batch: Batch, ctx: Context) -> jax.Array:
-        return ctx.forward(batch).accuracy(batch)
+        """Or, where there are no classes, minus the loss."""
+        outputs, objective = ctx.forward(batch), ctx.problem.objective
+        return outputs.accuracy(batch) if objective == CLASSIFICATION else -outputs.mean(objective.loss, batch)
 
     def take_turns(self, me: Learner, accuracy: jax.Array, ctx: Context) -> Learner:
         paths, rival = me.state.paths, me.state.rival
-        return me.with_state(paths=paths.at[ctx.task].set(rival), rival=paths[ctx.task], rival_accuracy=accuracy)
+        return me.with_state(paths=paths.at[ctx.task].set(rival), rival=paths[ctx.task], rival_score=accuracy)
 
     def keep_winner(self, me: Learner, accuracy: jax.Array, ctx: Context) -> Learner:
-        winner = jnp.where(accuracy > me.state.rival_accuracy, me.state.paths[ctx.task], me.state.rival)
+        winner = jnp.where(accuracy > me.state.rival_score, me.state.paths[ctx.task], me.state.rival)
         mutant = ops.mutate_path(ctx.key, winner, self.modules)
         return me.with_state(paths=me.state.paths.at[ctx.task].set(winner), rival=mutant)
 

@@ -4,21 +4,25 @@ from dataclasses import replace
 from typing import cast
 
 import jax
+import optax
 
 from cl_jax.core.model import Model
 from cl_jax.core.stages import Apply, Plan
-from cl_jax.core.strategy import Strategy
+from cl_jax.core.strategy import Growing
 from cl_jax.core.values import Batch, Context, Learner, Problem, View
 from cl_jax.models.columns import Columns
 from cl_jax.models.stack import Stack
-from cl_jax.ops.trees import tree_repeat, tree_row, tree_set_row, tree_zeros
+from cl_jax.ops.trees import tree_repeat, tree_row, tree_set_row
+from cl_jax.settings.declared import setting
 
 
-class PNN(Strategy):
+class PNN(Growing):
     """The shared weights are the column in training; the state stacks the finished ones."""
 
-    width: float
+    width: float = setting(0.5, "a column's width, as a share of the model's", "(0, 16]", on_model={"alexnet": 0.15})
 
+    name = "pnn"
+    summary = "a new column per task"
     needs_layers = True
     runs_alone = "each task has its own column, and already forgets nothing"
 
@@ -30,7 +34,7 @@ class PNN(Strategy):
         return Columns(cast(Stack, model).narrowed(self.width), problem.tasks)
 
     def init(self, me: Learner, ctx: Context) -> Learner:
-        return me.replace(state=tree_repeat(tree_zeros(me.shared["body"]["column"]), ctx.problem.tasks))
+        return me.replace(state=tree_repeat(optax.tree.zeros_like(me.shared["body"]["column"]), ctx.problem.tasks))
 
     def plan(self, task: int, problem: Problem) -> Plan:
         return Plan(before=[Apply(self.new_column)], after=[Apply(self.freeze_column)])
@@ -42,7 +46,9 @@ class PNN(Strategy):
         return me.replace(state=tree_set_row(me.state, ctx.task, me.shared["body"]["column"]))
 
     def view(self, view: View, me: Learner, batch: Batch, ctx: Context) -> View:
-        column = tree_row(me.state, batch.task) if ctx.mode == "predict" else view.shared["body"]["column"]
+        column = view.shared["body"]["column"]
+        if ctx.mode == "predict":
+            column = optax.tree.where(ctx.ended | (batch.task < ctx.task), tree_row(me.state, batch.task), column)
         return replace(view, shared={"body": {"column": column, "earlier": me.state, "count": batch.task}})
 
     def extra_parameters(self, me: Learner, problem: Problem) -> int:

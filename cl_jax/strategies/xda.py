@@ -2,19 +2,24 @@
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from cl_jax import ops
 from cl_jax.core.stages import Average, Plan
-from cl_jax.core.strategy import Step, Strategy
+from cl_jax.core.strategy import Growing, Step
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, View
+from cl_jax.errors import InputError
+from cl_jax.files import stored_as
 from cl_jax.ops.trees import tree_row, tree_set_row
-from cl_jax.strategies.xda_diagnostics import describe_context
+from cl_jax.settings.declared import Offer, setting
+from cl_jax.settings.setting import AT_LEAST_ZERO, POSITIVE
+from cl_jax.strategies.xda_diagnostics import CHARTS, describe_context
 
 
+@stored_as("phi", "mu")
 class State(NamedTuple):
     """Per site, stacked over contexts. The optimiser trains a copy of the current phi, in `own`."""
 
@@ -22,16 +27,28 @@ class State(NamedTuple):
     mu: list[jax.Array]
 
 
-class XdA(Strategy):
-    strength: float
-    gamma: float
-    momentum: float
-    scales: tuple[float, ...]
-    layer_norm: bool
-    shifted: bool
-    pooled: bool
-    single: bool = False  # 1-XdA: one context for all tasks
+class XdA(Growing):
+    strength: float = setting(10.0, "lambda2, the weight of the penalty that trains the thresholds", AT_LEAST_ZERO)
+    gamma: float = setting(1000.0, "the distance at which that penalty halves", POSITIVE)
+    momentum: float = setting(0.99, "of the running mean mu", "[0, 1]")
+    scales: tuple[float, ...] = setting(
+        (1.0,),
+        "weight of each layer's distance; the last repeats",
+        AT_LEAST_ZERO,
+        on_model={"alexnet": (1.0, 1 / 2, 1 / 4, 1 / 32, 1 / 32)},
+    )
+    layer_norm: bool = setting(True, "normalise before the gate")
+    shifted: bool = setting(False, "use max(h - phi, 0) as the gate")
+    pooled: bool = setting(False, "one reciprocal of the summed distances, as in the author's code")
+    single: bool = False
 
+    name = "xda"
+    offers: ClassVar[tuple[Offer, ...]] = (
+        Offer("xda", "Context-Dependent Activations"),
+        Offer("1xda", "XdA with one context for all tasks", {"single": True}),
+    )
+    affix = "suffix"
+    charts = CHARTS
     needs_sites = True
     claims = ("what replaces ReLU", "whether frozen units see free ones")
     without_task = "si_cos_axda, which infers the task"
@@ -39,6 +56,10 @@ class XdA(Strategy):
     @property
     def needs_task(self) -> bool:
         return not self.single
+
+    def check_problem(self, problem: Problem) -> None:
+        if not self.scales:
+            raise InputError("xda.scales needs at least one entry")
 
     def init(self, me: Learner, ctx: Context) -> Learner:
         zeros = [jnp.zeros((1 if self.single else ctx.problem.tasks, *shape)) for shape in ctx.problem.sites]
@@ -48,7 +69,11 @@ class XdA(Strategy):
         return Plan() if self.single and task > 0 else Plan(before=[Average(self.first_means, self.prime, batches=1)])
 
     def first_means(self, me: Learner, batch: Batch, ctx: Context) -> list[jax.Array]:
-        return [batch.mean(h) for h in ctx.forward(batch, mode="train").notes]
+        def at_own_mean(site: int, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+            mean = batch.mean(h := self.normalise(z))
+            return self.gate(h, mean), mean
+
+        return ctx.forward(batch, mode="train", activate=at_own_mean).notes
 
     def prime(self, me: Learner, means: list[jax.Array], ctx: Context) -> Learner:
         return self._store(me.replace(own=means), means, ctx)
@@ -56,8 +81,7 @@ class XdA(Strategy):
     def view(self, view: View, me: Learner, batch: Batch, ctx: Context) -> View:
         def activate(site: int, z: jax.Array) -> tuple[jax.Array, jax.Array]:
             h = self.normalise(z)
-            priming = ctx.stage == "xda.first_means"
-            return self.gate(h, batch.mean(h) if priming else me.state.phi[site][self._context(batch.task)]), h
+            return self.gate(h, me.state.phi[site][self._context(batch.task)]), h
 
         return replace(view, activate=activate)
 

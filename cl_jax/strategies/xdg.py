@@ -7,14 +7,19 @@ import jax.numpy as jnp
 
 from cl_jax import ops
 from cl_jax.core.stages import Apply, Plan
-from cl_jax.core.strategy import Strategy
+from cl_jax.core.strategy import Growing
 from cl_jax.core.values import Batch, Context, Learner, Problem, View
 from cl_jax.ops.trees import tree_row, tree_set_row
+from cl_jax.settings.declared import setting
+from cl_jax.settings.setting import SHARE
 
 
-class XdG(Strategy):
-    share: float
+class XdG(Growing):
+    share: float = setting(0.8, "share of each layer that a task silences", SHARE)
 
+    name = "xdg"
+    summary = "a random gate per task"
+    affix = "suffix"
     needs_sites = True
 
     @property

@@ -16,13 +16,12 @@ from cl_jax.core.stages import Fit
 from cl_jax.engine import kernels
 from cl_jax.engine.batches import index_batches
 from cl_jax.engine.job import Job
-from cl_jax.engine.network import Clock
-from cl_jax.engine.step import Fitting
-from cl_jax.runs.build import build_method
 from cl_jax.runs.custom import Custom
 from cl_jax.runs.prepare import prepare
 from cl_jax.settings.request import make_request
 from cl_jax.settings.resolve import candidates
+from cl_jax.training.building import build_method
+from cl_jax.training.step import Fitting
 
 PEERS = Path(__file__).with_name("peers.py")
 STEPS = 8
@@ -35,21 +34,21 @@ class Stepper:
         given = {"method": method, "benchmark": "split_cifar100", "data.classes_per_task": 20, "tasks": 2}
         study = prepare(make_request(given | {"data_dir": data_dir, "out": "runs/unused"}), Custom())
         (settings,) = candidates(study.choices[method])
-        job = self.job = study.job(build_method(method, settings, Custom()), settings, 0)
-        self.batches, clock = index_batches({1: job.tasks[1].train}, 64, 64)[:STEPS], Clock.at(0, 1)
+        job = self.job = study.job(build_method(method, settings), settings, 0)
+        self.batches, clock = index_batches({1: job.tasks[1].train}, 64, 64)[:STEPS], job.clock(1)
         self.state = kernels.initialise(job.network, job.optimizer, job.method, job.tables, clock)
         self.work = kernels.Work(job.method, job.tables, clock, self.batches, *np.int32([STEPS, 0, STEPS]))
 
     def step_seconds(self) -> float:
         job, started = self.job, time.perf_counter()
         fitting = Fitting(job.network, job.optimizer, Fit())
-        self.state, report = kernels.fit(fitting, job.pool, self.state, self.work, np.float32(0.01))
+        self.state, report = kernels.fit(fitting, job.feed.resident, self.state, self.work, np.float32(0.01))
         assert report.finite
         return (time.perf_counter() - started) / STEPS
 
     def fisher_arguments(self) -> tuple[Any, ...]:
-        fixed = (self.job.network, Hook("ewc", "fisher"), self.job.pool, self.state.learner, self.work)
-        return *fixed, kernels.zero_mean(*fixed), np.float32(64 * STEPS)
+        fixed, given = (self.job.network, Hook("ewc", "fisher")), (self.state.learner, self.work)
+        return *fixed, self.job.feed.resident, *given, kernels.zero_mean(*fixed, *given), np.float32(64 * STEPS)
 
     def fisher_seconds(self) -> float:
         arguments, started = jax.block_until_ready(self.fisher_arguments()), time.perf_counter()
@@ -72,7 +71,7 @@ def compare_step(name: str, method: str, data_dir: str, peer_python: str, rounds
         return 2 * 2048**3 / (time.perf_counter() - started)
 
     with tempfile.TemporaryDirectory() as folder:
-        batch = stepper.job.tables.batch(stepper.job.pool, stepper.batches.reshape(-1, 4), mixed=False)
+        batch = stepper.job.tables.batch(stepper.job.feed.resident, stepper.batches.reshape(-1, 4), mixed=False)
         np.savez(data := Path(folder, "batches.npz"), x=batch.inputs, y=batch.labels)
         command = [peer_python, str(PEERS), "steps", method, str(data)]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:

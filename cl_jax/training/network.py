@@ -2,38 +2,20 @@
 
 import dataclasses
 import math
-from functools import cache
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from cl_jax.core.composition import Method
 from cl_jax.core.model import Model, sites_running
-from cl_jax.core.values import Batch, Context, Learner, Mode, Outputs, Problem
-from cl_jax.engine.batches import Tables
-from cl_jax.engine.devices import Devices
+from cl_jax.core.values import Activate, Batch, Context, Learner, Mode, Outputs, Problem
 from cl_jax.errors import InputError
 from cl_jax.ops.trees import Params, tree_row
+from cl_jax.training.clock import Clock, wrap
 
 MAX_PARAMETERS = 2e9
-
-
-class Clock(NamedTuple):
-    """The traced part of the cursor. Keys are raw words, made on the host."""
-
-    seed: Any  # the run's own key, from which initial weights come
-    key: Any
-    task: Any
-    progress: Any
-
-    @classmethod
-    def at(cls, seed: int, task: int, *position: int) -> "Clock":
-        run_key, key = (
-            np.random.SeedSequence(seed, spawn_key=path).generate_state(2) for path in ((), (task, *position))
-        )
-        return cls(run_key, key, np.int32(task), np.float32(1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,17 +25,17 @@ class Network:
     model: Model
     problem: Problem
     features: int
-    devices: Devices
+    has_stats: bool
 
     @property
     def activations(self) -> int:
         """Roughly how many values one example makes."""
         return sum(map(math.prod, self.problem.sites)) or 50 * max(self.features, math.prod(self.problem.input_shape))
 
-    def initial(self, tables: Tables, seed: jax.Array, index: int | jax.Array) -> Learner:
-        body_key, head_key = jax.random.split(jax.random.fold_in(_wrap(seed), index))
-        body, stats = self.model.init(body_key, jnp.zeros((1, *self.problem.input_shape), self.problem.input_dtype))
-        classes = (tables.class_ids >= 0).sum(axis=1)
+    def initial(self, clock: Clock, index: int | jax.Array) -> Learner:
+        body_key, head_key = jax.random.split(jax.random.fold_in(wrap(clock.seed), index))
+        body, stats = self.model.init(body_key, self.problem.blank_batch().inputs)
+        classes = jnp.sum(clock.classes, axis=1)
 
         def head(task: jax.Array) -> Params:
             """Xavier uniform. Each output has its own key, so adding tasks or classes leaves the others alone."""
@@ -63,43 +45,45 @@ class Network:
 
         outputs = self.problem.outputs
         if self.problem.scenario == "task":
-            return Learner({"body": body}, jax.vmap(head)(jnp.arange(self.problem.tasks)), stats=stats)
+            return Learner({"body": body}, jax.vmap(head)(jnp.arange(self.problem.heads)), stats=stats)
         return Learner({"body": body, "head": head(jnp.int32(0))}, stats=stats)
 
     def context(
         self,
         method: Method,
         learner: Learner,
-        tables: Tables,
         clock: Clock,
         mode: Mode,
         stage: str = "",
         freeze_stats: bool = False,
         hold_stats: bool = False,
     ) -> Context:
-        def forward(batch: Batch, *, mode: Mode = mode, key: jax.Array | None = None, **replaced: Any) -> Outputs:
+        def forward(
+            batch: Batch, *, mode: Mode = mode, key: Any = None, activate: Any = None, **fields: Any
+        ) -> Outputs:
             inner = dataclasses.replace(ctx, mode=mode, key=ctx.key if key is None else key)
-            return self._forward(
-                method, learner.replace(**replaced), batch, inner, mode == "train" and not freeze_stats, hold_stats
-            )
+            train = mode == "train" and not freeze_stats
+            return self._forward(method, learner.replace(**fields), batch, inner, train, hold_stats, activate)
 
-        def initial(index: int | jax.Array) -> Learner:
-            return self.initial(tables, clock.seed, index)
-
-        classes = tables.class_ids >= 0
-        ctx = Context(
-            self.problem, clock.task, _wrap(clock.key), mode, stage, clock.progress, classes, forward, initial
-        )
+        place = (clock.task, wrap(clock.key), mode, stage, clock.progress, jnp.asarray(clock.classes))
+        ctx = Context(self.problem, *place, forward, lambda index: self.initial(clock, index), clock.ended)
         return ctx
 
     def _forward(
-        self, method: Method, learner: Learner, batch: Batch, ctx: Context, train: bool, hold_stats: bool
+        self,
+        method: Method,
+        learner: Learner,
+        batch: Batch,
+        ctx: Context,
+        train: bool,
+        hold_stats: bool,
+        activate: Activate | None,
     ) -> Outputs:
         view = method.view(learner, batch, ctx)
         activations, notes = list[jax.Array](), list[Any]()
 
         def site(z: jax.Array) -> jax.Array:
-            h, note = view.activate(len(notes), z)
+            h, note = (activate or view.activate)(len(notes), z)
             for gates in view.gates:
                 gate = gates[len(notes)]
                 h *= gate.reshape(-1, *[1] * (h.ndim - 2), gate.shape[-1])
@@ -124,12 +108,23 @@ class Network:
             if head["kernel"].ndim == 2
             else jnp.einsum("bf,bfc->bc", features, head["kernel"])
         )
-        logits = jnp.where(allowed, product + head["bias"], jnp.finfo(jnp.float32).min)
+        logits = jnp.where(allowed, product + head["bias"], self.problem.objective._absent)
         return Outputs(logits, features, task, activations, notes, stats, layer_tasks)
 
 
-@cache
-def make_network(model: Model, problem: Problem, devices: Devices) -> Network:
+def make_network(model: Model, method: Method, problem: Problem) -> Network:
+    problem = dataclasses.replace(problem, gated=any(part.has_contexts for part in method.parts))
+    network = _traced(method.architecture(model, problem), problem)
+    for part in method.parts:
+        if part.needs_sites and not network.problem.sites:
+            raise InputError(
+                f"{part.name} needs a model that calls cl_jax.activation in place of ReLU. Or use ewc or si"
+            )
+    return network
+
+
+@lru_cache(256)
+def _traced(model: Model, problem: Problem) -> Network:
     """Traces the model once, to learn its activation sites and its number of features."""
     sites = []
 
@@ -137,12 +132,13 @@ def make_network(model: Model, problem: Problem, devices: Devices) -> Network:
         sites.append(z.shape[1:])
         return z
 
-    def trace(inputs: jax.Array) -> tuple[jax.Array, Params]:
+    def trace() -> tuple[jax.Array, Params, Params]:
+        inputs = problem.blank_batch().inputs
         params, stats = model.init(jax.random.key(0), inputs)
         with sites_running(site):
-            return model.apply(params, stats, inputs, jnp.ones(1), jax.random.key(0), False)[0], params
+            return model.apply(params, stats, inputs, jnp.ones(1), jax.random.key(0), False)[0], params, stats
 
-    features, params = jax.eval_shape(trace, jax.ShapeDtypeStruct((1, *problem.input_shape), problem.input_dtype))
+    features, params, stats = jax.eval_shape(trace)
     if not hasattr(features, "shape"):
         raise InputError("the model must return one array of features, [examples, ...]")
     if (size := sum(leaf.size for leaf in jax.tree.leaves(params))) > MAX_PARAMETERS:
@@ -150,8 +146,4 @@ def make_network(model: Model, problem: Problem, devices: Devices) -> Network:
             f"the model has {size:.2g} parameters; the limit is {MAX_PARAMETERS:.0e}. "
             "Lower model.widths, or data.image_size"
         )
-    return Network(model, dataclasses.replace(problem, sites=tuple(sites)), features.size, devices)
-
-
-def _wrap(words: jax.Array) -> jax.Array:
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
+    return Network(model, dataclasses.replace(problem, sites=tuple(sites)), features.size, bool(jax.tree.leaves(stats)))

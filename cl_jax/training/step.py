@@ -2,7 +2,6 @@
 
 import dataclasses
 from functools import reduce
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +12,11 @@ from cl_jax.core.composition import Method
 from cl_jax.core.stages import Fit
 from cl_jax.core.strategy import Quadratic, Step
 from cl_jax.core.values import Batch, Context, Learner, Mode, Outputs
-from cl_jax.engine.batches import Tables
-from cl_jax.engine.network import Clock, Network
-from cl_jax.engine.optimizer import Optimizer
-from cl_jax.ops.trees import Params, tree_add, tree_subtract
-
-
-class TrainState(NamedTuple):
-    learner: Learner
-    optimizer: optax.OptState
+from cl_jax.ops.trees import Params, Scalar
+from cl_jax.training.clock import Clock
+from cl_jax.training.network import Network
+from cl_jax.training.optimizer import Optimizer
+from cl_jax.training.state import TrainState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,26 +28,35 @@ class Fitting:
     stage: Fit
     hold_stats: bool = False  # unlike the stage's `freeze_stats`, it leaves dropout on
 
-    def context(self, method: Method, learner: Learner, tables: Tables, clock: Clock, mode: Mode) -> Context:
-        return self.network.context(
-            method, learner, tables, clock, mode, self.stage.name, self.stage.freeze_stats, self.hold_stats
-        )
+    def context(self, method: Method, learner: Learner, clock: Clock, mode: Mode) -> Context:
+        stage = self.stage
+        return self.network.context(method, learner, clock, mode, stage.name, stage.freeze_stats, self.hold_stats)
+
+
+def fitting_of(
+    network: Network, optimizer: Optimizer, method: Method, stage: Fit, task: int, keep_statistics: bool
+) -> Fitting:
+    """Without what makes no difference to a step, so that stages share their compiled code."""
+    freeze_stats = network.has_stats and (stage.freeze_stats or stage.freeze_body)
+    anchored = task > 0 and any(part.anchors_weights for part in method.parts)
+    stage = dataclasses.replace(stage, epoch_share=1, freeze_stats=freeze_stats)
+    return Fitting(network, optimizer, stage, network.has_stats and anchored and keep_statistics)
 
 
 def train_step(
-    fitting: Fitting, method: Method, tables: Tables, state: TrainState, batch: Batch, clock: Clock, rate: jax.Array
-) -> tuple[TrainState, jax.Array]:
-    """The new state and the batch's cross-entropy."""
+    fitting: Fitting, method: Method, state: TrainState, batch: Batch, clock: Clock, rate: Scalar
+) -> tuple[TrainState, jax.Array, Outputs]:
+    """The new state, and the objective's loss and the outputs before the step."""
     learner = state.learner
-    ctx = fitting.context(method, learner, tables, clock, "train")
+    ctx = fitting.context(method, learner, clock, "train")
 
     def data_loss(trained: Learner) -> tuple[jax.Array, tuple[jax.Array, Outputs]]:
         if fitting.stage.freeze_body:
             trained = _with_body(trained, jax.lax.stop_gradient(trained.shared["body"]))
         me = learner.with_trained(trained)
-        ctx = fitting.context(method, me, tables, clock, "train")
+        ctx = fitting.context(method, me, clock, "train")
         outputs = ctx.forward(batch)
-        loss = outputs.cross_entropy(batch)
+        loss = outputs.mean(ctx.problem.objective.loss, batch)
         return loss + method.loss(me, batch, outputs, ctx), (loss, outputs)
 
     data_grads, (loss, outputs) = jax.grad(data_loss, has_aux=True)(learner.trained())
@@ -60,17 +64,17 @@ def train_step(
     if batch.axis_name is not None:
         data_grads, stats = jax.lax.pmean((data_grads, stats), batch.axis_name)
     penalty_grads = jax.grad(lambda trained: method.penalty(learner.with_trained(trained), ctx))(learner.trained())
-    grads = method.grads(tree_add(data_grads, penalty_grads), learner, batch, ctx)
+    grads = method.grads(optax.tree.add(data_grads, penalty_grads), learner, batch, ctx)
 
     trained, optimizer_state = _descend(fitting.optimizer, state, grads, method.quadratics(learner, ctx), rate, loss)
     trained = _restore_frozen(trained, learner, method.plasticities(learner, ctx), ctx)
     if fitting.stage.freeze_body:
         trained = _with_body(trained, learner.shared["body"])
 
-    step = Step(batch, outputs, data_grads.shared, tree_subtract(trained.shared, learner.shared))
+    step = Step(batch, outputs, data_grads.shared, optax.tree.sub(trained.shared, learner.shared))
     learner = learner.with_trained(trained).replace(stats=stats)
-    learner = method.observe(learner, step, fitting.context(method, learner, tables, clock, "train"))
-    return TrainState(learner, optimizer_state), loss
+    learner = method.observe(learner, step, fitting.context(method, learner, clock, "train"))
+    return TrainState(learner, optimizer_state), loss, outputs
 
 
 def _descend(
@@ -78,21 +82,19 @@ def _descend(
     state: TrainState,
     grads: Learner,
     quadratics: list[Quadratic],
-    rate: jax.Array,
+    rate: Scalar,
     loss: jax.Array,
 ) -> tuple[Learner, optax.OptState]:
     trained = state.learner.trained()
     quadratic = reduce(lambda a, b: Quadratic(*ops.ewc_merge(*a, *b)), quadratics) if quadratics else None
-    if quadratic and not optimizer.implicit:
+    implicit_rate = optimizer.implicit_rate(rate)
+    if quadratic and implicit_rate is None:
         pull = jax.tree.map(lambda k, anchor, w: k * (w - anchor), *quadratic, trained.shared)
-        grads = grads.replace(shared=tree_add(grads.shared, pull))
+        grads = grads.replace(shared=optax.tree.add(grads.shared, pull))
     updates, optimizer_state = optimizer.update(grads, state.optimizer, trained, loss)
     trained = jax.tree.map(lambda w, update: (w + rate * update).astype(w.dtype), trained, updates)
-    if quadratic and optimizer.implicit:
-        # Momentum lengthens the data's steps; the penalty's must grow alike, or the minimum would move.
-        shared = ops.implicit_step(
-            trained.shared, quadratic.anchor, quadratic.stiffness, rate / (1 - optimizer.momentum)
-        )
+    if quadratic and implicit_rate is not None:
+        shared = ops.implicit_step(trained.shared, quadratic.anchor, quadratic.stiffness, implicit_rate)
         trained = trained.replace(shared=shared)
     return trained, optimizer_state
 

@@ -1,13 +1,15 @@
 """The optimiser, with its learning rate left out so that the rate can be traced."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from cl_jax.core.values import Learner
-from cl_jax.ops.trees import tree_zeros
+from cl_jax.errors import InputError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,11 +18,14 @@ class Optimizer:
     momentum: float = 0.0
     weight_decay: float = 0.0
     custom: optax.GradientTransformation | None = None  # has its own rate; the schedule's is then a factor on it
+    custom_sgd_rate: float | None = None  # if that is plain SGD
 
-    @property
-    def implicit(self) -> bool:
-        """Whether quadratic penalties are taken as an implicit step, and not through their gradient."""
-        return self.custom is None and self.name == "sgd"
+    def implicit_rate(self, rate: Any) -> Any:
+        """That at which quadratic penalties are taken as an implicit step; None if they go through their gradient."""
+        if self.custom is not None:
+            return self.custom_sgd_rate and rate * self.custom_sgd_rate
+        # Momentum lengthens the data's steps; the penalty's must grow alike, or the minimum would move.
+        return rate / (1 - self.momentum) if self.name == "sgd" else None
 
     def init(self, trained: Learner) -> optax.OptState:
         return self._transformation().init(_weights(trained))
@@ -40,6 +45,16 @@ class Optimizer:
         return optax.chain(*parts, *decay, optax.scale(-1))
 
 
+def check_plain_sgd(optimizer: optax.GradientTransformation, rate: float) -> None:
+    """With any other, an implicit step at that rate would lead to another optimum."""
+    own, weights = Optimizer(custom=optimizer), Learner({"body": jnp.zeros(1)})
+    state = own.init(weights)
+    for gradient in (1e-4, -3e-4):
+        updates, state = own.update(Learner({"body": jnp.full(1, gradient)}), state, weights, jnp.zeros(()))
+        if not math.isclose(updates.shared["body"][0], -rate * gradient, rel_tol=1e-3):
+            raise InputError(f"sgd_rate is only for optax.sgd({rate}), with no momentum or schedule: leave it out")
+
+
 def _weights(trained: Learner) -> Any:
     """Thresholds and embeddings are no weights. The optimiser sees them as 0, so that no kind of decay moves them."""
-    return trained.replace(own=tree_zeros(trained.own))
+    return trained.replace(own=optax.tree.zeros_like(trained.own))

@@ -1,0 +1,99 @@
+"""What is learned: the loss, the likelihood whose Fisher information EWC takes, and the metric that is reported."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cl_jax.errors import InputError, unknown
+from cl_jax.ops.fisher import LIKELIHOODS, Likelihood
+
+PerExample = Callable[[jax.Array, Any], jax.Array]  # (outputs, targets) -> [examples]
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """Your own loss, for `trainer`. Each function maps outputs `[examples, outputs]` and targets to `[examples]`.
+
+    Attributes:
+        loss: is averaged over the batch. It may return that mean itself, and then cannot ignore padding.
+        likelihood: for methods that take a Fisher information: `"categorical"`, `"gaussian"` or `"bernoulli"`, as in
+            `ops.fisher_diagonal`; or the log-likelihood of the targets, whose squared gradients are then averaged.
+        metric: is averaged like the loss, and reported by each step.
+        metric_name: its key among a step's metrics.
+        inputs: takes the model's inputs from a batch, which may then be any pytree and is itself the targets.
+    """
+
+    loss: PerExample
+    likelihood: Likelihood | None = None
+    metric: PerExample | None = None
+    metric_name: str = "metric"
+    inputs: Callable[[Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.likelihood, str) and self.likelihood not in LIKELIHOODS:
+            raise unknown("likelihood", self.likelihood, LIKELIHOODS)
+
+    @property
+    def _absent(self) -> Any:
+        """What stands in for an output that the task does not use."""
+        return jnp.finfo(jnp.float32).min if self.likelihood in ("categorical", "bernoulli") else 0.0
+
+    def _expected(self, outputs: jax.Array) -> jax.Array:
+        """The mean of the targets under the likelihood: probabilities, or values."""
+        links: dict[Any, Any] = {"categorical": jax.nn.softmax, "bernoulli": jax.nn.sigmoid}
+        return links.get(self.likelihood, lambda values: values)(outputs)
+
+
+def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], 1)[:, 0]
+
+
+def is_right(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return logits.argmax(-1) == labels
+
+
+def _half_squared_error(values: jax.Array, targets: jax.Array) -> jax.Array:
+    return jnp.square(values - targets).sum(-1) / 2
+
+
+def _mean_squared_error(values: jax.Array, targets: jax.Array) -> jax.Array:
+    return jnp.square(values - targets).mean(-1)
+
+
+def _binary_cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return -(labels * jax.nn.log_sigmoid(logits) + (1 - labels) * jax.nn.log_sigmoid(-logits)).sum(-1)
+
+
+def _share_right(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return jnp.mean((logits > 0) == (labels > 0.5), axis=-1, where=logits > jnp.finfo(logits.dtype).min)
+
+
+# Each loss is the negative log-likelihood, so that a strength means the same under all three.
+CLASSIFICATION = Objective(cross_entropy, "categorical", is_right, "accuracy")
+OBJECTIVES = {
+    "classification": CLASSIFICATION,
+    "regression": Objective(_half_squared_error, "gaussian", _mean_squared_error, "error"),
+    "multilabel": Objective(_binary_cross_entropy, "bernoulli", _share_right, "accuracy"),
+}
+
+
+def blank_targets(objective: Objective, outputs: int) -> jax.ShapeDtypeStruct | None:
+    """One example's, in a batch. Only a batch can tell those of a user's objective."""
+    if objective == CLASSIFICATION:
+        return jax.ShapeDtypeStruct((1,), jnp.int32)
+    return jax.ShapeDtypeStruct((1, outputs), jnp.float32) if objective in OBJECTIVES.values() else None
+
+
+def checked_targets(objective: Objective, outputs: int, targets: Any, count: int) -> Any:
+    """In the shape that the loss expects. Broadcasting would otherwise compare every output with every target."""
+    if (blank := blank_targets(objective, outputs)) is None:
+        return jax.tree.map(jnp.asarray, targets)
+    targets, shape = jnp.asarray(targets), (count, *blank.shape[1:])
+    fits = targets.shape == shape or (blank.size == 1 and targets.shape in ((count,), (count, 1)))
+    if not fits or (objective == CLASSIFICATION and jnp.issubdtype(targets.dtype, jnp.floating)):
+        wanted = "whole numbers" if objective == CLASSIFICATION else "numbers"
+        raise InputError(f"the targets must be {wanted} of shape {shape}, not {targets.dtype} of shape {targets.shape}")
+    return targets.reshape(shape).astype(blank.dtype)

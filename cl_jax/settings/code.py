@@ -1,0 +1,58 @@
+"""Users' code, named as `module:Name`. Only a command may name it, so that no file or run ever causes an import."""
+
+import inspect
+import pkgutil
+import re
+from typing import Any
+
+from cl_jax.errors import InputError
+from cl_jax.settings.setting import Setting
+
+KINDS = {"bool": bool, "int": int, "float": float, "str": str}
+FLAX_ARGUMENTS = ("parent", "name", "rngs")
+
+
+def is_code(name: str) -> bool:
+    return ":" in name
+
+
+def imported(name: str) -> Any:
+    if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", name):
+        raise InputError(f"'{name}' must be written module:Name, as in my_package.methods:MAS")
+    try:
+        return pkgutil.resolve_name(name)
+    except Exception as error:  # a user's module may raise anything
+        raise InputError(f"cannot import {name}: {type(error).__name__}: {error}") from error
+
+
+def parameter_settings(constructor: Any, section: str) -> dict[str, Setting]:
+    """A setting for each parameter that is a bool, int, float or str, or a tuple of them."""
+    settings = {}
+    for name, parameter in inspect.signature(constructor).parameters.items():
+        if name in FLAX_ARGUMENTS or parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+            continue
+        required, written = parameter.default is parameter.empty, inspect.formatannotation(parameter.annotation)
+        default = tuple(parameter.default) if isinstance(parameter.default, list) else parameter.default
+        typed = re.fullmatch(rf"'?(?:[\w.]*(tuple|Tuple|Sequence)\[)?({'|'.join(KINDS)})(?:, \.\.\.)?\]?'?", written)
+        if typed and default is not None:
+            many, kind = bool(typed[1]), KINDS[typed[2]]
+        else:
+            many = isinstance(default, tuple)
+            kind = type(default[0] if many and default else default)
+        if kind in KINDS.values():
+            value = (() if required else default) if many else kind() if required else kind(default)
+            settings[f"{section}.{name}"] = Setting(value, "", item=kind if many else None, required=required)
+        elif required:
+            raise InputError(f"{section}.{name} needs a default, since a setting can only be a number, truth or text")
+    return settings
+
+
+def makes_model(named: Any) -> bool:
+    return inspect.isclass(named) or inspect.isfunction(named)
+
+
+def model_settings(name: str) -> dict[str, Setting]:
+    """Under the name of the class or function that makes the model. A ready module has none."""
+    if not name or not makes_model(maker := imported(name)):
+        return {}
+    return parameter_settings(maker, maker.__name__.lower())

@@ -1,0 +1,1 @@
+"""Training as pure functions of a state and a batch. It knows no file, source or schedule."""
