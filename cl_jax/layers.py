@@ -1,53 +1,160 @@
-"""XdA as a Flax Linen layer, for your own training loop."""
+"""XdA as a Flax layer, Linen or NNX, for your own training loop."""
 
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import linen as nn
+from flax import nnx
 
 from cl_jax import ops
+from cl_jax.ops.trees import tree_row, tree_set_row
+from cl_jax.settings.methods import METHOD_SETTINGS
 
-__all__ = ["XdA", "total_penalty"]
+__all__ = ["NnxXdA", "XdA", "total_penalty"]
+
+STRENGTH, GAMMA, MOMENTUM = (METHOD_SETTINGS[f"xda.{name}"].default for name in ("strength", "gamma", "momentum"))
 
 
 class XdA(nn.Module):
-    """Layer norm and a gate with thresholds per task, in place of ReLU.
+    """`h * (h >= phi[task])` of `h = layer_norm(z)`, in place of ReLU (eq. 5.1, 5.2).
 
     While training, apply the model with `mutable=["xda", "xda_penalty"]`, keep the `"xda"` collection, and add
     `total_penalty` of the result to the loss. A task's thresholds are its first batch's mean plus the parameter
     `offset`, which gets a gradient only from that task's penalty.
+
+    Attributes:
+        tasks: how many contexts it has.
+        scale: this layer's weight in the penalty's distance.
+        gamma: the distance at which the penalty halves.
+        momentum: of the running mean mu.
+        axis_name: under `pmap`, the axis over which means are taken too.
     """
 
     tasks: int
     scale: float = 1.0
-    gamma: float = 1000.0
-    momentum: float = 0.99
+    gamma: float = GAMMA
+    momentum: float = MOMENTUM
+    axis_name: str | None = dataclasses.field(default=None, kw_only=True)
 
     @nn.compact
     def __call__(self, z: jax.Array, task: int | jax.Array, train: bool = False) -> jax.Array:
-        if isinstance(task, int) and not 0 <= task < self.tasks:
-            raise ValueError(f"task must be from 0 to {self.tasks - 1}, not {task}")
-        h, shape = ops.layer_norm(z), (self.tasks, *z.shape[1:])
-        offset = self.param("offset", nn.initializers.zeros, shape)
-        first_mean, mu = (self.variable("xda", name, jnp.zeros, shape) for name in ("first_mean", "mu"))
-        started = self.variable("xda", "started", jnp.zeros, self.tasks, bool)
-        # Stored, so that an optimiser's momentum or weight decay cannot move a finished task's thresholds.
-        phi = self.variable("xda", "phi", jnp.zeros, shape)
+        """Gates `z`, `[examples, ...]`. `task` is one for all, or `[examples]`. With `train`, their contexts learn."""
+        offset = self.param("offset", nn.initializers.zeros, (self.tasks, *z.shape[1:]))
+        blank = _Contexts.blank(offset.shape)._asdict()
+        variables = [self.variable("xda", name, lambda value=value: value) for name, value in blank.items()]
+        h, contexts = ops.layer_norm(z), _Contexts(*(jnp.asarray(variable.value) for variable in variables))
         if train and not self.is_initializing():
-            mean = jax.lax.stop_gradient(h.mean(axis=0))
-            for variable in (first_mean, mu):
-                variable.value = variable.value.at[task].set(jnp.where(started.value[task], variable.value[task], mean))
-            thresholds = first_mean.value[task] + offset[task]
-            self.sow("xda_penalty", "value", ops.xda_penalty([thresholds], [mu.value[task]], [self.scale], self.gamma))
-            phi.value = phi.value.at[task].set(jax.lax.stop_gradient(thresholds))
-            mu.value = mu.value.at[task].set(self.momentum * mu.value[task] + (1 - self.momentum) * mean)
-            started.value = started.value.at[task].set(True)
-        return ops.xda(h, phi.value[task])
+            contexts, penalty = _learn(self, contexts, offset, h, task)
+            self.sow("xda_penalty", "value", penalty)
+            for variable, value in zip(variables, contexts, strict=True):
+                variable.value = value
+        return ops.xda(h, contexts.phi[_checked(task, self.tasks)])
 
 
-def total_penalty(variables: Mapping[str, Any], strength: float = 10.0) -> jax.Array:
-    """`strength` times the sum over all XdA layers, from the variables that a training `apply` returned."""
-    return strength * optax.tree.sum(variables["xda_penalty"])
+class XdAStat(nnx.Variable):
+    """What an `NnxXdA` remembers, and no optimiser trains."""
+
+
+class NnxXdA(nnx.Module):
+    """`XdA` for NNX. It learns unless the model is in `eval()` mode; add `total_penalty(model)` to the loss.
+
+    Args:
+        shape: of one example's activations, or their number.
+        tasks: how many contexts it has.
+        scale: this layer's weight in the penalty's distance.
+        gamma: the distance at which the penalty halves.
+        momentum: of the running mean mu.
+        axis_name: under `pmap`, the axis over which means are taken too.
+    """
+
+    def __init__(
+        self,
+        shape: int | tuple[int, ...],
+        tasks: int,
+        *,
+        scale: float = 1.0,
+        gamma: float = GAMMA,
+        momentum: float = MOMENTUM,
+        axis_name: str | None = None,
+    ) -> None:
+        self.tasks, self.scale, self.gamma, self.momentum, self.axis_name = tasks, scale, gamma, momentum, axis_name
+        self.offset = nnx.Param(jnp.zeros((tasks, shape) if isinstance(shape, int) else (tasks, *shape)))
+        self.first_mean, self.mu, self.started, self.phi = map(XdAStat, _Contexts.blank(self.offset.shape))
+        self.penalty, self.deterministic = XdAStat(jnp.zeros(())), False
+
+    def __call__(self, z: jax.Array, task: int | jax.Array, train: bool | None = None) -> jax.Array:
+        """Gates `z`, `[examples, *shape]`. `task` is one for all, or `[examples]`. `train` overrides the mode."""
+        variables = [getattr(self, name) for name in _Contexts._fields]
+        h, contexts = ops.layer_norm(z), _Contexts(*(variable[...] for variable in variables))
+        if not self.deterministic if train is None else train:
+            contexts, self.penalty[...] = _learn(self, contexts, self.offset[...], h, task)
+            for variable, value in zip(variables, contexts, strict=True):
+                variable[...] = value
+        return ops.xda(h, contexts.phi[_checked(task, self.tasks)])
+
+
+def total_penalty(variables: Any, strength: float = STRENGTH) -> jax.Array:
+    """`strength * sum over layers of gamma / (scale * |phi - mu| + gamma)` (eq. 5.6).
+
+    In a batch of several tasks, each counts by its share of the examples.
+
+    Args:
+        variables: those that a training `apply` of a Linen model returned; or an NNX model, right after its call.
+        strength: lambda2.
+
+    Returns:
+        The scalar to add to the loss.
+    """
+    if isinstance(variables, nnx.Module):
+        layers = (layer for _, layer in nnx.iter_graph(variables) if isinstance(layer, NnxXdA))
+        return strength * jnp.asarray(sum(layer.penalty[...].sum() for layer in layers))
+    return strength * jnp.asarray(optax.tree.sum(variables["xda_penalty"]))
+
+
+class _Contexts(NamedTuple):
+    """Each has a row a task."""
+
+    first_mean: jax.Array
+    mu: jax.Array
+    started: jax.Array
+    phi: jax.Array  # stored, so that an optimiser's momentum or weight decay cannot move a finished task's thresholds
+
+    @classmethod
+    def blank(cls, shape: tuple[int, ...]) -> "_Contexts":
+        return cls(jnp.zeros(shape), jnp.zeros(shape), jnp.zeros(shape[0], bool), jnp.zeros(shape))
+
+
+def _learn(
+    layer: XdA | NnxXdA, old: _Contexts, offset: jax.Array, h: jax.Array, task: int | jax.Array
+) -> tuple[_Contexts, jax.Array]:
+    """The contexts after a batch, and its penalty."""
+    h, tasks = jax.lax.stop_gradient(h), _checked(task, layer.tasks)
+    if jnp.ndim(tasks) or layer.axis_name:
+        rows: Any = jnp.arange(layer.tasks)
+        members = jax.nn.one_hot(jnp.broadcast_to(tasks, len(h)), layer.tasks) / len(h)
+        shares, sums = members.sum(axis=0), jnp.tensordot(members, h, (0, 0), precision="highest")
+        shares, sums = jax.lax.pmean((shares, sums), layer.axis_name) if layer.axis_name else (shares, sums)
+    else:  # the cost of a step does not grow with the tasks
+        rows, shares, sums = jnp.reshape(tasks, 1), jnp.ones(1), h.mean(axis=0)[None]
+
+    def one(before: _Contexts, offset: jax.Array, share: jax.Array, total: jax.Array) -> tuple[_Contexts, jax.Array]:
+        mean = total / jnp.where(share > 0, share, 1)
+        first_mean, mu = (jnp.where(before.started, value, mean) for value in (before.first_mean, before.mu))
+        phi, running = first_mean + offset, layer.momentum * mu + (1 - layer.momentum) * mean
+        after = _Contexts(first_mean, running, jnp.array(True), jax.lax.stop_gradient(phi))
+        return optax.tree.where(share > 0, after, before), share * ops.xda_penalty(
+            [phi], [mu], [layer.scale], layer.gamma
+        )
+
+    changed, penalties = jax.vmap(one)(tree_row(old, rows), offset[rows], shares, sums)
+    return tree_set_row(old, rows, changed), penalties.sum()
+
+
+def _checked(task: int | jax.Array, tasks: int) -> int | jax.Array:
+    if not isinstance(task, jax.core.Tracer) and not 0 <= np.min(task) <= np.max(task) < tasks:
+        raise ValueError(f"task must be from 0 to {tasks - 1}, not {task}")
+    return task

@@ -39,7 +39,7 @@ def test_evaluation_takes_fewer_images_the_larger_they_are(as_on_a_gpu, monkeypa
     data = {"x_train": np.zeros((8, 96, 96, 3), np.uint8), "y_train": np.arange(8) % 2}
     job, widths = make_job("sgd", [data], model__widths=[64, 8, 8, 8], data__image_size=96), []
 
-    def count_hits(network, method, pool, tables, learner, lanes, clock):
+    def count_hits(network, metrics, method, pool, tables, learner, lanes, clock):
         widths.append(lanes[..., 0].size)
         return {"accuracy": np.zeros(len(lanes))}
 

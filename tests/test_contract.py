@@ -112,7 +112,7 @@ def test_a_run_takes_pixels_in_both_ranges_and_a_stray_flips_neither(cli, white)
 
 @pytest.mark.parametrize("dtype", ["u1", "f4"])
 def test_nearly_black_images_stay_black(dtype):
-    data = split((np.random.default_rng(0).integers(2, size=(300, 6, 6)) * per_class([255, 1], (6, 6))).astype(dtype))
+    data = split((np.random.default_rng(0).integers(2, size=(300, 6, 6)) * per_class([250, 1], (6, 6))).astype(dtype))
     (reported,) = train(data)
     for x in (data["x_test"], data["x_test"].astype("f4"), data["x_test"] / 255):
         assert np.mean(classes(cl_jax.load("run"), x).astype(int) == data["y_test"]) == reported > 0.95

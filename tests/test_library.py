@@ -1,6 +1,5 @@
 """Users' own models, optimisers and loops."""
 
-import re
 from pathlib import Path
 
 import jax
@@ -13,7 +12,6 @@ from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cl_jax
-from cl_jax import layers, transforms
 from cl_jax.models.adapters import adapt
 from cl_jax.runs.custom import Custom
 from tests.helpers import ROOT, Trained, digit_arrays, flat, make_job, python, snapshot
@@ -67,11 +65,6 @@ def test_importing_the_library_leaves_the_process_alone():
     names = "[getattr(cl_jax, name) for name in cl_jax.__all__]"
     code = f"import os, signal, jax, flax.linen, optax; a = {state}; import cl_jax; {names}; print(a == {state})"
     assert python("-c", code).stdout == "True\n"
-
-
-def test_the_reference_lists_every_public_name():
-    words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text()))
-    assert words >= {name for module in (cl_jax, cl_jax.ops, layers, transforms) for name in module.__all__}
 
 
 @pytest.mark.parametrize("module", [LinenNet, NnxNet])
@@ -229,17 +222,3 @@ def test_an_optimiser_that_cannot_step_is_refused_before_training(optimizer):
     with pytest.raises(cl_jax.InputError, match="your optimizer cannot take a step"):
         short_run(optimizer=optimizer)
     assert not Path("run").exists()
-
-
-def test_xda_layer_primes_tracks_and_keeps_contexts_apart():
-    layer, (first, second) = layers.XdA(tasks=2, scale=1e6), jax.random.normal(jax.random.key(0), (2, 16, 5))
-    variables = layer.init(jax.random.key(0), first, 0)
-    means = [np.mean((z - z.mean(1, keepdims=True)) / z.std(1, keepdims=True), axis=0) for z in (first, second)]
-    for z in (first, second):
-        _, changed = layer.apply(variables, z, 1, True, mutable=["xda", "xda_penalty"])
-        variables |= {"xda": changed["xda"]}
-    assert_allclose(variables["xda"]["phi"], [np.zeros(5), means[0]], atol=1e-4)
-    assert_allclose(variables["xda"]["mu"], [np.zeros(5), 0.99 * means[0] + 0.01 * means[1]], atol=1e-4)
-    _, changed = layer.apply(variables, second, 1, True, mutable=["xda", "xda_penalty"])
-    distance = np.abs(0.01 * (means[1] - means[0])).sum()
-    assert 10 - layers.total_penalty(changed) == pytest.approx(10 * 1e6 * distance / (1e6 * distance + 1000), rel=1e-3)

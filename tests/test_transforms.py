@@ -1,5 +1,7 @@
 """EWC and SI around, inside and beside other Optax transformations."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -90,3 +92,32 @@ def test_an_nnx_optimizer_consolidates(whole):
     for _ in range(20):
         step(model, optimizer)
     assert model.kernel[0, 0] == pytest.approx(0.25, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        lambda si: optax.chain(si(optax.scale_by_adam()), optax.scale(-0.1)),
+        lambda si: optax.chain(optax.clip(10), si(), optax.adam(0.1)),
+        lambda si: optax.chain(si(optax.adam(1.0)), optax.scale_by_schedule(lambda count: 0.1)),
+    ],
+)
+def test_si_measures_the_real_steps_anywhere_in_a_chain(chain):
+    def two_tasks(optimizer):
+        w, state = jnp.zeros(()), optimizer.init(jnp.zeros(()))
+        for target in (1, -1):
+            for _ in range(5):
+                update, state = optimizer.update(w - target, state, w)
+                w += update
+            state = transforms.consolidate_si(state, w)
+        return [float(w), float(optax.tree.get(state, "importance"))]
+
+    expected = two_tasks(transforms.si(optax.adam(0.1), 0.5))
+    assert two_tasks(chain(partial(transforms.si, strength=0.5))) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_stored_si_state_of_four_fields_goes_on():
+    optimizer = transforms.si(optax.sgd(0.5), strength=3.0)
+    stored = transforms.SIState(optimizer.init(jnp.zeros(())).inner, jnp.array(2.0), jnp.array(0.0), jnp.array(0.0))
+    update, state = optimizer.update(jnp.array(2.0), stored, jnp.array(-1.0))
+    assert transforms.consolidate_si(state, update - 1, damping=4.0).importance == (2 + 2) / (4 + 4)

@@ -31,9 +31,15 @@ class Model(Protocol):
 
 
 def activation(z: jax.Array) -> jax.Array:
-    """An activation site: ReLU, unless the running method replaces or gates it.
+    """An activation site: `max(z, 0)`, unless the running method replaces or gates it.
 
-    Sites are numbered in the order of their calls. Units or channels lie on the last axis.
+    Sites are numbered in the order of their calls.
+
+    Args:
+        z: `[examples, ..., units]`, with units or channels on the last axis.
+
+    Returns:
+        An array like `z`.
     """
     return _site.get()(z)
 

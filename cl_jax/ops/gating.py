@@ -14,28 +14,60 @@ Metric = Literal["abs", "cos", "mse"]
 
 
 def layer_norm(z: jax.Array, eps: float = 1e-5) -> jax.Array:
-    """Normalises each example of a batch over all its axes, without parameters (section 5.6)."""
+    """`(z - mean) / sqrt(variance + eps)` over all of an example's axes, without parameters (section 5.6).
+
+    Args:
+        z: `[examples, ...]`.
+        eps: added to the variance.
+
+    Returns:
+        An array like `z`.
+    """
     axes = tuple(range(1, z.ndim))
     centred = z - z.mean(axes, keepdims=True)
     return centred * jax.lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + eps)
 
 
 def xda(h: Params, phi: Params) -> Params:
-    """Forwards the activations that reach their threshold (eq. 5.1, 5.2). `phi` gets no gradient."""
+    """`h * (h >= phi)`: forwards the activations that reach their threshold (eq. 5.1, 5.2).
+
+    Args:
+        h: normalised activations `[examples, ...]`, or a pytree of them.
+        phi: thresholds that broadcast against them. They get no gradient.
+
+    Returns:
+        An array or pytree like `h`.
+    """
     return jax.tree.map(lambda value, threshold: jnp.where(value >= threshold, value, 0), h, phi)
 
 
 def shifted_relu(h: jax.Array, phi: jax.Array) -> jax.Array:
-    """`max(h - phi, 0)`, the thesis's first form of the gate (section 5.3). `phi` gets no gradient."""
+    """`max(h - phi, 0)`, the thesis's first form of the gate (section 5.3).
+
+    Args:
+        h: normalised activations `[examples, ...]`.
+        phi: thresholds that broadcast against them. They get no gradient.
+
+    Returns:
+        An array like `h`.
+    """
     return jax.nn.relu(h - jax.lax.stop_gradient(phi))
 
 
 def xda_penalty(
     phis: Sequence[Params], mus: Sequence[Params], scales: Sequence[Scalar], gamma: Scalar, *, pooled: bool = False
 ) -> jax.Array:
-    """Falls as each layer's thresholds move away from its mean activations (eq. 5.6). `mus` get no gradient.
+    """`sum over layers of gamma / (scale * sum |phi - mu| + gamma)`, which falls as phi leaves mu (eq. 5.6).
 
-    `pooled` takes one reciprocal of the layers' summed distances, as the author's code does.
+    Args:
+        phis: each layer's thresholds.
+        mus: each layer's mean activations, in the same shapes. They get no gradient.
+        scales: each layer's weight.
+        gamma: the distance at which a layer's term halves.
+        pooled: takes one reciprocal of the layers' summed distances, as the author's code does.
+
+    Returns:
+        A scalar.
     """
 
     def distance(phi: jax.Array, mu: jax.Array) -> jax.Array:
@@ -53,9 +85,17 @@ def xda_penalty(
 
 
 def context_scores(h: jax.Array, mus: jax.Array, metric: Metric) -> jax.Array:
-    """How near each example of `h` is to each task's mean: `[B, ...], [T, ...] -> [B, T]`, higher is nearer.
+    """Nearness to each task's mean: `-mean |h - mu|` (eq. 5.11), the cosine (5.12), or `-mean (h - mu)^2`.
 
-    `abs` is eq. 5.11 and `cos` eq. 5.12. Distances are means over units, so that layers can be compared.
+    Distances are means over units, so that layers can be compared.
+
+    Args:
+        h: `[examples, ...]`.
+        mus: `[tasks, ...]`.
+        metric: `"abs"`, `"cos"` or `"mse"`.
+
+    Returns:
+        `[examples, tasks]`; higher is nearer.
     """
     h, mus = h.reshape(h.shape[0], -1), mus.reshape(len(mus), -1)
     if metric == "abs":
@@ -69,6 +109,15 @@ def context_scores(h: jax.Array, mus: jax.Array, metric: Metric) -> jax.Array:
 
 
 def xdg_gate(key: jax.Array, units: int, share: Scalar) -> jax.Array:
-    """A random 0/1 gate that silences `share` of the units, but never all (Masse et al., 2018)."""
+    """A random gate that silences `round(share * units)` units, but never all (Masse et al., 2018).
+
+    Args:
+        key: draws the units.
+        units: the layer's width.
+        share: from 0 to 1.
+
+    Returns:
+        `[units]` of 0 and 1.
+    """
     silenced = jnp.minimum(jnp.round(share * units), units - 1)
     return (jax.random.permutation(key, units) >= silenced).astype(jnp.float32)

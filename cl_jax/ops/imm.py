@@ -11,7 +11,15 @@ Ratios = Sequence[Scalar] | jax.Array | None
 
 
 def imm_mean(params_list: Sequence[Params], alphas: Ratios = None) -> Params:
-    """`sum alpha_k mu_k` (eq. 3.17). The ratios should sum to 1, and are equal unless given."""
+    """`sum alpha_k mu_k` (eq. 3.17).
+
+    Args:
+        params_list: each task's parameters, as pytrees of one structure.
+        alphas: the mixing ratios, one a task. They should sum to 1, and are equal unless given.
+
+    Returns:
+        A pytree like one task's.
+    """
     ratios = [1 / len(params_list)] * len(params_list) if alphas is None else alphas
     if len(ratios) != len(params_list):
         raise ValueError(f"{len(ratios)} mixing ratios for {len(params_list)} models")
@@ -19,7 +27,16 @@ def imm_mean(params_list: Sequence[Params], alphas: Ratios = None) -> Params:
 
 
 def imm_variance(params_list: Sequence[Params], variance_list: Sequence[Params], alphas: Ratios = None) -> Params:
-    """The diagonal variance that goes with `imm_mean` (eq. 3.18)."""
+    """`sum alpha_k (variance_k + (mu_k - mu)^2)`, the diagonal variance around `imm_mean` (eq. 3.18).
+
+    Args:
+        params_list: each task's parameters, as pytrees of one structure.
+        variance_list: each task's variances, in that structure.
+        alphas: the mixing ratios, one a task. They should sum to 1, and are equal unless given.
+
+    Returns:
+        A pytree like one task's.
+    """
     mean = imm_mean(params_list, alphas)
     spreads = [
         jax.tree.map(lambda v, mu, m: v + (mu - m) ** 2, variance, params, mean)
@@ -31,16 +48,35 @@ def imm_variance(params_list: Sequence[Params], variance_list: Sequence[Params],
 def imm_mode(
     params_list: Sequence[Params], fisher_list: Sequence[Params], alphas: Ratios = None, eps: Scalar = 1e-8
 ) -> Params:
-    """`sum alpha_k (F_k + eps) mu_k / sum alpha_k (F_k + eps)`: each weight follows the tasks that need it."""
+    """`sum alpha_k (F_k + eps) mu_k / sum alpha_k (F_k + eps)`: each weight follows the tasks that need it.
+
+    Args:
+        params_list: each task's parameters, as pytrees of one structure.
+        fisher_list: each task's Fisher diagonal, in that structure.
+        alphas: the mixing ratios, one a task. They should sum to 1, and are equal unless given.
+        eps: added to the Fisher.
+
+    Returns:
+        A pytree like one task's.
+    """
     precisions = [jax.tree.map(lambda f: f + eps, fisher) for fisher in fisher_list]
     weighted = [jax.tree.map(jnp.multiply, p, mu) for p, mu in zip(precisions, params_list, strict=True)]
     return jax.tree.map(jnp.divide, imm_mean(weighted, alphas), imm_mean(precisions, alphas))
 
 
 def drop_transfer(key: jax.Array, params: Params, previous: Params, rate: Scalar) -> Params:
-    """Dropout whose zero point is the previous task's weights (eq. 3.27).
+    """`previous` where a unit is dropped, and else `(params - rate * previous) / (1 - rate)` (eq. 3.27).
 
     A unit's weights are its outgoing ones, a row of a kernel. Biases stay as they are.
+
+    Args:
+        key: draws the units.
+        params: any pytree.
+        previous: the previous task's, in that structure.
+        rate: the share of units dropped.
+
+    Returns:
+        A pytree like `params`.
     """
     leaves, structure = jax.tree.flatten(params)
     keys = jax.tree.unflatten(structure, list(jax.random.split(key, len(leaves))))

@@ -9,31 +9,72 @@ from cl_jax.ops.trees import Scalar
 
 
 def hat_slope(progress: Scalar, max_slope: Scalar) -> Scalar:
-    """The sigmoid's slope at `progress` (0 to 1) through an epoch (eq. 3.32)."""
+    """`s = 1 / s_max + (s_max - 1 / s_max) * progress`, the sigmoid's slope (eq. 3.32).
+
+    Args:
+        progress: through an epoch, from 0 to 1.
+        max_slope: s_max.
+
+    Returns:
+        A scalar.
+    """
     return 1 / max_slope + (max_slope - 1 / max_slope) * progress
 
 
 def hat_compensation(embedding: jax.Array, slope: Scalar, max_slope: Scalar, clip: Scalar = 50.0) -> jax.Array:
-    """The factor that undoes the annealing in an embedding's gradient (eq. 3.33)."""
+    """`s_max (cosh(s e) + 1) / (s (cosh(e) + 1))`, which undoes the annealing in an embedding's gradient (eq. 3.33).
+
+    Args:
+        embedding: e, `[units]`.
+        slope: s.
+        max_slope: s_max.
+        clip: the bound on `|s e|`.
+
+    Returns:
+        `[units]`, the factor on the gradient.
+    """
     return max_slope / slope * (jnp.cosh(jnp.clip(slope * embedding, -clip, clip)) + 1) / (jnp.cosh(embedding) + 1)
 
 
 def hat_sparsity(attentions: Sequence[jax.Array], used: Sequence[jax.Array]) -> jax.Array:
-    """The share of still free units that this task attends to (eq. 3.35)."""
+    """`sum a (1 - used) / sum (1 - used)`: the share of still free units that a task attends to (eq. 3.35).
+
+    Args:
+        attentions: a, `[units]` for each layer.
+        used: the highest attention of the earlier tasks, in the same shapes.
+
+    Returns:
+        A scalar.
+    """
     attention, free = jnp.concatenate(list(attentions)), 1 - jnp.concatenate(list(used))
     return jnp.sum(attention * free) / jnp.maximum(free.sum(), 1e-6)
 
 
 def hat_plasticity(used_inputs: jax.Array, used_units: jax.Array, fan_in: int) -> jax.Array:
-    """How far each weight may change, `[fan_in, units]`: not at all between two used units (eq. 3.31).
+    """`1 - min(used_input, used_unit)`: no weight between two used units may change (eq. 3.31).
 
-    After a flattened channels-last convolution, `fan_in` is a multiple of the input channels.
+    Args:
+        used_inputs: `[inputs]`, from 0 to 1.
+        used_units: `[units]`, from 0 to 1.
+        fan_in: the kernel's rows. After a flattened channels-last convolution it is a multiple of the inputs.
+
+    Returns:
+        `[fan_in, units]`.
     """
     return 1 - jnp.minimum(jnp.tile(used_inputs, fan_in // len(used_inputs))[:, None], used_units)
 
 
 def prune_smallest(weights: jax.Array, candidates: jax.Array, share: Scalar) -> jax.Array:
-    """Marks the `share` of the candidate weights that are smallest in magnitude (section 3.7.1)."""
+    """Marks the `round(share * count)` candidates that are smallest in magnitude (section 3.7.1).
+
+    Args:
+        weights: any array.
+        candidates: marks those that may be pruned, in that shape.
+        share: from 0 to 1.
+
+    Returns:
+        Marks in the shape of `weights`.
+    """
     magnitudes = jnp.where(candidates, jnp.abs(weights), jnp.inf).ravel()
     order = jnp.argsort(magnitudes)
     pruned = jnp.arange(weights.size) < jnp.round(share * candidates.sum())
@@ -41,7 +82,17 @@ def prune_smallest(weights: jax.Array, candidates: jax.Array, share: Scalar) -> 
 
 
 def mutate_path(key: jax.Array, path: jax.Array, modules: int, reach: int = 2) -> jax.Array:
-    """Moves each gene of an `[L, N]` path, with probability `1 / (N L)`, by up to `reach` modules (section 3.6)."""
+    """Moves each gene with probability `1 / (layers * active)`, around a ring of modules (section 3.6).
+
+    Args:
+        key: draws the moves.
+        path: `[layers, active]` indices of modules.
+        modules: how many a layer has.
+        reach: the longest move.
+
+    Returns:
+        A path of the same shape.
+    """
     choice_key, shift_key = jax.random.split(key)
     mutates = jax.random.bernoulli(choice_key, 1 / path.size, path.shape)
     return (path + mutates * jax.random.randint(shift_key, path.shape, -reach, reach + 1)) % modules

@@ -10,10 +10,17 @@ from jax.typing import ArrayLike
 
 
 def forgetting_ratio(accuracy: ArrayLike, joint: ArrayLike, random: ArrayLike) -> jax.Array:
-    """After each task: 0 is as good as joint training, -1 as bad as guessing (eq. 4.1, 4.2).
+    """The mean over u ≤ t of `(A[t,u] - R[u]) / (J[t,u] - R[u]) - 1` (eq. 4.1, 4.2).
 
-    `random` is `[T]`, or `[T, T]` like the others where chance changes as classes arrive. The ratio is NaN where the
-    joint model is not above the random one.
+    0 is as good as joint training, and -1 as bad as guessing.
+
+    Args:
+        accuracy: A, `[tasks, tasks]`.
+        joint: J, the same of joint training.
+        random: R, `[tasks]`; or `[tasks, tasks]` where chance changes as classes arrive.
+
+    Returns:
+        `[tasks]`, after each; NaN where the joint model is not above the random one.
     """
     accuracy, joint, random = jnp.asarray(accuracy), jnp.asarray(joint), jnp.asarray(random)
     chex.assert_shape([accuracy, joint], (len(random), len(random)))
@@ -24,18 +31,40 @@ def forgetting_ratio(accuracy: ArrayLike, joint: ArrayLike, random: ArrayLike) -
 
 
 def random_accuracy(train_counts: ArrayLike, test_counts: ArrayLike) -> jax.Array:
-    """The accuracy of guessing each class as often as it occurs in training."""
+    """`sum p_train * p_test`: the accuracy of guessing each class as often as it occurs in training.
+
+    Args:
+        train_counts: `[classes]`.
+        test_counts: `[classes]`.
+
+    Returns:
+        A scalar.
+    """
     train, test = jnp.asarray(train_counts), jnp.asarray(test_counts)
     return jnp.sum(train / train.sum() * (test / test.sum()))
 
 
 def average_accuracy(accuracy: ArrayLike) -> jax.Array:
-    """The mean over all tasks, after the last."""
+    """The mean of `A[-1, u]`: over all tasks, after the last.
+
+    Args:
+        accuracy: A, `[tasks, tasks]`.
+
+    Returns:
+        A scalar.
+    """
     return jnp.asarray(accuracy)[-1].mean()
 
 
 def forgetting(accuracy: ArrayLike) -> jax.Array:
-    """Best earlier accuracy minus the last, averaged over all tasks but the last."""
+    """The mean of `max over t < last of A[t, u] - A[-1, u]`, over all tasks u but the last.
+
+    Args:
+        accuracy: A, `[tasks, tasks]`.
+
+    Returns:
+        A scalar.
+    """
     accuracy = jnp.asarray(accuracy)
     earlier = accuracy[:-1, :-1]
     best = jnp.max(earlier, axis=0, where=jnp.tri(len(earlier), dtype=bool), initial=-jnp.inf)
@@ -43,11 +72,26 @@ def forgetting(accuracy: ArrayLike) -> jax.Array:
 
 
 def backward_transfer(accuracy: ArrayLike) -> jax.Array:
-    """Last accuracy minus the one just after learning, averaged over all tasks but the last."""
+    """The mean of `A[-1, u] - A[u, u]`, over all tasks u but the last.
+
+    Args:
+        accuracy: A, `[tasks, tasks]`.
+
+    Returns:
+        A scalar.
+    """
     accuracy = jnp.asarray(accuracy)
     return jnp.mean((accuracy[-1] - jnp.diagonal(accuracy))[:-1])
 
 
 def forward_transfer(before: ArrayLike, untrained: ArrayLike) -> jax.Array:
-    """Accuracy on each task just before learning it, minus the untrained network's, over all tasks but the first."""
+    """The mean of `before - untrained`, over all tasks but the first.
+
+    Args:
+        before: `[tasks]`: the accuracy on each just before learning it.
+        untrained: `[tasks]`: that of the untrained network.
+
+    Returns:
+        A scalar.
+    """
     return jnp.mean((jnp.asarray(before) - jnp.asarray(untrained))[1:])

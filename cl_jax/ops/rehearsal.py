@@ -8,9 +8,16 @@ from cl_jax.ops.trees import Params
 
 
 def reservoir_slots(key: jax.Array, seen: int | jax.Array, real: jax.Array, capacity: int) -> jax.Array:
-    """Where a batch's examples go in a reservoir that has been offered `seen` (Vitter's algorithm R).
+    """Where a batch's examples go: the n-th of all is kept with probability `capacity / n` (Vitter's algorithm R).
 
-    `real` is false for padding. A slot of `capacity` means not stored; no other slot occurs twice.
+    Args:
+        key: draws the slots.
+        seen: how many examples the reservoir has been offered.
+        real: `[examples]`, false for padding.
+        capacity: how many it holds.
+
+    Returns:
+        `[examples]`. A slot of `capacity` means not stored; no other slot occurs twice.
     """
     position = seen + jnp.cumsum(real) - 1
     drawn = jax.random.randint(key, real.shape, 0, position + 1)
@@ -20,7 +27,15 @@ def reservoir_slots(key: jax.Array, seen: int | jax.Array, real: jax.Array, capa
 
 
 def agem_project(grads: Params, reference: Params) -> Params:
-    """Removes the part of `grads` that opposes `reference` (Chaudhry et al., 2019)."""
+    """`g - min(g . r, 0) / (r . r) * r`: removes the part of g that opposes r (Chaudhry et al., 2019).
+
+    Args:
+        grads: g, any pytree.
+        reference: r, the gradient on stored examples, in that structure.
+
+    Returns:
+        A pytree like `grads`.
+    """
 
     def dot(tree: Params) -> jax.Array:
         return optax.tree.sum(optax.tree.mul(tree, reference))

@@ -72,7 +72,7 @@ class Predictor:
         given = None if task is None else jnp.asarray(task)
         inputs = self._tables.normalise(self._contract.pad(jnp.asarray(values)), given)
         clock = clock_after(learned, self._tables)
-        outputs, tasks = serve(network, self._method, self._learner, clock, inputs, given, learned > 1)
+        outputs, tasks = serve(network, self._method, self._learner, clock, inputs, given, learned)
         expected = network.problem.objective._expected(outputs)
         return Prediction(self._tables.in_own_units(expected, tasks.clip(0)), tasks)
 

@@ -13,7 +13,7 @@ from cl_jax.training.network import Network
 
 
 def serve(
-    network: Network, method: Method, learner: Learner, clock: Clock, inputs: Any, task: Any, several_tasks: bool
+    network: Network, method: Method, learner: Learner, clock: Clock, inputs: Any, task: Any, learned: int
 ) -> tuple[jax.Array, jax.Array]:
     """The outputs of a deployed learner, and each example's task: the one given or inferred, or else -1."""
     count, problem = jax.tree.leaves(inputs)[0].shape[0], network.problem
@@ -23,6 +23,6 @@ def serve(
     if task is not None:
         logits = jnp.where(clock.classes[batch.task], outputs.logits, problem.objective._absent)
         return logits, jnp.broadcast_to(batch.task, (count,))
-    if not outputs.task.ndim and problem.scenario == "task" and several_tasks:
-        raise InputError("this run has one head per task: give the task, counted from 0")
+    if not outputs.task.ndim and problem.scenario == "task" and learned > 1:
+        raise InputError(f"this run has one head per task: give the task, from 0 to {learned - 1}")
     return outputs.logits, jnp.broadcast_to(outputs.task if outputs.task.ndim else -1, (count,))

@@ -203,7 +203,8 @@ class Trainer:
         if task is not None and _known(task) and not np.all((np.asarray(task) >= 0) & (np.asarray(task) < learned)):
             raise InputError(f"the state has tasks 0 to {learned - 1}, not {task}")
         inputs = jax.tree.map(jnp.asarray, inputs)
-        return _predict(self._network(state.classes, inputs), learned > 1, self._recipe.method, state, inputs, task)
+        heads = learned if task is None and self._recipe.problem.scenario == "task" else 1  # to choose from
+        return _predict(self._network(state.classes, inputs), heads, self._recipe.method, state, inputs, task)
 
     def _batch(self, batch: Any) -> Batch:
         problem = self._recipe.problem
@@ -327,10 +328,10 @@ def _prepared(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _predict(network: Network, several: bool, method: Any, state: TrainerState, inputs: Any, task: Any) -> jax.Array:
+def _predict(network: Network, heads: int, method: Any, state: TrainerState, inputs: Any, task: Any) -> jax.Array:
     clock = _clock(state)._replace(ended=state.phase == ENDED)
     learner = method.deploy(state.learner, network.context(method, state.learner, clock, "predict"))
-    outputs, tasks = serve(network, method, learner, clock, inputs, task, several)
+    outputs, tasks = serve(network, method, learner, clock, inputs, task, heads)
     return jnp.where(((tasks > state.task) | ((tasks < 0) & (task is not None)))[:, None], jnp.nan, outputs)
 
 

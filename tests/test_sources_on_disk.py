@@ -1,0 +1,116 @@
+"""A source that stays on disk gives what it gives in memory."""
+
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from PIL import Image
+
+import cl_jax
+from cl_jax.data import disk
+from cl_jax.engine import feed
+from tests.helpers import SMALL, Trained, digit_arrays, make_job, results_in
+
+ARRAYS = digit_arrays([0, 1, 2, 3], 300)
+ON_DISK = {"data__resident_gb": 0}
+
+
+def mapped(arrays, folder="arrays"):
+    Path(folder).mkdir()
+    for key, value in arrays.items():
+        np.save(f"{folder}/{key}.npy", value)
+    return {key: np.load(f"{folder}/{key}.npy", mmap_mode="r") for key in arrays}
+
+
+def as_npz():
+    np.savez("data.npz", **ARRAYS)
+    return "data.npz"
+
+
+def as_images():
+    for number, (image, label) in enumerate(zip(ARRAYS["x_train"], ARRAYS["y_train"], strict=True)):
+        Path(f"images/{label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image * 15).save(f"images/{label}/{number}.png")
+    return "images"
+
+
+def as_grain():
+    grain = pytest.importorskip("grain")
+    pairs = {split: list(zip(ARRAYS[f"x_{split}"], ARRAYS[f"y_{split}"], strict=True)) for split in ("train", "test")}
+    return {
+        split: grain.MapDataset.source(own).map(lambda e: {"image": e[0], "label": e[1]})
+        for split, own in pairs.items()
+    }
+
+
+def with_late_fractions():
+    x = ARRAYS["x_train"].reshape(-1, 64).astype(np.float64)
+    x[-1, 5] = 0.5
+    return mapped({"x_train": x, "y_train": ARRAYS["y_train"]})
+
+
+SOURCES = {
+    "memory map": lambda: mapped(ARRAYS),
+    "a part of one": lambda: {key: x[7:] for key, x in mapped(ARRAYS).items()},
+    "every other row": lambda: {key: x[::2] for key, x in mapped(ARRAYS).items()},
+    "channels first, 0 to 1": lambda: mapped(
+        ARRAYS | {k: np.stack([ARRAYS[k] / 255] * 3, 1) for k in ("x_train", "x_test")}
+    ),
+    "a dtype that widens": with_late_fractions,
+    "folder of arrays": lambda: mapped(ARRAYS) and "arrays",
+    "npz": as_npz,
+    "images": as_images,
+    "grain": as_grain,
+}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_every_kind_of_source_holds_the_same_rows_on_disk(kind, monkeypatch):
+    monkeypatch.setattr(disk, "CHUNK_VALUES", 64 * 50)
+    source = SOURCES[kind]()
+    held, left = (make_job("sgd", [source], **options) for options in ({}, ON_DISK))
+    assert left.feed.resident is None and left.tasks[0].fingerprint == held.tasks[0].fingerprint
+    rows = np.random.default_rng(0).permutation(len(held.feed.resident.inputs))
+    assert_array_equal(left.feed._inputs[rows].reshape(len(rows), -1), held.feed.resident.inputs[rows])
+    assert left.about["preprocessing"] == held.about["preprocessing"]
+
+
+def test_training_from_disk_gives_the_same_weights_and_resumes_exactly(monkeypatch):
+    monkeypatch.setattr(feed, "PART_BYTES", 3 * 32 * 64)
+    data = [mapped(ARRAYS), digit_arrays([4, 5], 200)]
+    held, left = (Trained(make_job("er+ewc+xda", data, epochs=2, **options), interval=0) for options in ({}, ON_DISK))
+    assert (left.record["params_sha256"], left.accuracy) == (held.record["params_sha256"], held.accuracy)
+    assert len(left.checkpoints.saved) > len(held.checkpoints.saved)
+    for checkpoint in left.checkpoints.saved[2::9]:
+        assert Trained(left.job, checkpoint).record == left.record
+
+
+def test_a_large_source_is_never_held_and_the_run_goes_on_without_it():
+    x = np.lib.format.open_memmap("x.npy", "w+", np.uint8, (100_000, 64, 64))
+    y = np.arange(len(x)) % 2
+    x[1::2, :8] = 200
+    options = {"out": "run", "settings": SMALL | {"epochs": 1, "model.kind": "mlp", "data.resident_gb": 0.1}}
+    options["settings"] |= {"data.train_per_task": 2000, "data.test_per_task": 500}
+    tracemalloc.start()
+    cl_jax.run(data=[{"x_train": x, "y_train": y}], **options)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 0.7 * x.nbytes
+    Path("x.npy").unlink()
+    cl_jax.run(data=[None, {"x_train": np.array(x[:200]), "y_train": 1 - y[:200]}], **options)
+    assert results_in("run")["runs"][0]["accuracy"][0][0] == 1
+    shutil.rmtree("run")
+
+
+def test_damage_and_a_lack_of_space_are_named(monkeypatch):
+    content = bytearray(Path(as_npz()).read_bytes())
+    content[1000] ^= 1
+    Path("data.npz").write_bytes(content)
+    with pytest.raises(cl_jax.InputError, match="CRC"):
+        make_job("sgd", ["data.npz"], **ON_DISK)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path, usage=shutil.disk_usage: usage(path)._replace(free=100))
+    with pytest.raises(cl_jax.InputError, match="point CL_JAX_CACHE to a larger disk"):
+        make_job("sgd", [as_images()], **ON_DISK)
