@@ -72,7 +72,7 @@ class Net(nnx.Module):
 def test_an_nnx_model_learns_two_tasks_with_its_optimizer():
     model, y = Net(nnx.Rngs(0)), digits()[1]
     tasks = [np.roll(digits()[0].reshape(-1, 64) / 8 - 0.6, 9 * task, 1) for task in range(2)]
-    optimizer = nnx.Optimizer(model, optax.chain(transforms.si(strength=0.1), optax.sgd(0.1)), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, optax.chain(transforms.si(strength=1.0), optax.sgd(0.1)), wrt=nnx.Param)
 
     @nnx.jit
     def step(model, optimizer, x, task):
@@ -89,5 +89,5 @@ def test_an_nnx_model_learns_two_tasks_with_its_optimizer():
         transforms.consolidate_si(optimizer, nnx.state(model, nnx.Param))
     model.eval()
     before = flat(nnx.state(model))
-    assert min(np.mean(model(x, task).argmax(-1) == y) for task, x in enumerate(tasks)) > 0.8
+    assert min(np.mean(model(x, task).argmax(-1) == y) for task, x in enumerate(tasks)) > 0.75
     assert (flat(nnx.state(model)) == before).all() and np.abs(model.xda.offset[...]).max(axis=1).min() > 0

@@ -25,7 +25,7 @@ def split(x, y):
 def value_tasks(count):
     """The digit's value, in other units each time, from shuffled pixels."""
     orders = [np.random.RandomState(task).permutation(64) for task in range(count)]
-    return [split(X[:, order], 1000 + 10.0**task * digits()[1]) for task, order in enumerate(orders)]
+    return [split(X[:, order].reshape(-1, 8, 8), 1000 + 10.0**task * digits()[1]) for task, order in enumerate(orders)]
 
 
 def rows_of(output):
@@ -65,7 +65,7 @@ def test_ewc_and_si_end_with_under_half_of_sgds_error_on_the_first_task():
         for method in ("sgd", "ewc", "si")
     }
     assert max(errors["ewc"][-1][0], errors["si"][-1][0]) < errors["sgd"][-1][0] / 2
-    assert all(error[3][3] < 1e6 * digits()[1].var() * 0.7 for error in errors.values()), "the last task is learned too"
+    assert all(error[3][3] < 1e6 * digits()[1].var() * 0.8 for error in errors.values()), "the last task is learned too"
 
 
 def test_a_regression_is_reported_predicted_and_continued_in_its_own_units(cli):

@@ -25,7 +25,11 @@ def test_every_argument_is_documented(name):
         assert re.findall(r"^ +\**(\w+): ", inspect.getdoc(value), re.M) == list(inspect.signature(value).parameters)
         assert "Returns:" in text
     elif inspect.isclass(value):
-        own = {key: f for key, f in vars(value).items() if inspect.isfunction(f) and key[0] != "_" and key != "replace"}
+        own = {
+            key: f
+            for key, f in vars(value).items()
+            if inspect.isfunction(f) and key[0] != "_" and key not in ("replace", "activate")
+        }
         for key, function in own.items():
             arguments = set(inspect.signature(function).parameters) - {"self", "me", "ctx"}
             assert function.__doc__ and arguments <= set(re.findall(r"\w+", function.__doc__)), key

@@ -88,6 +88,7 @@ def test_training_from_disk_gives_the_same_weights_and_resumes_exactly(monkeypat
         assert Trained(left.job, checkpoint).record == left.record
 
 
+@pytest.mark.slow
 def test_a_large_source_is_never_held_and_the_run_goes_on_without_it():
     x = np.lib.format.open_memmap("x.npy", "w+", np.uint8, (100_000, 64, 64))
     y = np.arange(len(x)) % 2

@@ -112,9 +112,11 @@ def test_the_others_are_refused_by_name(method):
 def test_growing_changes_no_result_and_pays_only_for_the_tasks_reached():
     settings = {"train.keep_optimizer": True, "lwf.warm_up": 0}
     few = [batches[:2] for batches in TASKS[:3]]
-    grown, fixed = (learn(make("lwf+xda", None, optax.adam(0.01), settings=settings, tasks=n), few) for n in (None, 50))
+    grown, fixed = (
+        learn(make("lwf+xdg", None, optax.sgd(0.1, 0.9), settings=settings, tasks=n), few) for n in (None, 50)
+    )
     assert_allclose(flat(grown.learner.shared), flat(fixed.learner.shared), atol=1e-5)
-    assert [len(state.learner.state["xda"].phi[0]) for state in (grown, fixed)] == [4, 50]
+    assert [len(state.learner.state["xdg"][0]) for state in (grown, fixed)] == [4, 50]
 
 
 class Counting(cl_jax.Strategy):
@@ -218,7 +220,7 @@ def test_an_nnx_model_keeps_its_statistics_under_a_penalty_and_takes_its_weights
     model.eval()
     logits = second.learner.all_logits(model(X[:5]))
     assert_allclose(
-        trainer.predict(second, X[:5], np.array([0, 1, 0, 1, 1])), logits[[0, 1, 0, 1, 1], range(5)], atol=1e-5
+        trainer.predict(second, X[:5], np.array([0, 1, 0, 1, 1])), logits[[0, 1, 0, 1, 1], np.arange(5)], atol=1e-5
     )
 
 

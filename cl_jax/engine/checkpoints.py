@@ -22,6 +22,8 @@ from cl_jax.files import Content, NewerFormat, read_json, write_json
 RECORD = Path("record", "metadata")
 
 log = logging.getLogger("cl_jax")
+# Orbax warns at each save that it finds no OCDBT store, although it was told to write none.
+logging.getLogger("absl").addFilter(lambda record: "Skipping merge of OCDBT" not in str(record.msg))
 
 
 class Checkpoint(NamedTuple):

@@ -16,7 +16,7 @@ from cl_jax.core.model import Model, statistics_held
 from cl_jax.errors import InputError
 from cl_jax.models.stack import Stack
 from cl_jax.ops.trees import Params
-from cl_jax.settings.code import imported, makes_model
+from cl_jax.settings.code import imported, makes_model, parameters
 
 _example_weights: ContextVar[jax.Array] = ContextVar("example_weights")
 
@@ -37,7 +37,7 @@ def named_model(name: str, **fields: Any) -> Model:
     maker = imported(name)
     if not makes_model(maker):
         return adapt(maker)
-    if "rngs" not in inspect.signature(maker).parameters:
+    if "rngs" not in parameters(maker):
         return adapt(maker(**fields))
     return NnxModel(maker(**fields, rngs=nnx.Rngs(0)), lambda key: maker(**fields, rngs=nnx.Rngs(key)))
 

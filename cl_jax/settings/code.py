@@ -25,10 +25,17 @@ def imported(name: str) -> Any:
         raise InputError(f"cannot import {name}: {type(error).__name__}: {error}") from error
 
 
+def parameters(maker: Any) -> dict[str, inspect.Parameter]:
+    """NNX's metaclass hides those of a class."""
+    if inspect.isclass(maker):
+        return dict(list(inspect.signature(maker.__init__).parameters.items())[1:])
+    return dict(inspect.signature(maker).parameters)
+
+
 def parameter_settings(constructor: Any, section: str) -> dict[str, Setting]:
     """A setting for each parameter that is a bool, int, float or str, or a tuple of them."""
     settings = {}
-    for name, parameter in inspect.signature(constructor).parameters.items():
+    for name, parameter in parameters(constructor).items():
         if name in FLAX_ARGUMENTS or parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
             continue
         required, written = parameter.default is parameter.empty, inspect.formatannotation(parameter.annotation)

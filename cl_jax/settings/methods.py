@@ -71,7 +71,7 @@ class Part:
 @cache
 def _declarations(file: str) -> dict[str, Any]:
     """A strategy's file without its functions and imports, which would load JAX and make `list` wait."""
-    names = vars(setting) | vars(declared) | {"Strategy": Declared, "Growing": Declared, "__name__": __name__}
+    names = vars(setting) | vars(declared) | {"Strategy": Declared, "Growing": Declared}
     source = resources.files("cl_jax").joinpath("strategies", f"{file}.py")
     for node in ast.parse(source.read_bytes()).body:
         match node:

@@ -70,7 +70,7 @@ def trainer(
     (scenario,), name, body = RUN["scenario"].candidates("scenario", scenario), method_name(method), adapt(model)
     chosen = _settings(name, settings or {}, model_kind(body))
     built: Method = build_method(name, chosen, strategies)
-    problem = Problem(scenario, int(tasks or 0), int(outputs), (), 0, epochs=1, objective=objective)
+    problem = Problem(scenario, int(tasks or 0), int(outputs), (), 0, epochs=RUN["epochs"].default, objective=objective)
     built.check(scenario)
     built.check_problem(problem)
     check_model(built, body)

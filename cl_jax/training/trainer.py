@@ -156,14 +156,18 @@ class Trainer:
             total = jnp.where(state.steps_per_epoch == ENDLESS, 1, state.steps_per_epoch)
             clock = _clock(state, *stream, epoch).at_batch(position, total)
             before = TrainState(current_head(method, state.learner, state.task), state.optimizer)
-            (learner, optimizer), loss, outputs = train_step(fitting, method, before, examples, clock, rate)
+            (learner, optimizer), loss, outputs = train_step(fitting, traced, before, examples, clock, rate)
             metrics = {objective.metric_name: outputs.mean(objective.metric, examples)} if objective.metric else {}
             learner = all_heads(method, learner, state.learner, state.task)
             state = state._replace(learner=learner, optimizer=optimizer, step=state.step + 1, phase=jnp.int32(OPEN))
             return state, {"loss": loss, **metrics}
 
         rate = jnp.where(state.phase == NEW, jnp.nan, 1.0) if self._plan(state, examples, 0)[0] else 1.0
-        state = jax.tree.map(jnp.asarray, state)
+        # As constants, XLA would fold the settings into other arithmetic than `run` does.
+        state, traced = (
+            jax.tree.map(jnp.asarray, state),
+            jax.lax.optimization_barrier(jax.tree.map(jnp.asarray, method)),
+        )
         return _by_task(state, kind, step)
 
     def end_task(self, state: TrainerState, batches: Iterable[Any]) -> TrainerState:
