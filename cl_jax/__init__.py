@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from cl_jax.settings.declared import setting
     from cl_jax.strategies.replay import Replay
     from cl_jax.training.api import trainer
-    from cl_jax.training.trainer import Trainer, TrainerState
+    from cl_jax.training.loop_state import TrainerState
+    from cl_jax.training.trainer import Trainer
 
 __all__ = [
     "Apply",

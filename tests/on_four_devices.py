@@ -54,6 +54,25 @@ def mapped_trainer():
         check(f"pmap of {method}", train(method, "devices"), train(method, None))
 
 
+def sharded_trainer():
+    x, y = digits()[0].reshape(-1, 64)[:32] / 8 - 0.6, digits()[1][:32]
+    trainer = cl_jax.trainer("er+ewc+si", cl_jax.models.mlp([24], dropout=0.1), optax.sgd(0.05), outputs=10)
+
+    def train(batch):
+        state = trainer.init(jax.random.key(0), x[:1])
+        for _ in range(2):
+            state, _ = jax.jit(trainer.step)(trainer.begin_task(state, batch), batch)
+            state = trainer.end_task(state, [batch])
+        return flat((state.learner, trainer.predict(state, batch[0], 0)))
+
+    for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
+        sharding = jax.NamedSharding(jax.make_mesh((4,), ("batch",), (kind,)), jax.P("batch"))
+        check(f"jit on {kind}", train(jax.device_put((x, y), sharding)), train((x, y)))
+    with jax.set_mesh(sharding.mesh):
+        inside = train(jax.device_put((x, y), sharding))
+    check("jit within set_mesh", inside, train((x, y)))
+
+
 def resuming_elsewhere():
     def run(out, tasks, devices):
         settings = SMALL | {"epochs": 1, "train.batch_size": 30, "model.widths": [48], "data.train_per_task": 300}
@@ -67,4 +86,5 @@ def resuming_elsewhere():
 
 sharded_steps()
 mapped_trainer()
+sharded_trainer()
 resuming_elsewhere()

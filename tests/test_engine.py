@@ -170,4 +170,4 @@ def test_jobs_under_vmap_match_those_alone_and_resume_exactly():
 def test_four_devices():
     finished = python(ROOT / "tests" / "on_four_devices.py", devices=4)
     assert finished.returncode == 0, finished.stderr
-    assert finished.stdout.count("agrees") == 5
+    assert finished.stdout.count("agrees") == 8

@@ -149,7 +149,7 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, inputs: Any, targets: Any) -> "Layout":
         leaves, structure = jax.tree.flatten((inputs, targets))
-        return cls(structure, tuple((leaf.shape[1:], jnp.dtype(leaf.dtype)) for leaf in leaves))
+        return cls(structure, tuple((leaf.shape[1:], jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves))
 
 
 @dataclass(frozen=True)

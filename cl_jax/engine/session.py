@@ -92,7 +92,8 @@ class Session:
                 raise self.diverged()
         cursor = to_stored(self.cursor) | {"plateau": self.cursor.plateau and to_stored(self.cursor.plateau)}
         record = {"cursor": cursor, "record": self.record, "serves": serves}
-        self._checkpoints.save(Checkpoint(arrays, record | {"about": self.job.about if serves else None}))
+        about = self.job.about | {"tasks": self.job.about["tasks"][: self.cursor.task]} if serves else None
+        self._checkpoints.save(Checkpoint(arrays, record | {"about": about}))
         self.saved_at = time.perf_counter()
         self.spend("saving_seconds", self.saved_at - started)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from cl_jax.models.stack import Stack, stack
+from cl_jax.models.stack import Stack, make_stack
 from cl_jax.settings.benchmarks import ALEXNET_KERNELS, MODELS
 from cl_jax.settings.general import TRAINING
 from cl_jax.settings.resolve import check_layers
@@ -50,4 +50,4 @@ def built_in(kind: str, widths: Sequence[int], dropout: float | Sequence[float],
     given = {"model.widths": widths, "model.dropout": dropout, "model.precision": precision}
     sizes, rates, dtype = (TRAINING[key].candidates(key, value)[0] for key, value in given.items())
     check_layers(kind, sizes, rates)
-    return stack(sizes, rates, ALEXNET_KERNELS if kind == "alexnet" else (), dtype)
+    return make_stack(sizes, rates, ALEXNET_KERNELS if kind == "alexnet" else (), dtype)

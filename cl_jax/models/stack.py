@@ -78,7 +78,7 @@ class Stack:
         return tuple(dataclasses.replace(layer, width=max(1, round(layer.width * share))) for layer in self.layers)
 
 
-def stack(
+def make_stack(
     widths: Sequence[int], dropouts: Sequence[float], kernels: Sequence[int] = (), precision: str = "float32"
 ) -> Stack:
     """Convolutions with the given kernel sides, then dense layers. The last dropout rate repeats."""

@@ -1,17 +1,28 @@
-"""What a trainer is made of, and the checks that a user's loop can run it."""
+"""What a trainer is made of, and what it makes of a user's arguments."""
 
 import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
 
 from cl_jax.core.composition import Method
 from cl_jax.core.model import Model
+from cl_jax.core.objectives import blank_targets, checked_targets
 from cl_jax.core.stages import Average, Fit, Stage
-from cl_jax.core.values import Layout, Problem
+from cl_jax.core.values import Batch, Layout, Problem
 from cl_jax.errors import InputError
 from cl_jax.training.network import Network, make_network
 from cl_jax.training.optimizer import Optimizer
 from cl_jax.training.passes import Stream, streams
 
 Stages = tuple[tuple[Stage, Stream], ...]
+
+
+class OneFit(NamedTuple):
+    before: Stages
+    fit: tuple[Fit, Stream]
+    after: Stages
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,22 +37,43 @@ class Recipe:
     keep_optimizer: bool
     keep_statistics: bool
 
-    def network(self, room: int, layout: Layout, batch_size: int) -> Network:
-        shape = layout.leaves[0][0]
-        sizes = {"tasks": room, "input_shape": shape, "batch_size": batch_size, "_layout": layout}
+    def batch(self, given: Any, task: jax.Array) -> Batch:
+        objective = self.problem.objective
+        if objective.inputs:
+            given = objective.inputs(given), given
+        if not isinstance(given, tuple | list) or len(given) not in (2, 3):
+            raise InputError(f"a batch is (inputs, targets), not {type(given).__name__}; or give Objective its inputs=")
+        inputs = jax.tree.map(jnp.asarray, given[0])
+        count = len(jax.tree.leaves(inputs)[0])
+        weights = jnp.asarray(given[2], jnp.float32).reshape(count) if given[2:] else jnp.ones(count)
+        return Batch(inputs, checked_targets(objective, self.problem.outputs, given[1], count), task, weights)
+
+    def used(self, classes: Any) -> jax.Array:
+        """Marks these outputs."""
+        outputs = self.problem.outputs
+        indices = jnp.arange(outputs) if classes is None else jnp.asarray([*classes])
+        inside = isinstance(indices, jax.core.Tracer) or ((indices >= 0) & (indices < outputs)).all()
+        if indices.dtype.kind not in "iu" or not inside:
+            raise InputError(f"classes must be whole numbers from 0 to {outputs - 1}, not {classes}")
+        return jnp.zeros(outputs, bool).at[indices].set(True)
+
+    def network(self, room: int, inputs: Any, targets: Any = None, batch_size: int = 1) -> Network:
+        layout = Layout.of(inputs, blank_targets(self.problem.objective, self.problem.outputs) or targets)
+        sizes = {"tasks": room, "input_shape": layout.leaves[0][0], "batch_size": batch_size, "_layout": layout}
         return make_network(self.model, self.method, dataclasses.replace(self.problem, **sizes))  # type: ignore[arg-type]
 
-    def plan(self, task: int, problem: Problem) -> tuple[Stages, tuple[Fit, Stream], Stages]:
-        """The stages before the one `Fit`, that, and those after it."""
+    def network_of(self, room: int, batch: Batch) -> Network:
+        devices = jax.lax.axis_size(batch.axis_name) if batch.axis_name else 1
+        return self.network(room, batch.inputs, batch.labels, devices * len(batch.weight))
+
+    def plan(self, task: int, problem: Problem) -> OneFit:
         stages = self.method.plan(task, problem)
-        fits = [(index, stage) for index, stage in enumerate(stages) if isinstance(stage, Fit)]
-        validates = any(isinstance(stage, Average) and stage.split == "valid" for stage in stages)
-        if len(fits) != 1 or fits[0][1].all_tasks or validates:
-            reason = "needs validation data" if validates else "needs all tasks' data"
-            reason = reason if len(fits) == 1 else f"trains in {len(fits)} stages"
-            raise InputError(f"{self._blamed(task, problem)} {reason}, which trainer cannot do: use cl_jax.run")
-        (index, fit), named = fits[0], tuple(zip(stages, streams(stages), strict=True))
-        return named[:index], (fit, named[index][1]), named[index + 1 :]
+        if reason := _obstacle(stages):
+            blamed = "+".join(part.name for part in self.method.parts if _obstacle(Method((part,)).plan(task, problem)))
+            raise InputError(f"{blamed} {reason}, which trainer cannot do: use cl_jax.run")
+        named = tuple(zip(stages, streams(stages), strict=True))
+        index, fit = next((index, stage) for index, stage in enumerate(stages) if isinstance(stage, Fit))
+        return OneFit(named[:index], (fit, named[index][1]), named[index + 1 :])
 
     def epoch_length(self, given: int | None) -> int | None:
         steps = self.steps_per_epoch if given is None else given
@@ -52,9 +84,11 @@ class Recipe:
                 raise InputError(f"{part.name} anneals within each epoch: give trainer or begin_task steps_per_epoch=")
         return steps
 
-    def _blamed(self, task: int, problem: Problem) -> str:
-        def is_plain(stages: list[Stage]) -> bool:
-            fits = [stage for stage in stages if isinstance(stage, Fit)]
-            return len(fits) == 1 and not fits[0].all_tasks and all(getattr(s, "split", "") != "valid" for s in stages)
 
-        return "+".join(part.name for part in self.method.parts if not is_plain(Method((part,)).plan(task, problem)))
+def _obstacle(stages: list[Stage]) -> str:
+    fits = [stage for stage in stages if isinstance(stage, Fit)]
+    if len(fits) != 1:
+        return f"trains in {len(fits)} stages"
+    if any(isinstance(stage, Average) and stage.split == "valid" for stage in stages):
+        return "needs validation data"
+    return "needs the data of all tasks" if fits[0].all_tasks else ""

@@ -1,66 +1,24 @@
 """A method as pure functions over one state, for a user's own loop."""
 
-import dataclasses
+import contextlib
 import functools
-import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
-from cl_jax.core.objectives import blank_targets, checked_targets
-from cl_jax.core.stages import Apply, Average, Fit, Stage, Sweep
-from cl_jax.core.values import Batch, Layout, Learner
+from cl_jax.core.composition import Method
 from cl_jax.errors import InputError
-from cl_jax.ops.trees import laid_over, tree_row, tree_set_row
-from cl_jax.training import passes
-from cl_jax.training.clock import Clock
-from cl_jax.training.keys import seed_pool
+from cl_jax.training import loop_state as states
+from cl_jax.training.loop_state import ENDED, ENDLESS, NEW, OPEN, TrainerState, by_task, clock_of, is_known
 from cl_jax.training.network import Network
 from cl_jax.training.passes import Stream
-from cl_jax.training.recipe import Recipe
+from cl_jax.training.recipe import Recipe, Stages
 from cl_jax.training.serving import serve
-from cl_jax.training.state import (
-    TrainState,
-    all_heads,
-    current_head,
-    grown,
-    initialise,
-    room_for,
-    start_from,
-    with_new_optimizer,
-)
-from cl_jax.training.step import fitting_of, train_step
-
-NEW, OPEN, ENDED = range(3)
-ENDLESS = 2**31 - 1  # steps in an epoch whose length is not known
-
-
-class TrainerState(NamedTuple):
-    """All that a `Trainer` remembers. It holds only arrays, so Orbax stores it as it is.
-
-    Attributes:
-        learner: the weights, with your module's under `.shared["body"]`, and each strategy's state by name.
-        optimizer: the optimiser's state.
-        task: the one being learned, or the last one learned, from 0.
-        step: steps taken in that task.
-        steps_per_epoch: of that task.
-        phase: 0 before the first task, 1 within a task, 2 after its end.
-        classes: `[tasks, outputs]`: the outputs that each task uses.
-        seed: from which all random numbers follow.
-    """
-
-    learner: Learner
-    optimizer: optax.OptState
-    task: jax.Array
-    step: jax.Array
-    steps_per_epoch: jax.Array
-    phase: jax.Array
-    classes: jax.Array
-    seed: jax.Array
+from cl_jax.training.state import TrainState, all_heads, current_head, room_for
+from cl_jax.training.step import Fitting, fitting_of, train_step
 
 
 class Trainer:
@@ -71,9 +29,9 @@ class Trainer:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
-        # `jax.jit(trainer.step)` finds its compiled code only if it is given the same object each time.
-        for name in ("init", "begin_task", "step", "end_task", "predict"):
-            setattr(self, name, getattr(self, name))
+        # Bound once, too: `jax.jit(trainer.step)` finds its compiled code only if it gets the same object each time.
+        for name in ("begin_task", "step", "end_task", "predict"):
+            setattr(self, name, _on_any_mesh(getattr(self, name)))
 
     def init(self, key: jax.Array, inputs: Any, targets: Any = None, *, tasks: int = 1) -> TrainerState:
         """The untrained state.
@@ -87,12 +45,8 @@ class Trainer:
         Returns:
             The state to pass to `begin_task`.
         """
-        recipe, words = self._recipe, jax.random.key_data(key)
-        classes = jnp.ones((recipe.tasks or room_for(tasks), recipe.problem.outputs), bool)
-        seed, network = _seed_pool(words[-1], words[0]), self._network(classes, inputs, targets)
-        learner, optimizer = _initialise(network, recipe.optimizer, recipe.method, Clock.at(seed, classes, 0))
-        counts = map(jnp.int32, (0, 0, recipe.steps_per_epoch or ENDLESS, NEW))
-        return TrainerState(learner, optimizer, *counts, classes, seed)  # type: ignore[call-arg, arg-type]
+        network = self._recipe.network(self._recipe.tasks or room_for(tasks), inputs, targets)
+        return states.untrained(self._recipe, network, key)
 
     def begin_task(
         self, state: TrainerState, batch: Any, *, classes: Any = None, steps_per_epoch: int | None = None
@@ -111,25 +65,26 @@ class Trainer:
         Returns:
             The state to pass to `step`.
         """
-        recipe, examples, used = self._recipe, self._batch(batch), self._used(classes)
-        steps = recipe.epoch_length(steps_per_epoch) or ENDLESS
-        task = state.task + (state.phase != NEW)
-        if _known(task):
-            if state.phase == OPEN and self._plan(state, examples, int(state.task))[2]:
+        recipe, task = self._recipe, state.task + (state.phase != NEW)
+        examples, used, steps = recipe.batch(batch, task), recipe.used(classes), recipe.epoch_length(steps_per_epoch)
+        if is_known(task):
+            problem = recipe.network_of(len(state.classes), examples).problem
+            if state.phase == OPEN and recipe.plan(int(state.task), problem).after:
                 raise InputError(f"task {state.task} is still open: call end_task first")
-            state = self._with_room(state, int(task), examples)
+            state = states.with_room(recipe, state, int(task), examples)
         elif not recipe.tasks:
             raise InputError("begin_task may grow the state: call it outside jit and vmap, or give trainer its tasks=")
-        state = state._replace(task=task, step=jnp.int32(0), steps_per_epoch=jnp.int32(steps), phase=jnp.int32(OPEN))
+        counts = {"task": task, "step": 0, "steps_per_epoch": ENDLESS if steps is None else steps, "phase": OPEN}
+        state = state._replace(**{name: jnp.int32(count) for name, count in counts.items()})
         state = state._replace(classes=jnp.asarray(state.classes).at[task].set(used))
+        network = recipe.network_of(len(state.classes), examples)
 
-        def begin(state: TrainerState, first: bool, stages: Sequence[tuple[Stage, Stream]]) -> TrainerState:
-            network = self._network(state.classes, examples.inputs, examples.labels, len(examples.weight))
-            state = _prepared(network, recipe, first, classes is not None, recipe.method, state)
-            return self._run(stages, state, [examples])
+        def begin(state: TrainerState, first: bool, stages: Stages) -> TrainerState:
+            state = states.prepared(recipe, network, first, classes is not None, recipe.method, state)
+            return states.after_stages(recipe, network, stages, state, [batch])
 
-        state = _by_task(state, lambda task: (task == 0, self._plan(state, examples, task)[0]), begin)
-        return state if _known(task) else _spoiled(state, task >= len(state.classes))
+        state = by_task(state, lambda task: (task == 0, recipe.plan(task, network.problem).before), begin)
+        return state if is_known(task) else states.spoiled(state, task >= len(state.classes))
 
     def step(self, state: TrainerState, batch: Any) -> tuple[TrainerState, dict[str, jax.Array]]:
         """One optimiser step. It works under `jit`, `vmap`, `lax.scan`, and `pmap` with the trainer's `axis_name`.
@@ -143,18 +98,20 @@ class Trainer:
                 `"error"` or own metric.
         """
         recipe, method, objective = self._recipe, self._recipe.method, self._recipe.problem.objective
-        examples = self._batch(batch).replace(task=state.task, axis_name=recipe.axis_name)
-        devices = jax.lax.axis_size(recipe.axis_name) if recipe.axis_name else 1
-        network = self._network(state.classes, examples.inputs, examples.labels, devices * len(examples.weight))
+        examples = recipe.batch(batch, state.task).replace(axis_name=recipe.axis_name)
+        network, state = recipe.network_of(len(state.classes), examples), jax.tree.map(jnp.asarray, state)
+        rate = jnp.where(state.phase == NEW, jnp.nan, 1.0) if recipe.plan(0, network.problem).before else 1.0
+        # As constants, XLA would fold the settings into other arithmetic than `run` does.
+        traced = jax.lax.optimization_barrier(jax.tree.map(jnp.asarray, method))
 
         def kind(task: int) -> tuple[Hashable, ...]:
-            stage, stream = self._plan(state, examples, task)[1]
+            stage, stream = recipe.plan(task, network.problem).fit
             return fitting_of(network, recipe.optimizer, method, stage, task, recipe.keep_statistics), stream
 
-        def step(state: TrainerState, fitting: Any, stream: Stream) -> tuple[TrainerState, dict[str, jax.Array]]:
+        def step(state: TrainerState, fitting: Fitting, stream: Stream) -> tuple[TrainerState, dict[str, jax.Array]]:
             epoch, position = jnp.divmod(state.step, state.steps_per_epoch)
             total = jnp.where(state.steps_per_epoch == ENDLESS, 1, state.steps_per_epoch)
-            clock = _clock(state, *stream, epoch).at_batch(position, total)
+            clock = clock_of(state, *stream, epoch).at_batch(position, total)
             before = TrainState(current_head(method, state.learner, state.task), state.optimizer)
             (learner, optimizer), loss, outputs = train_step(fitting, traced, before, examples, clock, rate)
             metrics = {objective.metric_name: outputs.mean(objective.metric, examples)} if objective.metric else {}
@@ -162,13 +119,7 @@ class Trainer:
             state = state._replace(learner=learner, optimizer=optimizer, step=state.step + 1, phase=jnp.int32(OPEN))
             return state, {"loss": loss, **metrics}
 
-        rate = jnp.where(state.phase == NEW, jnp.nan, 1.0) if self._plan(state, examples, 0)[0] else 1.0
-        # As constants, XLA would fold the settings into other arithmetic than `run` does.
-        state, traced = (
-            jax.tree.map(jnp.asarray, state),
-            jax.lax.optimization_barrier(jax.tree.map(jnp.asarray, method)),
-        )
-        return _by_task(state, kind, step)
+        return by_task(state, kind, step)
 
     def end_task(self, state: TrainerState, batches: Iterable[Any]) -> TrainerState:
         """Protects the task: it takes the Fisher information, fills the buffer, or whatever else the method does.
@@ -181,16 +132,17 @@ class Trainer:
         Returns:
             The state to pass to `begin_task` or `predict`.
         """
-        if _known(state.phase) and state.phase != OPEN:
+        if is_known(state.phase) and state.phase != OPEN:
             raise InputError("no task is open: call begin_task first")
-        examples = _Converted(self._batch, list(batches) if isinstance(batches, Iterator) else batches)
-        if (first := next(iter(examples), None)) is None:
+        recipe, batches = self._recipe, list(batches) if isinstance(batches, Iterator) else batches
+        if (first := next(iter(batches), None)) is None:
             raise InputError("end_task needs one batch of the task or more")
+        network = recipe.network_of(len(state.classes), recipe.batch(first, state.task))
 
-        def end(state: TrainerState, stages: Sequence[tuple[Stage, Stream]]) -> TrainerState:
-            return self._run(stages, state, examples)._replace(phase=jnp.int32(ENDED))
+        def end(state: TrainerState, stages: Stages) -> TrainerState:
+            return states.after_stages(recipe, network, stages, state, batches)._replace(phase=jnp.int32(ENDED))
 
-        return _by_task(state, lambda task: (self._plan(state, first, task)[2],), end)
+        return by_task(state, lambda task: (recipe.plan(task, network.problem).after,), end)
 
     def predict(self, state: TrainerState, inputs: Any, task: Any = None) -> jax.Array:
         """The network's outputs with dropout off, also in the middle of a task.
@@ -203,145 +155,45 @@ class Trainer:
         Returns:
             Logits or values, `[examples, outputs]`. Logits that may not be predicted are hugely negative.
         """
-        learned = int(state.task) + 1 if _known(state.task) else len(state.classes)
-        if task is not None and _known(task) and not np.all((np.asarray(task) >= 0) & (np.asarray(task) < learned)):
+        recipe, learned = self._recipe, int(state.task) + 1 if is_known(state.task) else len(state.classes)
+        if task is not None and is_known(task) and not 0 <= np.min(task) <= np.max(task) < learned:
             raise InputError(f"the state has tasks 0 to {learned - 1}, not {task}")
-        inputs = jax.tree.map(jnp.asarray, inputs)
-        heads = learned if task is None and self._recipe.problem.scenario == "task" else 1  # to choose from
-        return _predict(self._network(state.classes, inputs), heads, self._recipe.method, state, inputs, task)
-
-    def _batch(self, batch: Any) -> Batch:
-        problem = self._recipe.problem
-        if problem.objective.inputs:
-            batch = problem.objective.inputs(batch), batch
-        if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
-            raise InputError(f"a batch is (inputs, targets), not {type(batch).__name__}; or give Objective its inputs=")
-        inputs = jax.tree.map(jnp.asarray, batch[0])
-        count = len(jax.tree.leaves(inputs)[0])
-        weights = jnp.asarray(batch[2], jnp.float32).reshape(count) if batch[2:] else jnp.ones(count)
-        return Batch(inputs, checked_targets(problem.objective, problem.outputs, batch[1], count), None, weights)  # type: ignore[arg-type]
-
-    def _used(self, classes: Any) -> jax.Array:
-        outputs = self._recipe.problem.outputs
-        indices = jnp.arange(outputs) if classes is None else jnp.asarray([*classes])
-        if indices.dtype.kind not in "iu" or (_known(indices) and not 0 <= indices.min() <= indices.max() < outputs):
-            raise InputError(f"classes must be whole numbers from 0 to {outputs - 1}, not {classes}")
-        return jnp.zeros(outputs, bool).at[indices].set(True)
-
-    def _network(self, classes: jax.Array, inputs: Any, targets: Any = None, batch_size: int = 1) -> Network:
-        problem = self._recipe.problem
-        inputs, targets = jax.eval_shape(lambda *batch: batch, inputs, targets)
-        layout = Layout.of(inputs, blank_targets(problem.objective, problem.outputs) or targets)
-        return self._recipe.network(len(classes), layout, batch_size)
-
-    def _plan(self, state: TrainerState, batch: Batch, task: int) -> tuple[Any, tuple[Fit, Stream], Any]:
-        network = self._network(state.classes, batch.inputs, batch.labels, len(batch.weight))
-        return self._recipe.plan(task, network.problem)
-
-    def _with_room(self, state: TrainerState, task: int, batch: Batch) -> TrainerState:
-        recipe = self._recipe
-        if task < len(state.classes):
-            return state
-        if recipe.tasks:
-            raise InputError(f"this trainer has room for {recipe.tasks} tasks: give it a larger tasks=")
-        classes = laid_over(jnp.ones((room_for(task + 1), recipe.problem.outputs), bool), state.classes)
-        state, network = state._replace(classes=classes), self._network(classes, batch.inputs, batch.labels)
-        learner, optimizer = _grown(network, recipe.optimizer, recipe.method, TrainState(*state[:2]), _clock(state))
-        return state._replace(learner=learner, optimizer=optimizer)
-
-    def _run(
-        self, stages: Sequence[tuple[Stage, Stream]], state: TrainerState, batches: Iterable[Batch]
-    ) -> TrainerState:
-        first, learner, method = next(iter(batches)), state.learner, self._recipe.method
-        network = self._network(state.classes, first.inputs, first.labels, len(first.weight))
-
-        def visits(limit: int, *position: int) -> Iterator[tuple[Clock, Batch]]:
-            clock = _clock(state, *position)
-            for number, batch in enumerate(itertools.islice(batches, limit or None)):
-                yield _at_batch(clock, number, 1), batch.replace(task=state.task)
-
-        for stage, stream in stages:
-            hook, clock = passes.hooks(stage)[0], _clock(state, *stream)
-            if isinstance(stage, Apply):
-                learner = _update(network, hook, method, learner, clock)
-            elif isinstance(stage, Sweep):
-                for visit in visits(0, *stream):
-                    learner = _update(network, hook, method, learner, *visit)
-            elif isinstance(stage, Average):
-                count = sum(batch.weight.sum() for batch in itertools.islice(batches, stage.batches or None))
-                mean = _zero_mean(network, hook, method, learner, clock, first.replace(task=state.task))
-                for visit in visits(stage.batches, *stream, 0):
-                    mean = _add_to_mean(network, hook, method, learner, *visit, mean, count)
-                learner = _update(network, passes.hooks(stage)[1], method, learner, clock, mean)
-        return state._replace(learner=learner)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Converted:
-    convert: Callable[[Any], Batch]
-    batches: Iterable[Any]
-
-    def __iter__(self) -> Iterator[Batch]:
-        return map(self.convert, self.batches)
-
-
-def _known(value: Any) -> bool:
-    return not isinstance(value, jax.core.Tracer)
-
-
-def _by_task(state: TrainerState, kind: Callable[[int], tuple[Any, ...]], run: Callable[..., Any]) -> Any:
-    """`run(state, *kind(task))`, although the task may be traced. Most methods have one kind, and none has many."""
-    if _known(state.task):
-        return run(state, *kind(int(state.task)))
-    each = [kind(task) for task in range(len(state.classes))]
-    kinds = list(dict.fromkeys(each))
-    branches = [lambda state, own=own: run(state, *own) for own in kinds]
-    if len(kinds) == 1:
-        return branches[0](state)
-    return jax.lax.switch(jnp.array([kinds.index(own) for own in each])[state.task], branches, state)
-
-
-def _spoiled(state: TrainerState, misused: jax.Array) -> TrainerState:
-    """Traced code cannot raise an error, but must not go on as if all were well."""
-    shared = jax.tree.map(lambda weights: jnp.where(misused, jnp.nan, weights), state.learner.shared)
-    return state._replace(learner=state.learner.replace(shared=shared))
-
-
-def _clock(state: TrainerState, *position: Any) -> Clock:
-    position = tuple(np.uint32(word) if isinstance(word, int) else word for word in position)
-    return _clock_at(state.seed, state.classes, state.task, *position)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _prepared(
-    network: Network, recipe: Recipe, first: bool, has_classes: bool, method: Any, state: TrainerState
-) -> TrainerState:
-    """A head's initial scale depends on its classes, and a strategy's first state on the weights and the targets."""
-    learner, optimizer, clock = state.learner, state.optimizer, _clock(state)
-    if has_classes:
-        fresh = network.initial(clock, 0)
-        if learner.heads is not None:
-            learner = learner.replace(heads=tree_set_row(learner.heads, state.task, tree_row(fresh.heads, state.task)))
-        elif first:
-            learner = learner.replace(shared=learner.shared | {"head": fresh.shared["head"]})
-    if first:
-        learner, optimizer = start_from(network, recipe.optimizer, method, learner, clock)
-    elif not recipe.keep_optimizer:
-        learner, optimizer = with_new_optimizer(recipe.optimizer, method, learner)
-    return state._replace(learner=learner, optimizer=optimizer)
+        heads = learned if task is None and recipe.problem.scenario == "task" else 1  # to choose from
+        return _predict(recipe.network(len(state.classes), inputs), heads, recipe.method, state, inputs, task)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _predict(network: Network, heads: int, method: Any, state: TrainerState, inputs: Any, task: Any) -> jax.Array:
-    clock = _clock(state)._replace(ended=state.phase == ENDED)
+def _predict(network: Network, heads: int, method: Method, state: TrainerState, inputs: Any, task: Any) -> jax.Array:
+    clock = clock_of(state)._replace(ended=state.phase == ENDED)
     learner = method.deploy(state.learner, network.context(method, state.learner, clock, "predict"))
     outputs, tasks = serve(network, method, learner, clock, inputs, task, heads)
     return jnp.where(((tasks > state.task) | ((tasks < 0) & (task is not None)))[:, None], jnp.nan, outputs)
 
 
-_seed_pool = jax.jit(functools.partial(seed_pool, xp=jnp))
-_clock_at, _at_batch = jax.jit(Clock.at), jax.jit(Clock.at_batch)
-_initialise, _grown, _update, _zero_mean, _add_to_mean = (
-    jax.jit(function, static_argnums=(0, 1))
-    for function in (initialise, grown, passes.update, passes.zero_mean, passes.add_to_mean)
-)
+def _on_any_mesh(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs it with automatic axes. With the explicit ones of `jax.make_mesh`, every sum must name its sharding."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        leaves, structure = jax.tree.flatten((arguments, options))
+        arrays = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
+        explicit = {place: x for place, x in arrays.items() if jax.typeof(x).sharding.mesh.explicit_axes}
+        if not explicit:
+            return function(*arguments, **options)
+
+        def with_arrays(arrays: dict[int, jax.Array]) -> Any:
+            arguments, options = jax.tree.unflatten(structure, [arrays.get(*entry) for entry in enumerate(leaves)])
+            return function(*arguments, **options)
+
+        some: Any = next(iter(explicit.values()))
+        if not all(map(is_known, arrays.values())):
+            with jax.sharding.use_abstract_mesh(jax.typeof(some).sharding.mesh):
+                return jax.sharding.auto_axes(with_arrays, out_sharding=jax.P())(arrays)
+        mesh = some.sharding.mesh
+        automatic = jax.sharding.Mesh(mesh.devices, mesh.axis_names)
+        moved = jax.tree.map(lambda x: jax.device_put(x, x.sharding.update(mesh=automatic)), explicit)
+        with contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(automatic):
+            result = with_arrays(moved)
+        return jax.device_put(result, jax.NamedSharding(mesh, jax.P()))
+
+    return call
