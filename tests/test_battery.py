@@ -1,13 +1,14 @@
 """What must hold for every registered method, on tasks of unequal size and class count."""
 
 import json
+from itertools import starmap
 
 import jax
 import numpy as np
 import pytest
 
 from cl_jax.engine import kernels, scheduler
-from cl_jax.settings.methods import METHODS
+from cl_jax.settings.methods import METHODS, parts_of
 from tests.helpers import Trained, make_job, unequal_tasks
 
 COMBINATIONS = ["er+ewc+xda", "si+er+hat"]
@@ -35,7 +36,11 @@ def traces(monkeypatch):
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@pytest.mark.parametrize(("method", "scenario"), [(name, "task") for name in (*METHODS, *COMBINATIONS)] + WITHOUT_TASK)
+def case(method, scenario="task"):
+    return pytest.param(method, scenario, marks=pytest.mark.slow if len(parts_of(method)) > 1 else ())
+
+
+@pytest.mark.parametrize(("method", "scenario"), [*map(case, (*METHODS, *COMBINATIONS)), *starmap(case, WITHOUT_TASK)])
 def test_learns_without_recompiling_and_resumes_inside_every_stage(method, scenario, traces, monkeypatch):
     monkeypatch.setattr(scheduler, "steps_per_dispatch", lambda network: 3)
     settings = {key: value for part, own in SETTINGS.items() if part in method for key, value in own.items()}

@@ -165,6 +165,7 @@ def test_series_keep_their_size():
         cl_jax.run(data=[data, split(np.ones((300, 64, 24)))], out="run", epochs=2, reference="none")
 
 
+@pytest.mark.slow
 def test_a_column_that_begins_to_vary_later_is_learned_from():
     noise = np.random.default_rng(0).normal(size=(300, 2))
     first, second = (
@@ -221,6 +222,7 @@ def test_a_dry_run_prints_what_a_run_prints_first_and_writes_nothing(cli):
 
 
 @pytest.mark.parametrize("method", ["si_cos_axda", "pnn"])
+@pytest.mark.slow
 def test_a_loaded_run_exports_with_any_batch_size(method):
     data = pixels() | {key: pixels()[key].repeat(3, 1).repeat(3, 2) for key in ("x_train", "x_test")}
     cl_jax.run(method, data=data, out="run", epochs=1, reference="none", settings={"model.widths": [2, 2, 2, 8]})

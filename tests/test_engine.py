@@ -135,6 +135,7 @@ def test_steps_a_dispatch_do_not_change_the_weights(monkeypatch):
         ("derpp+ewc", {"benchmark": "split_digits", "scenario": "class", "train__weight_decay": 0.01}),
     ],
 )
+@pytest.mark.slow
 def test_more_tasks_give_what_the_longer_run_gives(method, settings):
     short, longer = (make_job(method, tasks=tasks, epochs=2, **settings) for tasks in (2, 4))
     assert Trained(longer, Trained(short).checkpoints.saved[-1]).record == Trained(longer).record

@@ -66,6 +66,7 @@ def uninterrupted(tmp_path_factory):
     return results_in(out)["runs"]
 
 
+@pytest.mark.slow
 def test_kills_during_a_save_and_during_the_reference_change_no_bit(start, uninterrupted):
     moments = [
         lambda: len(saved("run")) > 1 and half_saved("run"),
@@ -83,6 +84,7 @@ def test_kills_during_a_save_and_during_the_reference_change_no_bit(start, unint
     assert not list(Path("run").glob("references/training-*"))
 
 
+@pytest.mark.slow
 def test_signals_save_first_and_a_second_process_is_turned_away(start, cli, uninterrupted):
     for number, status in ((signal.SIGINT, 130), (signal.SIGTERM, 143)):
         process, before = start("run", *OFTEN), saved("run")
@@ -100,6 +102,7 @@ def test_signals_save_first_and_a_second_process_is_turned_away(start, cli, unin
     assert results_in("run")["runs"] == uninterrupted
 
 
+@pytest.mark.slow
 def test_a_full_disk_fails_cleanly_and_leaves_the_run_resumable(start, uninterrupted):
     finish(start("run", "--tasks", "1"))
     checkpoints = snapshot("run/checkpoints")

@@ -45,6 +45,7 @@ class NnxNet(nnx.Module):
 
 
 @pytest.mark.parametrize("example", sorted(EXAMPLES.values()), ids=lambda path: f"{path.parent.name}/{path.stem}")
+@pytest.mark.slow
 def test_example_runs_and_learns(example, capsys):
     exec(compile(example.read_text(), example, "exec"), {"__name__": "__main__"})
     assert float(capsys.readouterr().out.split()[-1]) > 0.8
@@ -118,6 +119,7 @@ def test_a_run_notices_another_model_or_optimiser():
 
 @pytest.mark.parametrize("method", ["ewc", "si"])
 @pytest.mark.parametrize("module", [LinenNet, NnxNet])
+@pytest.mark.slow
 def test_with_batch_norm_a_huge_strength_keeps_the_first_task(module, method):
     inverted = DATA[1] | {key: 16 - DATA[1][key] for key in ("x_train", "x_test")}
     job = make_job(method, [DATA[0], inverted], Custom(adapt(module())), **{f"{method}__strength": 1e9})
@@ -163,6 +165,7 @@ class Scanned(nnx.Module):
 
 
 @pytest.mark.parametrize("module", [Sowing, Scanned])
+@pytest.mark.slow
 def test_modules_that_sow_or_scan_train_in_an_accelerators_loop(module, monkeypatch):
     monkeypatch.setattr(type(model := adapt(module())), "runs_in_loops", True)
     assert min(Trained(make_job("ewc", DATA, Custom(model), epochs=8)).accuracy[1]) > 0.8
@@ -212,6 +215,7 @@ def by_name(params):
         ),
     ],
 )
+@pytest.mark.slow
 def test_optimisers_with_keys_losses_and_masks_train_and_resume(optimizer):
     short_run(optimizer=optimizer, settings={"train.keep_optimizer": True})
     assert short_run(DATA, optimizer=optimizer, settings={"train.keep_optimizer": True})["accuracy"][1][1] > 0.7

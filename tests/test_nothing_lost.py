@@ -152,6 +152,7 @@ def test_a_machine_out_of_resources_is_not_taken_for_damage(cli, monkeypatch, er
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+@pytest.mark.slow
 def test_without_flock_a_killed_run_leaves_no_lock_that_holds(cli, monkeypatch, code):
     def unsupported(*arguments):
         raise OSError(code, os.strerror(code))
@@ -169,6 +170,7 @@ def test_without_flock_a_killed_run_leaves_no_lock_that_holds(cli, monkeypatch, 
     assert cli(*JOB, "--out", "run")[0] == 0
 
 
+@pytest.mark.slow
 def test_a_truncated_entry_of_the_compilation_cache_is_mended(monkeypatch):
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     job = [COMMAND[1], *JOB, "--tasks", "1", "--epochs", "1", "--out"]

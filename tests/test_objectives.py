@@ -68,6 +68,7 @@ def test_ewc_and_si_end_with_under_half_of_sgds_error_on_the_first_task():
     assert all(error[3][3] < 1e6 * digits()[1].var() * 0.8 for error in errors.values()), "the last task is learned too"
 
 
+@pytest.mark.slow
 def test_a_regression_is_reported_predicted_and_continued_in_its_own_units(cli):
     for name, arrays in zip("ab", value_tasks(2), strict=True):
         np.savez(f"{name}.npz", **arrays)

@@ -194,6 +194,7 @@ def test_a_returning_class_keeps_its_output(scenario, outputs):
     assert load("jan", "feb", scenario=scenario, class_order="natural")[1][1].outputs == outputs
 
 
+@pytest.mark.slow
 def test_a_task_that_arrives_later_needs_no_earlier_training_files(cli):
     def run(out, *sources, method="ewc"):
         return cli("--method", method, *QUICK, "--reference", "all", "--out", out, "--data", *sources)

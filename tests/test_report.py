@@ -40,6 +40,7 @@ def test_one_seed_of_five_at_chance_is_flagged_and_stays_in_the_mean():
     assert row[2].mean == pytest.approx(80.4) and row[-1] == "at chance: seed 3"
 
 
+@pytest.mark.slow
 def test_only_runs_that_differ_in_their_seeds_are_pooled(cli):
     folders = [store("a"), store("b", seed=1), store("c"), store("d", **{"si.strength": 9.0}), store("e", epochs=99)]
     usual, longer = read_protocols(folders)
@@ -62,6 +63,7 @@ def test_names_stay_text_in_every_table():
     assert r"\$\textbackslash{}bad\{ 50\% \& a\_b & -1.0 $\pm$ 0.5 \\" in table.latex()
 
 
+@pytest.mark.slow
 def test_the_page_is_self_contained_and_shows_the_diagnostics(cli):
     arrays = digit_arrays(range(4), 100)
     data = {key: NAMES[value] if key[0] == "y" else value.repeat(3, 1).repeat(3, 2) for key, value in arrays.items()}

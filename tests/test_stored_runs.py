@@ -42,6 +42,17 @@ def test_format_1_continues_without_its_training_files(cli, stored):
     assert min(run["accuracy"][2]) > 0.8
 
 
+def test_format_2_opens_predicts_and_continues(cli):
+    shutil.copytree(FORMAT_1.with_name("format-2"), ".", dirs_exist_ok=True)
+    stored, arrays, predict = results_in("second-format")["runs"][0], np.load("first.npz"), cl_jax.load("second-format")
+    names = np.array(predict.class_names(0))[predict(arrays["x_test"], 0).probabilities.argmax(axis=1)]
+    assert np.mean(names == arrays["y_test"]) == stored["accuracy"][1][0] > 0.8
+    Path("first.npz").unlink()
+    again = ["--config", "second-format/settings.toml", "--out", "second-format"]
+    assert cli(*again, "--data", "first.npz", "second.npz", "third.npz")[0] == 0
+    assert [row[:2] for row in results_in("second-format")["runs"][0]["accuracy"][:2]] == stored["accuracy"]
+
+
 def zero_some_bytes(folder):
     for path in folder.glob("arrays/**/d/*"):
         content, middle = path.read_bytes(), path.stat().st_size // 2

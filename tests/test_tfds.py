@@ -36,7 +36,7 @@ RUN = """
 import pathlib, sys
 from cl_jax.cli.main import execute
 for source in (["--data", "digits.npz"], ["--data", "tfds:mnist", "--data-dir", "tfrecord"],
-               ["--data", "tfds:mnist", "--data-dir", "array_record"],
+               ["--data", "tfds:mnist", "--set", "data.resident_gb=0", "--data-dir", "array_record"],
                ["--benchmark", "split_mnist", "--data-dir", "tfrecord", "--set", "data.reader=tfds"]):
     assert execute([*sys.argv[1:], *source, "--out", source[-1] + "-run"]) == 0
     assert ("tensorflow" in sys.modules) == (source[1] != "digits.npz")
@@ -48,6 +48,7 @@ assert execute(["--data", "tfds:mnist", "--data-dir", "tfrecord"]) == 2
 
 
 @pytest.mark.skipif(not find_spec("tensorflow_datasets"), reason="needs the tfds extra")
+@pytest.mark.slow
 def test_a_prepared_set_gives_what_its_arrays_give():
     """The bundled digits, padded to MNIST's size and prepared under its name."""
     job = ["--method", "sgd", "--tasks", "2", *QUICK, "model.kind=mlp"]
@@ -61,6 +62,7 @@ def test_a_prepared_set_gives_what_its_arrays_give():
     assert results_in("data.reader=tfds-run")["runs"][0]["tasks"][1]["classes"] == ["2", "3"]
 
 
+@pytest.mark.slow
 def test_without_the_extra_the_message_says_what_to_install():
     hidden = f"import runpy, sys; sys.modules['tensorflow'] = None; runpy.run_path({COMMAND[1]!r}, run_name='__main__')"
     finished = python("-c", hidden, "--data", "tfds:mnist")

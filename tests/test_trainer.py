@@ -79,6 +79,7 @@ def test_a_short_loop_gives_the_parameters_of_run(method):
 
 
 @pytest.mark.parametrize("method", ["sgd_f", "derpp+xdg", "agem+lfl", "imm_mode+ln", "si_cos_axda", "pnn", "ewc_1xda"])
+@pytest.mark.slow
 def test_a_method_learns_as_its_state_grows_and_predicts_within_a_task(method):
     trainer = make(method, settings={"xdg.share": 0.3} if "xdg" in method else {})
     state = learn(trainer, TASKS[:1], epochs=3)
@@ -141,6 +142,7 @@ def test_a_strategy_grows_through_its_hook_or_gets_a_fixed_count():
 
 
 @pytest.mark.parametrize("own", [Padding, Counting])
+@pytest.mark.slow
 def test_a_long_run_grows_and_resumes_like_one_with_all_its_room(own, monkeypatch):
     monkeypatch.setattr("cl_jax.engine.job.FIRST_ROOM", 2)
     job = make_job("si_cos_axda", custom=Custom(strategies=(own(),)), tasks=3, epochs=1)

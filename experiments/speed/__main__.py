@@ -48,6 +48,12 @@ def rows(experiment: Experiment, peer_python: str, rounds: int) -> Any:
     for source, cost in experiment.cell("large_data", processes.large_data).items():
         yield f"own data, {source}", f"{cost['seconds']:.0f} s", f"{cost['peak_process_bytes'] / 1e9:.2f} GB"
 
+    cell = experiment.cell("from_disk", processes.from_disk, few)
+    disk, resident = ([run["training_seconds"] / cell["steps"] for run in cell[side]] for side in ("disk", "resident"))
+    peak = max(run["peak_process_bytes"] for run in cell["disk"])
+    detail = f"{1e3 * np.median(disk):.2f} against {1e3 * np.median(resident):.2f} ms; {peak / 1e9:.2f} GB"
+    yield "a step on 12 GB from disk, over one from memory", ratio(disk, resident), detail
+
     cell = experiment.cell("vectorising", processes.vectorising, few)
     yield "four seeds under vmap, against one by one", ratio(cell["off"], cell["on"]), "si on the digits"
 

@@ -82,6 +82,30 @@ def large_data(name: str) -> dict[str, Any]:
     return costs
 
 
+def from_disk(name: str, rounds: int) -> dict[str, Any]:
+    """One epoch of SI on the default MLP, over 12 GB of images on disk and over 0.9 GB of them in memory."""
+    job, costs = ("--method", "si", "--epochs", 1, "--set", "model.kind=mlp", "data.valid_share=0.01"), {}
+    with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as helper:
+        counts = {"resident": 280_000, "disk": 3_900_000}
+        sources = {side: helper.apply(_write_arrays, (Path(folder, side), n)) for side, n in counts.items()}
+        few = ("data.train_per_task=256000",)  # drawn from all over the file
+        for side in ["resident", *["disk", "resident"] * rounds]:  # the first fills the cache of compiled code
+            costs.setdefault(side, []).append(command(*job, *few, "--data", sources[side]))
+    return {"steps": 256_000 // 64, "disk": costs["disk"], "resident": costs["resident"][1:]}
+
+
+def _write_arrays(folder: Path, count: int) -> Path:
+    folder.mkdir()
+    for split, size in {"train": count, "test": 10_000}.items():
+        np.save(folder / f"y_{split}.npy", np.arange(size) % 10)
+        x = np.lib.format.open_memmap(folder / f"x_{split}.npy", "w+", np.uint8, (size, 32, 32, 3))
+        noise = np.random.default_rng(0).integers(256, size=(10_000, 32, 32, 3), dtype=np.uint8)
+        for start in range(0, size, len(noise)):
+            x[start : start + len(noise)] = noise
+        x.flush()
+    return folder
+
+
 def _write_noise(folder: Path, kind: str, count: int) -> Path:
     images, labels = (
         np.random.default_rng(0).integers(256, size=(count, 32, 32, 3), dtype=np.uint8),
