@@ -176,6 +176,8 @@ def converted(name: str, x: Rows, convert: Callable[[int, np.ndarray], np.ndarra
     """`convert(number, chunk)` of each chunk, on disk if `x` is. If that changes no value, nothing is copied."""
     for number, old in enumerate(chunks(x)):
         new = convert(number, old)
+        if new.flags.c_contiguous and new.dtype == old.dtype and np.may_share_memory(new, old):
+            break  # it did not look at the values
         if new.dtype != old.dtype or not np.array_equal(new.ravel(), old.ravel()):
             return gathered(name, lambda: itertools.starmap(convert, enumerate(chunks(x))), len(x), is_on_disk(x))
     shape = (len(x), *new.shape[1:])
