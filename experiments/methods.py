@@ -9,8 +9,9 @@ from cl_jax.report.tables import Number, Table, number
 from cl_jax.settings.methods import METHODS, SUFFIXES
 from experiments.harness import Experiment, parser, per_seed, percent, save_figure
 
-# The suffixes that are no methods of their own in the thesis appear with ewc and si.
-COMPARED = [name for name in METHODS if name not in set(SUFFIXES) - {"xda", "xdg"}]
+# The suffixes that are no methods of their own in the thesis appear with ewc and si. Closed forms train no network.
+CLOSED_FORMS = {"ncm", "slda", "fecam", "ranpac"}
+COMPARED = [name for name in METHODS if name not in CLOSED_FORMS | set(SUFFIXES) - {"xda", "xdg"}]
 KEPT = ("average_accuracy", "forgetting", "parameters")
 
 

@@ -7,13 +7,19 @@ import jax
 import numpy as np
 import pytest
 
+from cl_jax import Fit
 from cl_jax.engine import kernels, scheduler
 from cl_jax.settings.methods import METHODS, parts_of
 from tests.helpers import Trained, make_job, unequal_tasks
 
 COMBINATIONS = ["er+ewc+xda", "si+er+hat"]
 WITHOUT_TASK = [("er+ewc", "class"), ("derpp", "class"), ("si_cos_axda", "class"), ("lwf", "class"), ("agem", "domain")]
-SETTINGS = {"pathnet": {"pathnet__generations": 2}, "packnet": {"packnet__prune": 0.6}, "xdg": {"xdg__share": 0.5}}
+SETTINGS = {
+    "pathnet": {"pathnet__generations": 2},
+    "packnet": {"packnet__prune": 0.6},
+    "xdg": {"xdg__share": 0.5},
+    "ranpac": {"ranpac__width": 200},
+}
 
 
 @pytest.fixture
@@ -52,7 +58,7 @@ def test_learns_without_recompiling_and_resumes_inside_every_stage(method, scena
 
     # Stages that begin with the second task compile there. The last task adds only the diagnostics.
     steps, programs = zip(*whole.observations, strict=True)
-    assert steps[0] == (2 if method == "packnet" else 1)
+    assert steps[0] == (2 if method == "packnet" else int(any(isinstance(stage, Fit) for stage in job.plan(0))))
     assert steps[1] == steps[3] <= 2
     assert 0 < programs[1] == programs[2]
 

@@ -23,7 +23,7 @@ from tests.helpers import Trained, digits, flat, make_job, unequal_tasks
 
 X, Y = digits()[0].reshape(-1, 64).astype(np.float32) / 8 - 0.6, digits()[1]
 TASKS = [[(np.roll(X[i : i + 32], 9 * task, 1), Y[i : i + 32]) for i in range(0, 640, 32)] for task in range(5)]
-SEVERAL_STAGES = ("joint", "lwf", "packnet", "pathnet")
+SEVERAL_STAGES = ("joint", "lwf", "packnet", "pathnet", "ncm", "slda", "fecam", "ranpac")
 
 
 def make(method, model=None, optimizer=None, **options):

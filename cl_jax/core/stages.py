@@ -42,13 +42,17 @@ class Apply:
 
 @dataclass(frozen=True)
 class Sweep:
-    """One pass over the task's training data.
+    """One pass over the task's examples.
 
     Attributes:
         visit: `me = visit(me, batch, ctx)`, for each batch.
+        split: the examples to take.
+        batch_size: in place of the run's. `trainer` takes the batches as they come.
     """
 
     visit: Callable[[Learner, Batch, Context], Learner]
+    split: Literal["train", "valid"] = "train"
+    batch_size: int = 0
 
 
 @dataclass(frozen=True)
@@ -60,12 +64,16 @@ class Average:
         use: `me = use(me, mean, ctx)`, once all batches are averaged.
         split: the examples to take.
         batches: only the first so many, in the order that training sees them; 0 is all.
+        batch_size: in place of the run's. `trainer` takes the batches as they come.
+        all_tasks: whether it takes those of every task so far, mixed.
     """
 
     measure: Callable[[Learner, Batch, Context], Any]
     use: Callable[[Learner, Any, Context], Learner]
     split: Literal["train", "valid"] = "train"
     batches: int = 0
+    batch_size: int = 0
+    all_tasks: bool = False
 
 
 Stage = Fit | Apply | Sweep | Average

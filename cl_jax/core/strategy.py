@@ -56,6 +56,7 @@ class Strategy(Declared, abstract=True):
         needs_layers: whether the model must be a built-in one.
         uses_old_heads: if not, a step is handed only the current task's head.
         uses_progress: whether it reads `ctx.progress`, for which `trainer` needs `steps_per_epoch`.
+        takes_raw_inputs: whether `run` gives it the inputs without standardising them.
         claims: what no other part of a combination may also decide.
         runs_alone: if set, why it cannot be combined.
         without_task: a method to suggest where the scenario gives no task.
@@ -67,6 +68,7 @@ class Strategy(Declared, abstract=True):
     needs_layers: ClassVar[bool] = False
     uses_old_heads: ClassVar[bool] = False
     uses_progress: ClassVar[bool] = False
+    takes_raw_inputs: ClassVar[bool] = False
     claims: ClassVar[tuple[str, ...]] = ()
     runs_alone: ClassVar[str] = ""
     without_task: ClassVar[str] = "er"

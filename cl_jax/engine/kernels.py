@@ -115,12 +115,14 @@ def zero_mean(network: Network, hook: Hook, learner: Learner, work: Work) -> Any
     return work.tables.devices.replicate(passes.zero_mean(network, hook, work.method, learner, work.clock, batch))
 
 
-@partial(jax.jit, static_argnums=(0, 1), donate_argnums=5)
-def average(network: Network, hook: Hook, pool: Pool, learner: Learner, work: Work, mean: Any, examples: Any) -> Any:
+@partial(jax.jit, static_argnums=(0, 1, 7), donate_argnums=5)
+def average(
+    network: Network, hook: Hook, pool: Pool, learner: Learner, work: Work, mean: Any, examples: Any, mixed: bool
+) -> Any:
     def add(mean: Any, batch: Batch, clock: Clock) -> Any:
         return passes.add_to_mean(network, hook, work.method, learner, clock, batch, mean, examples)
 
-    return _fold(network, add, mean, pool, work)
+    return _fold(network, add, mean, pool, work, mixed)
 
 
 def _fold(

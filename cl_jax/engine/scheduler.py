@@ -47,6 +47,7 @@ def learn_task(session: Session) -> Training:
     stages = session.job.plan(task)
     shares = np.cumsum([0, *(stage.epoch_share if isinstance(stage, Fit) else 0 for stage in stages)])
     for index, (stage, stream) in list(enumerate(zip(stages, streams(stages), strict=True)))[session.cursor.stage :]:
+        started = time.perf_counter()
         if isinstance(stage, Fit):
             yield from _fit(session, stage, stream, shares[index : index + 2] / shares[-1])
         elif isinstance(stage, Apply):
@@ -55,6 +56,9 @@ def learn_task(session: Session) -> Training:
             _sweep(session, stage, stream)
         else:
             _average(session, stage, stream)
+        if not shares[-1]:  # a method that takes no steps trains in its other stages
+            jax.block_until_ready(session.state)
+            session.spend("training_seconds", time.perf_counter() - started)
         session.cursor, session.scratch = Cursor(task, index + 1), None
         if index + 1 < len(stages):
             session.chance_to_save()
@@ -133,7 +137,7 @@ def _apply(session: Session, function: Any, stream: Stream, *arguments: Any) -> 
 
 def _sweep(session: Session, stage: Sweep, stream: Stream) -> None:
     job, task = session.job, session.cursor.task
-    batches = _batches(job, [task], "train", shuffle=(job.seed, task, *FIRST_FIT, 0))
+    batches = _batches(job, [task], stage.split, (job.seed, task, *FIRST_FIT, 0), stage.batch_size)
     for pool, work in _dispatches(session, batches, job.clock(task, *stream)):
         learner = kernels.sweep(job.network, Hook.of(stage.visit), pool, session.state.learner, work)
         session.state = session.state._replace(learner=jax.block_until_ready(learner))
@@ -141,12 +145,15 @@ def _sweep(session: Session, stage: Sweep, stream: Stream) -> None:
 
 def _average(session: Session, stage: Average, stream: Stream) -> None:
     job, task, learner = session.job, session.cursor.task, session.state.learner
-    batches = _batches(job, [task], stage.split, shuffle=(job.seed, task, *FIRST_FIT, 0))[: stage.batches or None]
+    tasks = range(task + 1) if stage.all_tasks else [task]
+    batches = _batches(job, tasks, stage.split, (job.seed, task, *FIRST_FIT, 0), stage.batch_size)[
+        : stage.batches or None
+    ]
     clock, examples, hook = job.clock(task, *stream, 0), np.float32(batches[..., WEIGHT].sum()), Hook.of(stage.measure)
     session.scratch = kernels.zero_mean(job.network, hook, learner, Work(job.method, job.tables, clock))
     session.resume_scratch(session.scratch)
     for pool, work in _dispatches(session, batches, clock):
-        mean = kernels.average(job.network, hook, pool, learner, work, session.scratch, examples)
+        mean = kernels.average(job.network, hook, pool, learner, work, session.scratch, examples, stage.all_tasks)
         session.scratch = jax.block_until_ready(mean)
     _apply(session, stage.use, stream, session.scratch)
 
@@ -162,12 +169,14 @@ def _dispatches(session: Session, batches: np.ndarray, clock: Clock) -> Iterator
 
 
 def _parts(job: Job, batches: np.ndarray, first: int, clock: Clock) -> Iterator[tuple[Pool, Work]]:
-    for pool, part, count in job.feed.parts(batches[first:], steps_per_dispatch(job.network)):
+    usual = job.devices.padded(job.problem.batch_size)
+    most = max(1, steps_per_dispatch(job.network) * usual // batches.shape[1])
+    for pool, part, count in job.feed.parts(batches[first:], most):
         yield pool, Work(job.method, job.tables, clock, part, *map(np.int32, (count, first, len(batches))))
         first += count
 
 
-def _batches(job: Job, tasks: Any, split: str, shuffle: tuple[int, ...] | None = None) -> np.ndarray:
-    size = job.problem.batch_size
+def _batches(job: Job, tasks: Any, split: str, shuffle: tuple[int, ...] | None = None, size: int = 0) -> np.ndarray:
+    size = size or job.problem.batch_size
     examples = {task: getattr(job.tasks[task], split) for task in tasks}
     return index_batches(examples, size, job.devices.padded(size), shuffle)

@@ -4,6 +4,7 @@ They work under `jit`, `grad`, `vmap` and `pmap`, and need no other part of the 
 Equation numbers are those of Dinu (2019).
 """
 
+from cl_jax.ops.closed_form import compensated_add, fecam_whitening, lda_weights, ridge_weights, unit_length
 from cl_jax.ops.distillation import distillation_loss, feature_distance, logit_distance
 from cl_jax.ops.fisher import fisher_diagonal
 from cl_jax.ops.gating import context_scores, layer_norm, shifted_relu, xda, xda_penalty, xdg_gate
@@ -31,12 +32,14 @@ __all__ = [
     "agem_project",
     "average_accuracy",
     "backward_transfer",
+    "compensated_add",
     "context_scores",
     "distillation_loss",
     "drop_transfer",
     "ewc_merge",
     "ewc_penalty",
     "feature_distance",
+    "fecam_whitening",
     "fisher_diagonal",
     "forgetting",
     "forgetting_ratio",
@@ -50,15 +53,18 @@ __all__ = [
     "imm_variance",
     "implicit_step",
     "layer_norm",
+    "lda_weights",
     "logit_distance",
     "mutate_path",
     "prune_smallest",
     "random_accuracy",
     "reservoir_slots",
+    "ridge_weights",
     "shifted_relu",
     "si_accumulate",
     "si_importance",
     "si_penalty",
+    "unit_length",
     "xda",
     "xda_penalty",
     "xdg_gate",

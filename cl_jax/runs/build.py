@@ -1,6 +1,7 @@
 """Turning settings into the engine's objects."""
 
 import jax
+import numpy as np
 
 from cl_jax.core.composition import Method
 from cl_jax.core.model import Model
@@ -66,6 +67,8 @@ def build_job(
     optimizer = Optimizer(train["optimizer"], train["momentum"], train["weight_decay"], custom.optimizer)
     model, problem = build_problem(method, settings, custom, curriculum.outputs, contract)
     tables = make_tables(curriculum, contract, devices)
+    if any(part.takes_raw_inputs for part in method.parts):
+        tables = tables.replace(mean=np.zeros_like(tables.mean), deviation=np.ones_like(tables.deviation))
     about = {
         "config": settings,
         "custom": custom.describe(),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cl_jax.core.composition import Method
-from cl_jax.core.stages import Fit
+from cl_jax.core.stages import Stage
 from cl_jax.data.corpus import Corpus, benchmark_corpus, own_corpus
 from cl_jax.data.tasks import Curriculum, make_curriculum
 from cl_jax.engine.checkpoints import Checkpoints
@@ -49,7 +49,9 @@ class Study:
 
     def describe(self) -> str:
         seed = self.common["seeds"][0]
-        return describe_data(self.corpus, self.curricula[seed].tasks, seed)
+        methods = (build_method(name, candidates(own)[0], self.custom.strategies) for name, own in self.choices.items())
+        raw = [part.name for method in methods for part in method.parts if part.takes_raw_inputs]
+        return describe_data(self.corpus, self.curricula[seed].tasks, seed, raw)
 
     def method_folder(self, method: str) -> Path:
         return self.folder.path / method.replace(":", ".") if len(self.choices) > 1 else self.folder.path
@@ -87,7 +89,7 @@ def prepare(request: Request, custom: Custom, origins: Sequence[Any] | None = No
         for settings in candidates(own):
             check_candidate(settings, shape)
             job = study.job(build_method(method, settings, custom.strategies), settings, common["seeds"][0])
-            if gone and any(isinstance(stage, Fit) and stage.all_tasks for stage in job.plan(len(job.tasks) - 1)):
+            if gone and any(map(_needs_old_data, job.plan(len(job.tasks) - 1))):
                 raise InputError(f"{method} training needs the earlier training files again, but {gone[0]} is gone")
             if (custom.model or custom.optimizer) and not study.measured:
                 study.measured.update(custom.measure(trained_shapes(job)))
@@ -96,6 +98,11 @@ def prepare(request: Request, custom: Custom, origins: Sequence[Any] | None = No
     if custom.model and folder.stored and not folder.manifest["measured"]:
         _check_against_checkpoint(folder.path, job)
     return study
+
+
+def _needs_old_data(stage: Stage) -> bool:
+    """Validation examples are kept."""
+    return getattr(stage, "all_tasks", False) and getattr(stage, "split", "train") == "train"
 
 
 def _read_corpus(

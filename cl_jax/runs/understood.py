@@ -11,8 +11,9 @@ from cl_jax.data.tasks import Task
 CLASSES_SHOWN, TASKS_SHOWN = 1000, 12
 
 
-def describe_data(corpus: Corpus, tasks: list[Task], seed: int) -> str:
-    lines = [f"Input: {_describe_contract(corpus.contract)}"]
+def describe_data(corpus: Corpus, tasks: list[Task], seed: int, raw: list[str]) -> str:
+    """`raw` names the methods that take the inputs as they are."""
+    lines = [f"Input: {_describe_contract(corpus.contract)}" + (f" (not for {', '.join(raw)})" if raw else "")]
     for source in corpus.sources:
         lines += _describe_source(source)
     lines.append(f"Tasks of seed {seed} (training / validation / test examples):")

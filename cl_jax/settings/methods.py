@@ -16,44 +16,15 @@ from cl_jax.settings.declared import Declared, Offer
 from cl_jax.settings.setting import Setting, Settings, normal_name
 
 # The files in `strategies/`. Parts run in this order, however they are typed, and users' own come last.
-FILES = [
-    "sgd_f",
-    "joint",
-    "er",
-    "derpp",
-    "agem",
-    "ewc",
-    "si",
-    "imm",
-    "xdg",
-    "hat",
-    "ln",
-    "xda",
-    "axda",
-    "lfl",
-    "lwf",
-    "packnet",
-    "pnn",
-    "pathnet",
-]
+FILES = (
+    *("sgd_f", "joint", "er", "derpp", "agem", "ewc", "si", "imm", "xdg", "hat", "ln", "xda", "axda", "lfl", "lwf"),
+    *("packnet", "pnn", "pathnet", "ncm", "slda", "fecam", "ranpac"),
+)
 # Stored sweeps have numbered their candidates with the settings in this order.
-STORED_ORDER = [
-    "ewc",
-    "si",
-    "xda",
-    "axda",
-    "xdg",
-    "hat",
-    "packnet",
-    "pnn",
-    "pathnet",
-    "lfl",
-    "lwf",
-    "imm",
-    "er",
-    "derpp",
-    "agem",
-]
+STORED_ORDER = (
+    *("ewc", "si", "xda", "axda", "xdg", "hat", "packnet", "pnn", "pathnet", "lfl", "lwf", "imm"),
+    *("er", "derpp", "agem"),
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -62,6 +62,8 @@ def trainer(
     Returns:
         The functions `init`, `begin_task`, `step`, `end_task` and `predict`.
     """
+    if not isinstance(method, str):
+        raise InputError("method is a name; pass your own Strategy as trainer('sgd', ..., strategies=[yours])")
     for name, count in {"outputs": outputs, "tasks": 1 if tasks is None else tasks}.items():
         if not isinstance(count, Integral) or count < 1:
             raise InputError(f"{name} must be a whole number of 1 or more, not {count!r}")

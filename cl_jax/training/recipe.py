@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from cl_jax.core.composition import Method
 from cl_jax.core.model import Model
 from cl_jax.core.objectives import blank_targets, checked_targets
-from cl_jax.core.stages import Average, Fit, Stage
+from cl_jax.core.stages import Fit, Stage
 from cl_jax.core.values import Batch, Layout, Problem
 from cl_jax.errors import InputError
 from cl_jax.training.network import Network, make_network
@@ -87,8 +87,10 @@ class Recipe:
 
 def _obstacle(stages: list[Stage]) -> str:
     fits = [stage for stage in stages if isinstance(stage, Fit)]
-    if len(fits) != 1:
+    if not fits:
+        return "learns without steps"
+    if len(fits) > 1:
         return f"trains in {len(fits)} stages"
-    if any(isinstance(stage, Average) and stage.split == "valid" for stage in stages):
+    if any(getattr(stage, "split", "") == "valid" for stage in stages):
         return "needs validation data"
-    return "needs the data of all tasks" if fits[0].all_tasks else ""
+    return "needs the data of all tasks" if any(getattr(stage, "all_tasks", False) for stage in stages) else ""

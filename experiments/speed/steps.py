@@ -48,7 +48,7 @@ class Stepper:
 
     def fisher_arguments(self) -> tuple[Any, ...]:
         fixed, given = (self.job.network, Hook("ewc", "fisher")), (self.state.learner, self.work)
-        return *fixed, self.job.feed.resident, *given, kernels.zero_mean(*fixed, *given), np.float32(64 * STEPS)
+        return *fixed, self.job.feed.resident, *given, kernels.zero_mean(*fixed, *given), np.float32(64 * STEPS), False
 
     def fisher_seconds(self) -> float:
         arguments, started = jax.block_until_ready(self.fisher_arguments()), time.perf_counter()
