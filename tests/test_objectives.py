@@ -110,7 +110,7 @@ def test_several_labels_and_a_users_metric(cli):
         ({"tasks": 2}, "one source for each task"),
         ({"method": "lwf"}, "lwf distils"),
         ({"objective": "multilabel"}, "a column of 0 and 1"),
-        ({"data": [*value_tasks(1), split(X, LABELS)]}, "3 columns of targets, but the run has 1"),
+        ({"data": [*value_tasks(1), split(X.reshape(-1, 8, 8), LABELS)]}, "3 columns of targets, but the run has 1"),
         ({"data": split(X, np.where(digits()[1], 1, np.nan))}, "y_train holds NaN"),
         ({"metrics": {"mean": lambda values, targets: values.mean()}}, "one value an example"),
     ],

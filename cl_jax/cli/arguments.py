@@ -25,7 +25,7 @@ other commands:
 The same command resumes a run, or prints its results. More --tasks or --data continues it.
 """
 METAVARS = {"data": "SRC", "data_dir": "DIR", "out": "DIR", "checkpoint_every": "S", "task_order": "I", "seeds": "S"}
-METAVARS |= {"model": "NAME", "metric": "NAME"}
+METAVARS |= {"model": "NAME", "backbone": "NAME", "metric": "NAME"}
 
 
 class Parser(argparse.ArgumentParser):

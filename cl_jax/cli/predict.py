@@ -13,10 +13,12 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from cl_jax.backbones.encoder import Encoder
 from cl_jax.cli.process import tune_process
 from cl_jax.core.objectives import CLASSIFICATION, OBJECTIVES, Objective
 from cl_jax.data.arrays import checked_numbers
 from cl_jax.data.contract import Contract
+from cl_jax.data.encoded import as_pictures
 from cl_jax.data.folders import ImageFolder, check_exists
 from cl_jax.data.images import Decoder
 from cl_jax.data.npz import open_npy, read_npz
@@ -69,21 +71,26 @@ def _columns(objective: Objective, outputs: np.ndarray, names: list[str]) -> dic
 
 def _examples(path: Path, predictor: Predictor, notes: list[str]) -> Iterator[tuple[str, np.ndarray]]:
     check_exists(path)
-    contract = predictor._contract
+    contract, settings = predictor._contract, dict(predictor._reading) | {"data.resident_gb": math.inf}
+    folder = ImageFolder(path, Decoder(contract.file_range, contract.format_1))
+
+    def read(name: str, x: np.ndarray, decoded: bool = False) -> np.ndarray:
+        if predictor._backbone:
+            x = Encoder(predictor._backbone).encode(name, as_pictures(name, x, settings, notes), folder.decoder)[0]
+        contract.check_scale(name, x := contract.read(name, x, notes, decoded))
+        return x
+
     if path.is_file() and path.suffix.lower() in (".npy", ".npz"):
-        limits = {"data.max_gb": predictor._max_gb, "data.resident_gb": math.inf}
-        x = contract.read(str(path), _array(path, contract, limits), notes)
-        contract.check_scale(str(path), x)
+        x = read(str(path), _array(path, contract, settings))
         yield from ((f"{path}[{row}]", example) for row, example in enumerate(x))
         return
-    folder = ImageFolder(path, Decoder(contract.file_range, contract.format_1))
     if not (files := folder.images_below(path) if path.is_dir() else [path]):
         raise InputError("; ".join([f"{path} holds no images", *folder.notes()]))
     notes += folder.notes()
-    for file in files:
-        x = contract.read(str(file), folder.decoder.read(file)[None], notes, decoded=True)
-        contract.check_scale(str(file), x)
-        yield str(file), x[0]
+    if predictor._backbone:
+        yield from zip(map(str, files), read(str(path), np.array(files, object)), strict=True)
+    else:
+        yield from ((str(file), read(str(file), folder.decoder.read(file)[None], decoded=True)[0]) for file in files)
 
 
 def _array(path: Path, contract: Contract, settings: Settings) -> np.ndarray:
@@ -95,6 +102,8 @@ def _array(path: Path, contract: Contract, settings: Settings) -> np.ndarray:
         x = next(arrays[key] for key in INPUT_KEYS if key in arrays)
     if not x.size or not x.ndim:
         raise InputError(f"{path} holds no examples")
+    if contract.backbone:  # one grey or RGB picture
+        return checked_numbers(str(path), x[None] if x.ndim == 2 or (x.ndim == 3 and x.shape[-1] == 3) else x)
     for batch in (x, x[None]):  # a single example may be saved without a batch axis
         with suppress(InputError):
             contract.arrange(str(path), batch)

@@ -29,6 +29,7 @@ MAX_CHANNELS = 4
     "offset",
     "mean",
     "deviation",
+    "backbone",
 )
 @dataclasses.dataclass(frozen=True)
 class Contract:
@@ -46,6 +47,7 @@ class Contract:
     offset: tuple[float, ...] = (0.0,)  # subtracted before rounding to float32
     mean: tuple[float, ...] = (0.0,)
     deviation: tuple[float, ...] = (1.0,)  # 0 for a value that has not varied yet
+    backbone: tuple[str, ...] = ()  # the revision and checksum of that whose features the inputs are
 
     @property
     def padded_shape(self) -> tuple[int, ...]:

@@ -15,8 +15,9 @@ from cl_jax.data.arrays import array_source
 from cl_jax.data.cifar import read_cifar
 from cl_jax.data.contract import Contract
 from cl_jax.data.disk import Joined, is_on_disk
+from cl_jax.data.encoded import Encoder, encoded
 from cl_jax.data.folders import ImageFolder, check_exists
-from cl_jax.data.images import Decoder, Size, working_size
+from cl_jax.data.images import DEFAULT_SIDE, Decoder, Size, working_size
 from cl_jax.data.mnist import CLASSES, read_mnist
 from cl_jax.data.npz import npy_folder, read_npz
 from cl_jax.data.records import as_arrays
@@ -27,6 +28,8 @@ from cl_jax.errors import InputError
 from cl_jax.settings.benchmarks import BENCHMARKS
 from cl_jax.settings.request import check_local
 from cl_jax.settings.setting import Settings
+
+BACKBONE_SIDE = 256  # of a TFDS set whose images differ in size
 
 # A path, `tfds:NAME`, arrays, or what a run kept of a source together with its fingerprint.
 Origin = str | Mapping[str, Any] | tuple[Source, str]
@@ -48,9 +51,14 @@ class Corpus:
         return np.concatenate([y for pair in splits for y in pair])
 
 
-def benchmark_corpus(settings: Settings, data_dir: str, cache: Path, contract: Contract | None = None) -> Corpus:
+def benchmark_corpus(
+    settings: Settings, data_dir: str, cache: Path, contract: Contract | None = None, encoder: Encoder | None = None
+) -> Corpus:
     benchmark = BENCHMARKS[settings["benchmark"]]
     sources = [_benchmark_source(name, settings, data_dir, cache) for name in benchmark.sources]
+    if encoder:
+        sources = [encoded(source, encoder, Decoder(), settings) for source in sources]
+        contract = contract or settling.measured(_of_features(sources[0], encoder), sources[0].x_train)
     if contract is None:
         x = sources[0].x_train
         contract = settling.measured(settling.of_bytes(x.shape[1:], benchmark.padding), x)
@@ -67,6 +75,7 @@ def own_corpus(
     contract: Contract | None = None,
     model: settling.Needs | None = None,
     format_1_sources: int = 0,
+    encoder: Encoder | None = None,
 ) -> Corpus:
     """`contract` is that of the run that is continued, and `model` the user's own."""
     sources, fingerprints = list[Source](), []
@@ -77,7 +86,9 @@ def own_corpus(
             held = sum(x.nbytes for s in sources for x in (s.x_train, s.x_test) if not is_on_disk(x))
             room = math.inf if index < format_1_sources else settings["data.resident_gb"] - held / 1e9
             own = settings | {"data.resident_gb": room}
-            source, contract = _own_source(name, origin, data_dir, own, contract, model, index < format_1_sources)
+            source, contract = _own_source(
+                name, origin, data_dir, own, contract, model, index < format_1_sources, encoder
+            )
             fingerprint = source.fingerprint()
         if sources and source.y_train.shape[1:] != (first := sources[0].y_train.shape[1:]):
             raise InputError(f"{name} has {source.y_train.shape[1]} columns of targets, but the run has {first[0]}")
@@ -97,13 +108,15 @@ def _own_source(
     stored: Contract | None,
     model: settling.Needs | None,
     of_format_1: bool,
+    encoder: Encoder | None,
 ) -> tuple[Source, Contract]:
     """The source as the run holds it, and the contract with all that the source has settled."""
 
     def choose_size(sizes: Iterable[tuple[int, ...]]) -> Size:
         if stored and stored.kind == "images":
             return stored.shape[0], stored.shape[1]
-        return working_size(sizes, settings["data.image_size"], keep_large=model is not None)
+        side = settings["data.image_size"]
+        return working_size(sizes, side, bool(model or encoder), BACKBONE_SIDE if encoder else DEFAULT_SIDE)
 
     decoder, decoded = Decoder(stored.file_range, stored.format_1) if stored else Decoder(), True
     if not isinstance(origin, str):
@@ -114,14 +127,18 @@ def _own_source(
         source, decoded = array_source(name, arrays, settings), False
     elif path.is_dir():
         folder = ImageFolder(path, decoder, of_format_1)
-        source, decoder = folder.source(choose_size, settings), folder.decoder
+        source, decoder = folder.files(settings) if encoder else folder.source(choose_size, settings), folder.decoder
     else:
         check_exists(path)
         source, decoded = array_source(name, read_npz(path, settings), settings), False
 
     if decoded and settings["objective"] != "classification":
         raise InputError(f"{name} holds classes, but --objective {settings['objective']} needs arrays of targets")
-    contract = stored or settling.settle(name, source.x_train, settings, model, decoded)
+    if encoder:
+        source, decoded = encoded(source, encoder, decoder, settings), False
+        contract = stored or _of_features(source, encoder)
+    else:
+        contract = stored or settling.settle(name, source.x_train, settings, model, decoded)
     count, notes = len(source.x_train) + len(source.x_test), list(source.notes)
     held = sum(len(x) for x in (source.x_train, source.x_test) if not is_on_disk(x))
     check_size(name, count, held * math.prod(contract.shape) * min(source.x_train.itemsize, 4), settings)
@@ -139,6 +156,10 @@ def _own_source(
             notes.append(f"{name}: {split} lies far outside the values that the run began with, in column(s) {far[:5]}")
     source = dataclasses.replace(source, x_train=x_train, x_test=x_test, notes=tuple(notes))
     return source, dataclasses.replace(contract, file_range=decoder.file_range)
+
+
+def _of_features(source: Source, encoder: Encoder) -> Contract:
+    return Contract("features", source.x_train.shape[1:], backbone=encoder.identity)
 
 
 def _benchmark_source(name: str, settings: Settings, data_dir: str, cache: Path) -> Source:

@@ -52,6 +52,15 @@ class ImageFolder:
             self._notes.append(f"{len(resized):,} image(s) are resized to {size[0]}×{size[1]}")
         return labelled_source(str(self.root), train, test[0] if test else None, settings, self.notes())
 
+    def files(self, settings: Settings) -> Source:
+        """With the files in place of the images."""
+        train, *test = (
+            (np.array([path for path, _ in split], object), np.array([label for _, label in split]))
+            for split in map(self._labelled_files, self._split_folders())
+        )
+        self.decoder = self.decoder.settled(path for paths, _ in (train, *test) for path in paths)
+        return labelled_source(str(self.root), train, test[0] if test else None, settings, self.notes())
+
     def images_below(self, folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
         above, images = (*above, folder.resolve()), []
         for path in _entries(folder):

@@ -88,7 +88,7 @@ class Decoder:
         return (values * scale).round().clip(0, 255).astype(np.uint8)
 
 
-def working_size(sizes: Iterable[tuple[int, ...]], side: int, keep_large: bool) -> Size:
+def working_size(sizes: Iterable[tuple[int, ...]], side: int, keep_large: bool, otherwise: int = DEFAULT_SIDE) -> Size:
     """The size that a run brings all image files to. It reads `sizes` no further than it must."""
     if side:
         return side, side
@@ -98,7 +98,7 @@ def working_size(sizes: Iterable[tuple[int, ...]], side: int, keep_large: bool) 
     small = max(height, width) <= LARGEST_KEPT_SIDE or min(height, width) < ALEXNET_SMALLEST_SIDE
     if (small or keep_large) and all(size == (height, width) for size in remaining):
         return height, width
-    return DEFAULT_SIDE, DEFAULT_SIDE
+    return otherwise, otherwise
 
 
 def resize(image: np.ndarray, size: Size) -> np.ndarray:

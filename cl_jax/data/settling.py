@@ -46,7 +46,7 @@ def settle(name: str, x: np.ndarray, settings: Settings, model: Needs | None, de
         return _with_offset(contract, x)
     if x.ndim not in (3, 4):
         raise InputError(f"{name} has shape {x.shape}, but images are [N, H, W], with channels or not")
-    first = x.ndim == 4 and _channels_first(name, x.shape, settings["data.channels"])
+    first = x.ndim == 4 and channels_first(name, x.shape, settings["data.channels"])
     shape = (*shape[1:], shape[0]) if first else shape
     shape = (side, side, *shape[2:]) if side else shape
     if x.ndim == 3 and (model is None or model.takes_channel_axis(shape)):
@@ -112,7 +112,7 @@ def _looks_like_images(x: np.ndarray) -> bool:
     return were_bytes or short == long or (long <= 2 * short and (bool(white) or short >= ALEXNET_SMALLEST_SIDE))
 
 
-def _channels_first(name: str, shape: tuple[int, ...], channels: str) -> bool:
+def channels_first(name: str, shape: tuple[int, ...], channels: str) -> bool:
     first, last = shape[1] <= MAX_CHANNELS, shape[3] <= MAX_CHANNELS
     if channels == "auto" and first == last:
         raise InputError(

@@ -29,11 +29,14 @@ class Source:
     # Once the original files are gone: the training examples that `x_train` still holds, for validation.
     kept_rows: np.ndarray | None = None
     notes: tuple[str, ...] = ()  # what the user should know of how it was read
+    content: str = ""  # where the inputs are a backbone's features: a fingerprint of the images
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr((self.classes, self.x_train.shape, self.x_test.shape)).encode())
         labels = "<i4" if self.y_train.ndim == 1 else "<f4"
-        for array in (self.x_train, self.y_train.astype(labels), self.x_test, self.y_test.astype(labels)):
+        arrays = (self.x_train, self.y_train.astype(labels), self.x_test, self.y_test.astype(labels))
+        digest.update(self.content.encode())
+        for array in arrays[1::2] if self.content else arrays:
             for part in chunks(array):
                 digest.update(np.ascontiguousarray(part).data)
         return digest.hexdigest()

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from cl_jax.backbones.backbone import load_backbone
 from cl_jax.engine import kernels
 from cl_jax.engine.batches import Tables
 from cl_jax.engine.checkpoints import Checkpoints, check_place
@@ -57,7 +58,11 @@ def load_predictor(
     by_unit = [dict(zip(task["outputs"], task["classes"], strict=True)) for task in about["tasks"][:learned]]
     names = tuple(tuple(units.get(unit, "") for unit in range(outputs)) for units in by_unit)
     deployed = deploy(network, method, tables, learner, clock)
-    return Predictor(method, tables, deployed, network, contract, names, settings["data.max_gb"])
+    backbone = (
+        load_backbone(name, settings["backbone.crop"], contract.backbone) if (name := settings["backbone"]) else None
+    )
+    reading = tuple((key, settings[key]) for key in ("data.max_gb", "data.channels", "data.pixel_range"))
+    return Predictor(method, tables, deployed, network, contract, names, reading, backbone)
 
 
 def _last_finished(folder: Path, seed: int | None) -> tuple[dict[str, Any], int, Arrays]:

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cl_jax.backbones.backbone import Backbone
 from cl_jax.core.composition import Method
 from cl_jax.core.values import Learner
 from cl_jax.data.contract import Contract
+from cl_jax.data.encoded import picture_contract
 from cl_jax.engine.batches import Tables
 from cl_jax.errors import InputError
 from cl_jax.training.clock import Clock
@@ -53,15 +55,25 @@ class Predictor:
     _network: Network = dataclasses.field(metadata={"static": True})
     _contract: Contract = dataclasses.field(metadata={"static": True})
     _names: tuple[tuple[str, ...], ...] = dataclasses.field(metadata={"static": True})  # [finished task][output]
-    _max_gb: float = dataclasses.field(metadata={"static": True})
+    _reading: tuple[tuple[str, Any], ...] = dataclasses.field(metadata={"static": True})  # the settings for inputs
+    _backbone: Backbone | None
 
     def __call__(self, inputs: jax.typing.ArrayLike, task: int | jax.Array | None = None) -> Prediction:
-        """`inputs` is a batch like those that the run was given, with images of its size. `task` counts from 0."""
+        """`inputs` is a batch like those that the run was given, with images of its size unless it has a backbone.
+
+        `task` counts from 0.
+        """
         x: Any = inputs.toarray() if hasattr(inputs, "toarray") else inputs
         x = x if isinstance(x, jax.Array) else np.asarray(x)
         if x.dtype.kind in "OSUMmc":
             raise InputError(f"the inputs must be numbers, not {x.dtype}")
-        if x.dtype == np.float32 and self._contract.needs_64_bits:
+        if self._backbone:
+            pictures = picture_contract("the batch", x.shape, dict(self._reading))
+            x = jnp.asarray(pictures.values(pictures.arrange("the batch", x))).round().clip(0, 255)
+            x = self._backbone.features(
+                self._backbone.preprocessing.fitted_in_jax(jnp.broadcast_to(x, (*x.shape[:3], 3)))
+            )
+        elif x.dtype == np.float32 and self._contract.needs_64_bits:
             log.warning("float32 is too coarse for this run's inputs: pass 64-bit NumPy arrays, outside jit")
         return self._on_values(self._contract.values(self._contract.arrange("the batch", x)), task)
 

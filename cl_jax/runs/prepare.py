@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from cl_jax.backbones.backbone import load_backbone
+from cl_jax.backbones.encoder import Encoder
 from cl_jax.core.composition import Method
 from cl_jax.core.stages import Stage
 from cl_jax.data.corpus import Corpus, benchmark_corpus, own_corpus
@@ -108,13 +110,18 @@ def _needs_old_data(stage: Stage) -> bool:
 def _read_corpus(
     request: Request, common: Settings, custom: Custom, folder: RunFolder, origins: Sequence[Any] | None
 ) -> Corpus:
+    encoder = None
+    if name := common["backbone"]:
+        encoder = Encoder(
+            load_backbone(name, common["backbone.crop"], folder.contract.backbone if folder.contract else ())
+        )
     if "data" not in common:
-        return benchmark_corpus(common, request.get("data_dir"), cache_folder(), folder.contract)
+        return benchmark_corpus(common, request.get("data_dir"), cache_folder(), folder.contract, encoder)
     names, manifest = common["data"], folder.manifest
     origins = with_kept_sources(folder.path, manifest.get("sources", []), names, origins or names)
     model = Probe(custom.model) if custom.model else None
     return own_corpus(
-        origins, common, request.get("data_dir"), folder.contract, model, manifest.get("format_1_sources", 0)
+        origins, common, request.get("data_dir"), folder.contract, model, manifest.get("format_1_sources", 0), encoder
     )
 
 

@@ -3,7 +3,8 @@
 import datetime
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,13 @@ from cl_jax.engine.job import Listener
 SECONDS_BETWEEN_LINES = 15
 
 
-def progress_bars() -> Progress:
+@contextmanager
+def progress_bars() -> Iterator[Progress]:
     text = {"markup": False}
     columns = TextColumn("{task.description}", **text), BarColumn(24), TextColumn("{task.fields[status]}", **text)  # type: ignore[arg-type]
-    return Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    bars = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+    with nullcontext() if bars.disable else bars:  # rich 13 prints an empty line even for disabled ones
+        yield bars
 
 
 class JobProgress(Listener):

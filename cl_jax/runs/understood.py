@@ -26,6 +26,8 @@ def describe_data(corpus: Corpus, tasks: list[Task], seed: int, raw: list[str]) 
 
 def _describe_contract(contract: Contract) -> str:
     parts = [f"{contract.kind} of shape {as_size(contract.shape)}"]
+    if contract.backbone:
+        parts.append(f"from the backbone with checksum {contract.backbone[1][:12]}")
     if contract.channels_first:
         parts.append("with the channels moved last")
     if contract.padding:

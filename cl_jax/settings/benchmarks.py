@@ -59,6 +59,7 @@ BENCHMARKS = {
 OWN_DATA: Settings = {"epochs": 50}
 # A squared error has no bound on its gradient, so no one rate of SGD suits all networks.
 REGRESSION: Settings = {"train.optimizer": "adam", "train.learning_rate": 1e-3}
+WITH_BACKBONE: Settings = {"method": ("slda",), "scenario": "class", "reference": "none"}
 MODELS: dict[str, Settings] = {
     "mlp": {"model.widths": (256, 256), "model.dropout": (0.0,)},
     "alexnet": {

@@ -22,6 +22,9 @@ RUN = {
         before="classification",
     ),
     "model": Setting("", "your own, as module:Name of a Flax module or a function that makes one", before=""),
+    "backbone": Setting(
+        "", "a pretrained network whose features are learned from: a Hugging Face id or a folder", before=""
+    ),
     "tasks": Setting(1, "the number of tasks", f"[1, {MAX_TASKS}]"),
     "epochs": Setting(200, "the most epochs that a task gets", COUNT),
     "class_order": Setting("random", "random draws the classes and task order by seed", ("random", "natural")),
@@ -44,6 +47,9 @@ DATA = {
     "data.pixel_range": Setting(0, "the value of white in all image arrays; 0: 1, 255 or 65535", "[0, 1e9]", before=0),
     "data.merge_names": Setting(True, "class names that differ in case or spaces are one across sources", before=False),
     "data.channels": Setting("auto", "the channel axis of image arrays", ("auto", "first", "last")),
+    "backbone.crop": Setting(
+        False, "cut out the centre, as the backbone's files say; else resize the whole", before=False
+    ),
     "data.reader": Setting("files", "how a benchmark is loaded", ("files", "tfds")),
     "data.resident_gb": Setting(
         1.0, "your data beyond this stays on disk, and is read ahead", AT_LEAST_ZERO, before=1.0

@@ -10,6 +10,7 @@ from typing import Any
 
 from cl_jax.errors import InputError, unknown
 from cl_jax.files import check_format
+from cl_jax.settings.benchmarks import BENCHMARKS, WITH_BACKBONE
 from cl_jax.settings.code import is_code, model_settings
 from cl_jax.settings.general import DATA, EXECUTION, RUN, TRAINING
 from cl_jax.settings.methods import METHOD_SETTINGS, method_name, parts_of, settings_of
@@ -20,7 +21,8 @@ FORMAT = 1  # of settings files
 BEFORE = {key: setting.before for key, setting in ALL.items() if setting.before is not None}
 GENERAL = RUN | DATA | TRAINING | EXECUTION
 UNSWEEPABLE = GENERAL.keys() - {"epochs", *TRAINING}
-FILE_NAMES = {"data.sources": "data", "model.name": "model"}  # TOML cannot hold one key both as a value and as a table
+# TOML cannot hold one key both as a value and as a table.
+FILE_NAMES = {"data.sources": "data", "model.name": "model", "backbone.name": "backbone"}
 CODE_FLAGS = ("method", "model", "metric")
 
 Choices = dict[str, list[Any]]  # each key's one value, or the several of a sweep
@@ -32,7 +34,11 @@ class Request:
     by_method: dict[str, Choices]
 
     def get(self, key: str) -> Any:
-        return self.common.get(key, [ALL[key].default])[0]
+        return self.common.get(key, [self.presets.get(key, ALL[key].default)])[0]
+
+    @property
+    def presets(self) -> Settings:
+        return WITH_BACKBONE if self.common.get("backbone", [""])[0] else {}
 
     @property
     def methods(self) -> list[str]:
@@ -167,6 +173,11 @@ def _check(request: Request, flags: Choices) -> None:
         raise InputError(f"{key} has no effect on {' or '.join(request.methods)}")
     for key in (key for key in flags if key.startswith("model.") and request.get("model")):
         raise InputError(f"{key} has no effect on your own model")
+    if request.get("backbone"):
+        if not request.get("data") and BENCHMARKS[request.get("benchmark")].permuted:
+            raise InputError("--backbone needs pictures: give --data, or a benchmark that does not shuffle pixels")
+        for key in flags.keys() & {"data.kind", "data.image_size"}:
+            raise InputError(f"{key} has no effect with a backbone, which has its own preprocessing")
     if request.get("objective") != "classification":
         _check_targets(request)
 

@@ -28,7 +28,7 @@ MAX_CANDIDATES = 1000
 def data_settings(request: Request, earlier: Settings | None = None) -> Settings:
     """The settings that decide the tasks, which all methods share. `earlier` holds a stored run's own defaults."""
     own_data, order = request.get("data"), request.get("task_order")
-    defaults = ({} if own_data else BENCHMARKS[request.get("benchmark")].defaults) | (earlier or {})
+    defaults = ({} if own_data else BENCHMARKS[request.get("benchmark")].defaults) | request.presets | (earlier or {})
     if order or len(own_data) > 1:
         defaults = defaults | {"tasks": len(order or own_data)}
     keys = [key for key in RUN | DATA if key not in ("method", "epochs", "benchmark" if own_data else "data")]
@@ -43,7 +43,7 @@ def method_choices(
     for key in ("model.kind", "train.optimizer"):
         if len(given.get(key, [])) > 1:
             raise InputError(f"{key} cannot be swept, because other defaults depend on it")
-    if "benchmark" in common:
+    if "benchmark" in common and not common["backbone"]:
         preset = BENCHMARKS[common["benchmark"]].defaults
     else:
         preset = OWN_DATA | {"model.kind": "alexnet" if fits_alexnet(image_shape) else "mlp"}
@@ -54,7 +54,7 @@ def method_choices(
     defaults |= (
         MODELS[kind] | {key: default_on(kind, key, own) for key, own in declared.items() if key not in given} | preset
     )
-    if kind == usual_kind:
+    if kind == usual_kind and not common["backbone"]:
         defaults |= tuned_settings(common.get("benchmark", ""), common["scenario"], parts)
     else:
         defaults |= MODELS[kind]

@@ -1,0 +1,57 @@
+"""A source of images as a source of a backbone's features."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from cl_jax.data import settling
+from cl_jax.data.contract import Contract
+from cl_jax.data.disk import Rows, converted
+from cl_jax.data.images import Decoder
+from cl_jax.data.source import Source
+from cl_jax.errors import InputError
+from cl_jax.settings.setting import Settings
+
+
+class Encoder(Protocol):
+    identity: tuple[str, str]  # the backbone's revision and checksum
+
+    def encode(self, name: str, images: Rows | Sequence[Path], decoder: Decoder) -> tuple[np.ndarray, str]: ...
+
+
+def encoded(source: Source, encoder: Encoder, decoder: Decoder, settings: Settings) -> Source:
+    """It is known by its images, since their features round differently on another machine."""
+    notes, splits = list(source.notes), {"x_train": source.x_train, "x_test": source.x_test}
+    (x_train, first), (x_test, second) = (
+        encoder.encode(f"{source.name}: {split}", as_pictures(f"{source.name}: {split}", x, settings, notes), decoder)
+        for split, x in splits.items()
+    )
+    content = hashlib.sha256((first + second).encode()).hexdigest()
+    return dataclasses.replace(source, x_train=x_train, x_test=x_test, notes=tuple(notes), content=content)
+
+
+def picture_contract(name: str, shape: tuple[int, ...], settings: Settings) -> Contract:
+    """A backbone takes any size, so only the range of the pixels is the run's, and the axes are each array's own."""
+    if len(shape) not in (3, 4):
+        raise InputError(f"{name} has shape {shape}, but a backbone takes images [N, H, W], with channels or not")
+    first = len(shape) == 4 and settling.channels_first(name, shape, settings["data.channels"])
+    own = (*shape[2:], shape[1]) if first else (*shape[1:], 1)[:3]
+    if own[2] not in (1, 3):
+        raise InputError(f"{name} has {own[2]} channels, but a backbone takes grey or RGB images")
+    contract, white = settling.of_bytes(own), settings["data.pixel_range"]
+    return dataclasses.replace(contract, channels_first=first, pixel_range=white or 255, either_range=not white)
+
+
+def as_pictures(name: str, x: Rows, settings: Settings, notes: list[str]) -> Rows:
+    """Files as they are, and arrays as bytes with their channels last."""
+    if x.dtype == object:
+        return x
+    contract = picture_contract(name, x.shape, settings)
+    contract.check_scale(name, x := contract.read(name, x, notes))
+    if x.dtype == np.uint8:
+        return x
+    return converted(name, x, lambda _, part: part.round().clip(0, 255).astype(np.uint8))
