@@ -49,6 +49,9 @@ def compare(python: str) -> None:
             )
             errors = [np.linalg.norm(backbone.features(x)[0] - expected) / np.linalg.norm(expected) for x in fitted]
             print(f"{name}: relative distance {errors[0]:.1e}; resized in JAX, {errors[1]:.1e}")
+            print(
+                f"  their largest features: { {int(i): round(float(expected[i]), 3) for i in expected.argsort()[-4:]} }"
+            )
 
 
 if __name__ == "__main__":

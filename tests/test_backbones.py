@@ -13,6 +13,7 @@ import pytest
 from numpy.testing import assert_allclose
 from PIL import Image
 from scipy.special import erf, softmax
+from sklearn.datasets import load_sample_image
 
 import cl_jax
 from cl_jax.backbones.backbone import Backbone, load_backbone
@@ -116,6 +117,7 @@ def test_classes_are_added_month_by_month_and_predicted_with_no_task(cli, comput
     assert "differ from those that the run began with" in cli("predict", "run", "new")[2]
 
 
+@pytest.mark.slow
 def test_a_trained_method_learns_from_arrays_and_the_loaded_run_takes_any_size_and_range():
     data = pictures([0, 1, 2, 3])
     results = cl_jax.run("er", data=data, backbone="tiny", tasks=2, epochs=10, out="run")
@@ -150,8 +152,26 @@ def test_with_no_network_the_message_says_what_to_fetch_and_where_to_put_it(monk
     def offline(*arguments, **options):
         raise ConnectionError("no route")
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", offline)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
     with pytest.raises(cl_jax.InputError, match=r"model\.safetensors .* into a folder maker/tiny here"):
         load_backbone("maker/tiny", False)
     shutil.copytree("tiny", "maker/tiny")
     assert load_backbone("maker/tiny", False).checksum == load_backbone("tiny", False).checksum
+
+
+# The largest features of the publishers' own code, as `experiments/publishers.py` prints them.
+PUBLISHED = {
+    "facebook/dinov2-small": {61: 6.597, 170: 6.618, 29: 6.734, 88: 7.255},
+    "google/vit-base-patch16-224": {37: 2.383, 576: 2.613, 553: 2.76, 668: 2.87},
+    "microsoft/resnet-50": {946: 1.421, 1513: 1.628, 678: 1.706, 738: 2.742},
+    "timm/resnet18.a1_in1k": {369: 1.265, 466: 1.537, 248: 1.607, 231: 1.847},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_each_real_family_gives_its_publishers_features(name):
+    backbone = load_backbone(name, crop=True)
+    features = np.asarray(backbone.features(backbone.preprocessing.fitted(load_sample_image("china.jpg"))[None]))[0]
+    assert_allclose(features[list(PUBLISHED[name])], list(PUBLISHED[name].values()), atol=0.02)
+    assert len(backbone.revision) == 40

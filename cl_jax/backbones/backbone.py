@@ -16,7 +16,7 @@ from cl_jax.backbones.preprocessing import Preprocessing
 from cl_jax.backbones.transformer import Weights
 from cl_jax.errors import InputError
 
-CONFIG, PROCESSOR = "config.json", "preprocessor_config.json"
+CONFIG, PROCESSOR, WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
 FAMILIES = "DINOv2, ViT and ResNet"
 
 
@@ -47,7 +47,7 @@ def load_backbone(name: str, crop: bool, stored: tuple[str, ...] = ()) -> Backbo
         folder, revision = _fetched(name, stored[0] if stored else "", CONFIG)
         config = json.loads((folder / CONFIG).read_bytes())
         _architecture(config)  # before the weights are downloaded
-        folder, _ = _fetched(name, revision, PROCESSOR, "model*.safetensors")
+        folder, _ = _fetched(name, revision, WEIGHTS, *[PROCESSOR] * ("pretrained_cfg" not in config))
         if not (files := sorted(folder.glob("[!.]*.safetensors"))):
             raise InputError(f"the backbone {name} has no .safetensors file; other weights could run code")
         processor = {} if "pretrained_cfg" in config else json.loads((folder / PROCESSOR).read_bytes())
@@ -81,19 +81,20 @@ def _architecture(config: Mapping[str, Any]) -> Callable[[Mapping[str, Any], Wei
     raise InputError(f"the backbone's architecture is '{kind}'{variant}, and cl_jax has the usual {FAMILIES}")
 
 
-def _fetched(name: str, revision: str, *patterns: str) -> tuple[Path, str]:
+def _fetched(name: str, revision: str, *files: str) -> tuple[Path, str]:
     """The folder with those files, and its revision."""
     if (folder := Path(name).expanduser()).is_dir():
         return folder, ""
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
         raise InputError(f"the backbone {name} is neither a folder nor a Hugging Face id such as facebook/dinov2-small")
     try:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import hf_hub_download
 
-        folder = Path(snapshot_download(name, revision=revision or None, allow_patterns=list(patterns)))
+        for file in files:
+            folder = Path(hf_hub_download(name, file, revision=revision or None)).parent
     except Exception as error:  # the client raises its own kinds, and those of its HTTP library
         raise InputError(
             f"cannot fetch the backbone {name} ({str(error).strip().partition(chr(10))[0]}). Download {CONFIG}, "
-            f"{PROCESSOR} and model.safetensors from its page on Hugging Face into a folder {name} here"
+            f"{PROCESSOR} and {WEIGHTS} from its page on Hugging Face into a folder {name} here"
         ) from error
     return folder, folder.name

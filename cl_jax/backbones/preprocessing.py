@@ -21,6 +21,7 @@ class Preprocessing:
     filter: str
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
+    rounds: bool  # timm rounds an odd margin's half to the even number; transformers rounds it down
 
     @classmethod
     def of(cls, config: Mapping[str, Any], processor: Mapping[str, Any], crop: bool) -> "Preprocessing":
@@ -38,7 +39,7 @@ class Preprocessing:
             mean, deviation = (processor["image_mean"], processor["image_std"]) if normalised else ([0], [1])
         if filter not in FILTERS:
             raise InputError(f"the backbone resizes with the filter '{filter}', and cl_jax has {' and '.join(FILTERS)}")
-        return cls((size[0], size[1]), short_side * crop, filter, tuple(mean), tuple(deviation))
+        return cls((size[0], size[1]), short_side * crop, filter, tuple(mean), tuple(deviation), bool(timm))
 
     def fitted(self, image: np.ndarray) -> np.ndarray:
         """Bytes `[H, W, 3]` of any size."""
@@ -60,7 +61,8 @@ class Preprocessing:
             height, width = (side * self.short_side // min(height, width) for side in (height, width))
         else:
             height, width = self.size
-        top, left = (height - self.size[0]) // 2, (width - self.size[1]) // 2
+        margins = (height - self.size[0], width - self.size[1])
+        top, left = (round(margin / 2) if self.rounds else margin // 2 for margin in margins)
         return (height, width), (slice(top, top + self.size[0]), slice(left, left + self.size[1]))
 
 

@@ -20,6 +20,7 @@ examples:
 other commands:
   %(prog)s list [BENCHMARK]             methods, benchmarks, settings and defaults
   %(prog)s report RUN_DIR...            tables, figures and report.html
+  %(prog)s learn RUN_DIR SRC...         more data for a run
   %(prog)s predict RUN_DIR INPUT...     CSV on standard output
 
 The same command resumes a run, or prints its results. More --tasks or --data continues it.
@@ -83,6 +84,14 @@ def report_parser(prog: str) -> Parser:
     parser = _parser(f"{prog} report", "Write report.html, figures and tables from stored results.")
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_DIR")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: the first RUN_DIR")
+    return parser
+
+
+def learn_parser(prog: str) -> Parser:
+    parser = _parser(f"{prog} learn", "Add data to a run, and print each class's accuracy before and after.")
+    parser.add_argument("run", type=Path, metavar="RUN_DIR")
+    parser.add_argument("sources", nargs="+", metavar="SRC", help="one task each; the earlier ones may be gone")
+    _add_code(parser)
     return parser
 
 

@@ -14,7 +14,7 @@ from cl_jax.settings.code import is_code
 from cl_jax.settings.general import EXECUTION, RUN
 from cl_jax.settings.request import CODE_FLAGS, make_request, parse_assignments
 
-COMMANDS = ("list", "report", "predict")
+COMMANDS = ("list", "report", "predict", "learn")
 
 
 def main() -> NoReturn:
@@ -62,6 +62,11 @@ def _dispatch(argv: list[str], prog: str) -> None:
         from cl_jax.cli.predict import print_predictions
 
         print_predictions(options, parse_assignments(options.set))
+    elif command == "learn":
+        options = _parsed(arguments.learn_parser(prog), argv[1:])
+        from cl_jax.cli.learn import learn
+
+        learn(options)
     elif command:
         raise unknown("command", command, COMMANDS)
     else:

@@ -48,7 +48,8 @@ def with_kept_sources(
         if origin is None and not known:
             raise InputError(f"data[{index}] is None, which may only stand for a task that the run has learned")
         if known and (origin is None or _is_gone(origin)):
-            log.info(f"{name} is gone: using its test and validation examples that the run kept")
+            if origin is not None:
+                log.info(f"{name} is gone: using its test and validation examples that the run kept")
             found[index] = (read_source(folder, index, stored[index]["name"]), stored[index]["fingerprint"])
     return found
 
