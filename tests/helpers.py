@@ -27,6 +27,7 @@ from cl_jax.training.building import build_method
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, str(ROOT / "run.py")]
 SMALL = {"epochs": 4, "reference": "none", "model.widths": [48, 48], "train.batch_size": 32}
+CLOSED_FORMS = ("ncm", "slda", "fecam", "ranpac")
 QUICK = ["--epochs", "3", "--reference", "none", "--set", "model.widths=[48,48]"]
 
 

@@ -39,7 +39,7 @@ def mapped_trainer():
         step = jax.pmap(trainer.step, axis_name) if axis_name else jax.jit(trainer.step)
         state = trainer.init(jax.random.key(0), x[:1])
         for batches in tasks:
-            state = trainer.begin_task(state, batches[0])
+            state = trainer.begin_task(state, batches[1])  # see `learn` in test_trainer.py
             if axis_name:
                 state = jax.tree.map(lambda leaf: np.stack([leaf] * 4), state)
             for batch in batches:

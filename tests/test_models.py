@@ -13,7 +13,7 @@ from cl_jax.models.paths import Paths
 from cl_jax.models.primitives import convolve, dropout, dropout_and_pool
 from cl_jax.models.stack import Layer
 from cl_jax.settings.methods import METHODS
-from tests.helpers import Trained, digit_arrays, flat, make_job
+from tests.helpers import CLOSED_FORMS, Trained, digit_arrays, flat, make_job
 
 KEY = jax.random.key(0)
 
@@ -84,7 +84,9 @@ def images(classes, side=32):
     return {"x_train": np.random.default_rng(0).integers(256, size=(len(labels), side, side, 3)), "y_train": labels}
 
 
-@pytest.mark.parametrize("method", [name for name, parts in METHODS.items() if len(parts) < 2])
+@pytest.mark.parametrize(
+    "method", [name for name, parts in METHODS.items() if len(parts) < 2 and name not in CLOSED_FORMS]
+)
 def test_sized_for_the_ten_task_comparison(method):
     job = make_job(method, [images(2), images(20)] * 5, model__widths=[64, 128, 256, 2048, 2048])
     state = kernels.initialise.eval_shape(job.network, job.optimizer, job.method, job.tables, job.clock(0))

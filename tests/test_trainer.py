@@ -19,11 +19,11 @@ from cl_jax.engine import scheduler
 from cl_jax.runs.custom import Custom
 from cl_jax.settings.methods import METHODS
 from cl_jax.training import keys
-from tests.helpers import Trained, digits, flat, make_job, unequal_tasks
+from tests.helpers import CLOSED_FORMS, Trained, digits, flat, make_job, unequal_tasks
 
 X, Y = digits()[0].reshape(-1, 64).astype(np.float32) / 8 - 0.6, digits()[1]
 TASKS = [[(np.roll(X[i : i + 32], 9 * task, 1), Y[i : i + 32]) for i in range(0, 640, 32)] for task in range(5)]
-SEVERAL_STAGES = ("joint", "lwf", "packnet", "pathnet", "ncm", "slda", "fecam", "ranpac")
+SEVERAL_STAGES = ("joint", "lwf", "packnet", "pathnet", *CLOSED_FORMS)
 
 
 def make(method, model=None, optimizer=None, **options):
@@ -34,7 +34,8 @@ def make(method, model=None, optimizer=None, **options):
 def learn(trainer, tasks, state=None, epochs=1):
     state = state or trainer.init(jax.random.key(0), X[:1])
     for batches in tasks:
-        state = trainer.begin_task(state, batches[0])
+        # Primed on the first step's batch, rounding alone would say which way XdA's phi leaves mu.
+        state = trainer.begin_task(state, batches[-1])
         for batch in batches * epochs:
             state, _ = jax.jit(trainer.step)(state, batch)
         state = trainer.end_task(state, batches)
@@ -160,7 +161,7 @@ def test_scan_and_vmap_agree_with_a_loop_and_the_state_can_be_donated():
     def sequence(key):
         state = trainer.init(key, X[:1])
         for batches, stack in zip(TASKS, stacked, strict=False):
-            state = jax.lax.scan(trainer.step, trainer.begin_task(state, batches[0]), stack)[0]
+            state = jax.lax.scan(trainer.step, trainer.begin_task(state, batches[2]), stack)[0]
             state = trainer.end_task(state, batches[:3])
         return state.learner
 

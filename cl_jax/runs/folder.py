@@ -62,6 +62,8 @@ class RunFolder:
         try:
             if any(part.is_file() for part in (path, *path.parents)):
                 raise InputError(f"--out {path} is a file, or lies inside one")
+            with suppress(FileNotFoundError):
+                path.stat()  # since Python 3.14, `is_file` hides such errors as a name that is too long
         except OSError as error:
             raise InputError(f"cannot use --out {path}: {error.strerror}") from error
         self.manifest = read_json(path / MANIFEST, MIGRATIONS) if (path / MANIFEST).exists() else {}
