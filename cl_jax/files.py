@@ -81,7 +81,11 @@ def to_stored(value: Any) -> Content:
 def from_stored(kind: Any, content: Content) -> Any:
     """A field that is newer than the content keeps its default."""
     values = {field.name: content[n] for n, field in zip(kind._stored, fields(kind), strict=False) if n in content}
-    return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in values.items()})
+    return kind(**{name: _frozen(value) for name, value in values.items()})
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 def cache_folder() -> Path:

@@ -17,51 +17,15 @@ from sklearn.datasets import load_sample_image
 
 import cl_jax
 from cl_jax.backbones.backbone import Backbone, load_backbone
+from cl_jax.backbones.patches import drawn_filters
 from cl_jax.files import cache_folder
-from tests.helpers import digit_arrays, results_in
-
-safetensors = pytest.importorskip("safetensors.numpy")
-WIDTH = 48
-CONFIG = {
-    "model_type": "vit",
-    "hidden_act": "gelu",
-    "layer_norm_eps": 1e-6,
-    "num_attention_heads": 2,
-    "num_hidden_layers": 1,
-}
+from tests.helpers import flat, results_in
+from tests.tiny_backbones import CONFIG, VOCABULARY, WIDTH, pictures, write_bert, write_folder, write_texts, write_vit
 
 
 @pytest.fixture(autouse=True)
 def weights(own_folder):
-    square = dict.fromkeys(["attention.attention.query", "attention.attention.key", "attention.attention.value"], WIDTH)
-    square |= dict.fromkeys(["attention.output.dense", "intermediate.dense", "output.dense"], WIDTH)
-    shapes = {f"encoder.layer.0.{name}.weight": (WIDTH, WIDTH) for name in square}
-    shapes |= {"embeddings.cls_token": (1, 1, WIDTH), "embeddings.position_embeddings": (1, 5, WIDTH)}
-    shapes |= {"embeddings.patch_embeddings.projection.weight": (WIDTH, 3, 8, 8)}
-    drawn = {name: np.random.default_rng(i).normal(0, 0.15, shape) for i, (name, shape) in enumerate(shapes.items())}
-    drawn["embeddings.patch_embeddings.projection.bias"] = np.zeros(WIDTH)
-    for norm in ("layernorm", "encoder.layer.0.layernorm_before", "encoder.layer.0.layernorm_after"):
-        drawn |= {f"{norm}.weight": np.ones(WIDTH), f"{norm}.bias": np.zeros(WIDTH)}
-    Path("tiny").mkdir()
-    safetensors.save_file({f"vit.{name}": w.astype(np.float32) for name, w in drawn.items()}, "tiny/model.safetensors")
-    Path("tiny/config.json").write_text(json.dumps(CONFIG))
-    Path("tiny/preprocessor_config.json").write_text(
-        json.dumps({"size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3})
-    )
-    return drawn
-
-
-def pictures(classes):
-    arrays = digit_arrays(classes, 240)
-    return arrays | {key: arrays[key] * np.uint8(15) for key in ("x_train", "x_test")}
-
-
-def write_folder(name, classes):
-    arrays = pictures(classes)
-    for split in ("train", "test"):
-        for number, (image, label) in enumerate(zip(arrays[f"x_{split}"], arrays[f"y_{split}"], strict=True)):
-            Path(name, split, str(label)).mkdir(parents=True, exist_ok=True)
-            Image.fromarray(image).resize((20 + number % 3, 20)).save(f"{name}/{split}/{label}/{number}.png")
+    return write_vit()
 
 
 @pytest.fixture
@@ -95,6 +59,100 @@ def test_the_transformer_matches_a_calculation_by_hand(weights):
     assert_allclose(load_backbone("tiny", False).features(image[None])[0], norm(x)[0], atol=1e-4)
 
 
+def test_bert_matches_a_calculation_by_hand_whatever_the_padding():
+    weights = write_bert()
+
+    def norm(x):
+        return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-6)
+
+    def dense(name, x):
+        return x @ weights[f"encoder.layer.0.{name}.weight"].T
+
+    words, places, kinds = (
+        weights[f"embeddings.{name}_embeddings.weight"] for name in ("word", "position", "token_type")
+    )
+    x = norm(words[[*map(VOCABULARY.index, ["[CLS]", "the", "owl", "[UNK]", "[SEP]"])]] + places[:5] + kinds[0])
+    q, k, v = (np.split(dense(f"attention.self.{name}", x), 2, 1) for name in ("query", "key", "value"))
+    x = norm(
+        x + dense("attention.output.dense", np.hstack([softmax(q[h] @ k[h].T / 24**0.5, 1) @ v[h] for h in (0, 1)]))
+    )
+    z = dense("intermediate.dense", x)
+    pooled = norm(x + dense("output.dense", z * (1 + erf(z / 2**0.5)) / 2)).mean(0)
+    backbone = load_backbone("bert", False)
+    ids = backbone.preprocessing.fitted("The OWL hoots")
+    for form in (ids, backbone.preprocessing.padded(ids)):
+        assert_allclose(backbone.features(form[None])[0], pooled / np.linalg.norm(pooled), atol=1e-5)
+    assert backbone.preprocessing.fitted("owl " * 99).tolist() == [2, *[VOCABULARY.index("owl")] * 22, 3]
+
+
+def test_patch_features_match_a_calculation_by_hand():
+    images = np.random.default_rng(0).integers(256, size=(50, 17, 17, 3), dtype=np.uint8)
+    backbone = load_backbone("patches", False, size=17).with_filters(filters := drawn_filters(images))
+    windows = np.array([[images[0, i : i + 6, j : j + 6].ravel() for j in range(12)] for i in range(12)], float)
+    normal = (windows - windows.mean(-1, keepdims=True)) / np.sqrt(windows.var(-1, keepdims=True) + 10)
+    z = normal @ np.asarray(filters["filters.weight"]).T + np.asarray(filters["filters.bias"])
+    both = np.maximum(np.concatenate([z, -z], -1) - 0.5, 0)
+    cells = [both[i : i + 4, j : j + 4].mean((0, 1)) for i in (0, 4, 8) for j in (0, 4, 8)]
+    assert_allclose(backbone.features(images[:1])[0] ** 2, np.ravel(cells), atol=1e-4)
+    # Noise has a variance of about 1 in every direction, so a whitened patch times a unit filter has 1 / 1.1.
+    assert z.var() == pytest.approx(1 / 1.1, rel=0.1)
+
+
+def test_patch_filters_come_from_the_first_task_and_stay_with_the_run(cli):
+    first, later = pictures([0, 1]), pictures([2, 3])
+    options = {"backbone": "patches", "settings": {"backbone.size": 16}}
+    cl_jax.run("ncm", data=first, out="run", **options)
+    results = cl_jax.run("ncm", data=[None, later], out="run", **options)
+    joined = {key: np.concatenate([first[key], later[key]]) for key in first}
+    split = cl_jax.run("ncm", data=joined, tasks=2, class_order="natural", out="split", **options)
+    assert split["preprocessing"]["backbone"] == results["preprocessing"]["backbone"]
+    predict = cl_jax.load("run")
+    named = np.array(predict.class_names(), int)[predict(later["x_test"]).probabilities.argmax(1)]
+    assert np.mean(named == later["y_test"]) == pytest.approx(results["runs"][0]["accuracy"][1][1], abs=0.02)
+    assert results["runs"][0]["average_accuracy"] > 0.85
+
+    Path("run/kept/patches.npz").unlink()
+    with pytest.raises(cl_jax.InputError, match=r"patches\.npz is missing or damaged"):
+        cl_jax.load("run")
+    cl_jax.run("ncm", data=[first, None], out="run", **options)
+    assert cl_jax.load("run").class_names() == predict.class_names()
+
+
+def test_texts_are_learned_month_by_month(cli):
+    write_bert()
+    write_texts("jan.csv", ["fruit", "tool"])
+    rows = write_texts("feb.csv", ["bird"])
+    assert cli("--backbone", "bert", "--data", "jan.csv", "--label", "team", "--text", "body", "--out", "run")[0] == 0
+    declined = list(csv.DictReader(io.StringIO(cli("predict", "run", "feb.csv", "--unknown")[1])))
+    assert np.mean([row["class"] == "" for row in declined]) > 0.9
+    Path("jan.csv").unlink()
+    assert cli("learn", "run", "feb.csv")[0] == 0 and results_in("run")["runs"][0]["average_accuracy"] > 0.95
+    predict = cl_jax.load("run")
+    assert (
+        np.mean(predict([text for text, _ in rows]).probabilities.argmax(1) == predict.class_names().index("bird"))
+        > 0.95
+    )
+    assert "reads texts" in cli("--backbone", "bert", "--benchmark", "split_digits")[2]
+
+
+@pytest.mark.parametrize("method", ["ewc", "slda", pytest.param("imm_mode", marks=pytest.mark.slow)])
+def test_only_the_adapters_train_and_a_closed_form_freezes_them_after_the_first_task(method, weights):
+    data, settings = [pictures([0, 1]), pictures([2, 3])], {"backbone.rank": 2, "train.learning_rate": 0.01}
+    bodies, options = [], {"backbone": "tiny", "scenario": "task", "epochs": 5, "settings": settings, "out": "run"}
+    for count in (1, 2):
+        results = cl_jax.run(method, data=data[:count], **options)
+        learner = (predict := cl_jax.load("run"))._learner
+        body = learner.shared["body"]
+        bodies.append(body["below"].params if method == "slda" else body)
+    assert sorted(name.split(".", 5)[5] for name in bodies[0]) == ["query.down", "query.up", "value.down", "value.up"]
+    assert all(np.abs(adapter).max() > 0 for adapter in bodies[0].values())
+    assert np.array_equal(flat(bodies[0]), flat(bodies[1])) == (method == "slda")
+    assert all(np.array_equal(learner.stats[name], w.astype(np.float32)) for name, w in weights.items())
+    named = np.array(predict.class_names(1), int)[predict(data[1]["x_test"], 1).probabilities.argmax(1)]
+    assert np.mean(named == data[1]["y_test"]) == pytest.approx(results["runs"][0]["accuracy"][1][1], abs=0.04)
+    assert results["runs"][0]["average_accuracy"] > 0.8 and not list(cache_folder().glob("features/*"))
+
+
 def test_classes_are_added_month_by_month_and_predicted_with_no_task(cli, computed):
     write_folder("jan", [0, 1, 2])
     write_folder("feb", [3, 4])
@@ -108,6 +166,10 @@ def test_classes_are_added_month_by_month_and_predicted_with_no_task(cli, comput
     rows = list(csv.DictReader(io.StringIO(cli("predict", "run", "new")[1])))
     right = np.mean([row["class"] == Path(row["file"]).parent.name for row in rows])
     assert right == results["runs"][0]["accuracy"][1][0] > 0.8 and sum(computed) == before
+
+    cli("report", "run")
+    assert all("png" in mistake for mistake in results["mistakes"]) and {m["task"] for m in results["mistakes"]} >= {0}
+    assert results["mistakes"][0]["png"] in Path("run/report.html").read_text()
 
     with sqlite3.connect(next(cache_folder().glob("features/*"))) as cache:
         cache.execute("UPDATE features SET value = zeroblob(length(value))")

@@ -1,4 +1,4 @@
-"""A pretrained network, from a Hugging Face id or a folder of safetensors."""
+"""A pretrained network, from a Hugging Face id or a folder of safetensors; or filters drawn from the data."""
 
 import dataclasses
 import hashlib
@@ -10,58 +10,84 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from cl_jax.backbones import resnet, transformer
+from cl_jax.backbones import bert, patches, resnet, transformer
+from cl_jax.backbones.hub import fetched
+from cl_jax.backbones.layers import Layers, Weights
 from cl_jax.backbones.preprocessing import Preprocessing
-from cl_jax.backbones.transformer import Weights
+from cl_jax.backbones.tokeniser import Tokeniser
 from cl_jax.errors import InputError
 
-CONFIG, PROCESSOR, WEIGHTS = "config.json", "preprocessor_config.json", "model.safetensors"
-FAMILIES = "DINOv2, ViT and ResNet"
+CONFIG, PROCESSOR, TOKENIZER, WEIGHTS = "config.json", "preprocessor_config.json", "tokenizer.json", "model.safetensors"
+FAMILIES = "DINOv2, ViT, ResNet and BERT"
+PATCHES_SIDE = 32
+STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Backbone:
-    weights: Weights
-    config: str = dataclasses.field(metadata={"static": True})  # JSON
-    preprocessing: Preprocessing = dataclasses.field(metadata={"static": True})
-    revision: str = dataclasses.field(metadata={"static": True})  # empty for a folder
-    checksum: str = dataclasses.field(metadata={"static": True})  # of all its files
+    weights: Weights  # of `patches`, none until they are drawn
+    config: str = dataclasses.field(metadata=STATIC)  # JSON
+    preprocessing: Any = dataclasses.field(metadata=STATIC)  # a `Preprocessing` or a `Tokeniser`
+    revision: str = dataclasses.field(default="", metadata=STATIC)  # on Hugging Face
+    checksum: str = dataclasses.field(default="", metadata=STATIC)  # of all its files
+    precision: str = dataclasses.field(default="float32", metadata=STATIC)
+    rank: int = dataclasses.field(default=0, metadata=STATIC)  # of its adapters; with 0 it is frozen
+
+    @property
+    def reads_text(self) -> bool:
+        return isinstance(self.preprocessing, Tokeniser)
 
     @jax.jit
-    def features(self, images: jax.Array) -> jax.Array:
-        """`[examples, features]`, of images on the scale of bytes that `preprocessing` has fitted."""
+    def features(self, inputs: jax.Array) -> jax.Array:
+        """`[examples, features]`, of what `preprocessing` has fitted."""
+        return self.forward(self.weights, self.preprocessing.standardised(inputs))
+
+    def forward(self, weights: Weights, standardised: jax.Array) -> jax.Array:
         config = json.loads(self.config)
-        return _architecture(config)(config, self.weights, self.preprocessing.standardised(images))
+        return _architecture(config)(config, Layers(weights, self.precision), standardised)
+
+    def with_filters(self, weights: Weights) -> "Backbone":
+        content = b"".join(np.asarray(weights[name], "<f4").tobytes() for name in sorted(weights))
+        return dataclasses.replace(self, weights=weights, checksum=hashlib.sha256(content).hexdigest())
 
 
-def load_backbone(name: str, crop: bool, stored: tuple[str, ...] = ()) -> Backbone:
-    """`stored` is the revision and the checksum that a run began with."""
+def load_backbone(name: str, crop: bool, stored: tuple[str, ...] = (), size: int = 0) -> Backbone:
+    """`stored` is the revision and the checksum that a run began with. `size` replaces the side, or the most tokens."""
+    if name.lower() == "patches":
+        preprocessing = Preprocessing((PATCHES_SIDE,) * 2, PATCHES_SIDE * crop, "bicubic", (0,), (1 / 255,), False)
+        return Backbone({}, json.dumps({"model_type": "patches"}), preprocessing.resized(size))
     try:
         from safetensors import SafetensorError
         from safetensors.flax import load_file
     except ImportError as error:
         raise InputError("--backbone needs cl_jax's extra: pip install '.[backbones]'") from error
     try:
-        folder, revision = _fetched(name, stored[0] if stored else "", CONFIG)
+        folder, revision = fetched(name, stored[0] if stored else "", [CONFIG])
         config = json.loads((folder / CONFIG).read_bytes())
-        _architecture(config)  # before the weights are downloaded
-        folder, _ = _fetched(name, revision, WEIGHTS, *[PROCESSOR] * ("pretrained_cfg" not in config))
+        of_text = _architecture(config) is bert.sentence  # before the weights are downloaded
+        needed = [TOKENIZER] if of_text else [PROCESSOR] * ("pretrained_cfg" not in config)
+        optional = [bert.MODULES, bert.POOLING, bert.LENGTH] * of_text
+        folder, _ = fetched(name, revision, [WEIGHTS, *needed], optional)
         if not (files := sorted(folder.glob("[!.]*.safetensors"))):
             raise InputError(f"the backbone {name} has no .safetensors file; other weights could run code")
-        processor = {} if "pretrained_cfg" in config else json.loads((folder / PROCESSOR).read_bytes())
-        digest = hashlib.sha256(json.dumps([config, processor], sort_keys=True).encode())
-        for path in files:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        if stored and digest.hexdigest() != stored[1]:
+        present = [*needed, *(file for file in optional if (folder / file).exists())]
+        about = {file: json.loads((folder / file).read_bytes()) for file in present}
+        checksum = _checksum([config, about], files)
+        if stored and checksum != stored[1]:
             raise InputError(f"the files of the backbone {name} differ from those that the run began with")
-        published = {key: value for path in files for key, value in load_file(path).items()}
-        weights = {re.sub(r"^(vit|dinov2|resnet)\.", "", key): x.astype(jnp.float32) for key, x in published.items()}
-        preprocessing = Preprocessing.of(config, processor, crop)
-        backbone = Backbone(weights, json.dumps(config), preprocessing, revision, digest.hexdigest())
-        jax.eval_shape(Backbone.features, backbone, jax.ShapeDtypeStruct((1, *preprocessing.size, 3), jnp.uint8))
+        weights = {_usual(key): x.astype(jnp.float32) for path in files for key, x in load_file(path).items()}
+        if of_text:
+            config |= bert.readout(about)
+        preparing = (
+            _tokeniser(config, about, size)
+            if of_text
+            else Preprocessing.of(config, about.get(PROCESSOR, {}), crop).resized(size)
+        )
+        backbone = Backbone(weights, json.dumps(config), preparing, revision, checksum)
+        jax.eval_shape(Backbone.features, backbone, jax.ShapeDtypeStruct((1, *preparing.shape), jnp.int32))
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
@@ -69,32 +95,45 @@ def load_backbone(name: str, crop: bool, stored: tuple[str, ...] = ()) -> Backbo
     return backbone
 
 
-def _architecture(config: Mapping[str, Any]) -> Callable[[Mapping[str, Any], Weights, jax.Array], jax.Array]:
+def _architecture(config: Mapping[str, Any]) -> Callable[[Mapping[str, Any], Layers, jax.Array], jax.Array]:
     kind, activation = config.get("model_type") or config.get("architecture"), config.get("hidden_act", "relu")
-    if kind in transformer.NAMES and activation == "gelu" and not config.get("use_swiglu_ffn"):
-        return transformer.class_token
-    if re.fullmatch(r"resnet(18|34|50|101|152)?", str(kind)) and activation == "relu":
-        return resnet.pooled
-    variant = f" with {'SwiGLU' if config.get('use_swiglu_ffn') else activation}" * (
-        kind in (*transformer.NAMES, "resnet")
-    )
-    raise InputError(f"the backbone's architecture is '{kind}'{variant}, and cl_jax has the usual {FAMILIES}")
+    positions = config.get("position_embedding_type", "absolute")
+    variant = "SwiGLU" if config.get("use_swiglu_ffn") else activation if positions == "absolute" else positions
+    family = "resnet" if re.fullmatch(r"resnet(18|34|50|101|152)", str(kind)) else kind
+    known: dict[Any, Any] = {(name, "gelu"): transformer.class_token for name in transformer.NAMES}
+    known |= {
+        ("bert", "gelu"): bert.sentence,
+        ("resnet", "relu"): resnet.pooled,
+        ("patches", "relu"): patches.pooled_responses,
+    }
+    if (family, variant) not in known:
+        detail = f" with {variant}" * any(family == name for name, _ in known)
+        raise InputError(f"the backbone's architecture is '{kind}'{detail}, and cl_jax has the usual {FAMILIES}")
+    return known[family, variant]
 
 
-def _fetched(name: str, revision: str, *files: str) -> tuple[Path, str]:
-    """The folder with those files, and its revision."""
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder, ""
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
-        raise InputError(f"the backbone {name} is neither a folder nor a Hugging Face id such as facebook/dinov2-small")
+def _tokeniser(config: Mapping[str, Any], about: Mapping[str, Any], size: int) -> Tokeniser:
+    own, most = about.get(bert.LENGTH, {}), config["max_position_embeddings"]
+    if size > most:
+        raise InputError(f"backbone.size is {size}, but this backbone takes at most {most} tokens")
+    length = size or min(most, own.get("max_seq_length") or most)
+    tokeniser = Tokeniser.of(about[TOKENIZER], length, own.get("do_lower_case", False))
     try:
-        from huggingface_hub import hf_hub_download
+        tokeniser.fitted("")
+    except Exception as error:  # the library raises no kind of its own
+        raise ValueError(f"{TOKENIZER}: {error}") from error
+    return tokeniser
 
-        for file in files:
-            folder = Path(hf_hub_download(name, file, revision=revision or None)).parent
-    except Exception as error:  # the client raises its own kinds, and those of its HTTP library
-        raise InputError(
-            f"cannot fetch the backbone {name} ({str(error).strip().partition(chr(10))[0]}). Download {CONFIG}, "
-            f"{PROCESSOR} and {WEIGHTS} from its page on Hugging Face into a folder {name} here"
-        ) from error
-    return folder, folder.name
+
+def _usual(key: str) -> str:
+    """Without the prefix of a model that has a head, or the first BERT's names for layer norm."""
+    key = re.sub(r"^(vit|dinov2|resnet|bert)\.", "", key)
+    return key.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+
+
+def _checksum(configuration: Any, files: list[Path]) -> str:
+    digest = hashlib.sha256(json.dumps(configuration, sort_keys=True).encode())
+    for path in files:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()

@@ -1,86 +1,138 @@
-"""Features of many images: each is computed once, and cached by its content."""
+"""What a run holds of many images or texts: their features, each computed once; or, for adapters, the fitted inputs."""
 
 import hashlib
 import itertools
-import sqlite3
+import math
 import warnings
-import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
 
+import jax
 import numpy as np
 from tqdm import tqdm
 
+from cl_jax.backbones import patches
 from cl_jax.backbones.backbone import Backbone
-from cl_jax.data.disk import Rows
+from cl_jax.backbones.cache import feature_cache
+from cl_jax.data.contract import Contract
+from cl_jax.data.disk import Rows, gathered
 from cl_jax.data.images import Decoder
-from cl_jax.errors import InputError, RunError
-from cl_jax.files import cache_folder
+from cl_jax.data.source import check_size
+from cl_jax.errors import InputError
+from cl_jax.settings.setting import Settings
 
-BATCH_SIZE = 8  # always full, so that an image's features do not depend on how many came with it
-FORMAT = 1
+BATCH_SIZE = 8  # always full, so that an example's features do not depend on how many came with it
+IMAGES_DRAWN_FROM = 5000
+NO_LIMITS = {"data.max_gb": math.inf, "data.resident_gb": math.inf}
 
 
 class Encoder:
+    """Examples are texts, files, or bytes `[N, H, W, 1 or 3]`."""
+
     def __init__(self, backbone: Backbone) -> None:
-        self.backbone, self.identity = backbone, (backbone.revision, backbone.checksum)
+        self.backbone, self.reads_text = backbone, backbone.reads_text
 
-    def encode(self, name: str, images: Rows | Sequence[Path], decoder: Decoder) -> tuple[np.ndarray, str]:
-        """`images` are files, or bytes `[N, H, W, 1 or 3]`. It also gives a fingerprint of their content."""
-        recipe = repr((FORMAT, self.backbone.checksum, self.backbone.preprocessing, decoder.file_range))
-        path = cache_folder() / "features" / f"{hashlib.sha256(recipe.encode()).hexdigest()[:24]}.sqlite"
-        keys = [_content_key(images[row]) for row in range(len(images))]
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            # The decoder's threads each change the warning filters, so they are restored here.
-            with closing(sqlite3.connect(path, timeout=60)) as cache, warnings.catch_warnings(action="ignore"):
-                cache.execute("CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, crc INTEGER, value BLOB)")
-                found = {key: value for key in keys if (value := _cached(cache, key))}
-                missing = {key: row for row, key in enumerate(keys) if key not in found}
-                computed = self._computed(name, images, list(missing.values()), decoder)
-                for number, (key, features) in enumerate(zip(missing, computed, strict=True)):
-                    found[key] = value = features.astype("<f4").tobytes()
-                    cache.execute("REPLACE INTO features VALUES (?, ?, ?)", (key, zlib.crc32(key + value), value))
-                    if (number + 1) % BATCH_SIZE == 0 or number + 1 == len(missing):
-                        cache.commit()
-        except (OSError, sqlite3.Error) as error:
-            raise RunError(f"cannot use {path} ({error}): delete it, or point CL_JAX_CACHE elsewhere") from error
-        features = np.frombuffer(b"".join(map(found.__getitem__, keys)), "<f4").reshape(len(keys), -1)
-        return features, hashlib.sha256(b"".join(keys)).hexdigest()
+    @property
+    def is_drawn(self) -> bool:
+        return bool(self.backbone.weights)
 
-    def _computed(
-        self, name: str, images: Rows | Sequence[Path], rows: list[int], decoder: Decoder
-    ) -> Iterator[np.ndarray]:
-        """Threads decode one batch while the network runs on the one before."""
+    def draw(self, images: Rows, rows: np.ndarray, decoder: Decoder) -> None:
+        """Gives `patches` its filters."""
+        some = rows[:: math.ceil(len(rows) / IMAGES_DRAWN_FROM)].tolist()
+        self.backbone = self.backbone.with_filters(
+            patches.drawn_filters(np.stack([*self._fitted(images, some, decoder)]))
+        )
+
+    def contract(self) -> Contract:
+        """Of what `encode` gives."""
+        backbone, preprocessing = self.backbone, self.backbone.preprocessing
+        identity = (backbone.revision, backbone.checksum)
+        if not backbone.rank:
+            blank = jax.ShapeDtypeStruct((1, *preprocessing.shape), "int32")
+            return Contract(
+                "features",
+                jax.eval_shape(
+                    lambda x: backbone.forward(backbone.weights, preprocessing.standardised(x)), blank
+                ).shape[1:],
+                backbone=identity,
+            )
+        if self.reads_text:
+            return Contract("tokens", preprocessing.shape, backbone=identity)
+        mean, deviation = (
+            tuple(255.0 * value for value in own) for own in (preprocessing.mean, preprocessing.deviation)
+        )
+        return Contract(
+            "images", preprocessing.shape, pixel_range=255, mean=mean, deviation=deviation, backbone=identity
+        )
+
+    def encode(self, name: str, examples: Rows, decoder: Decoder, limits: Settings = NO_LIMITS) -> tuple[Rows, str]:
+        """It also gives a fingerprint of their content."""
+        backbone, count = self.backbone, len(examples)
+        size = count * math.prod(shape := self.contract().shape) * (1 if len(shape) == 3 else 4)
+        on_disk = bool(backbone.rank) and size > limits["data.resident_gb"] * 1e9
+        check_size(name, count, 0 if on_disk else size, limits)
+        keys = [_content_key(examples[row]) for row in range(count)]
+        fingerprint = hashlib.sha256(b"".join(keys)).hexdigest()
+        if backbone.rank:
+            pad = backbone.preprocessing.padded if self.reads_text else np.asarray
+            return gathered(
+                name, lambda: (pad(x)[None] for x in self._fitted(examples, range(count), decoder)), count, on_disk
+            ), fingerprint
+        features, first = np.empty((count, *shape), np.float32), {key: row for row, key in reversed([*enumerate(keys)])}
+        with feature_cache(backbone.checksum, backbone.preprocessing, backbone.precision, decoder.file_range) as cache:
+            missing = []
+            for key, row in first.items():
+                if (found := cache.get(key)) is None:
+                    missing.append(row)
+                else:
+                    features[row] = found
+            computed = self._computed(examples, sorted(missing), decoder)
+            for row, own in tqdm(computed, name, len(missing), unit="example", delay=2):
+                features[row] = own
+                cache.put(keys[row], own)
+        for row, key in enumerate(keys):
+            features[row] = features[first[key]]
+        return features, fingerprint
+
+    def _computed(self, examples: Rows, rows: list[int], decoder: Decoder) -> Iterator[tuple[int, np.ndarray]]:
+        def run(batch: dict[int, np.ndarray]) -> Iterator[tuple[int, np.ndarray]]:
+            x = np.stack([*batch.values()])
+            return zip(
+                batch, np.asarray(self.backbone.features(np.resize(x, (BATCH_SIZE, *x.shape[1:])))), strict=False
+            )
+
+        by_shape: dict[tuple[int, ...], dict[int, np.ndarray]] = {}
+        for row, x in zip(rows, self._fitted(examples, rows, decoder), strict=True):
+            by_shape.setdefault(x.shape, {})[row] = x
+            if len(by_shape[x.shape]) == BATCH_SIZE:
+                yield from run(by_shape.pop(x.shape))
+        for batch in by_shape.values():
+            yield from run(batch)
+
+    def _fitted(self, examples: Rows, rows: Sequence[int], decoder: Decoder) -> Iterator[np.ndarray]:
+        """Threads prepare one batch while the caller works on the one before."""
 
         def fitted(row: int) -> np.ndarray:
-            image = decoder.read(own) if isinstance(own := images[row], Path) else own
-            return self.backbone.preprocessing.fitted(np.broadcast_to(image, (*image.shape[:2], 3)))
+            x = decoder.read(own) if isinstance(own := examples[row], Path) else own
+            return self.backbone.preprocessing.fitted(x if self.reads_text else np.broadcast_to(x, (*x.shape[:2], 3)))
 
-        with ThreadPoolExecutor(BATCH_SIZE) as threads, tqdm(desc=name, total=len(rows), unit="image", delay=2) as bar:
+        # The decoder's threads each change the warning filters, so they are restored here.
+        with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(BATCH_SIZE) as threads:
             batches = (
                 threads.map(fitted, rows[start : start + BATCH_SIZE]) for start in range(0, len(rows), BATCH_SIZE)
             )
-            for decoding, _ in itertools.pairwise(itertools.chain(batches, [iter(())])):
-                batch = np.stack(list(decoding))
-                yield from np.asarray(self.backbone.features(np.resize(batch, (BATCH_SIZE, *batch.shape[1:]))))[
-                    : len(batch)
-                ]
-                bar.update(len(batch))
+            for batch, _ in itertools.pairwise(itertools.chain(batches, [iter(())])):
+                yield from batch
 
 
-def _content_key(image: np.ndarray | Path) -> bytes:
-    if not isinstance(image, Path):
-        return hashlib.sha256(repr(image.shape).encode() + image.tobytes()).digest()
+def _content_key(example: np.ndarray | Path | str) -> bytes:
+    if isinstance(example, str):
+        return hashlib.sha256(example.encode()).digest()
+    if not isinstance(example, Path):
+        return hashlib.sha256(repr(example.shape).encode() + example.tobytes()).digest()
     try:
-        with image.open("rb") as file:
+        with example.open("rb") as file:
             return hashlib.file_digest(file, "sha256").digest()
     except OSError as error:
-        raise InputError(f"cannot read the image {image}: {error.strerror}") from error
-
-
-def _cached(cache: sqlite3.Connection, key: bytes) -> bytes | None:
-    row = cache.execute("SELECT crc, value FROM features WHERE key = ?", (key,)).fetchone()
-    return row[1] if row and row[0] == zlib.crc32(key + row[1]) else None
+        raise InputError(f"cannot read the image {example}: {error.strerror}") from error

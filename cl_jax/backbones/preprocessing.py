@@ -41,6 +41,15 @@ class Preprocessing:
             raise InputError(f"the backbone resizes with the filter '{filter}', and cl_jax has {' and '.join(FILTERS)}")
         return cls((size[0], size[1]), short_side * crop, filter, tuple(mean), tuple(deviation), bool(timm))
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.size, 3)
+
+    def resized(self, side: int) -> "Preprocessing":
+        """To another side, unless that is 0. A crop keeps its share."""
+        short_side = self.short_side * side // self.size[0]
+        return dataclasses.replace(self, size=(side, side), short_side=short_side) if side else self
+
     def fitted(self, image: np.ndarray) -> np.ndarray:
         """Bytes `[H, W, 3]` of any size."""
         (height, width), window = self._geometry(*image.shape[:2])

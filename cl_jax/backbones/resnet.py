@@ -7,21 +7,20 @@ from typing import Any
 import jax
 from flax import linen as nn
 
-from cl_jax.backbones.transformer import Weights
+from cl_jax.backbones.layers import Layers, Weights
 
 Unit = tuple[str, str]  # the names of a convolution and its batch norm
 
 
-def pooled(config: Mapping[str, Any], weights: Weights, pixels: jax.Array) -> jax.Array:
+def pooled(config: Mapping[str, Any], layers: Layers, pixels: jax.Array) -> jax.Array:
     """The last stage's mean over positions, `[examples, channels]`."""
+    weights = layers.weights
 
     def unit(names: Unit, x: jax.Array, stride: int) -> jax.Array:
-        kernel = weights[f"{names[0]}.weight"]
         gain, bias, mean, variance = (
             weights[f"{names[1]}.{n}"] for n in ("weight", "bias", "running_mean", "running_var")
         )
-        padding, layout = [(kernel.shape[-1] // 2,) * 2] * 2, ("NHWC", "OIHW", "NHWC")
-        z = jax.lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=layout)  # type: ignore[arg-type]
+        z = layers.convolution(names[0], x, stride)
         return (z - mean) * (gain * jax.lax.rsqrt(variance + 1e-5)) + bias
 
     of_timm = "conv1.weight" in weights

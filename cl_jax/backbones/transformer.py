@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-Weights = Mapping[str, jax.Array]
+from cl_jax.backbones.layers import Layers, gelu
 
 # Within a block: the two layer norms, and the two layers of the MLP.
 NAMES = {
@@ -16,37 +16,24 @@ NAMES = {
 }
 
 
-def class_token(config: Mapping[str, Any], weights: Weights, pixels: jax.Array) -> jax.Array:
+def class_token(config: Mapping[str, Any], layers: Layers, pixels: jax.Array) -> jax.Array:
     """After the last layer norm, `[examples, hidden_size]`."""
     first_norm, second_norm, expand, contract = NAMES[config["model_type"]]
-
-    def dense(name: str, x: jax.Array) -> jax.Array:
-        return x @ weights[f"{name}.weight"].T + weights.get(f"{name}.bias", 0)
-
-    def norm(name: str, x: jax.Array) -> jax.Array:
-        standard = jax.nn.standardize(x, variance=x.var(-1, keepdims=True), epsilon=config["layer_norm_eps"])
-        return standard * weights[f"{name}.weight"] + weights[f"{name}.bias"]
-
-    def attend(name: str, x: jax.Array, queries: int) -> jax.Array:
-        sources = {"query": x[:, :queries], "key": x, "value": x}
-        q, k, v = (
-            dense(f"{name}.attention.{part}", own).reshape(*own.shape[:2], config["num_attention_heads"], -1)
-            for part, own in sources.items()
-        )
-        return dense(f"{name}.output.dense", jax.nn.dot_product_attention(q, k, v).reshape(*q.shape[:2], -1))
-
-    x, layers = _tokens(weights, pixels), config["num_hidden_layers"]
-    for index in range(layers):
+    x, depth, epsilon = _tokens(layers, pixels), config["num_hidden_layers"], config["layer_norm_eps"]
+    for index in range(depth):
         block = f"encoder.layer.{index}"
-        first_scale, second_scale = (weights.get(f"{block}.layer_scale{part}.lambda1", 1) for part in (1, 2))
-        kept = 1 if index == layers - 1 else x.shape[1]  # only the class token leaves the last block
-        x = x[:, :kept] + first_scale * attend(f"{block}.attention", norm(f"{block}.{first_norm}", x), kept)
-        hidden = jax.nn.gelu(dense(f"{block}.{expand}", norm(f"{block}.{second_norm}", x)), approximate=False)
-        x += second_scale * dense(f"{block}.{contract}", hidden)
-    return norm("layernorm", x[:, 0])
+        first_scale, second_scale = (layers.weights.get(f"{block}.layer_scale{part}.lambda1", 1) for part in (1, 2))
+        kept = 1 if index == depth - 1 else x.shape[1]  # only the class token leaves the last block
+        h = layers.norm(f"{block}.{first_norm}", x, epsilon)
+        h = layers.attention(f"{block}.attention.attention", h, config["num_attention_heads"], kept)
+        x = x[:, :kept] + first_scale * layers.dense(f"{block}.attention.output.dense", h)
+        h = gelu(layers.dense(f"{block}.{expand}", layers.norm(f"{block}.{second_norm}", x, epsilon)))
+        x += second_scale * layers.dense(f"{block}.{contract}", h)
+    return layers.norm("layernorm", x[:, 0], epsilon)
 
 
-def _tokens(weights: Weights, pixels: jax.Array) -> jax.Array:
+def _tokens(layers: Layers, pixels: jax.Array) -> jax.Array:
+    weights = layers.weights
     kernel, bias = (weights[f"embeddings.patch_embeddings.projection.{name}"] for name in ("weight", "bias"))
     (width, channels, side, _), count = kernel.shape, pixels.shape[0]
     rows, columns = pixels.shape[1] // side, pixels.shape[2] // side

@@ -22,11 +22,12 @@ other commands:
   %(prog)s report RUN_DIR...            tables, figures and report.html
   %(prog)s learn RUN_DIR SRC...         more data for a run
   %(prog)s predict RUN_DIR INPUT...     CSV on standard output
+  %(prog)s export RUN_DIR FILE.onnx     the model, to run without cl_jax
 
 The same command resumes a run, or prints its results. More --tasks or --data continues it.
 """
 METAVARS = {"data": "SRC", "data_dir": "DIR", "out": "DIR", "checkpoint_every": "S", "task_order": "I", "seeds": "S"}
-METAVARS |= {"model": "NAME", "backbone": "NAME", "metric": "NAME"}
+METAVARS |= {"model": "NAME", "backbone": "NAME", "metric": "NAME", "label": "COLUMN", "text": "COLUMN"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -98,7 +99,19 @@ def learn_parser(prog: str) -> Parser:
 def predict_parser(prog: str) -> Parser:
     parser = _parser(f"{prog} predict", "Predict with a run's last finished task, and print a CSV.")
     parser.add_argument("run", type=Path, metavar="RUN_DIR")
-    parser.add_argument("inputs", nargs="+", type=Path, metavar="INPUT", help="images, folders, .npy or .npz files")
+    parser.add_argument("inputs", nargs="+", type=Path, metavar="INPUT", help="images, folders, tables, .npy or .npz")
+    parser.add_argument("--unknown", action="store_true", help="decline inputs that are unlike every known class")
+    return _of_a_model(parser)
+
+
+def export_parser(prog: str) -> Parser:
+    parser = _parser(f"{prog} export", "Write a run's last finished model as one ONNX file.")
+    parser.add_argument("run", type=Path, metavar="RUN_DIR")
+    parser.add_argument("file", type=Path, metavar="FILE.onnx")
+    return _of_a_model(parser)
+
+
+def _of_a_model(parser: Parser) -> Parser:
     parser.add_argument("--task", type=int, metavar="K", help="the inputs' task, counted from 0")
     parser.add_argument("--seed", type=int, metavar="S", help="which seed's network (default: the first)")
     _add_code(parser)

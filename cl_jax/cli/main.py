@@ -14,7 +14,7 @@ from cl_jax.settings.code import is_code
 from cl_jax.settings.general import EXECUTION, RUN
 from cl_jax.settings.request import CODE_FLAGS, make_request, parse_assignments
 
-COMMANDS = ("list", "report", "predict", "learn")
+COMMANDS = ("list", "report", "predict", "learn", "export")
 
 
 def main() -> NoReturn:
@@ -62,6 +62,11 @@ def _dispatch(argv: list[str], prog: str) -> None:
         from cl_jax.cli.predict import print_predictions
 
         print_predictions(options, parse_assignments(options.set))
+    elif command == "export":
+        options = _parsed(arguments.export_parser(prog), argv[1:])
+        from cl_jax.cli.export import export
+
+        export(options, parse_assignments(options.set))
     elif command == "learn":
         options = _parsed(arguments.learn_parser(prog), argv[1:])
         from cl_jax.cli.learn import learn

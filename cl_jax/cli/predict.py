@@ -22,6 +22,7 @@ from cl_jax.data.encoded import as_pictures
 from cl_jax.data.folders import ImageFolder, check_exists
 from cl_jax.data.images import Decoder
 from cl_jax.data.npz import open_npy, read_npz
+from cl_jax.data.sheets import is_sheet, read_sheet
 from cl_jax.data.source import check_size
 from cl_jax.errors import InputError
 from cl_jax.report.tables import spreadsheet_text
@@ -44,16 +45,20 @@ def print_predictions(options: argparse.Namespace, changes: Settings) -> None:
     if task is not None and not 0 <= task < learned:
         raise InputError(f"--task must be from 0 to {learned - 1}, not {task}")
     predict, rows, notes = jax.jit(Predictor._on_values), [], list[str]()
+    novelty = jax.jit(Predictor._novelty)
     class_names = {number: predictor.class_names(number) for number in range(-1, learned)}
     examples = (example for path in options.inputs for example in _examples(path, predictor, notes))
     while batch := list(itertools.islice(examples, BATCH_SIZE)):
-        padded = np.resize(np.stack([x for _, x in batch], dtype=np.float32), (BATCH_SIZE, *batch[0][1].shape))
+        padded = np.resize(
+            np.stack([x for _, x in batch], dtype=predictor._tables.mean.dtype), (BATCH_SIZE, *batch[0][1].shape)
+        )
         probabilities, tasks = map(np.asarray, predict(predictor, padded, task))
-        for (name, _), shares, number in zip(batch, probabilities, tasks.tolist(), strict=False):
-            inferred = {"task": str(number)} if task is None and number >= 0 else {}
-            rows.append(
-                {"file": spreadsheet_text(name), **_columns(objective, shares, class_names[number]), **inferred}
-            )
+        novelties = np.asarray(novelty(predictor, padded, task)) if options.unknown else [None] * BATCH_SIZE
+        for (name, _), shares, number, excess in zip(batch, probabilities, tasks.tolist(), novelties, strict=False):
+            row = {"file": spreadsheet_text(name), **_columns(objective, shares, class_names[number])}
+            row |= {"task": str(number)} if task is None and number >= 0 else {}
+            row |= {} if excess is None else {"novelty": f"{excess:.6g}"} | ({"class": ""} if excess > 0 else {})
+            rows.append(row)
     for note in notes:
         log.warning(note)
     sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
@@ -76,10 +81,19 @@ def _examples(path: Path, predictor: Predictor, notes: list[str]) -> Iterator[tu
 
     def read(name: str, x: np.ndarray, decoded: bool = False) -> np.ndarray:
         if predictor._backbone:
-            x = Encoder(predictor._backbone).encode(name, as_pictures(name, x, settings, notes), folder.decoder)[0]
+            pictures, limits = as_pictures(name, x, settings, notes), settings | {"data.resident_gb": 1}
+            return Encoder(predictor._backbone).encode(name, pictures, folder.decoder, limits)[0]
         contract.check_scale(name, x := contract.read(name, x, notes, decoded))
         return x
 
+    if contract.columns or settings["text"]:
+        if not is_sheet(path):
+            raise InputError(f"this run learned from a table, but {path} is no .csv, .tsv or .parquet file")
+        x = predictor._values_of_sheet(read_sheet(str(path), path, settings), notes)
+        yield from ((f"{path}[{row}]", example) for row, example in enumerate(x))
+        return
+    if is_sheet(path):
+        raise InputError(f"{path} is a table, but this run did not learn from one")
     if path.is_file() and path.suffix.lower() in (".npy", ".npz"):
         x = read(str(path), _array(path, contract, settings))
         yield from ((f"{path}[{row}]", example) for row, example in enumerate(x))

@@ -109,6 +109,10 @@ class Method(struct.PyTreeNode):
     def for_serving(self, task_given: bool) -> "Method":
         return Method(tuple(part.for_serving(task_given) for part in self.parts))
 
+    def novelty(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
+        own = (part.novelty(me, batch, outputs, ctx) for part, me, ctx in self._each(learner, ctx))
+        return next((scores for scores in own if scores is not None), -outputs.logits.max(axis=1))
+
     def readouts(self, problem: Problem) -> dict[str, "Method"]:
         return {
             name: Method(tuple(variant if other is part else other for other in self.parts))

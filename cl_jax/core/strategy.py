@@ -56,7 +56,8 @@ class Strategy(Declared, abstract=True):
         needs_layers: whether the model must be a built-in one.
         uses_old_heads: if not, a step is handed only the current task's head.
         uses_progress: whether it reads `ctx.progress`, for which `trainer` needs `steps_per_epoch`.
-        takes_raw_inputs: whether `run` gives it the inputs without standardising them.
+        takes_raw_inputs: whether `run` gives it the inputs without standardising them, unless the model is yours.
+        calibrates_itself: whether its confidences need no temperature from `run`.
         claims: what no other part of a combination may also decide.
         runs_alone: if set, why it cannot be combined.
         without_task: a method to suggest where the scenario gives no task.
@@ -69,6 +70,7 @@ class Strategy(Declared, abstract=True):
     uses_old_heads: ClassVar[bool] = False
     uses_progress: ClassVar[bool] = False
     takes_raw_inputs: ClassVar[bool] = False
+    calibrates_itself: ClassVar[bool] = False
     claims: ClassVar[tuple[str, ...]] = ()
     runs_alone: ClassVar[str] = ""
     without_task: ClassVar[str] = "er"
@@ -137,6 +139,10 @@ class Strategy(Declared, abstract=True):
     def for_serving(self, task_given: bool) -> "Strategy":
         """The strategy that predicts for a user, who has a `task_given` or not. No example may depend on another."""
         return self
+
+    def novelty(self, me: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array | None:
+        """`[examples]`: how unlike all known classes a `batch` is. By default, minus the largest of its `outputs`."""
+        return None
 
     def readouts(self, problem: Problem) -> dict[str, "Strategy"]:
         """Other ways to predict from the same training, by name, to evaluate after each task of the `problem`."""

@@ -166,6 +166,7 @@ class Problem:
         gated: whether the body runs differently for each task.
         epochs: the most that a task gets; only `plan` is told.
         objective: the loss, likelihood and metric.
+        own_model: whether the model is any but a built-in one.
     """
 
     scenario: str
@@ -178,6 +179,7 @@ class Problem:
     epochs: int = 0
     objective: Objective = CLASSIFICATION
     _layout: Layout | None = None
+    own_model: bool = False
 
     @property
     def heads(self) -> int:

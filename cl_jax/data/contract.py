@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import Counter
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,7 @@ MAX_CHANNELS = 4
     "mean",
     "deviation",
     "backbone",
+    "columns",
 )
 @dataclasses.dataclass(frozen=True)
 class Contract:
@@ -47,7 +49,8 @@ class Contract:
     offset: tuple[float, ...] = (0.0,)  # subtracted before rounding to float32
     mean: tuple[float, ...] = (0.0,)
     deviation: tuple[float, ...] = (1.0,)  # 0 for a value that has not varied yet
-    backbone: tuple[str, ...] = ()  # the revision and checksum of that whose features the inputs are
+    backbone: tuple[str, ...] = ()  # the revision and checksum of that through which the inputs go
+    columns: tuple[tuple[Any, ...], ...] = ()  # of a table: the fields of each `Column`
 
     @property
     def padded_shape(self) -> tuple[int, ...]:

@@ -13,16 +13,20 @@ import numpy as np
 from cl_jax.data import format_1, settling
 from cl_jax.data.arrays import array_source
 from cl_jax.data.cifar import read_cifar
+from cl_jax.data.columns import Column
 from cl_jax.data.contract import Contract
 from cl_jax.data.disk import Joined, is_on_disk
-from cl_jax.data.encoded import Encoder, encoded
+from cl_jax.data.encoded import Encoder, draw_filters, encoded, encoded_contract
 from cl_jax.data.folders import ImageFolder, check_exists
 from cl_jax.data.images import DEFAULT_SIDE, Decoder, Size, working_size
 from cl_jax.data.mnist import CLASSES, read_mnist
 from cl_jax.data.npz import npy_folder, read_npz
 from cl_jax.data.records import as_arrays
+from cl_jax.data.sheets import is_sheet, read_sheet
 from cl_jax.data.source import Source, check_size, labelled_source
 from cl_jax.data.spellings import respelled
+from cl_jax.data.splits import first_task
+from cl_jax.data.tables import table_source
 from cl_jax.data.tfds import tfds_source
 from cl_jax.errors import InputError
 from cl_jax.settings.benchmarks import BENCHMARKS
@@ -31,7 +35,7 @@ from cl_jax.settings.setting import Settings
 
 BACKBONE_SIDE = 256  # of a TFDS set whose images differ in size
 
-# A path, `tfds:NAME`, arrays, or what a run kept of a source together with its fingerprint.
+# A path, `tfds:NAME`, arrays, a data frame, or what a run kept of a source together with its fingerprint.
 Origin = str | Mapping[str, Any] | tuple[Source, str]
 
 
@@ -57,8 +61,11 @@ def benchmark_corpus(
     benchmark = BENCHMARKS[settings["benchmark"]]
     sources = [_benchmark_source(name, settings, data_dir, cache) for name in benchmark.sources]
     if encoder:
+        if not encoder.is_drawn:
+            first = first_task(sources, settings)
+            draw_filters(sources[first.source], first.classes, encoder, Decoder(), settings)
         sources = [encoded(source, encoder, Decoder(), settings) for source in sources]
-        contract = contract or settling.measured(_of_features(sources[0], encoder), sources[0].x_train)
+        contract = contract or encoded_contract(sources[0], encoder)
     if contract is None:
         x = sources[0].x_train
         contract = settling.measured(settling.of_bytes(x.shape[1:], benchmark.padding), x)
@@ -119,7 +126,14 @@ def _own_source(
         return working_size(sizes, side, bool(model or encoder), BACKBONE_SIDE if encoder else DEFAULT_SIDE)
 
     decoder, decoded = Decoder(stored.file_range, stored.format_1) if stored else Decoder(), True
-    if not isinstance(origin, str):
+    columns = [Column(*fields) for fields in stored.columns] if stored else []
+    if is_sheet(origin):
+        if isinstance(origin, str):
+            check_exists(Path(origin).expanduser())
+        (source, columns), decoded = table_source(read_sheet(name, origin, settings), settings, columns), False
+    elif settings["label"]:
+        raise InputError(f"--label and --text name columns of a table, but {name} is no .csv, .tsv or .parquet file")
+    elif not isinstance(origin, str):
         source, decoded = array_source(name, as_arrays(name, origin, settings), settings), False
     elif origin.lower().startswith("tfds:"):
         source = tfds_source(origin[5:], data_dir, choose_size, settings)
@@ -135,8 +149,17 @@ def _own_source(
     if decoded and settings["objective"] != "classification":
         raise InputError(f"{name} holds classes, but --objective {settings['objective']} needs arrays of targets")
     if encoder:
+        if not encoder.is_drawn:
+            classes = (
+                first_task([source], settings).classes if len(settings["data"]) == 1 else range(len(source.classes))
+            )
+            draw_filters(source, classes, encoder, decoder, settings)
         source, decoded = encoded(source, encoder, decoder, settings), False
-        contract = stored or _of_features(source, encoder)
+        stored = contract = stored or encoded_contract(source, encoder)
+    elif columns:
+        contract = dataclasses.replace(
+            stored or Contract("features", source.x_train.shape[1:]), columns=tuple(map(tuple, columns))
+        )
     else:
         contract = stored or settling.settle(name, source.x_train, settings, model, decoded)
     count, notes = len(source.x_train) + len(source.x_test), list(source.notes)
@@ -152,14 +175,14 @@ def _own_source(
     for split, x in {"x_train": x_train, "x_test": x_test}.items():
         if not of_format_1 and (stored or split == "x_test"):
             contract.check_scale(f"{name}: {split}", x)
-        if far := settling.far_off(contract, x):
+        if far := [_column_name(columns, place) for place in settling.far_off(contract, x)]:
             notes.append(f"{name}: {split} lies far outside the values that the run began with, in column(s) {far[:5]}")
     source = dataclasses.replace(source, x_train=x_train, x_test=x_test, notes=tuple(notes))
     return source, dataclasses.replace(contract, file_range=decoder.file_range)
 
 
-def _of_features(source: Source, encoder: Encoder) -> Contract:
-    return Contract("features", source.x_train.shape[1:], backbone=encoder.identity)
+def _column_name(columns: list[Column], place: int) -> str | int:
+    return [column.name for column in columns for _ in range(column.width)][place] if columns else place
 
 
 def _benchmark_source(name: str, settings: Settings, data_dir: str, cache: Path) -> Source:

@@ -1,9 +1,8 @@
-"""A source of images as a source of a backbone's features."""
+"""A source of images or texts as a backbone gives it."""
 
 import dataclasses
 import hashlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -18,20 +17,46 @@ from cl_jax.settings.setting import Settings
 
 
 class Encoder(Protocol):
-    identity: tuple[str, str]  # the backbone's revision and checksum
+    reads_text: bool
 
-    def encode(self, name: str, images: Rows | Sequence[Path], decoder: Decoder) -> tuple[np.ndarray, str]: ...
+    @property
+    def is_drawn(self) -> bool: ...
+
+    def draw(self, images: Rows, rows: np.ndarray, decoder: Decoder) -> None: ...
+
+    def contract(self) -> Contract: ...
+
+    def encode(self, name: str, examples: Rows, decoder: Decoder, limits: Settings) -> tuple[Rows, str]: ...
+
+
+def draw_filters(
+    source: Source, classes: Sequence[int], encoder: Encoder, decoder: Decoder, settings: Settings
+) -> None:
+    """From the training images of these classes."""
+    y = source.y_train
+    rows = np.flatnonzero(np.isin(y, classes)) if y.ndim == 1 else np.arange(len(y))
+    encoder.draw(as_pictures(f"{source.name}: x_train", source.x_train, settings, []), rows, decoder)
 
 
 def encoded(source: Source, encoder: Encoder, decoder: Decoder, settings: Settings) -> Source:
-    """It is known by its images, since their features round differently on another machine."""
-    notes, splits = list(source.notes), {"x_train": source.x_train, "x_test": source.x_test}
+    """It is known by its examples, since their features round differently on another machine."""
+    notes, names = list(source.notes), [f"{source.name}: x_{split}" for split in ("train", "test")]
+    splits = [
+        as_pictures(name, x, settings, notes) for name, x in zip(names, (source.x_train, source.x_test), strict=True)
+    ]
     (x_train, first), (x_test, second) = (
-        encoder.encode(f"{source.name}: {split}", as_pictures(f"{source.name}: {split}", x, settings, notes), decoder)
-        for split, x in splits.items()
+        encoder.encode(*pair, decoder, settings) for pair in zip(names, splits, strict=True)
     )
     content = hashlib.sha256((first + second).encode()).hexdigest()
-    return dataclasses.replace(source, x_train=x_train, x_test=x_test, notes=tuple(notes), content=content)
+    return dataclasses.replace(
+        source, x_train=x_train, x_test=x_test, notes=tuple(notes), content=content, shown=splits[1]
+    )
+
+
+def encoded_contract(source: Source, encoder: Encoder) -> Contract:
+    """Features are standardised like any others. Fitted inputs are standardised as their backbone's files say."""
+    contract = encoder.contract()
+    return settling.measured(contract, source.x_train) if contract.kind == "features" else contract
 
 
 def picture_contract(name: str, shape: tuple[int, ...], settings: Settings) -> Contract:
@@ -47,7 +72,7 @@ def picture_contract(name: str, shape: tuple[int, ...], settings: Settings) -> C
 
 
 def as_pictures(name: str, x: Rows, settings: Settings, notes: list[str]) -> Rows:
-    """Files as they are, and arrays as bytes with their channels last."""
+    """Files and texts as they are, and arrays as bytes with their channels last."""
     if x.dtype == object:
         return x
     contract = picture_contract(name, x.shape, settings)

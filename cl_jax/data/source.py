@@ -29,7 +29,8 @@ class Source:
     # Once the original files are gone: the training examples that `x_train` still holds, for validation.
     kept_rows: np.ndarray | None = None
     notes: tuple[str, ...] = ()  # what the user should know of how it was read
-    content: str = ""  # where the inputs are a backbone's features: a fingerprint of the images
+    content: str = ""  # where the inputs are a backbone's features: a fingerprint of the images or texts
+    shown: Rows | None = None  # the test examples to look at, where `x_test` is not that: texts, files or images
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr((self.classes, self.x_train.shape, self.x_test.shape)).encode())

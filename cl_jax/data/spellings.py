@@ -14,7 +14,7 @@ def respelled(names: Sequence[str], known: Iterable[str], merge: bool) -> tuple[
     ]
     alike: dict[str, list[str]] = {}
     for name in names:
-        alike.setdefault(_folded(name), []).append(f"'{name}'")
+        alike.setdefault(folded(name), []).append(f"'{name}'")
     notes += [f"{' and '.join(group)} are separate classes" for group in alike.values() if len(group) > 1]
     return tuple(spelling.values() if merge else names), notes
 
@@ -22,10 +22,10 @@ def respelled(names: Sequence[str], known: Iterable[str], merge: bool) -> tuple[
 def nearest_spellings(names: Sequence[str], known: Iterable[str]) -> dict[str, str]:
     """Where either side has both `a` and `A`, as a set of letters does, the case means something, and stays."""
     distinct = set(known)
-    own, theirs = Counter(map(_folded, names)), Counter(map(_folded, distinct))
-    usual = {_folded(name): name for name in distinct if theirs[_folded(name)] == 1}
-    return {name: usual.get(_folded(name), name) if own[_folded(name)] == 1 else name for name in names}
+    own, theirs = Counter(map(folded, names)), Counter(map(folded, distinct))
+    usual = {folded(name): name for name in distinct if theirs[folded(name)] == 1}
+    return {name: usual.get(folded(name), name) if own[folded(name)] == 1 else name for name in names}
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     return " ".join(name.split()).casefold()

@@ -1,7 +1,4 @@
-"""Splitting a corpus into one seed's sequence of tasks.
-
-Draws use `RandomState`, whose streams NumPy never changes, so a stored run meets the same tasks in any later version.
-"""
+"""Splitting a corpus into one seed's sequence of tasks."""
 
 import dataclasses
 import hashlib
@@ -12,12 +9,9 @@ import numpy as np
 
 from cl_jax.data.corpus import Corpus
 from cl_jax.data.source import Source, held_out
+from cl_jax.data.splits import PIXEL_STREAM, SPLIT_STREAM, Blueprint, blueprints, random_stream, task_order
 from cl_jax.errors import InputError
-from cl_jax.settings.benchmarks import BENCHMARKS
-from cl_jax.settings.general import MAX_TASKS
 from cl_jax.settings.setting import Settings
-
-CLASS_STREAM, ORDER_STREAM, SPLIT_STREAM, PIXEL_STREAM = range(4)
 
 
 class Examples(NamedTuple):
@@ -40,6 +34,7 @@ class Task:
     permutation: np.ndarray | None
     has_training_data: bool
     fingerprint: str  # of its content
+    source: int
     target_scale: np.ndarray | None = None  # [2, outputs]: the mean and deviation by which a regression is standardised
 
 
@@ -49,18 +44,12 @@ class Curriculum:
     outputs: int  # the width of a head
 
 
-class _Blueprint(NamedTuple):
-    source: int
-    classes: list[int]
-    shuffle: int | None = None  # which pixel permutation
-
-
 def make_curriculum(corpus: Corpus, settings: Settings, seed: int) -> Curriculum:
-    blueprints = _blueprints(corpus, settings, seed)
-    order = _order(len(blueprints), settings, seed)
+    offered = blueprints(corpus.sources, settings, seed)
+    order = task_order(len(offered), settings, seed)
     # A benchmark's heads are as wide as its longest run needs, so that adding tasks changes no rounding.
-    unused = [i for i in range(len(blueprints)) if i not in order and blueprints[i].shuffle is None]
-    chosen = [blueprints[i] for i in (*order, *unused)]
+    unused = [i for i in range(len(offered)) if i not in order and offered[i].shuffle is None]
+    chosen = [offered[i] for i in (*order, *unused)]
     classes = [_class_names(corpus.sources[plan.source], plan, settings["scenario"]) for plan in chosen]
     outputs = _assign_outputs(classes, settings["scenario"])
     splits = [_split(source, settings, seed) for source in corpus.sources]
@@ -83,49 +72,7 @@ def _scale(targets: np.ndarray) -> np.ndarray:
     return np.array([mean, np.where(deviation > 1e-6 * abs(mean), deviation, 1)], np.float32)
 
 
-def _random(seed: int, *stream: int) -> np.random.RandomState:
-    return np.random.RandomState([seed, *stream])
-
-
-def _blueprints(corpus: Corpus, settings: Settings, seed: int) -> list[_Blueprint]:
-    """Every task that the data offers, in natural order."""
-    benchmark, per_task = BENCHMARKS.get(settings.get("benchmark", "")), settings["data.classes_per_task"]
-    if per_task and (benchmark.permuted if benchmark else len(corpus.sources) > 1):
-        raise InputError("data.classes_per_task applies only where one data set is split by class")
-    if settings["objective"] != "classification":
-        return [_Blueprint(index, list(range(len(source.classes)))) for index, source in enumerate(corpus.sources)]
-    blueprints = []
-    for index, source in enumerate(corpus.sources):
-        classes = np.arange(len(source.classes))
-        if benchmark and benchmark.permuted:
-            return [_Blueprint(index, classes.tolist(), shuffle) for shuffle in range(MAX_TASKS)]
-        if settings["class_order"] == "random":
-            # Drawn from the order of first appearance, which no renaming of the labels changes.
-            present, first = np.unique(source.y_train, return_index=True)
-            classes = _random(seed, CLASS_STREAM, index).permutation(present[np.argsort(first)])
-        if size := per_task or (benchmark.sources[list(benchmark.sources)[index]] if benchmark else 0):
-            groups = np.split(classes, range(size, len(classes), size))
-        elif (count := 1 if len(corpus.sources) > 1 else settings["tasks"]) > len(classes):
-            raise InputError(f"{source.name} has {len(classes)} classes, too few for {count} tasks")
-        else:
-            groups = np.array_split(classes, count)
-        blueprints += [_Blueprint(index, group.tolist()) for group in groups]
-    return blueprints
-
-
-def _order(available: int, settings: Settings, seed: int) -> list[int]:
-    order, count = list(settings["task_order"]), settings["tasks"]
-    if len(set(order)) < len(order) or max(order, default=0) >= available:
-        raise InputError(f"--task-order takes numbers from 0 to {available - 1}, each at most once")
-    if count > (limit := len(order) or available):
-        raise InputError(f"--tasks is {count}, but {'--task-order lists' if order else 'the data makes'} only {limit}")
-    benchmark = BENCHMARKS.get(settings.get("benchmark", ""))
-    if not order and benchmark and not benchmark.permuted and settings["class_order"] == "random":
-        order = _random(seed, ORDER_STREAM).permutation(available).tolist()
-    return (order or list(range(available)))[:count]
-
-
-def _class_names(source: Source, plan: _Blueprint, scenario: str) -> tuple[str, ...]:
+def _class_names(source: Source, plan: Blueprint, scenario: str) -> tuple[str, ...]:
     # To choose among all classes is to tell the permutations apart too.
     prefix = f"p{plan.shuffle}/" if plan.shuffle is not None and scenario == "class" else ""
     return tuple(prefix + source.classes[index] for index in plan.classes)
@@ -151,15 +98,15 @@ def _assign_outputs(classes: list[tuple[str, ...]], scenario: str) -> list[tuple
 
 def _split(source: Source, settings: Settings, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The training, validation and test examples, each in random order."""
-    order = _random(seed, SPLIT_STREAM).permutation(len(source.y_train))
+    order = random_stream(seed, SPLIT_STREAM).permutation(len(source.y_train))
     held = held_out(source.y_train, settings["data.valid_share"], order)[order]
     # Mixed, because a test batch should be a fair sample of its task; and the same for every seed.
-    return order[~held], order[held], _random(settings["data.split_seed"]).permutation(len(source.y_test))
+    return order[~held], order[held], random_stream(settings["data.split_seed"]).permutation(len(source.y_test))
 
 
 def _task(
     corpus: Corpus,
-    plan: _Blueprint,
+    plan: Blueprint,
     split: tuple[np.ndarray, ...],
     classes: tuple[str, ...],
     outputs: tuple[int, ...],
@@ -171,7 +118,7 @@ def _task(
     if plan.shuffle is not None:
         pixels = corpus.pool[0].size
         permutation = (
-            _random(seed, PIXEL_STREAM, plan.shuffle).permutation(pixels) if plan.shuffle else np.arange(pixels)
+            random_stream(seed, PIXEL_STREAM, plan.shuffle).permutation(pixels) if plan.shuffle else np.arange(pixels)
         )
     if len(classes) < 2 and settings["scenario"] != "class" and settings["objective"] == "classification":
         raise InputError(
@@ -196,10 +143,21 @@ def _task(
         return Examples((rows + (test_start if kind == "test" else train_start)).astype(np.int32), labels[indices])
 
     train, valid, test = map(examples, ("training", "validation", "test"), split)
-    return Task(name, classes, outputs, train, valid, test, permutation, source.kept_rows is None, digest.hexdigest())
+    return Task(
+        name,
+        classes,
+        outputs,
+        train,
+        valid,
+        test,
+        permutation,
+        source.kept_rows is None,
+        digest.hexdigest(),
+        plan.source,
+    )
 
 
-def _task_name(source: Source, plan: _Blueprint) -> str:
+def _task_name(source: Source, plan: Blueprint) -> str:
     name = PurePath(source.name).name or source.name
     if plan.shuffle is not None:
         return f"{name} p{plan.shuffle}"

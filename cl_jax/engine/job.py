@@ -39,6 +39,7 @@ class Job:
     all_tables: Tables  # on the host
     about: dict[str, Any]  # stored with each finished task: all else that predicting needs
     metrics: tuple[tuple[str, PerExample], ...] = ()  # the user's own
+    calibrates: bool = False  # whether a temperature is fitted after the last task
 
     @cached_property
     def network(self) -> Network:

@@ -8,9 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from cl_jax.core.objectives import CLASSIFICATION
 from cl_jax.core.values import Learner
 from cl_jax.engine.diagnostics import diagnose
 from cl_jax.engine.evaluator import deploy, evaluate
+from cl_jax.engine.inspection import inspect
 from cl_jax.engine.job import Job
 from cl_jax.engine.scheduler import Training, learn_task
 from cl_jax.engine.session import Cursor, Session
@@ -51,6 +53,7 @@ def learn_prefix(session: Session, last: int) -> Training:
 def _record_task(session: Session, task: int) -> None:
     job, record, started = session.job, session.record, time.perf_counter()
     learner, seen = _deployed(session, task), range(task + 1)
+    record.pop("calibration", None)  # that of a shorter sequence does not hold for this model
     for name, method in {"": job.method, **job.method.readouts(job.network.problem)}.items():
         figures = evaluate(job, method, learner, task, seen)
         entry = record.setdefault("readouts", {}).setdefault(name, {}) if name else record
@@ -68,6 +71,8 @@ def _record_task(session: Session, task: int) -> None:
         )
         record["params_sha256"], record["parameters"] = _digest(learner), _count_parameters(job, learner)
         record["diagnostics"] = diagnose(job, learner)
+        if job.problem.objective == CLASSIFICATION:
+            record |= inspect(job, learner)
     session.spend("evaluation_seconds", time.perf_counter() - started)
     cost = record["cost"]
     cost["state_bytes"] = sum(leaf.nbytes for leaf in jax.tree.leaves(session.state))

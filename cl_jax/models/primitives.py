@@ -18,12 +18,16 @@ def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 def convolve_as_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
     """Image patches times the kernel. XLA's own CPU convolution is over ten times slower inside a loop."""
-    size = len(kernel)
+    patches = image_patches(x, len(kernel))
+    product = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
+    return product.reshape(*patches.shape[:3], -1)
+
+
+def image_patches(x: jax.Array, size: int) -> jax.Array:
+    """Each window of `[B, H, W, channels]`, flattened along the last axis."""
     height, width = x.shape[1] - size + 1, x.shape[2] - size + 1
     rows = jnp.concatenate([x[:, :, j : j + width] for j in range(size)], axis=-1)
-    patches = jnp.concatenate([rows[:, i : i + height] for i in range(size)], axis=-1)
-    product = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
-    return product.reshape(x.shape[0], height, width, -1)
+    return jnp.concatenate([rows[:, i : i + height] for i in range(size)], axis=-1)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))

@@ -49,11 +49,17 @@ def lda_weights(counts: jax.Array, sums: jax.Array, gram: jax.Array, shrinkage: 
         The weights `[classes, features]` and the biases `[classes]`, with equal priors (Hayes and Kanan, 2020).
     """
     means, centre = sums / jnp.maximum(counts, 1)[:, None], sums.sum(axis=0) / counts.sum()
-    within = (gram - jnp.matmul(sums.T, means, precision="highest")) / counts.sum()
-    covariance = (1 - shrinkage) * within + shrinkage * _mean_variance(within, gram / counts.sum()) * jnp.eye(len(gram))
+    covariance = within_classes(counts, sums, gram, shrinkage)
     # Around the centre, which changes every class's score alike, and keeps the scores small.
     weights = cho_solve(cho_factor(covariance), (means - centre).T).T
     return weights, -jnp.sum(weights * (means + centre), axis=1) / 2
+
+
+def within_classes(counts: jax.Array, sums: jax.Array, gram: jax.Array, shrinkage: Scalar) -> jax.Array:
+    """The C of `lda_weights`."""
+    means = sums / jnp.maximum(counts, 1)[:, None]
+    within = (gram - jnp.matmul(sums.T, means, precision="highest")) / counts.sum()
+    return (1 - shrinkage) * within + shrinkage * _mean_variance(within, gram / counts.sum()) * jnp.eye(len(gram))
 
 
 def ridge_weights(sums: jax.Array, gram: jax.Array, ridge: Scalar) -> jax.Array:

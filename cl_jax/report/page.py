@@ -15,6 +15,7 @@ import numpy as np
 from cl_jax.errors import RunError
 from cl_jax.files import replacing
 from cl_jax.report import figures, tables
+from cl_jax.report.classes import class_table, confusion_figure
 from cl_jax.report.diagnostics import Captioned, diagnostic_figures
 from cl_jax.report.protocols import Protocol, as_text, read_protocols
 from cl_jax.report.series import Series
@@ -55,7 +56,9 @@ def _section(protocol: Protocol, prefix: str, differing: list[str], out: Path) -
         "tasks": tables.task_table(series),
         "cost": tables.cost_table(series),
     }
-    for name, table in all_tables.items():
+    classes = {index: one.runs[0]["classes"] for index, one in enumerate(series) if "classes" in one.runs[0]}
+    by_class = {index: class_table(own) for index, own in classes.items()}
+    for name, table in (all_tables | {f"{_stem(series[i], i)}classes": own for i, own in by_class.items()}).items():
         for suffix, text in {"md": table.markdown(), "csv": table.csv(), "tex": table.latex()}.items():
             with replacing(out / "tables" / f"{prefix}{name}.{suffix}") as file:
                 file.write(text.encode())
@@ -71,6 +74,7 @@ def _section(protocol: Protocol, prefix: str, differing: list[str], out: Path) -
         "figures": saved("", _comparisons(series)),
         "methods": [
             {"label": one.label, "seeds": one.seeds, "figures": saved(_stem(one, index), _details(one))}
+            | ({"classes": by_class[index], "mistakes": one.results.get("mistakes", [])} if index in by_class else {})
             for index, one in enumerate(series)
         ],
     }
@@ -94,6 +98,8 @@ def _details(series: Series) -> Iterator[Captioned]:
     title = f"test {series.measure} (%)"
     matrix = figures.matrix_figure(series.values("accuracy").mean(axis=0), title, "task", "after task")
     yield "matrix", f"Test {series.measure} on each task after each task, averaged over seeds.", matrix
+    if "classes" in series.runs[0] and (figure := confusion_figure(series.runs[0]["classes"])):
+        yield "classes", "What each class's test examples were taken for after the last task (%).", figure
     yield from diagnostic_figures(series)
 
 

@@ -46,7 +46,7 @@ def _results_files(folder: Path) -> list[Path]:
 
 
 def _protocol(results: dict[str, Any]) -> dict[str, Any]:
-    ignored = {"method", "seeds", "reference", "data.max_gb", "data.resident_gb", "data.reader"}
+    ignored = {"method", "seeds", "reference", "data.max_gb", "data.resident_gb", "data.reader", "data.calibrate"}
     ignored |= {"data.kind", "data.pixel_range", "data.merge_names"}  # they act on the content
     ignored |= set() if "model" in results["custom"] or results["config"].get("model") else {"train.keep_statistics"}
     config = results["config"] | {key: value for key, value in BEFORE.items() if key not in results["config"]}

@@ -11,6 +11,7 @@ import optax
 from cl_jax.core.objectives import PerExample
 from cl_jax.core.strategy import Strategy
 from cl_jax.data.records import is_records
+from cl_jax.data.sheets import is_sheet
 from cl_jax.errors import InputError
 from cl_jax.runs.custom import Custom
 from cl_jax.runs.loading import load_predictor
@@ -43,8 +44,9 @@ def run(
         method: a name, or parts joined by `+`, of which `module:Class` is your own.
         out: the run's folder.
         data: one source, or a list with one for each task, in which `None` may stand for a task already learned. A
-            source is a path; a mapping of `x_train`, `y_train` and optionally `x_test`, `y_test`, which may be
-            memory-mapped; or a Grain or TFDS data source of `(x, y)`, or a mapping of `train` and `test` to such.
+            source is a path; a data frame, with `label=`; a mapping of `x_train`, `y_train` and optionally `x_test`,
+            `y_test`, which may be memory-mapped; or a Grain or TFDS data source of `(x, y)`, or a mapping of `train`
+            and `test` to such.
         model: a Flax Linen or NNX module that returns features, one of `cl_jax.models`, or `"module:Name"`. A bound
             Linen module starts from its own variables.
         optimizer: any Optax optimiser.
@@ -66,8 +68,12 @@ def run(
         several = isinstance(data, list | tuple)
         sources: list[Any] = list(data) if several else [data]  # type: ignore[call-overload]
         sources = [{"train": source} if is_records(source) else source for source in sources]
-        if not sources or not all(isinstance(source, str | os.PathLike | Mapping | None) for source in sources):
-            raise InputError("data must be a path, a mapping of x_train and y_train, a data source, or a list of these")
+        if not sources or not all(
+            isinstance(source, str | os.PathLike | Mapping | None) or is_sheet(source) for source in sources
+        ):
+            raise InputError(
+                "data must be a path, a mapping of x_train and y_train, a data frame or source, or a list of these"
+            )
         origins = [os.fspath(source) if isinstance(source, os.PathLike) else source for source in sources]
         given["data"] = [origin if isinstance(origin, str) else f"data[{i}]" for i, origin in enumerate(origins)]
     request = make_request(given)

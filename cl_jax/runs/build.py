@@ -67,7 +67,7 @@ def build_job(
     optimizer = Optimizer(train["optimizer"], train["momentum"], train["weight_decay"], custom.optimizer)
     model, problem = build_problem(method, settings, custom, curriculum.outputs, contract)
     tables = make_tables(curriculum, contract, devices)
-    if any(part.takes_raw_inputs for part in method.parts):
+    if any(part.takes_raw_inputs for part in method.parts) and not custom.model:
         tables = tables.replace(mean=np.zeros_like(tables.mean), deviation=np.ones_like(tables.deviation))
     about = {
         "config": settings,
@@ -75,7 +75,9 @@ def build_job(
         "preprocessing": to_stored(contract),
         "tasks": [{"classes": task.classes, "outputs": task.outputs} for task in curriculum.tasks],
     }
-    return Job(method, model, problem, optimizer, schedule, seed, curriculum.tasks, feed, tables, about, custom.metrics)
+    calibrates = settings["data.calibrate"] and not any(part.calibrates_itself for part in method.parts)
+    given = (seed, curriculum.tasks, feed, tables, about, custom.metrics, calibrates)
+    return Job(method, model, problem, optimizer, schedule, *given)
 
 
 def trained_shapes(job: Job) -> Learner:

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cl_jax.backbones.adapters import Adapted
+from cl_jax.backbones.backbone import Backbone
 from cl_jax.core.model import Model
 from cl_jax.core.objectives import PerExample
 from cl_jax.core.strategy import Strategy
@@ -40,6 +42,13 @@ class Custom:
         model = named_model(name, **{key.partition(".")[2]: settings[key] for key in model_settings(name)})
         return dataclasses.replace(self, model=model, metrics=(*self.metrics, *named))
 
+    def with_adapters(self, backbone: Backbone | None) -> "Custom":
+        if not backbone or not backbone.rank:
+            return self
+        if self.model:
+            raise InputError("with backbone.rank the backbone is the model: leave out yours")
+        return dataclasses.replace(self, model=Adapted(backbone))
+
     def describe(self) -> dict[str, str]:
         return dict(self._descriptions)
 
@@ -52,11 +61,12 @@ class Custom:
         }
         return {key: re.sub(r" at 0x\w+", "", text) for key, text in descriptions.items() if text}
 
-    def measure(self, trained: Learner) -> dict[str, list[float]]:
+    def measure(self, trained: Learner, inputs: Any) -> dict[str, list[float]]:
         """What no description shows, from the shapes of what is trained. It refuses an optimiser that cannot run."""
         figures: dict[str, list[float]] = {}
         if self.model:
-            figures["the model's weights"] = [leaf.size for leaf in jax.tree.leaves(trained.shared["body"])]
+            weights = jax.eval_shape(self.model.init, jax.random.key(0), inputs)[0]
+            figures["the model's weights"] = [leaf.size for leaf in jax.tree.leaves(weights)]
         if self.optimizer:
             optimizer = Optimizer(custom=self.optimizer)
             _check_optimizer(optimizer, trained)

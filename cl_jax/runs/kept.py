@@ -3,6 +3,7 @@
 It keeps each source's test and validation examples and its labels, and none of the examples that it trained on.
 """
 
+import dataclasses
 import logging
 import math
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ import numpy as np
 from cl_jax.data.corpus import Corpus
 from cl_jax.data.disk import selected
 from cl_jax.data.npz import read_npz, write_npz
+from cl_jax.data.previews import previews
 from cl_jax.data.source import Source
 from cl_jax.data.tasks import validation_rows
 from cl_jax.errors import InputError
@@ -35,6 +37,8 @@ def keep_sources(folder: Path, corpus: Corpus, settings: Settings) -> None:
             rows = np.unique(np.concatenate([validation_rows(source, settings, seed) for seed in settings["seeds"]]))
             arrays = (selected(source.x_train, rows), source.y_train, source.x_test, source.y_test, rows)
             about = {"format": np.array(FORMAT), "classes": np.array(source.classes)}
+            if source.shown is not None:
+                about["shown"] = previews(source.shown, range(len(source.shown)), corpus.contract)
             write_npz(path, about | dict(zip(ARRAYS, arrays, strict=True)))
 
 
@@ -75,9 +79,9 @@ def read_source(folder: Path, index: int, name: str) -> Source:
     """Reading an array checks it against the archive's checksum."""
     path = _path(folder, index)
     try:
-        file = read_npz(path, LIMITS, ("format", "classes", *ARRAYS))
+        file = read_npz(path, LIMITS, ("format", "classes", "shown", *ARRAYS))
         version, classes, arrays = file["format"].item(), file["classes"].tolist(), [file[key] for key in ARRAYS]
     except (InputError, KeyError) as error:
         raise InputError(f"{name} is gone, and {path}, which stands in for it, is missing or damaged") from error
     check_format(version, FORMAT, path)
-    return Source(name, tuple(classes), *arrays)
+    return dataclasses.replace(Source(name, tuple(classes), *arrays), shown=file.get("shown"))

@@ -8,18 +8,18 @@ from typing import Any
 
 import jax
 
-from cl_jax.backbones.backbone import load_backbone
 from cl_jax.engine import kernels
 from cl_jax.engine.batches import Tables
-from cl_jax.engine.checkpoints import Checkpoints, check_place
+from cl_jax.engine.checkpoints import Checkpoint, Checkpoints, check_place
 from cl_jax.engine.evaluator import deploy
-from cl_jax.engine.stored_arrays import BODY, Arrays, overlay
+from cl_jax.engine.stored_arrays import BODY, overlay
 from cl_jax.errors import InputError
 from cl_jax.files import NewerFormat, from_stored, read_json
+from cl_jax.runs.backbone import backbone_of, check_filters
 from cl_jax.runs.build import build_problem
 from cl_jax.runs.custom import Custom
 from cl_jax.runs.folder import MANIFEST, RunFolder, stored_contract
-from cl_jax.runs.predictor import Predictor, clock_after
+from cl_jax.runs.predictor import Calibration, Predictor, clock_after
 from cl_jax.settings.code import is_code, model_settings
 from cl_jax.settings.methods import method_name, parts_of, settings_of
 from cl_jax.settings.request import ALL, BEFORE, parse_choices
@@ -40,7 +40,8 @@ def load_predictor(
     method_named: str = "",
     model_named: str = "",
 ) -> Predictor:
-    about, learned, arrays = _last_finished(folder, seed)
+    about, stored = _last_finished(folder, seed)
+    learned, arrays = stored.record["cursor"]["task"], stored.arrays
     config, contract = about["config"], stored_contract(about["preprocessing"], folder)
     _check_named(folder, about, custom, method_named, model_named)
     settings = _settings(config | {"model": model_named}, changes)
@@ -51,22 +52,22 @@ def load_predictor(
     check_candidate(settings, contract.padded_shape)
     method = build_method(config["method"], settings, custom.strategies)
     (room, outputs), clock = tables.class_ids.shape, clock_after(learned, tables)
-    model, problem = build_problem(method, settings, custom, outputs, contract)
+    backbone = backbone_of(settings, contract, folder)
+    check_filters(backbone, contract, folder)
+    model, problem = build_problem(method, settings, custom.with_adapters(backbone), outputs, contract)
     network = make_network(model, method, dataclasses.replace(problem, tasks=room))
     template = kernels.initialise.eval_shape(network, Optimizer(), method, tables, clock).learner
     learner = jax.device_put(overlay({"run": {"learner": template}}, arrays, fixed=(BODY,))["run"]["learner"])
     by_unit = [dict(zip(task["outputs"], task["classes"], strict=True)) for task in about["tasks"][:learned]]
     names = tuple(tuple(units.get(unit, "") for unit in range(outputs)) for units in by_unit)
     deployed = deploy(network, method, tables, learner, clock)
-    backbone = (
-        load_backbone(name, settings["backbone.crop"], contract.backbone) if (name := settings["backbone"]) else None
-    )
-    reading = tuple((key, settings[key]) for key in ("data.max_gb", "data.channels", "data.pixel_range"))
-    return Predictor(method, tables, deployed, network, contract, names, reading, backbone)
+    reading = tuple((key, settings[key]) for key in ("data.max_gb", "data.channels", "data.pixel_range", "text"))
+    calibration = Calibration(**{} if changes else stored.record["record"].get("calibration", {}))
+    return Predictor(method, tables, deployed, network, contract, names, reading, backbone, calibration)
 
 
-def _last_finished(folder: Path, seed: int | None) -> tuple[dict[str, Any], int, Arrays]:
-    """What is known about the model, how many tasks it has learned, and its arrays."""
+def _last_finished(folder: Path, seed: int | None) -> tuple[dict[str, Any], Checkpoint]:
+    """What is known about the model, and its checkpoint."""
     check_place(folder)
     results = _results(folder)
     places = _places(folder, results)
@@ -77,9 +78,9 @@ def _last_finished(folder: Path, seed: int | None) -> tuple[dict[str, Any], int,
     if stored := Checkpoints(folder / places[seed]).serving():
         learned, about = stored.record["cursor"]["task"], stored.record["about"]
         if about and learned >= len(reported):
-            return about, learned, stored.arrays
+            return about, stored
         if learned == len(reported):  # format 1 has these facts only in its results
-            return results | {"tasks": reported}, learned, stored.arrays
+            return results | {"tasks": reported}, stored
     state = "no intact checkpoint of its finished tasks" if reported else "finished no task yet"
     raise InputError(f"{folder} has {state}: run its training command again")
 

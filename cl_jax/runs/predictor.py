@@ -9,16 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from cl_jax.backbones.backbone import Backbone
+from cl_jax.backbones.encoder import Encoder
 from cl_jax.core.composition import Method
 from cl_jax.core.values import Learner
+from cl_jax.data.columns import Column, table_features
 from cl_jax.data.contract import Contract
 from cl_jax.data.encoded import picture_contract
+from cl_jax.data.images import Decoder
+from cl_jax.data.sheets import Sheet, is_sheet, read_sheet
 from cl_jax.engine.batches import Tables
 from cl_jax.errors import InputError
+from cl_jax.ops.calibration import sharpened
 from cl_jax.training.clock import Clock
 from cl_jax.training.keys import seed_pool
 from cl_jax.training.network import Network
-from cl_jax.training.serving import serve
+from cl_jax.training.serving import Served, serve
 
 log = logging.getLogger("cl_jax")
 
@@ -40,6 +45,11 @@ class Prediction(NamedTuple):
         return self.probabilities
 
 
+class Calibration(NamedTuple):
+    sharpness: float = 1.0  # one over the temperature
+    threshold: float | None = None  # the novelty above which an input is declined
+
+
 def clock_after(learned: int, tables: Tables) -> Clock:
     return Clock.at(seed_pool(0), tables.class_ids >= 0, learned - 1)
 
@@ -57,36 +67,73 @@ class Predictor:
     _names: tuple[tuple[str, ...], ...] = dataclasses.field(metadata={"static": True})  # [finished task][output]
     _reading: tuple[tuple[str, Any], ...] = dataclasses.field(metadata={"static": True})  # the settings for inputs
     _backbone: Backbone | None
+    _calibration: Calibration = dataclasses.field(metadata={"static": True})
 
-    def __call__(self, inputs: jax.typing.ArrayLike, task: int | jax.Array | None = None) -> Prediction:
+    def __call__(self, inputs: Any, task: int | jax.Array | None = None) -> Prediction:
         """`inputs` is a batch like those that the run was given, with images of its size unless it has a backbone.
 
-        `task` counts from 0.
+        After a table it is a data frame, or a list of texts. `task` counts from 0.
         """
+        return self._on_values(self._values(inputs), task)
+
+    def novelty(self, inputs: Any, task: int | jax.Array | None = None) -> jax.Array:
+        """`[examples]`: above 0 for `inputs` that are less like the known classes than 95% of validation examples."""
+        return self._novelty(self._values(inputs), task)
+
+    def _values(self, inputs: Any) -> Any:
+        contract, settings = self._contract, dict(self._reading)
+        if is_sheet(inputs) and (contract.columns or settings["text"]):
+            return self._values_of_sheet(read_sheet("the batch", inputs, settings), [])
+        if settings["text"]:
+            if isinstance(inputs, str) or not all(isinstance(text, str) for text in inputs):
+                raise InputError("the inputs must be a list of texts, or a data frame")
+            return self._values_of_sheet(Sheet("the batch", {settings["text"]: list(inputs)}), [])
+        if contract.columns:
+            raise InputError("this run matches columns by name: pass a data frame, or the path of a table")
         x: Any = inputs.toarray() if hasattr(inputs, "toarray") else inputs
         x = x if isinstance(x, jax.Array) else np.asarray(x)
         if x.dtype.kind in "OSUMmc":
             raise InputError(f"the inputs must be numbers, not {x.dtype}")
         if self._backbone:
-            pictures = picture_contract("the batch", x.shape, dict(self._reading))
+            pictures = picture_contract("the batch", x.shape, settings)
             x = jnp.asarray(pictures.values(pictures.arrange("the batch", x))).round().clip(0, 255)
-            x = self._backbone.features(
+            return self._values_of_fitted(
                 self._backbone.preprocessing.fitted_in_jax(jnp.broadcast_to(x, (*x.shape[:3], 3)))
             )
-        elif x.dtype == np.float32 and self._contract.needs_64_bits:
+        if x.dtype == np.float32 and contract.needs_64_bits:
             log.warning("float32 is too coarse for this run's inputs: pass 64-bit NumPy arrays, outside jit")
-        return self._on_values(self._contract.values(self._contract.arrange("the batch", x)), task)
+        return contract.values(contract.arrange("the batch", x))
+
+    def _values_of_fitted(self, x: jax.Array) -> jax.Array:
+        return x if not self._backbone or self._backbone.rank else self._backbone.features(x)
+
+    def _values_of_sheet(self, sheet: Sheet, notes: list[str]) -> np.ndarray:
+        if not self._backbone:
+            return table_features([Column(*fields) for fields in self._contract.columns], sheet, notes)
+        return Encoder(self._backbone).encode(sheet.name, sheet.cells(dict(self._reading)["text"]), Decoder())[0]
 
     def _on_values(self, values: Any, task: int | jax.Array | None) -> Prediction:
-        network, learned = self._network, len(self._names)
+        outputs, tasks, _ = self._served(values, task)
+        expected = self._network.problem.objective._expected(sharpened(outputs, self._calibration.sharpness))
+        return Prediction(self._tables.in_own_units(expected, tasks.clip(0)), tasks)
+
+    def _novelty(self, values: Any, task: int | jax.Array | None) -> jax.Array:
+        if self._calibration.threshold is None:
+            raise InputError(
+                "this model has no threshold for unknown inputs. A run of classes takes one when its last task ends, "
+                "and it holds only for the run's own settings"
+            )
+        return self._served(values, task).novelty - self._calibration.threshold
+
+    def _served(self, values: Any, task: int | jax.Array | None) -> Served:
+        learned = len(self._names)
         if isinstance(task, int | np.integer) and not 0 <= task < learned:
             raise InputError(f"the run has learned tasks 0 to {learned - 1}, not {task}")
         given = None if task is None else jnp.asarray(task)
         inputs = self._tables.normalise(self._contract.pad(jnp.asarray(values)), given)
-        clock = clock_after(learned, self._tables)
-        outputs, tasks = serve(network, self._method, self._learner, clock, inputs, given, learned)
-        expected = network.problem.objective._expected(outputs)
-        return Prediction(self._tables.in_own_units(expected, tasks.clip(0)), tasks)
+        return serve(
+            self._network, self._method, self._learner, clock_after(learned, self._tables), inputs, given, learned
+        )
 
     def class_names(self, task: int | None = -1) -> list[str]:
         """Each output's class. Without a `task`, classes that share an output are joined by `|`."""

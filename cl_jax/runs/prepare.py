@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cl_jax.backbones.backbone import load_backbone
+from cl_jax.backbones.backbone import Backbone
 from cl_jax.backbones.encoder import Encoder
 from cl_jax.core.composition import Method
 from cl_jax.core.stages import Stage
@@ -19,6 +19,7 @@ from cl_jax.engine.stored_arrays import BODY, overlay
 from cl_jax.errors import InputError
 from cl_jax.files import cache_folder
 from cl_jax.models.probe import Probe
+from cl_jax.runs.backbone import backbone_of, check_filters
 from cl_jax.runs.build import build_job, check_job, trained_shapes
 from cl_jax.runs.custom import Custom
 from cl_jax.runs.folder import RunFolder, default_path
@@ -44,6 +45,7 @@ class Study:
     devices: Devices
     feed: Feed
     measured: dict[str, list[float]]  # of the user's own model and optimiser
+    backbone: Backbone | None
 
     def job(self, method: Method, settings: Settings, seed: int) -> Job:
         curriculum, contract = self.curricula[seed], self.corpus.contract
@@ -52,7 +54,9 @@ class Study:
     def describe(self) -> str:
         seed = self.common["seeds"][0]
         methods = (build_method(name, candidates(own)[0], self.custom.strategies) for name, own in self.choices.items())
-        raw = [part.name for method in methods for part in method.parts if part.takes_raw_inputs]
+        raw = [
+            part.name for method in methods for part in method.parts if part.takes_raw_inputs and not self.custom.model
+        ]
         return describe_data(self.corpus, self.curricula[seed].tasks, seed, raw)
 
     def method_folder(self, method: str) -> Path:
@@ -73,7 +77,11 @@ def prepare(request: Request, custom: Custom, origins: Sequence[Any] | None = No
             build_method(method, first, custom.strategies).check(common["scenario"])
     custom = custom.with_named(first, request.get("metric"))
 
-    corpus = _read_corpus(request, common, custom, folder, origins)
+    backbone = backbone_of(common, folder.contract, folder.path)
+    encoder = Encoder(backbone) if backbone else None
+    corpus = _read_corpus(request, common, custom, folder, origins, encoder)
+    check_filters(backbone := encoder.backbone if encoder else None, folder.contract, folder.path)
+    custom = custom.with_adapters(backbone)
     shape = corpus.contract.padded_shape
     image_shape = shape if corpus.contract.kind == "images" else ()
     choices = {method: method_choices(request, method, common, image_shape, earlier) for method in request.methods}
@@ -85,7 +93,7 @@ def prepare(request: Request, custom: Custom, origins: Sequence[Any] | None = No
     folder.check_tasks(curricula)
 
     feed = Feed(corpus.pool, corpus.targets(), devices)
-    study = Study(request, custom, folder, common, choices, corpus, curricula, devices, feed, {})
+    study = Study(request, custom, folder, common, choices, corpus, curricula, devices, feed, {}, backbone)
     gone = [source.name for source in corpus.sources if source.kept_rows is not None]
     for method, own in choices.items():
         for settings in candidates(own):
@@ -94,7 +102,7 @@ def prepare(request: Request, custom: Custom, origins: Sequence[Any] | None = No
             if gone and any(map(_needs_old_data, job.plan(len(job.tasks) - 1))):
                 raise InputError(f"{method} training needs the earlier training files again, but {gone[0]} is gone")
             if (custom.model or custom.optimizer) and not study.measured:
-                study.measured.update(custom.measure(trained_shapes(job)))
+                study.measured.update(custom.measure(trained_shapes(job), job.problem.blank_batch().inputs))
             check_job(job)
     folder.check_measured(study.measured)
     if custom.model and folder.stored and not folder.manifest["measured"]:
@@ -108,13 +116,13 @@ def _needs_old_data(stage: Stage) -> bool:
 
 
 def _read_corpus(
-    request: Request, common: Settings, custom: Custom, folder: RunFolder, origins: Sequence[Any] | None
+    request: Request,
+    common: Settings,
+    custom: Custom,
+    folder: RunFolder,
+    origins: Sequence[Any] | None,
+    encoder: Encoder | None,
 ) -> Corpus:
-    encoder = None
-    if name := common["backbone"]:
-        encoder = Encoder(
-            load_backbone(name, common["backbone.crop"], folder.contract.backbone if folder.contract else ())
-        )
     if "data" not in common:
         return benchmark_corpus(common, request.get("data_dir"), cache_folder(), folder.contract, encoder)
     names, manifest = common["data"], folder.manifest

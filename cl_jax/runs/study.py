@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from rich.progress import Progress
 
+from cl_jax.data.previews import preview
 from cl_jax.engine.checkpoints import Checkpoints
 from cl_jax.engine.hosts import is_leader, together
 from cl_jax.engine.job import Job, Listener, StopRequest, deferring_signals
@@ -21,6 +22,7 @@ from cl_jax.engine.sequence import learn_sequence
 from cl_jax.engine.session import Diverged, Session
 from cl_jax.errors import InputError, RunError
 from cl_jax.files import NewerFormat, read_json, sealed, to_stored, write_json
+from cl_jax.runs.backbone import keep_filters
 from cl_jax.runs.folder import RunFolder
 from cl_jax.runs.kept import keep_sources
 from cl_jax.runs.lock import locked
@@ -75,6 +77,7 @@ def _begin(study: Study, previous: list[dict[str, Any] | None]) -> None:
         raise InputError(f"another process has just changed {folder.path}: try again")
     if not all(results and results["config"]["tasks"] == study.common["tasks"] for results in previous):
         print(study.describe(), file=sys.stderr, flush=True)
+    keep_filters(folder.path, study.common, study.backbone)
     folder.record(study.choices, study.custom.describe(), study.measured, study.corpus, study.curricula)
     if "data" in study.common:
         keep_sources(folder.path, study.corpus, study.common)
@@ -113,6 +116,7 @@ class _Runner:
                 if values
             ],
             "charts": [chart._asdict() for part in trials[best][0].job.method.parts for chart in part.charts],
+            "mistakes": _worst_mistakes(study, trials[best][0]),
             "custom": study.custom.describe(),
             "preprocessing": to_stored(study.corpus.contract),
             "sources": study.corpus.fingerprints,
@@ -189,6 +193,21 @@ class _Runner:
 
     def _listener(self, label: str, workloads: list[int], tensorboard: Path | None = None) -> Listener:
         return JobProgress(self.bars, label, workloads, tensorboard) if is_leader() else Listener()
+
+
+def _worst_mistakes(study: Study, trial: Trial) -> list[dict[str, Any]]:
+    """With each example as a person would look at it."""
+    corpus, mistakes = study.corpus, trial.record.get("classes", {}).get("mistakes", [])
+    sources = [trial.job.tasks[mistake["task"]].source for mistake in mistakes]
+    return [
+        mistake
+        | preview(
+            corpus.sources[source],
+            trial.job.tasks[mistake["task"]].test.rows[mistake["example"]] - corpus.starts[source][1],
+            corpus.contract,
+        )
+        for mistake, source in zip(mistakes, sources, strict=True)
+    ]
 
 
 def _validation_accuracy(trials: list[Trial]) -> float | None:

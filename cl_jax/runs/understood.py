@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from cl_jax.data.columns import Column, describe_columns
 from cl_jax.data.contract import Contract, as_size
 from cl_jax.data.corpus import Corpus
 from cl_jax.data.disk import is_on_disk
@@ -13,7 +14,10 @@ CLASSES_SHOWN, TASKS_SHOWN = 1000, 12
 
 def describe_data(corpus: Corpus, tasks: list[Task], seed: int, raw: list[str]) -> str:
     """`raw` names the methods that take the inputs as they are."""
-    lines = [f"Input: {_describe_contract(corpus.contract)}" + (f" (not for {', '.join(raw)})" if raw else "")]
+    lines = [
+        f"Input: {_describe_contract(corpus.contract)}"
+        + (f" (not for {', '.join(raw)})" if raw and not corpus.contract.columns else "")
+    ]
     for source in corpus.sources:
         lines += _describe_source(source)
     lines.append(f"Tasks of seed {seed} (training / validation / test examples):")
@@ -27,7 +31,11 @@ def describe_data(corpus: Corpus, tasks: list[Task], seed: int, raw: list[str]) 
 def _describe_contract(contract: Contract) -> str:
     parts = [f"{contract.kind} of shape {as_size(contract.shape)}"]
     if contract.backbone:
-        parts.append(f"from the backbone with checksum {contract.backbone[1][:12]}")
+        parts.append(
+            f"{'from' if contract.kind == 'features' else 'for'} the backbone with checksum {contract.backbone[1][:12]}"
+        )
+    if contract.columns:
+        return f"{parts[0]}, from the columns {describe_columns([Column(*fields) for fields in contract.columns])}"
     if contract.channels_first:
         parts.append("with the channels moved last")
     if contract.padding:

@@ -59,7 +59,9 @@ BENCHMARKS = {
 OWN_DATA: Settings = {"epochs": 50}
 # A squared error has no bound on its gradient, so no one rate of SGD suits all networks.
 REGRESSION: Settings = {"train.optimizer": "adam", "train.learning_rate": 1e-3}
-WITH_BACKBONE: Settings = {"method": ("slda",), "scenario": "class", "reference": "none"}
+WITH_BACKBONE: Settings = {"method": ("slda",), "scenario": "class", "reference": "none", "data.calibrate": True}
+WITH_TABLE: Settings = {"data.calibrate": True}
+WITH_ADAPTERS: Settings = {"epochs": 10, "train.optimizer": "adam", "train.learning_rate": 1e-3, "train.batch_size": 32}
 MODELS: dict[str, Settings] = {
     "mlp": {"model.widths": (256, 256), "model.dropout": (0.0,)},
     "alexnet": {

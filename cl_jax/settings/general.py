@@ -12,7 +12,9 @@ RUN = {
     ),
     "benchmark": Setting("permuted_digits", "a named sequence of tasks", tuple(BENCHMARKS)),
     "data": Setting(
-        (), "your own data: an .npz, a folder of images or .npy, or tfds:NAME; several are one task each", item=str
+        (),
+        "your own data: an .npz, a table, a folder of images or .npy, or tfds:NAME; several are one task each",
+        item=str,
     ),
     "scenario": Setting("task", "what is known at test time", ("task", "domain", "class")),
     "objective": Setting(
@@ -23,8 +25,10 @@ RUN = {
     ),
     "model": Setting("", "your own, as module:Name of a Flax module or a function that makes one", before=""),
     "backbone": Setting(
-        "", "a pretrained network whose features are learned from: a Hugging Face id or a folder", before=""
+        "", "a network whose features are learned from: a Hugging Face id, a folder, or patches", before=""
     ),
+    "label": Setting("", "of a CSV or Parquet table: the column to predict", before=""),
+    "text": Setting("", "of a table: the column that a text backbone reads", before=""),
     "tasks": Setting(1, "the number of tasks", f"[1, {MAX_TASKS}]"),
     "epochs": Setting(200, "the most epochs that a task gets", COUNT),
     "class_order": Setting("random", "random draws the classes and task order by seed", ("random", "natural")),
@@ -49,6 +53,20 @@ DATA = {
     "data.channels": Setting("auto", "the channel axis of image arrays", ("auto", "first", "last")),
     "backbone.crop": Setting(
         False, "cut out the centre, as the backbone's files say; else resize the whole", before=False
+    ),
+    "backbone.size": Setting(
+        0, "the side of its images, or the most tokens of a text; 0: its own", "[0, 1024]", before=0
+    ),
+    "backbone.rank": Setting(
+        0, "of the low-rank adapters that are trained in it; 0: it is frozen", "[0, 256]", before=0
+    ),
+    "backbone.precision": Setting("float32", "of its products", ("float32", "bfloat16"), before="float32"),
+    "data.ignore": Setting((), "a table's columns to leave out", item=str, before=()),
+    "data.categorical": Setting(
+        (), "a table's columns that hold categories, whatever they look like", item=str, before=()
+    ),
+    "data.calibrate": Setting(
+        False, "scale the confidences on validation data; on for backbones and tables", before=False
     ),
     "data.reader": Setting("files", "how a benchmark is loaded", ("files", "tfds")),
     "data.resident_gb": Setting(

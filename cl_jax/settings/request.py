@@ -10,7 +10,7 @@ from typing import Any
 
 from cl_jax.errors import InputError, unknown
 from cl_jax.files import check_format
-from cl_jax.settings.benchmarks import BENCHMARKS, WITH_BACKBONE
+from cl_jax.settings.benchmarks import BENCHMARKS, WITH_BACKBONE, WITH_TABLE
 from cl_jax.settings.code import is_code, model_settings
 from cl_jax.settings.general import DATA, EXECUTION, RUN, TRAINING
 from cl_jax.settings.methods import METHOD_SETTINGS, method_name, parts_of, settings_of
@@ -38,7 +38,10 @@ class Request:
 
     @property
     def presets(self) -> Settings:
-        return WITH_BACKBONE if self.common.get("backbone", [""])[0] else {}
+        backbone, label, objective = (self.common.get(key, [""])[0] for key in ("backbone", "label", "objective"))
+        if objective not in ("", "classification"):
+            return {"reference": "none"} if backbone else {}
+        return WITH_BACKBONE if backbone else WITH_TABLE if label else {}
 
     @property
     def methods(self) -> list[str]:
@@ -173,13 +176,39 @@ def _check(request: Request, flags: Choices) -> None:
         raise InputError(f"{key} has no effect on {' or '.join(request.methods)}")
     for key in (key for key in flags if key.startswith("model.") and request.get("model")):
         raise InputError(f"{key} has no effect on your own model")
-    if request.get("backbone"):
-        if not request.get("data") and BENCHMARKS[request.get("benchmark")].permuted:
-            raise InputError("--backbone needs pictures: give --data, or a benchmark that does not shuffle pixels")
-        for key in flags.keys() & {"data.kind", "data.image_size"}:
-            raise InputError(f"{key} has no effect with a backbone, which has its own preprocessing")
+    _check_inputs(request, flags)
     if request.get("objective") != "classification":
         _check_targets(request)
+
+
+def _check_inputs(request: Request, flags: Choices) -> None:
+    backbone, label, text = map(request.get, ("backbone", "label", "text"))
+    if label and not request.get("data"):
+        raise InputError("--label names a column of a table: give that as --data")
+    if (text and not (label and backbone)) or (label and backbone and not text):
+        raise InputError(
+            "texts need all of --label, --text and a --backbone such as sentence-transformers/all-MiniLM-L6-v2"
+        )
+    if text and text.casefold() == label.casefold():
+        raise InputError("--text and --label name the same column")
+    if backbone and not request.get("data") and BENCHMARKS[request.get("benchmark")].permuted:
+        raise InputError("--backbone needs pictures: give --data, or a benchmark that does not shuffle pixels")
+    if 0 < request.get("backbone.size") < 16:
+        raise InputError("backbone.size must be 16 or more")
+    if request.get("backbone.rank") and request.get("model"):
+        raise InputError("with backbone.rank the backbone is the model: leave out --model")
+    for key, (value, *_) in flags.items():
+        if key in GENERAL and value != GENERAL[key].default:
+            if key in ("data.kind", "data.image_size") and (backbone or label):
+                raise InputError(
+                    f"{key} has no effect with a {'backbone, which has its own preprocessing' if backbone else 'table'}"
+                )
+            if key.startswith("backbone.") and not backbone:
+                raise InputError(f"{key} has no effect without --backbone")
+            if key in ("data.ignore", "data.categorical") and (text or not label):
+                raise InputError(f"{key} has an effect only on a table that is read without --text")
+            if key.startswith("model.") and request.get("backbone.rank"):
+                raise InputError(f"{key} has no effect with backbone.rank, where the backbone is the model")
 
 
 def _check_targets(request: Request) -> None:

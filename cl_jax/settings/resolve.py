@@ -16,6 +16,7 @@ from cl_jax.settings.benchmarks import (
     MODELS,
     OWN_DATA,
     REGRESSION,
+    WITH_ADAPTERS,
 )
 from cl_jax.settings.general import DATA, RUN, TRAINING
 from cl_jax.settings.methods import PARTS, parts_of
@@ -48,6 +49,7 @@ def method_choices(
     else:
         preset = OWN_DATA | {"model.kind": "alexnet" if fits_alexnet(image_shape) else "mlp"}
         preset |= REGRESSION if common["objective"] == "regression" else {}
+        preset |= WITH_ADAPTERS | {"model.kind": "mlp"} if common["backbone.rank"] else {}
     defaults, declared = {key: setting.default for key, setting in GENERAL.items()}, request.own_settings(method)
     usual_kind, usual_optimizer = ((defaults | preset)[key] for key in ("model.kind", "train.optimizer"))
     (kind,), (optimizer,) = given.get("model.kind", [usual_kind]), given.get("train.optimizer", [usual_optimizer])

@@ -12,6 +12,7 @@ from cl_jax.core.composition import Method
 from cl_jax.core.model import Model, sites_running
 from cl_jax.core.values import Activate, Batch, Context, Learner, Mode, Outputs, Problem
 from cl_jax.errors import InputError
+from cl_jax.models.stack import Stack
 from cl_jax.ops.trees import Params, tree_row
 from cl_jax.training.clock import Clock, wrap
 
@@ -113,7 +114,8 @@ class Network:
 
 
 def make_network(model: Model, method: Method, problem: Problem) -> Network:
-    problem = dataclasses.replace(problem, gated=any(part.has_contexts for part in method.parts))
+    gated = any(part.has_contexts for part in method.parts)
+    problem = dataclasses.replace(problem, gated=gated, own_model=not isinstance(model, Stack))
     network = _traced(method.architecture(model, problem), problem)
     for part in method.parts:
         if part.needs_sites and not network.problem.sites:

@@ -1,6 +1,6 @@
 """Predicting for a user, where no example may depend on another."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +12,26 @@ from cl_jax.training.clock import Clock
 from cl_jax.training.network import Network
 
 
+class Served(NamedTuple):
+    outputs: jax.Array
+    task: jax.Array  # each example's: the one given or inferred, or else -1
+    novelty: jax.Array
+
+
 def serve(
     network: Network, method: Method, learner: Learner, clock: Clock, inputs: Any, task: Any, learned: int
-) -> tuple[jax.Array, jax.Array]:
-    """The outputs of a deployed learner, and each example's task: the one given or inferred, or else -1."""
+) -> Served:
+    """With a deployed learner."""
     count, problem = jax.tree.leaves(inputs)[0].shape[0], network.problem
     targets = jax.tree.map(lambda y: jnp.zeros((count, *y.shape[1:]), y.dtype), problem.blank_batch().labels)
     batch = Batch(inputs, targets, jnp.asarray(0 if task is None else task), jnp.ones(count))
-    outputs = network.context(method.for_serving(task is not None), learner, clock, "predict").forward(batch)
+    method = method.for_serving(task is not None)
+    ctx = network.context(method, learner, clock, "predict")
+    outputs = ctx.forward(batch)
     if task is not None:
         logits = jnp.where(clock.classes[batch.task], outputs.logits, problem.objective._absent)
-        return logits, jnp.broadcast_to(batch.task, (count,))
-    if not outputs.task.ndim and problem.scenario == "task" and learned > 1:
+        outputs = outputs.replace(logits=logits, task=batch.task)
+    elif not outputs.task.ndim and problem.scenario == "task" and learned > 1:
         raise InputError(f"this run has one head per task: give the task, from 0 to {learned - 1}")
-    return outputs.logits, jnp.broadcast_to(outputs.task if outputs.task.ndim else -1, (count,))
+    tasks = jnp.broadcast_to(outputs.task if outputs.task.ndim or task is not None else -1, (count,))
+    return Served(outputs.logits, tasks, method.novelty(learner, batch, outputs, ctx))

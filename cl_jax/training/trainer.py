@@ -166,7 +166,7 @@ class Trainer:
 def _predict(network: Network, heads: int, method: Method, state: TrainerState, inputs: Any, task: Any) -> jax.Array:
     clock = clock_of(state)._replace(ended=state.phase == ENDED)
     learner = method.deploy(state.learner, network.context(method, state.learner, clock, "predict"))
-    outputs, tasks = serve(network, method, learner, clock, inputs, task, heads)
+    outputs, tasks, _ = serve(network, method, learner, clock, inputs, task, heads)
     return jnp.where(((tasks > state.task) | ((tasks < 0) & (task is not None)))[:, None], jnp.nan, outputs)
 
 

@@ -1,0 +1,59 @@
+"""The layers that the backbones share, on weights with their published names."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+
+Weights = Mapping[str, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layers:
+    """A layer whose weights include `down` and `up` has that low-rank adapter beside it (Hu et al., 2022)."""
+
+    weights: Weights
+    precision: str = "float32"  # of the products
+
+    def product(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        rows = x.reshape(-1, x.shape[-1]).astype(self.precision)
+        return jnp.dot(rows, kernel.astype(self.precision), preferred_element_type=float).reshape(*x.shape[:-1], -1)
+
+    def dense(self, name: str, x: jax.Array) -> jax.Array:
+        def apply(kernel: jax.Array) -> jax.Array:
+            return self.product(x, kernel.T)
+
+        return self._adapted(name, apply) + self.weights.get(f"{name}.bias", 0)
+
+    def convolution(self, name: str, x: jax.Array, stride: int) -> jax.Array:
+        """Padded to keep the size."""
+
+        def apply(kernel: jax.Array) -> jax.Array:
+            padding, layout = [(kernel.shape[-1] // 2,) * 2] * 2, ("NHWC", "OIHW", "NHWC")
+            operands = x.astype(self.precision), kernel.astype(self.precision)
+            return jax.lax.conv_general_dilated(*operands, (stride,) * 2, padding, None, None, layout).astype(float)  # type: ignore[arg-type]
+
+        return self._adapted(name, apply)
+
+    def norm(self, name: str, x: jax.Array, epsilon: float) -> jax.Array:
+        standard = jax.nn.standardize(x, variance=x.var(-1, keepdims=True), epsilon=epsilon)
+        return standard * self.weights[f"{name}.weight"] + self.weights[f"{name}.bias"]
+
+    def attention(self, name: str, x: jax.Array, heads: int, queries: int, real: jax.Array | None = None) -> jax.Array:
+        """For the first so many tokens. `real`, `[examples, tokens]`, is false for padding."""
+        q, k, v = (
+            self.dense(f"{name}.{part}", own).reshape(*own.shape[:2], heads, -1).swapaxes(1, 2)
+            for part, own in {"query": x[:, :queries], "key": x, "value": x}.items()
+        )
+        scores = (q * q.shape[-1] ** -0.5) @ k.mT
+        shares = jax.nn.softmax(scores if real is None else jnp.where(real[:, None, None], scores, -1e30))
+        return (shares @ v).swapaxes(1, 2).reshape(len(x), queries, -1)
+
+    def _adapted(self, name: str, apply: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        z, down = apply(self.weights[f"{name}.weight"]), self.weights.get(f"{name}.down")
+        return z if down is None else z + self.product(apply(down), self.weights[f"{name}.up"])
+
+
+def gelu(x: jax.Array) -> jax.Array:
+    return x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5))

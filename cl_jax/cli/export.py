@@ -1,0 +1,32 @@
+"""The `export` command."""
+
+import argparse
+
+from cl_jax.cli.process import tune_process
+from cl_jax.errors import InputError, RunError
+from cl_jax.files import replacing
+from cl_jax.runs.custom import Custom
+from cl_jax.runs.loading import load_predictor
+from cl_jax.settings.setting import Settings
+
+
+def export(options: argparse.Namespace, changes: Settings) -> None:
+    if options.file.suffix.lower() != ".onnx":
+        raise InputError(f"export writes ONNX, so the file's name must end in .onnx, unlike {options.file}")
+    try:
+        from cl_jax.export.model import onnx_model
+    except ModuleNotFoundError as error:
+        raise InputError("export needs cl_jax's extra: pip install '.[onnx]'") from error
+    tune_process()
+    predictor = load_predictor(options.run, Custom(), options.seed, changes, options.method, options.model)
+    model = onnx_model(predictor, options.task)
+    try:
+        with replacing(options.file) as file:
+            file.write(model.SerializeToString())
+    except OSError as error:
+        raise RunError(f"cannot write {options.file}: {error.strerror}") from error
+    for kind, values in {"Input": model.graph.input, "Output": model.graph.output}.items():
+        for value in values:
+            sides = (str(side.dim_param or side.dim_value) for side in value.type.tensor_type.shape.dim)
+            print(f"{kind}: {value.name} [{', '.join(sides)}]")
+    print(f"Model: {options.file}")

@@ -1,0 +1,105 @@
+"""The finished classifier, example by example as a user meets it: its confusions, its temperature and its threshold."""
+
+import math
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cl_jax.core.composition import Method
+from cl_jax.core.values import Learner
+from cl_jax.engine.batches import WEIGHT, Pool, Tables, index_batches
+from cl_jax.engine.evaluator import lanes_per_dispatch
+from cl_jax.engine.job import Job
+from cl_jax.ops.calibration import SHARPNESSES, platt_fit, right_and_wrong, sharpened
+from cl_jax.training.clock import Clock
+from cl_jax.training.network import Network
+from cl_jax.training.serving import serve
+
+ACCEPTED = 0.95  # the share of known inputs that lie below the threshold
+MISTAKES = 24
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _serve(
+    network: Network,
+    validating: bool,
+    sharpness: float,
+    method: Method,
+    pool: Pool,
+    tables: Tables,
+    learner: Learner,
+    index: jax.Array,
+    clock: Clock,
+) -> dict[str, jax.Array]:
+    batch = tables.batch(pool, tables.devices.shard(index), mixed=False)
+    task = batch.task if network.problem.scenario == "task" else None
+    logits, _, novelty = serve(network, method, learner, clock, batch.inputs, task, network.problem.tasks)
+    found = {"unit": logits.argmax(axis=1), "confidence": jax.nn.softmax(sharpened(logits, sharpness)).max(axis=1)}
+    found["novelty"] = novelty
+    if validating:
+        allowed = logits > jnp.finfo(logits.dtype).min
+        found["fit"] = right_and_wrong(
+            logits, batch.labels, allowed & allowed[jnp.arange(len(logits)), batch.labels, None]
+        )
+    return tables.devices.replicate(found)
+
+
+def inspect(job: Job, learner: Learner) -> dict[str, Any]:
+    valid, sharpness = _examples(job, learner, "valid", 1.0), 1.0
+    novelty = np.sort(np.concatenate([task["novelty"] for task in valid]))
+    if job.calibrates:
+        means = sum(task["fit"] for task in valid) / len(novelty)
+        sharpness = float(SHARPNESSES[platt_fit(jnp.asarray(means), len(novelty)).argmax()])
+    threshold = novelty[min(math.ceil(ACCEPTED * (len(novelty) + 1)), len(novelty)) - 1]
+    calibration = {"sharpness": sharpness, "threshold": float(np.nan_to_num(threshold))}
+    return {"calibration": calibration, "classes": _classes(job, _examples(job, learner, "test", sharpness))}
+
+
+def _examples(job: Job, learner: Learner, split: str, sharpness: float) -> list[dict[str, np.ndarray]]:
+    """For each task, what `_serve` finds. Only the sum of `fit` is held."""
+    size, clock = job.problem.batch_size * lanes_per_dispatch(job.network), job.clock(len(job.tasks) - 1)
+    static, tasks = (job.network, job.calibrates and split == "valid", sharpness), []
+    for number, task in enumerate(job.tasks):
+        parts, fit = [], 0
+        for pool, (index,), _ in job.feed.parts(
+            index_batches({number: getattr(task, split)}, size, job.devices.padded(size)), 1
+        ):
+            found = _serve(*static, job.method, pool, job.tables, learner, index, clock)
+            parts.append({key: np.asarray(values)[index[:, WEIGHT] > 0] for key, values in found.items()})
+            fit += parts[-1].pop("fit", np.zeros(1)).sum(axis=0)
+        tasks.append({key: np.concatenate([part[key] for part in parts]) for key in parts[0]} | {"fit": fit})
+    return tasks  # type: ignore[return-value]
+
+
+def _classes(job: Job, tested: list[dict[str, np.ndarray]]) -> dict[str, Any]:
+    """The confusions are `[true, predicted, count]`, by place among the names."""
+    names, class_ids = (
+        list(dict.fromkeys(name for task in job.tasks for name in task.classes)),
+        job.all_tables.class_ids,
+    )
+    confusions, mistakes, anywhere = Counter[tuple[int, int]](), [], class_ids.max(axis=0)
+    for number, (task, found) in enumerate(zip(job.tasks, tested, strict=True)):
+        ids = np.where(class_ids[number] < 0, anywhere, class_ids[number])
+        true, predicted, confidence = ids[task.test.labels], ids[found["unit"]], np.nan_to_num(found["confidence"])
+        confusions.update(zip(true.tolist(), predicted.tolist(), strict=True))
+        wrong = np.flatnonzero(true != predicted)
+        mistakes += [
+            {
+                "task": number,
+                "example": row,
+                "true": names[true[row]],
+                "predicted": names[predicted[row]],
+                "confidence": float(confidence[row]),
+            }
+            for row in wrong[np.argsort(-confidence[wrong], kind="stable")[:MISTAKES]].tolist()
+        ]
+    worst = sorted(mistakes, key=lambda mistake: -mistake["confidence"])[:MISTAKES]  # type: ignore[operator]
+    return {
+        "names": names,
+        "confusions": [[*pair, count] for pair, count in sorted(confusions.items())],
+        "mistakes": worst,
+    }

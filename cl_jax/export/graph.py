@@ -1,0 +1,49 @@
+"""An ONNX graph under construction."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+from onnx import helper, numpy_helper
+
+
+class Graph:
+    """A value is the name of a tensor, or an array, which is stored when a node first takes it."""
+
+    def __init__(self, outer: "Graph | None" = None) -> None:
+        self.nodes: list[Any] = []
+        self.initializers: list[Any] = outer.initializers if outer else []
+        self._stored: dict[int, tuple[str, Any]] = outer._stored if outer else {}
+        self._numbers: Any = outer._numbers if outer else itertools.count()
+
+    def name(self) -> str:
+        return f"v{next(self._numbers)}"
+
+    def add(self, operator: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
+        output = name or self.name()
+        self.nodes.append(helper.make_node(operator, [*map(self.named, inputs)], [output], **attributes))
+        return output
+
+    def named(self, value: Any) -> str:
+        if isinstance(value, str):
+            return value
+        if id(value) not in self._stored:  # the value is held, so that no other takes its id
+            self._stored[id(value)] = (name := self.name(), value)
+            array = np.array(value, np.int64) if isinstance(value, list | tuple) else np.asarray(value)
+            self.initializers.append(numpy_helper.from_array(array, name))
+        return self._stored[id(value)][0]
+
+    def cast(self, value: Any, dtype: Any) -> str:
+        return self.add("Cast", value, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def reshape(self, value: Any, shape: Any) -> str:
+        return self.add("Reshape", value, tuple(shape))
+
+    def transpose(self, value: Any, order: Any) -> Any:
+        if list(order) == sorted(order):
+            return value
+        return self.add("Transpose", value, perm=list(order)) if isinstance(value, str) else np.transpose(value, order)
+
+
+def described(name: str, dtype: Any, shape: Any) -> Any:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)

@@ -1,0 +1,29 @@
+"""Choosing a temperature on validation data (Guo et al., 2017)."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+SHARPNESSES = 2.0 ** np.arange(-14, 16, 0.25, dtype=np.float32)  # one over the temperature
+
+
+def right_and_wrong(logits: jax.Array, labels: jax.Array, allowed: jax.Array) -> jax.Array:
+    """`[examples, sharpnesses, 2]`: the log-probabilities of the right class, and of all other `allowed` ones."""
+    others = allowed & (jnp.arange(logits.shape[1]) != labels[:, None])
+    leads = (logits - jnp.take_along_axis(logits, labels[:, None], axis=1))[:, None] * SHARPNESSES[:, None]
+    odds = jnp.where(others.any(axis=1)[:, None], -jax.nn.logsumexp(jnp.where(others[:, None], leads, -1e30), -1), 0)
+    return jax.nn.log_sigmoid(jnp.stack([odds, -odds], axis=-1))
+
+
+def platt_fit(means: jax.Array, count: int | jax.Array) -> jax.Array:
+    """The log-likelihood, from the means of `right_and_wrong` over so many examples.
+
+    As in Platt's scaling, no label is taken as certain, or examples without a mistake would ask for certainty.
+    """
+    doubt = 1 / (count + 2)
+    return jnp.nan_to_num(means @ jnp.array([1 - doubt, doubt]), nan=-jnp.inf)
+
+
+def sharpened(logits: jax.Array, sharpness: float) -> jax.Array:
+    """Masked logits stay finite."""
+    return logits if sharpness == 1 else jnp.where(logits > jnp.finfo(logits.dtype).min, logits * sharpness, logits)
