@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from cl_jax.core.objectives import Objective
     from cl_jax.core.stages import Apply, Average, Fit, Plan, Sweep
     from cl_jax.core.strategy import Growing, Quadratic, Step, Strategy
-    from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, View
+    from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, Rehearsal, View
     from cl_jax.errors import InputError, RunError
     from cl_jax.runs.api import load, run
     from cl_jax.settings.declared import setting
@@ -36,6 +36,7 @@ __all__ = [
     "Plan",
     "Problem",
     "Quadratic",
+    "Rehearsal",
     "Replay",
     "RunError",
     "Step",

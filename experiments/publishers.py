@@ -1,7 +1,7 @@
-"""Compares each backbone's features with those of its publisher's code, on a photo that scikit-learn bundles, or a text.
+"""Compares each backbone's features with those of its publisher's code, on a photo or a text.
 
 The publishers' code needs its own environment:
-    python -m venv ../publishers && ../publishers/bin/pip install torch torchvision transformers timm sentence-transformers
+    python -m venv ../publishers && ../publishers/bin/pip install torchvision timm sentence-transformers
 """
 
 import dataclasses

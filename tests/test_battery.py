@@ -18,6 +18,7 @@ SETTINGS = {
     "pathnet": {"pathnet__generations": 2},
     "packnet": {"packnet__prune": 0.6},
     "xdg": {"xdg__share": 0.5},
+    "gdumb": {"gdumb__capacity": 200, "gdumb__epochs": 20},
     "ranpac": {"ranpac__width": 200},
 }
 

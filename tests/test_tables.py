@@ -83,6 +83,7 @@ def test_a_table_as_users_save_it_reads_as_a_clean_one(form):
     [
         ('a,team\n"1,200",x\n"3,400",y\n', "'1,200' in the column 'a' is ambiguous"),
         ("a,team\n1,x\n2,y\n3 kg,y\n", "row 3 below the header has '3 kg'"),
+        ("a,team\n" + "".join(f"{n} kg,{n % 2}\n" for n in range(30)), "the column 'a' has units"),
         ("a,team\n1,x\n2,\n", "row 2 below the header has no 'team'"),
         ("a,b,team\n1,2,x\n1,2,5,y\n", "line 3 has 4 cells"),
         ("a,b,team\n1,2,x\n1,y\n", "line 3 has 2 cells"),

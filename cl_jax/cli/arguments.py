@@ -28,6 +28,7 @@ The same command resumes a run, or prints its results. More --tasks or --data co
 """
 METAVARS = {"data": "SRC", "data_dir": "DIR", "out": "DIR", "checkpoint_every": "S", "task_order": "I", "seeds": "S"}
 METAVARS |= {"model": "NAME", "backbone": "NAME", "metric": "NAME", "label": "COLUMN", "text": "COLUMN"}
+METAVARS |= {"task_sizes": "N", "augment": "NAME", "slurm": "KEY=VALUE"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -92,6 +93,7 @@ def learn_parser(prog: str) -> Parser:
     parser = _parser(f"{prog} learn", "Add data to a run, and print each class's accuracy before and after.")
     parser.add_argument("run", type=Path, metavar="RUN_DIR")
     parser.add_argument("sources", nargs="+", metavar="SRC", help="one task each; the earlier ones may be gone")
+    parser.add_argument("--augment", nargs="+", metavar="NAME", help="as before, if it names your own code")
     _add_code(parser)
     return parser
 

@@ -32,7 +32,7 @@ def learn(options: argparse.Namespace) -> None:
     learned = read_json(run / RESULTS)["config"]["tasks"]
     pending = earlier[learned:]  # of a `learn` that was stopped
     sources = [*earlier, *(source for source in options.sources if source not in pending)]
-    named = {flag: name for flag in ("method", "model") if (name := getattr(options, flag))}
+    named = {flag: name for flag in ("method", "model", "augment") if (name := getattr(options, flag))}
     request = make_request({"data": sources, "out": run, **named}, run / SETTINGS)
     tune_process()
     study = prepare(request, Custom(), [*[None] * learned, *sources[learned:]])

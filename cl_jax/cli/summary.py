@@ -10,6 +10,10 @@ from cl_jax.report.series import series_of
 from cl_jax.report.tables import summary_table
 
 MATRIX_SIDE = 12
+MEANS = """\
+average: the mean over tasks, at the end. pooled: the share of all test examples, at the end.
+average incremental: the mean of the pooled accuracies after each task."""
+ANYTIME = " anytime: the mean at fixed intervals."
 
 
 def print_summary(all_results: list[dict[str, Any]], folders: list[Path]) -> None:
@@ -28,7 +32,10 @@ def print_summary(all_results: list[dict[str, Any]], folders: list[Path]) -> Non
         else:
             print(f"\n{main.label}: test accuracy (%) on each task, {seeds}")
             _print_matrix(100 * main.values("accuracy").mean(axis=0), 6, ".1f")
-    print(f"\n{summary_table([one for several in series for one in several]).text()}\n")
+    table = summary_table([one for several in series for one in several])
+    print(f"\n{table.text()}\n")
+    if "pooled" in table.header:
+        print(f"{MEANS}{ANYTIME * ('anytime' in table.header)}\n")
     for folder in folders:
         print(f"Results: {folder / 'results.json'}\nFigure:  {folder / 'accuracy.png'}")
 

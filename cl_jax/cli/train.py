@@ -3,6 +3,7 @@
 from cl_jax.cli.process import join_hosts, tune_process
 from cl_jax.cli.summary import print_summary
 from cl_jax.engine.hosts import is_leader, together
+from cl_jax.errors import InputError
 from cl_jax.runs.custom import Custom
 from cl_jax.runs.prepare import prepare
 from cl_jax.runs.study import run_study
@@ -15,6 +16,8 @@ def train(request: Request, distributed: list[str] | None) -> None:
         return
     tune_process()
     if distributed is not None:
+        if request.get("jobs") or request.get("slurm"):
+            raise InputError("--distributed shares one job between hosts, so it takes no --jobs or --slurm")
         join_hosts(distributed)
     with together():
         study = prepare(request, Custom())

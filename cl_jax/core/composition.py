@@ -13,7 +13,7 @@ from flax import struct
 from cl_jax.core.model import Model
 from cl_jax.core.stages import Fit, Stage
 from cl_jax.core.strategy import Quadratic, Step, Strategy
-from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, View
+from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, Rehearsal, View
 from cl_jax.errors import InputError
 from cl_jax.ops.trees import Params, Scalar, laid_over
 
@@ -51,6 +51,8 @@ class Method(struct.PyTreeNode):
 
     def check_problem(self, problem: Problem) -> None:
         for part in self.parts:
+            if problem.stream and not part.takes_streams:
+                raise InputError(f"{part.name} must be told where tasks end, which a stream does not. Use er or er_ace")
             part.check_problem(problem)
 
     def architecture(self, model: Model, problem: Problem) -> Model:
@@ -75,6 +77,14 @@ class Method(struct.PyTreeNode):
         grown = grown.replace(own=learner.own, state=learner.state)
         return self._thread(grown, ctx, lambda part, me, ctx: part.make_room(me, _focus(fresh, part.name), ctx))
 
+    def training_batch(self, batch: Batch, learner: Learner, ctx: Context) -> Batch:
+        for part, me, own_ctx in self._each(learner, ctx):
+            batch = part.training_batch(batch, me, own_ctx)
+        return batch
+
+    def rehearsals(self, learner: Learner, ctx: Context) -> dict[str, list[Rehearsal]]:
+        return {part.name: list(part.rehearsals(me, ctx)) for part, me, ctx in self._each(learner, ctx)}
+
     def view(self, learner: Learner, batch: Batch, ctx: Context) -> View:
         view = View(learner.shared)
         for part, me, own_ctx in self._each(learner, ctx):
@@ -82,7 +92,8 @@ class Method(struct.PyTreeNode):
         return view
 
     def loss(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> Scalar:
-        return sum(part.loss(me, batch, outputs, ctx) for part, me, ctx in self._each(learner, ctx))
+        own = {name: outputs.replace(rehearsed=rehearsed) for name, rehearsed in outputs.rehearsed.items()}
+        return sum(part.loss(me, batch, own[part.name], ctx) for part, me, ctx in self._each(learner, ctx))
 
     def penalty(self, learner: Learner, ctx: Context) -> jax.Array:
         return jnp.zeros(()) + sum(part.penalty(me, ctx) for part, me, ctx in self._each(learner, ctx))
@@ -110,7 +121,7 @@ class Method(struct.PyTreeNode):
         return Method(tuple(part.for_serving(task_given) for part in self.parts))
 
     def novelty(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
-        own = (part.novelty(me, batch, outputs, ctx) for part, me, ctx in self._each(learner, ctx))
+        own = (part.novelty_scores(me, batch, outputs, ctx) for part, me, ctx in self._each(learner, ctx))
         return next((scores for scores in own if scores is not None), -outputs.logits.max(axis=1))
 
     def readouts(self, problem: Problem) -> dict[str, "Method"]:

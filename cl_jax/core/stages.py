@@ -20,6 +20,7 @@ class Fit:
         all_tasks: whether it trains on every task so far, mixed.
         freeze_body: whether only the heads and `own` learn.
         freeze_stats: whether the model runs in evaluation mode. `freeze_body` implies it.
+        steps: exactly so many at the first rate, in place of the schedule, for a strategy with a `training_batch`.
     """
 
     name: str = "fit"
@@ -27,6 +28,7 @@ class Fit:
     all_tasks: bool = False
     freeze_body: bool = False
     freeze_stats: bool = False
+    steps: int = 0
 
 
 @dataclass(frozen=True)

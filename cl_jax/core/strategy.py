@@ -8,7 +8,7 @@ import jax
 
 from cl_jax.core.model import Model
 from cl_jax.core.stages import Plan
-from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, View
+from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, Rehearsal, View
 from cl_jax.ops.trees import Params, Scalar, laid_over
 from cl_jax.settings.declared import Declared
 
@@ -57,6 +57,7 @@ class Strategy(Declared, abstract=True):
         uses_old_heads: if not, a step is handed only the current task's head.
         uses_progress: whether it reads `ctx.progress`, for which `trainer` needs `steps_per_epoch`.
         takes_raw_inputs: whether `run` gives it the inputs without standardising them, unless the model is yours.
+        takes_streams: whether it needs no task and no boundary; its stages may then run at any point of a stream.
         calibrates_itself: whether its confidences need no temperature from `run`.
         claims: what no other part of a combination may also decide.
         runs_alone: if set, why it cannot be combined.
@@ -70,6 +71,7 @@ class Strategy(Declared, abstract=True):
     uses_old_heads: ClassVar[bool] = False
     uses_progress: ClassVar[bool] = False
     takes_raw_inputs: ClassVar[bool] = False
+    takes_streams: ClassVar[bool] = False
     calibrates_itself: ClassVar[bool] = False
     claims: ClassVar[tuple[str, ...]] = ()
     runs_alone: ClassVar[str] = ""
@@ -101,6 +103,14 @@ class Strategy(Declared, abstract=True):
     def architecture(self, model: Model, problem: Problem) -> Model:
         """What to run for the `problem` in place of the `model` that the user chose."""
         return model
+
+    def training_batch(self, batch: Batch, me: Learner, ctx: Context) -> Batch:
+        """What a step trains on, in place of the task's `batch`."""
+        return batch
+
+    def rehearsals(self, me: Learner, ctx: Context) -> Iterable[Rehearsal]:
+        """Batches to run with the step's own. `loss` finds them in `outputs.rehearsed`."""
+        return ()
 
     def view(self, view: View, me: Learner, batch: Batch, ctx: Context) -> View:
         """Changes the `view` of a `batch`: which weights run, and what the activation sites do."""
@@ -140,7 +150,7 @@ class Strategy(Declared, abstract=True):
         """The strategy that predicts for a user, who has a `task_given` or not. No example may depend on another."""
         return self
 
-    def novelty(self, me: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array | None:
+    def novelty_scores(self, me: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array | None:
         """`[examples]`: how unlike all known classes a `batch` is. By default, minus the largest of its `outputs`."""
         return None
 

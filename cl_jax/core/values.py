@@ -14,6 +14,7 @@ from cl_jax.files import stored_as
 from cl_jax.ops.trees import Params
 
 Mode = Literal["train", "measure", "predict"]
+AUGMENTATION_STREAM = 2**31 - 1  # no layer or strategy folds this into a key
 
 
 @stored_as("shared", "heads", "own", "stats", "state")
@@ -65,6 +66,7 @@ class Batch(struct.PyTreeNode):
         task: one for the batch, or `[examples]` where tasks are mixed.
         weight: `[examples]`: 1, or 0 for padding.
         axis_name: the axis that `mean` also reduces over, under `pmap`.
+        originals: the inputs before augmentation, if there was any.
     """
 
     inputs: Any
@@ -72,6 +74,11 @@ class Batch(struct.PyTreeNode):
     task: jax.Array
     weight: jax.Array
     axis_name: str | None = struct.field(pytree_node=False, default=None)
+    originals: Any = None
+
+    def unaugmented(self) -> "Batch":
+        """With the inputs as they came."""
+        return self if self.originals is None else self.replace(inputs=self.originals, originals=None)
 
     def mean(self, values: jax.Array) -> jax.Array:
         """The mean of `values`, `[examples, ...]`, over the real examples on all devices; 0 if there are none."""
@@ -94,6 +101,7 @@ class Outputs(struct.PyTreeNode):
         notes: for each site, what `View.activate` returned beside the activations.
         stats: the model's running statistics after this batch.
         layer_tasks: `[sites, examples]`: each layer's own guess at the task.
+        rehearsed: in the hook `loss`, the strategy's `rehearsals` with their outputs.
     """
 
     logits: jax.Array
@@ -103,6 +111,7 @@ class Outputs(struct.PyTreeNode):
     notes: list[Any]
     stats: Params
     layer_tasks: jax.Array | None = None
+    rehearsed: Any = None
 
     def mean(self, function: PerExample, batch: Batch) -> jax.Array:
         """The mean of `function(logits, labels)` over the `batch`. For the loss, pass `ctx.problem.objective.loss`."""
@@ -118,6 +127,26 @@ class Outputs(struct.PyTreeNode):
     def accuracy(self, batch: Batch) -> jax.Array:
         """The share of a `batch` of classes whose largest logit is the label's."""
         return self.mean(is_right, batch)
+
+
+class Rehearsal(NamedTuple):
+    """A batch that runs through the network with a step's own.
+
+    Attributes:
+        batch: with a task for each example.
+        key: draws its dropout.
+        stored: whatever else the strategy's `loss` needs.
+        outputs: the network's, once it has run.
+    """
+
+    batch: Batch
+    key: jax.Array
+    stored: Any = None
+    outputs: Any = None
+
+    def loss(self, ctx: "Context") -> jax.Array:
+        """The objective's."""
+        return self.outputs.mean(ctx.problem.objective.loss, self.batch)
 
 
 Activate = Callable[[int, jax.Array], tuple[jax.Array, Any]]
@@ -166,7 +195,9 @@ class Problem:
         gated: whether the body runs differently for each task.
         epochs: the most that a task gets; only `plan` is told.
         objective: the loss, likelihood and metric.
-        own_model: whether the model is any but a built-in one.
+        own_model: whether the model is any but the built-in MLP or AlexNet.
+        stream: whether examples come with no task: then the task is always 0, and has all outputs.
+        augment: maps a key and one training example to another, or is None.
     """
 
     scenario: str
@@ -180,6 +211,8 @@ class Problem:
     objective: Objective = CLASSIFICATION
     _layout: Layout | None = None
     own_model: bool = False
+    stream: bool = False
+    augment: Callable[[jax.Array, Any], Any] | None = None
 
     @property
     def heads(self) -> int:
@@ -226,6 +259,13 @@ class Context:
     forward: Callable[..., Outputs]
     initial: Callable[[int | jax.Array], Learner]
     ended: jax.Array | bool = True
+
+    def augmented(self, batch: Batch, key: jax.Array) -> Batch:
+        """The `batch` changed at random by `key` in the mode `"train"`, if the run augments; else as it is."""
+        if self.problem.augment is None or self.mode != "train":
+            return batch
+        keys = jax.random.split(jax.random.fold_in(key, AUGMENTATION_STREAM), len(batch.weight))
+        return batch.replace(inputs=jax.vmap(self.problem.augment)(keys, batch.inputs), originals=batch.inputs)
 
     def outputs_through(self, task: jax.Array) -> jax.Array:
         """The outputs that tasks up to `task` use, `[heads, outputs]`."""

@@ -1,6 +1,7 @@
 """How a table's columns become features. The first source settles it, and every later table is matched by name."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from cl_jax.errors import InputError
 from cl_jax.settings.setting import Settings
 
 MAX_CATEGORIES, SPARE_SLOTS, FEW_ROWS = 500, 8, 20
+WITH_UNIT = re.compile(r"[-(]?[$€£¥] ?[-\d.,]+\)?|-?\d[\d.,]* ?[^\d\s.,]{1,4}")
 
 
 class Column(NamedTuple):
@@ -54,6 +56,16 @@ def settle_columns(sheet: Sheet, training: np.ndarray, settings: Settings, notes
                 )
         else:
             distinct = {category(cell) for cell in set(sheet.cells(name))}
+            if (
+                name not in categorical
+                and len(distinct) > FEW_ROWS
+                and 2 * sum(map(bool, map(WITH_UNIT.fullmatch, distinct))) > len(distinct)
+            ):
+                example = max(distinct, key=lambda cell: bool(WITH_UNIT.fullmatch(cell)))
+                raise InputError(
+                    f"{sheet.name}: the column '{name}' has units, as in '{example}'. Save the bare numbers, "
+                    "or name the column in data.categorical or data.ignore"
+                )
             if distinct == {""}:
                 reason = "it is empty"
             elif name not in categorical and len(distinct) > min(MAX_CATEGORIES, max(FEW_ROWS, len(sheet) / 2)):
@@ -94,7 +106,7 @@ def table_features(columns: Sequence[Column], sheet: Sheet, notes: list[str]) ->
 
 def category(cell: str) -> str:
     """A column of whole numbers with a gap in it is often saved as 1.0, 2.0."""
-    return folded(re.sub(r"^(-?\d+)[.,]0$", r"\1", cell))
+    return folded(re.sub(r"^(-?\d+)[.,]0$", r"\1", unicodedata.normalize("NFKC", cell)))
 
 
 def describe_columns(columns: Sequence[Column]) -> str:

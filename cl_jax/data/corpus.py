@@ -30,7 +30,7 @@ from cl_jax.data.tables import table_source
 from cl_jax.data.tfds import tfds_source
 from cl_jax.errors import InputError
 from cl_jax.settings.benchmarks import BENCHMARKS
-from cl_jax.settings.request import check_local
+from cl_jax.settings.conflicts import check_local
 from cl_jax.settings.setting import Settings
 
 BACKBONE_SIDE = 256  # of a TFDS set whose images differ in size

@@ -74,7 +74,9 @@ def labelled_source(
 
 
 def held_out(labels: np.ndarray, share: float, order: np.ndarray) -> np.ndarray:
-    """Marks the first `share` of each class in `order`: at least one example, but never a whole class."""
+    """Marks the first `share` of each class in `order`: one example or more, but never a whole class."""
+    if not share:
+        return np.zeros(len(labels), bool)
     labels = labels if labels.ndim == 1 else np.zeros(len(labels))
     _, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
     by_class = order[np.argsort(classes[order], kind="stable")]

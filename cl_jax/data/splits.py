@@ -9,12 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from cl_jax.data.source import Source
-from cl_jax.errors import InputError
+from cl_jax.data.spellings import nearest_spellings
+from cl_jax.errors import InputError, unknown
 from cl_jax.settings.benchmarks import BENCHMARKS
 from cl_jax.settings.general import MAX_TASKS
 from cl_jax.settings.setting import Settings
 
 CLASS_STREAM, ORDER_STREAM, SPLIT_STREAM, PIXEL_STREAM = range(4)
+ICARL_SEED = 1993
 
 
 class Blueprint(NamedTuple):
@@ -40,7 +42,7 @@ def blueprints(sources: Sequence[Source], settings: Settings, seed: int) -> list
         raise InputError("data.classes_per_task applies only where one data set is split by class")
     if settings["objective"] != "classification":
         return [Blueprint(index, list(range(len(source.classes)))) for index, source in enumerate(sources)]
-    found = []
+    found, named = [], _named_order(sources, settings["class_order"])
     for index, source in enumerate(sources):
         classes = np.arange(len(source.classes))
         if benchmark and benchmark.permuted:
@@ -49,7 +51,17 @@ def blueprints(sources: Sequence[Source], settings: Settings, seed: int) -> list
             # Drawn from the order of first appearance, which no renaming of the labels changes.
             present, first = np.unique(source.y_train, return_index=True)
             classes = random_stream(seed, CLASS_STREAM, index).permutation(present[np.argsort(first)])
-        if size := per_task or (benchmark.sources[list(benchmark.sources)[index]] if benchmark else 0):
+        elif settings["class_order"] == "icarl":
+            classes = np.random.RandomState(ICARL_SEED).permutation(len(classes))
+        elif named:
+            classes = np.argsort([named.index(name) for name in source.classes])
+        if sizes := settings["task_sizes"]:
+            if len(sources) > 1:
+                raise InputError("--task-sizes applies only where one data set is split by class")
+            if sum(sizes) > len(classes):
+                raise InputError(f"--task-sizes adds up to {sum(sizes)}, but {source.name} has {len(classes)} classes")
+            groups = np.split(classes, [*np.cumsum(sizes[:-1], dtype=int), *range(sum(sizes), len(classes), sizes[-1])])
+        elif size := per_task or (benchmark.sources[list(benchmark.sources)[index]] if benchmark else 0):
             groups = np.split(classes, range(size, len(classes), size))
         elif (count := 1 if len(sources) > 1 else settings["tasks"]) > len(classes):
             raise InputError(f"{source.name} has {len(classes)} classes, too few for {count} tasks")
@@ -59,13 +71,38 @@ def blueprints(sources: Sequence[Source], settings: Settings, seed: int) -> list
     return found
 
 
+def _named_order(sources: Sequence[Source], order: str) -> list[str]:
+    if "," not in order:
+        return []
+    known = [name for source in sources for name in source.classes]
+    named = [nearest_spellings([name], known)[name] for name in order.split(",")]
+    for name in named:
+        if name not in known:
+            raise unknown("class", name, known)
+    if wrong := [name for name in known if named.count(name) != 1]:
+        raise InputError(f"--class-order must name each class once, and has '{wrong[0]}' {named.count(wrong[0])} times")
+    return named
+
+
+def task_count(sources: Sequence[Source], settings: Settings) -> int:
+    """All that the data offers, within the limit."""
+    return min(MAX_TASKS, len(blueprints(sources, settings, 0)))
+
+
 def task_order(available: int, settings: Settings, seed: int) -> list[int]:
     order, count = list(settings["task_order"]), settings["tasks"]
     if len(set(order)) < len(order) or max(order, default=0) >= available:
         raise InputError(f"--task-order takes numbers from 0 to {available - 1}, each at most once")
+    count = min(count, available) if settings["task_sizes"] and count == MAX_TASKS else count
     if count > (limit := len(order) or available):
         raise InputError(f"--tasks is {count}, but {'--task-order lists' if order else 'the data makes'} only {limit}")
     benchmark = BENCHMARKS.get(settings.get("benchmark", ""))
-    if not order and benchmark and not benchmark.permuted and settings["class_order"] == "random":
+    if (
+        not order
+        and benchmark
+        and not benchmark.permuted
+        and settings["class_order"] == "random"
+        and not settings["task_sizes"]
+    ):
         order = random_stream(seed, ORDER_STREAM).permutation(available).tolist()
     return (order or list(range(available)))[:count]

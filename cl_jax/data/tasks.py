@@ -6,11 +6,13 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from cl_jax.data.corpus import Corpus
 from cl_jax.data.source import Source, held_out
 from cl_jax.data.splits import PIXEL_STREAM, SPLIT_STREAM, Blueprint, blueprints, random_stream, task_order
 from cl_jax.errors import InputError
+from cl_jax.settings.benchmarks import BENCHMARKS
 from cl_jax.settings.setting import Settings
 
 
@@ -36,6 +38,11 @@ class Task:
     fingerprint: str  # of its content
     source: int
     target_scale: np.ndarray | None = None  # [2, outputs]: the mean and deviation by which a regression is standardised
+    arriving: Examples | None = None  # in a stream: the training examples of its stretch, in their order
+
+    @property
+    def training(self) -> Examples:
+        return self.arriving or self.train
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,10 +123,12 @@ def _task(
     source, (train_start, test_start) = corpus.sources[plan.source], corpus.starts[plan.source]
     name, permutation = _task_name(source, plan), None
     if plan.shuffle is not None:
-        pixels = corpus.pool[0].size
-        permutation = (
-            random_stream(seed, PIXEL_STREAM, plan.shuffle).permutation(pixels) if plan.shuffle else np.arange(pixels)
-        )
+        random, pixels = random_stream(seed, PIXEL_STREAM, plan.shuffle), corpus.pool[0].size
+        if BENCHMARKS[settings["benchmark"]].rotated:
+            degrees = random.uniform(0, 180) if plan.shuffle else 0
+            name, permutation = f"{source.name} {degrees:.0f}°", _rotation(corpus.pool.shape[1], degrees)
+        else:
+            permutation = random.permutation(pixels) if plan.shuffle else np.arange(pixels)
     if len(classes) < 2 and settings["scenario"] != "class" and settings["objective"] == "classification":
         raise InputError(
             f"task '{name}' has one class, so there is nothing to learn: use fewer tasks, or --scenario class"
@@ -136,7 +145,7 @@ def _task(
             indices = indices[labels[indices] >= 0]
         limit = settings["data.train_per_task" if kind == "training" else "data.test_per_task"]
         indices = indices[: limit or None]
-        if not len(indices):
+        if not len(indices) and (kind != "validation" or settings["data.valid_share"]):
             raise InputError(f"{source.name}: task '{name}' has too few examples; none is left for {kind}")
         digest.update(indices.astype("<i4").tobytes())
         rows = indices if source.kept_rows is None or kind == "test" else np.searchsorted(source.kept_rows, indices)
@@ -155,6 +164,12 @@ def _task(
         digest.hexdigest(),
         plan.source,
     )
+
+
+def _rotation(side: int, degrees: float) -> np.ndarray:
+    """For each pixel of the turned image, its nearest in the original; from outside, the blank corner."""
+    places = Image.fromarray(np.arange(side * side, dtype=np.int32).reshape(side, side))
+    return np.asarray(places.rotate(degrees, Image.Resampling.NEAREST)).ravel()
 
 
 def _task_name(source: Source, plan: Blueprint) -> str:

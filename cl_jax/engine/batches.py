@@ -34,6 +34,7 @@ class Tables(struct.PyTreeNode):
     class_ids: jax.Array  # [tasks, outputs]: equal for equal class names, and -1 where the task has no such output
     target_scale: jax.Array | None = None  # [2, tasks, outputs]: the mean and deviation of a regression's targets
     devices: Devices = struct.field(pytree_node=False, default=Devices())
+    hides_task: bool = struct.field(pytree_node=False, default=False)
 
     def first(self, tasks: int) -> "Tables":
         permutations, class_ids = jax.tree.map(lambda table: table[:tasks], (self.permutations, self.class_ids))
@@ -62,7 +63,7 @@ class Tables(struct.PyTreeNode):
         labels = index[:, LABEL] if pool.targets is None else pool.targets[index[:, ROW]]
         if self.target_scale is not None:
             labels = (labels - self.target_scale[0, task]) / self.target_scale[1, task]
-        return Batch(inputs, labels, task, index[:, WEIGHT].astype(jnp.float32))
+        return Batch(inputs, labels, jnp.int32(0) if self.hides_task else task, index[:, WEIGHT].astype(jnp.float32))
 
 
 def make_tables(curriculum: Curriculum, contract: Contract, devices: Devices) -> Tables:

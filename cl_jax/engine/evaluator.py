@@ -10,6 +10,7 @@ import numpy as np
 from cl_jax.core.composition import Method
 from cl_jax.core.objectives import CLASSIFICATION, PerExample
 from cl_jax.core.values import Learner
+from cl_jax.data.tasks import Examples
 from cl_jax.engine.batches import WEIGHT, Pool, Tables, index_batches
 from cl_jax.engine.job import Job
 from cl_jax.training.clock import Clock
@@ -74,9 +75,16 @@ def lanes_per_dispatch(network: Network) -> int:
 
 
 def evaluate(job: Job, method: Method, learner: Learner, seen: int, tasks: Any, split: str = "test") -> dict[str, Any]:
-    """Each figure of `count_hits` as a share, with one entry per task. `seen` is the last task that counts as seen."""
-    network, size, clock = job.network, job.problem.batch_size, job.clock(seen)
+    """`seen` is the last task that counts as seen."""
     examples = {task: getattr(job.tasks[task], split) for task in tasks}
+    return evaluate_on(job, method, learner, job.clock(seen), examples)
+
+
+def evaluate_on(
+    job: Job, method: Method, learner: Learner, clock: Clock, examples: dict[int, Examples]
+) -> dict[str, Any]:
+    """Each figure of `count_hits` as a share, with one entry per task."""
+    network, size = job.network, job.problem.batch_size
     each = [index_batches({task: own}, size, job.devices.padded(size)) for task, own in examples.items()]
     batches, starts = np.concatenate(each), np.cumsum([0, *map(len, each)])[:-1]
     dispatches = [

@@ -49,14 +49,19 @@ def _serve(
 
 
 def inspect(job: Job, learner: Learner) -> dict[str, Any]:
+    found = {"calibration": _calibration(job, learner)} if job.has_validation else {}
+    sharpness = found.get("calibration", {}).get("sharpness", 1.0)
+    return found | {"classes": _classes(job, _examples(job, learner, "test", sharpness))}
+
+
+def _calibration(job: Job, learner: Learner) -> dict[str, Any]:
     valid, sharpness = _examples(job, learner, "valid", 1.0), 1.0
     novelty = np.sort(np.concatenate([task["novelty"] for task in valid]))
     if job.calibrates:
         means = sum(task["fit"] for task in valid) / len(novelty)
         sharpness = float(SHARPNESSES[platt_fit(jnp.asarray(means), len(novelty)).argmax()])
     threshold = novelty[min(math.ceil(ACCEPTED * (len(novelty) + 1)), len(novelty)) - 1]
-    calibration = {"sharpness": sharpness, "threshold": float(np.nan_to_num(threshold))}
-    return {"calibration": calibration, "classes": _classes(job, _examples(job, learner, "test", sharpness))}
+    return {"sharpness": sharpness, "threshold": float(np.nan_to_num(threshold))}
 
 
 def _examples(job: Job, learner: Learner, split: str, sharpness: float) -> list[dict[str, np.ndarray]]:

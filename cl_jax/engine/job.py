@@ -6,7 +6,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from cl_jax.core.composition import Method
 from cl_jax.core.model import Model
@@ -26,6 +28,12 @@ from cl_jax.training.optimizer import Optimizer
 FIRST_ROOM = 16  # so few tasks cost less than compiling again would
 
 
+class Stream(NamedTuple):
+    visits: int
+    evaluations: int
+    examples: int  # that each evaluation takes
+
+
 @dataclasses.dataclass(frozen=True)
 class Job:
     method: Method
@@ -40,6 +48,7 @@ class Job:
     about: dict[str, Any]  # stored with each finished task: all else that predicting needs
     metrics: tuple[tuple[str, PerExample], ...] = ()  # the user's own
     calibrates: bool = False  # whether a temperature is fitted after the last task
+    stream: Stream | None = None
 
     @cached_property
     def network(self) -> Network:
@@ -55,17 +64,38 @@ class Job:
 
     def with_room(self, tasks: int) -> "Job":
         """For at least so many tasks, or for all if the method cannot grow."""
-        room = max(tasks, FIRST_ROOM) if self.method.grows else len(self.tasks)
+        room = max(tasks, FIRST_ROOM) if self.method.grows and not self.stream else len(self.tasks)
         return self.with_exact_room(min(room, len(self.tasks)))
 
     def with_exact_room(self, tasks: int) -> "Job":
         return dataclasses.replace(self, problem=dataclasses.replace(self.problem, tasks=tasks))
 
     def clock(self, task: int, *position: int) -> Clock:
-        return Clock.at(*self._clockwork, task, *position)
+        """Without a position, it is that of evaluating after the task."""
+        clock = Clock.at(*self._clockwork, task, *position)
+        if not self.stream:
+            return clock
+        passed = [
+            np.array(own.outputs) for own in self.tasks[: None if position or self.stream.visits > 1 else task + 1]
+        ]
+        passed += [own.training.units for own in self.tasks[: task + 1] if not position]
+        return clock._replace(
+            task=np.int32(0), classes=self.only(np.isin(np.arange(self.problem.outputs), np.concatenate(passed)))
+        )
+
+    def only(self, outputs: np.ndarray) -> Any:
+        """A clock's classes in a stream, whose one task has these."""
+        return self.devices.put(outputs & (np.arange(self.problem.tasks) == 0)[:, None])
+
+    @property
+    def has_validation(self) -> bool:
+        return bool(len(self.tasks[0].valid.rows))
 
     def plan(self, task: int) -> list[Stage]:
-        return self.method.plan(task, dataclasses.replace(self.network.problem, epochs=self.schedule.epochs))
+        return self.method.plan(
+            0 if self.stream else task,
+            dataclasses.replace(self.network.problem, epochs=self.schedule.for_task(task).epochs),
+        )
 
     @cached_property
     def _clockwork(self) -> tuple[Any, Any]:

@@ -17,6 +17,7 @@ from cl_jax.training import state as states
 from cl_jax.training.clock import Clock
 from cl_jax.training.network import Network
 from cl_jax.training.optimizer import Optimizer
+from cl_jax.training.rehearsing import forward_all
 from cl_jax.training.state import TrainState
 from cl_jax.training.step import Fitting, train_step
 
@@ -88,7 +89,7 @@ def validate(fitting: Fitting, pool: Pool, learner: Learner, work: Work) -> jax.
     penalty = method.penalty(learner, ctx) + sum(quadratics)
 
     def add(total: jax.Array, batch: Batch, clock: Clock) -> jax.Array:
-        outputs = ctx.forward(batch)
+        outputs = forward_all(method, learner, batch, ctx, joined=False)
         loss = outputs.mean(objective.loss, batch) + method.loss(learner, batch, outputs, ctx) + penalty
         return total + batch.weight.sum() * jnp.stack([loss, outputs.mean(objective.metric, batch)])  # type: ignore[arg-type]
 

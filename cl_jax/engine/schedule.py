@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 from cl_jax.files import stored_as
 
@@ -15,9 +16,17 @@ class Plateau:
     exhausted: bool = False
 
 
+class First(NamedTuple):
+    """What differs in the first task, where it is not 0 or empty."""
+
+    epochs: int = 0
+    rate: float = 0.0
+    milestones: tuple[int, ...] = ()
+
+
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    plateau: bool  # otherwise all epochs run at one rate, and the last one's weights stand
+    kind: str  # with any but "plateau", all epochs run, and the last one's weights stand
     epochs: int
     rate: float
     patience: int
@@ -26,6 +35,17 @@ class Schedule:
     keep_optimizer: bool
     balance_tail: bool
     keep_statistics: bool = True
+    join_batches: bool = False
+    milestones: tuple[int, ...] = ()
+    first: First = First()  # noqa: RUF009
+
+    def for_task(self, task: int) -> "Schedule":
+        return self if task else dataclasses.replace(self, **{k: v for k, v in self.first._asdict().items() if v})
+
+    def planned_rate(self, epoch: int, epochs: int) -> float:
+        if self.kind == "cosine":
+            return self.rate * (1 + math.cos(math.pi * epoch / epochs)) / 2
+        return self.rate / self.divisor ** sum(epoch >= milestone for milestone in self.milestones)
 
     def epochs_for(self, share: float) -> int:
         return max(1, math.floor(self.epochs * share))

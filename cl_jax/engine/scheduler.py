@@ -4,16 +4,18 @@ These are generators: they yield each dispatch of training steps and are sent it
 one job alone, or several under `vmap`.
 """
 
+import dataclasses
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from cl_jax.core.composition import Hook
-from cl_jax.core.stages import Apply, Average, Fit, Sweep
+from cl_jax.core.stages import Apply, Average, Fit, Stage, Sweep
 from cl_jax.engine import kernels
+from cl_jax.engine.anytime import due_batches, evaluate_now
 from cl_jax.engine.batches import WEIGHT, Pool, balanced_tail, index_batches
 from cl_jax.engine.job import Job
 from cl_jax.engine.kernels import Work
@@ -43,25 +45,34 @@ Training = Generator[Dispatch, tuple[TrainState, kernels.FitReport], None]
 
 def learn_task(session: Session) -> Training:
     """Leaves the cursor past the task's last stage."""
-    task = session.cursor.task
+    task, visit = session.cursor.task, session.cursor.visit
     stages = session.job.plan(task)
     shares = np.cumsum([0, *(stage.epoch_share if isinstance(stage, Fit) else 0 for stage in stages)])
-    for index, (stage, stream) in list(enumerate(zip(stages, streams(stages), strict=True)))[session.cursor.stage :]:
-        started = time.perf_counter()
+    for index, (stage, (name, count)) in list(enumerate(zip(stages, streams(stages), strict=True)))[
+        session.cursor.stage :
+    ]:
+        started, stream = time.perf_counter(), (name, count + visit * len(stages))
+        due = due_batches(session.job, visit, task) if session.job.stream and stage is _taker(stages) else []
         if isinstance(stage, Fit):
-            yield from _fit(session, stage, stream, shares[index : index + 2] / shares[-1])
+            yield from _fit(session, stage, stream, shares[index : index + 2] / shares[-1], due)
         elif isinstance(stage, Apply):
             _apply(session, stage.change, stream)
         elif isinstance(stage, Sweep):
-            _sweep(session, stage, stream)
+            _sweep(session, stage, stream, due)
         else:
             _average(session, stage, stream)
         if not shares[-1]:  # a method that takes no steps trains in its other stages
             jax.block_until_ready(session.state)
             session.spend("training_seconds", time.perf_counter() - started)
-        session.cursor, session.scratch = Cursor(task, index + 1), None
+        session.cursor, session.scratch = Cursor(task, index + 1, visit=visit), None
         if index + 1 < len(stages):
             session.chance_to_save()
+
+
+def _taker(stages: list[Stage]) -> Stage | None:
+    """The stage in which a stream's examples count as arriving."""
+    fits: list[Stage] = [stage for stage in stages if isinstance(stage, Fit) and not stage.steps]
+    return fits[0] if fits else next((stage for stage in stages if isinstance(stage, Sweep)), None)
 
 
 def steps_per_dispatch(network: Network) -> int:
@@ -73,28 +84,37 @@ def steps_per_dispatch(network: Network) -> int:
     return int(np.clip(5e7 // (network.problem.batch_size * network.activations), 4, 128))
 
 
-def _fit(session: Session, stage: Fit, stream: Stream, span: np.ndarray) -> Training:
-    job, at, schedule = session.job, session.cursor, session.job.schedule
-    fitting = fitting_of(job.network, job.optimizer, job.method, stage, at.task, schedule.keep_statistics)
+def _fit(session: Session, stage: Fit, stream: Stream, span: np.ndarray, due: list[int]) -> Training:
+    job, at, schedule = session.job, session.cursor, session.job.schedule.for_task(session.cursor.task)
+    if stage.steps:
+        schedule = dataclasses.replace(schedule, kind="fixed", epochs=1)
+    fitting = fitting_of(
+        job.network, job.optimizer, job.method, stage, at.task, schedule.keep_statistics, schedule.join_batches
+    )
     tasks = range(at.task + 1) if stage.all_tasks else [at.task]
     epochs, history = schedule.epochs_for(stage.epoch_share), session.record.setdefault("history", [])
     if at.plateau is None:
         at.plateau = Plateau(schedule.rate)
-        if not schedule.keep_optimizer and jax.tree.leaves(session.state.optimizer):
+        keeps = schedule.keep_optimizer or (job.stream and not stage.steps)  # a stream has no boundary to reset at
+        if not keeps and jax.tree.leaves(session.state.optimizer):
             session.state = kernels.reset_optimizer(job.optimizer, job.method, job.tables, session.state)
     session.resume_scratch(session.state.learner)
 
     while at.epoch < epochs and not at.plateau.exhausted:
         batches = _batches(job, tasks, "train", shuffle=(job.seed, at.task, *stream, at.epoch))
-        if schedule.balance_tail:
+        if schedule.balance_tail and not job.stream:
             batches = balanced_tail(batches, job.network.problem.batch_size)
+        if stage.steps:
+            batches = np.resize(batches, (stage.steps, *batches.shape[1:]))
+        if schedule.kind != "plateau":
+            at.plateau.rate = schedule.planned_rate(at.epoch, epochs)
         started = time.perf_counter()
-        for pool, work in _dispatches(session, batches, job.clock(at.task, *stream, at.epoch)):
+        for pool, work in _dispatches(session, batches, job.clock(at.task, *stream, at.epoch), due):
             session.state, report = yield Dispatch(fitting, pool, session.state, work, np.float32(at.plateau.rate))
             if not report.finite:
                 raise session.diverged()
             at.epoch_loss += float(report.loss)
-            session.spend("training_seconds", time.perf_counter() - max(started, session.saved_at))
+            session.spend("training_seconds", time.perf_counter() - max(started, session.paused_until))
             started = time.perf_counter()
             done = (at.epoch + (at.batch + work.count) / len(batches)) / epochs
             session.listener.advanced(at.task, at.epoch, float(np.interp(done, (0, 1), span)))
@@ -102,7 +122,7 @@ def _fit(session: Session, stage: Fit, stream: Stream, span: np.ndarray) -> Trai
         entry |= {"loss": at.epoch_loss / len(batches)} | {
             k: np.asarray(v).tolist() for k, v in report.monitors.items()
         }
-        if schedule.plateau:
+        if schedule.kind == "plateau":
             metric = f"valid_{job.problem.objective.metric_name}"
             entry["valid_objective"], entry[metric] = _validate(session, fitting, tasks, stream)
             previous_best, at.plateau = at.plateau.best, schedule.after_epoch(at.plateau, entry["valid_objective"])
@@ -135,10 +155,10 @@ def _apply(session: Session, function: Any, stream: Stream, *arguments: Any) -> 
     session.state = session.state._replace(learner=learner)
 
 
-def _sweep(session: Session, stage: Sweep, stream: Stream) -> None:
+def _sweep(session: Session, stage: Sweep, stream: Stream, due: list[int]) -> None:
     job, task = session.job, session.cursor.task
     batches = _batches(job, [task], stage.split, (job.seed, task, *FIRST_FIT, 0), stage.batch_size)
-    for pool, work in _dispatches(session, batches, job.clock(task, *stream)):
+    for pool, work in _dispatches(session, batches, job.clock(task, *stream), due):
         learner = kernels.sweep(job.network, Hook.of(stage.visit), pool, session.state.learner, work)
         session.state = session.state._replace(learner=jax.block_until_ready(learner))
 
@@ -158,25 +178,32 @@ def _average(session: Session, stage: Average, stream: Stream) -> None:
     _apply(session, stage.use, stream, session.scratch)
 
 
-def _dispatches(session: Session, batches: np.ndarray, clock: Clock) -> Iterator[tuple[Pool, Work]]:
+def _dispatches(
+    session: Session, batches: np.ndarray, clock: Clock, due: Sequence[int] = ()
+) -> Iterator[tuple[Pool, Work]]:
     """The rest of a pass. The cursor moves, and the run may be saved, after the caller has handled each part."""
     at = session.cursor
-    for pool, work in _parts(session.job, batches, at.batch, clock):
-        yield pool, work
-        at.batch += int(work.count)
-        if at.batch < len(batches):
-            session.chance_to_save()
+    for stop in [*(mark for mark in due if at.batch < mark < len(batches)), len(batches)]:
+        for pool, work in _parts(session.job, batches, at.batch, clock, stop):
+            yield pool, work
+            at.batch += int(work.count)
+            if at.batch < len(batches):
+                if at.batch == stop:
+                    evaluate_now(session, stop)
+                session.chance_to_save()
 
 
-def _parts(job: Job, batches: np.ndarray, first: int, clock: Clock) -> Iterator[tuple[Pool, Work]]:
+def _parts(
+    job: Job, batches: np.ndarray, first: int, clock: Clock, stop: int | None = None
+) -> Iterator[tuple[Pool, Work]]:
     usual = job.devices.padded(job.problem.batch_size)
     most = max(1, steps_per_dispatch(job.network) * usual // batches.shape[1])
-    for pool, part, count in job.feed.parts(batches[first:], most):
+    for pool, part, count in job.feed.parts(batches[first:stop], most):
         yield pool, Work(job.method, job.tables, clock, part, *map(np.int32, (count, first, len(batches))))
         first += count
 
 
 def _batches(job: Job, tasks: Any, split: str, shuffle: tuple[int, ...] | None = None, size: int = 0) -> np.ndarray:
-    size = size or job.problem.batch_size
-    examples = {task: getattr(job.tasks[task], split) for task in tasks}
-    return index_batches(examples, size, job.devices.padded(size), shuffle)
+    size, arriving = size or job.problem.batch_size, job.stream and split == "train"
+    examples = {task: getattr(job.tasks[task], "arriving" if arriving else split) for task in tasks}
+    return index_batches(examples, size, job.devices.padded(size), None if arriving else shuffle)

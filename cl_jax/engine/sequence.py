@@ -1,6 +1,7 @@
 """Task after task: train, evaluate, and record."""
 
 import hashlib
+import math
 import sys
 import time
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from cl_jax.core.objectives import CLASSIFICATION
 from cl_jax.core.values import Learner
+from cl_jax.engine.anytime import due_batches, evaluate_now
 from cl_jax.engine.diagnostics import diagnose
 from cl_jax.engine.evaluator import deploy, evaluate
 from cl_jax.engine.inspection import inspect
@@ -32,8 +34,18 @@ def learn_sequence(session: Session) -> Training:
         if len(before) == task:
             before.append(_accuracy_on(job, _deployed(session, task - 1), task) if task else untrained[0])
         yield from learn_task(session)
+        visit = session.cursor.visit
+        if job.stream:
+            if (batches := math.ceil(len(job.tasks[task].training.rows) / job.problem.batch_size)) in due_batches(
+                job, visit, task
+            ):
+                evaluate_now(session, batches)
+            if visit + 1 < job.stream.visits:  # only the last visit is recorded
+                session.cursor = Cursor((task + 1) % count, visit=visit + (task + 1) // count)
+                session.chance_to_save()
+                continue
         _record_task(session, task)
-        session.cursor = Cursor(task + 1)
+        session.cursor = Cursor(task + 1, visit=visit)
         session.save(serves=True)
         session.listener.task_ended(task, record["accuracy"][-1])
         if task + 1 < count:
@@ -66,9 +78,8 @@ def _record_task(session: Session, task: int) -> None:
             entry.setdefault("task_identification", []).append(float(np.diagonal(figures["task_confusion"]).mean()))
         entry |= figures
     if task + 1 == len(job.tasks):
-        record["validation_accuracy"] = float(
-            np.mean(evaluate(job, job.method, learner, task, seen, "valid")["accuracy"])
-        )
+        validated = evaluate(job, job.method, learner, task, seen, "valid") if job.has_validation else None
+        record["validation_accuracy"] = validated and float(np.mean(validated["accuracy"]))
         record["params_sha256"], record["parameters"] = _digest(learner), _count_parameters(job, learner)
         record["diagnostics"] = diagnose(job, learner)
         if job.problem.objective == CLASSIFICATION:

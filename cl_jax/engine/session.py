@@ -22,7 +22,7 @@ class Diverged(RunError):
         super().__init__(f"training diverged in task {task} ({name})")
 
 
-@stored_as("task", "stage", "epoch", "batch", "epoch_loss", "plateau")
+@stored_as("task", "stage", "epoch", "batch", "epoch_loss", "plateau", "visit")
 @dataclasses.dataclass
 class Cursor:
     task: int = 0
@@ -31,6 +31,7 @@ class Cursor:
     batch: int = 0
     epoch_loss: float = 0.0
     plateau: Plateau | None = None
+    visit: int = 0  # how often a stream has been through all its tasks
 
 
 class Session:
@@ -53,7 +54,7 @@ class Session:
             self.cursor = from_stored(
                 Cursor, cursor | {"plateau": cursor["plateau"] and from_stored(Plateau, cursor["plateau"])}
             )
-        self.saved_at = time.perf_counter()
+        self.saved_at = self.paused_until = time.perf_counter()
 
     def untrained(self) -> TrainState:
         job = self.job
@@ -100,6 +101,7 @@ class Session:
     def spend(self, account: str, seconds: float) -> None:
         cost = self.record.setdefault("cost", {})
         cost[account] = cost.get(account, 0.0) + seconds
+        self.paused_until = time.perf_counter()  # so that no second goes into two accounts
 
     def diverged(self) -> Diverged:
         task = min(self.cursor.task, len(self.job.tasks) - 1)

@@ -14,6 +14,7 @@ from flax import nnx
 
 from cl_jax.core.model import Model, statistics_held
 from cl_jax.errors import InputError
+from cl_jax.models.resnet import ResNet
 from cl_jax.models.stack import Stack
 from cl_jax.ops.trees import Params
 from cl_jax.settings.code import imported, makes_model, parameters
@@ -22,7 +23,7 @@ _example_weights: ContextVar[jax.Array] = ContextVar("example_weights")
 
 
 def adapt(module: Any) -> Model:
-    if isinstance(module, Stack):
+    if isinstance(module, Stack | ResNet):
         return module
     if isinstance(module, nn.Module):
         return LinenModel(*module.unbind()) if module.scope else LinenModel(module, None)
@@ -46,6 +47,8 @@ def describe(module: Any) -> str:
     """A Linen module's class and fields; an NNX module's class, since its fields are its weights."""
     if isinstance(module, Stack):
         return f"Stack{[dataclasses.astuple(layer) for layer in module.layers]}"
+    if isinstance(module, ResNet):
+        return repr(module)
     fields = dataclasses.fields(module) if isinstance(module, nn.Module) else ()
     values = {field.name: getattr(module, field.name) for field in fields if field.name not in ("parent", "name")}
     simple = [f"{name}={value!r}" for name, value in values.items() if isinstance(value, int | float | str)]

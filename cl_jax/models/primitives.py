@@ -9,25 +9,31 @@ import jax
 import jax.numpy as jnp
 
 
-def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
+def convolve(x: jax.Array, kernel: jax.Array, stride: int = 1) -> jax.Array:
     """An unpadded convolution of `[B, H, W, in]` with `[k, k, in, out]`."""
     if jax.default_backend() == "cpu":
-        return convolve_as_product(x, kernel)
-    return jax.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+        return convolve_as_product(x, kernel, stride)
+    return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
-def convolve_as_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+def convolve_padded(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    margins = (len(kernel) // 2,) * 2
+    return convolve(jnp.pad(x, ((0, 0), margins, margins, (0, 0))), kernel, stride)
+
+
+def convolve_as_product(x: jax.Array, kernel: jax.Array, stride: int = 1) -> jax.Array:
     """Image patches times the kernel. XLA's own CPU convolution is over ten times slower inside a loop."""
-    patches = image_patches(x, len(kernel))
+    patches = image_patches(x, len(kernel), stride)
     product = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
     return product.reshape(*patches.shape[:3], -1)
 
 
-def image_patches(x: jax.Array, size: int) -> jax.Array:
+def image_patches(x: jax.Array, size: int, stride: int = 1) -> jax.Array:
     """Each window of `[B, H, W, channels]`, flattened along the last axis."""
-    height, width = x.shape[1] - size + 1, x.shape[2] - size + 1
-    rows = jnp.concatenate([x[:, :, j : j + width] for j in range(size)], axis=-1)
-    return jnp.concatenate([rows[:, i : i + height] for i in range(size)], axis=-1)
+    for axis in (2, 1):
+        span = x.shape[axis] - size + 1
+        x = jnp.concatenate([jax.lax.slice_in_dim(x, i, i + span, stride, axis) for i in range(size)], axis=-1)
+    return x
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))

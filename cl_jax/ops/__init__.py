@@ -23,15 +23,25 @@ from cl_jax.ops.metrics import (
     forgetting,
     forgetting_ratio,
     forward_transfer,
+    pooled_accuracy,
     random_accuracy,
 )
-from cl_jax.ops.rehearsal import agem_project, reservoir_slots
-from cl_jax.ops.stabilisation import ewc_merge, ewc_penalty, implicit_step, si_accumulate, si_importance, si_penalty
+from cl_jax.ops.rehearsal import agem_project, balanced_slots, herding_ranks, reservoir_slots
+from cl_jax.ops.stabilisation import (
+    ewc_merge,
+    ewc_penalty,
+    implicit_step,
+    mas_importance,
+    si_accumulate,
+    si_importance,
+    si_penalty,
+)
 
 __all__ = [
     "agem_project",
     "average_accuracy",
     "backward_transfer",
+    "balanced_slots",
     "compensated_add",
     "context_scores",
     "distillation_loss",
@@ -48,6 +58,7 @@ __all__ = [
     "hat_plasticity",
     "hat_slope",
     "hat_sparsity",
+    "herding_ranks",
     "imm_mean",
     "imm_mode",
     "imm_variance",
@@ -55,7 +66,9 @@ __all__ = [
     "layer_norm",
     "lda_weights",
     "logit_distance",
+    "mas_importance",
     "mutate_path",
+    "pooled_accuracy",
     "prune_smallest",
     "random_accuracy",
     "reservoir_slots",

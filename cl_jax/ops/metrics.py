@@ -95,3 +95,20 @@ def forward_transfer(before: ArrayLike, untrained: ArrayLike) -> jax.Array:
         A scalar.
     """
     return jnp.mean((jnp.asarray(before) - jnp.asarray(untrained))[1:])
+
+
+def pooled_accuracy(accuracy: ArrayLike, counts: ArrayLike) -> jax.Array:
+    """`sum over u ≤ t of n[u] A[t,u] / sum n[u]`: the share of all test examples so far that are right.
+
+    Its last entry is what class-incremental papers call the final accuracy, and its mean is their average incremental
+    accuracy (Rebuffi et al., 2017).
+
+    Args:
+        accuracy: A, `[tasks, tasks]`.
+        counts: n, each task's test examples, `[tasks]`.
+
+    Returns:
+        `[tasks]`, after each.
+    """
+    counts = jnp.asarray(counts)
+    return jnp.sum(jnp.tril(jnp.asarray(accuracy)) * counts, axis=1) / jnp.cumsum(counts)

@@ -20,9 +20,15 @@ Leaves = dict[int, jax.Array]
 
 
 def squared_gradients(
-    apply_fn: Callable[[Params, Params], jax.Array], params: Params, inputs: Params
+    apply_fn: Callable[[Params, Params], jax.Array],
+    params: Params,
+    inputs: Params,
+    size: Callable[..., Any] = jnp.square,
 ) -> tuple[jax.Array, Callable[[jax.Array, jax.Array], Params]]:
-    """Returns the outputs, and a function from `(output cotangents, example weights)` to the weighted sum."""
+    """Returns the outputs, and a function from `(output cotangents, example weights)` to the weighted sum.
+
+    `size` may be another function that passes through products, such as `abs`.
+    """
     leaves, structure = jax.tree.flatten(params)
     singles = jax.tree.map(lambda leaf: leaf[:, None], inputs)
     traced = jax.make_jaxpr(apply_fn)(params, jax.tree.map(lambda leaf: leaf[0], singles))
@@ -48,9 +54,9 @@ def squared_gradients(
 
         def total(i: int) -> jax.Array:
             if i not in products:
-                return jnp.tensordot(weights, grads[i] ** 2, axes=1)
+                return jnp.tensordot(weights, size(grads[i]), axes=1)
             before, after = layer_inputs[i].reshape(len(weights), -1), grads[i].reshape(len(weights), -1)
-            return (before**2).T @ (weights[:, None] * after**2)
+            return size(before).T @ (weights[:, None] * size(after))
 
         return jax.tree.unflatten(structure, [total(i).astype(leaf.dtype) for i, leaf in enumerate(leaves)])
 

@@ -1,10 +1,13 @@
-"""Quadratic penalties that hold important weights in place: EWC and SI."""
+"""Quadratic penalties that hold important weights in place: EWC, SI and MAS."""
+
+from collections.abc import Callable
 
 import chex
 import jax
 import jax.numpy as jnp
 import optax
 
+from cl_jax.ops.squared_gradients import squared_gradients
 from cl_jax.ops.trees import Params, Scalar
 
 
@@ -87,6 +90,25 @@ def si_penalty(params: Params, anchor: Params, importance: Params, strength: Sca
         A scalar.
     """
     return ewc_penalty(params, anchor, importance, 2 * strength)
+
+
+def mas_importance(
+    apply_fn: Callable[[Params, Params], jax.Array], params: Params, inputs: Params, weights: jax.Array | None = None
+) -> Params:
+    """The mean over examples of `|d |f(x)|^2 / d params|` (Aljundi et al., 2018).
+
+    Args:
+        apply_fn: f, from `(params, batch)` to outputs `[examples, outputs]`.
+        params: any pytree.
+        inputs: one batch.
+        weights: one per example, for a weighted mean.
+
+    Returns:
+        A tree like `params`.
+    """
+    outputs, total = squared_gradients(apply_fn, params, inputs, jnp.abs)
+    weights = jnp.ones(len(outputs)) if weights is None else weights
+    return total(2 * outputs, weights / weights.sum())
 
 
 def implicit_step(params: Params, anchor: Params, stiffness: Params, rate: Scalar) -> Params:

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from cl_jax.files import replacing
 from cl_jax.report.series import Series, estimate, series_of
-from cl_jax.report.style import line_style, new_figure, styled
+from cl_jax.report.style import add_legend, line_style, new_figure, styled
 
 LABELLED_CELLS = 12
 
@@ -30,9 +30,9 @@ def save_run_figure(results: dict[str, Any], path: Path) -> None:
 
 
 def curves_figure(curves: dict[str, np.ndarray], quantity: str) -> Figure:
-    figure = new_figure(6, 3.4 + 0.1 * len(curves))
+    figure = new_figure(6, 3.4)
     draw_curves(figure.subplots(), curves, quantity)
-    figure.legend(loc="outside lower center", ncols=2 if max(map(len, curves)) > 18 else 4)
+    add_legend(figure, list(curves))
     return figure
 
 
@@ -42,13 +42,13 @@ def draw_curves(axes: Axes, curves: dict[str, np.ndarray], quantity: str) -> Non
         (mean, margin), style = estimate(values), line_style(index)
         if np.isnan(mean).all():  # it keeps its colour for the other figures
             continue
-        tasks = np.arange(1, len(mean) + 1)
-        axes.set_xlim(0.5, len(mean) + 0.5)
+        tasks = np.arange(len(mean))
+        axes.set_xlim(-0.5, len(mean) - 0.5)
         axes.plot(tasks, mean, label=label, marker="o" if len(mean) <= 20 or np.isnan(mean[0]) else "", ms=3.5, **style)
         if np.isfinite(mean).sum() == 1:
             axes.errorbar(tasks, mean, margin, color=style["color"], capsize=3)
         axes.fill_between(tasks, mean - margin, mean + margin, color=style["color"], alpha=0.13, linewidth=0)
-    axes.set(xlabel="tasks learned", ylabel=quantity)
+    axes.set(xlabel="after task", ylabel=quantity)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.grid(axis="y", alpha=0.25)
 
@@ -75,7 +75,7 @@ def draw_matrix(axes: Axes, shares: np.ndarray, columns: str, rows: str) -> None
 
 
 def task_bars_figure(all_series: list[Series]) -> Figure:
-    figure = new_figure(7, 3.4 + 0.1 * len(all_series))
+    figure = new_figure(7, 3.4)
     axes, width = figure.subplots(), 0.84 / len(all_series)
     positions = np.arange(len(all_series[0].runs[0]["tasks"]))
     for index, series in enumerate(all_series):
@@ -87,7 +87,7 @@ def task_bars_figure(all_series: list[Series]) -> Figure:
     axes.hlines(chance, positions - 0.48, positions + 0.48, "k", "dashed", linewidth=1.2, label="chance")
     axes.set(xlabel="task", ylabel=f"final {all_series[0].measure} (%)", ylim=(0, 100))
     axes.xaxis.set_major_locator(MaxNLocator(12, integer=True, min_n_ticks=1))
-    figure.legend(loc="outside lower center", ncols=2 if max(len(s.label) for s in all_series) > 18 else 5)
+    add_legend(figure, ["chance", *(series.label for series in all_series)])
     return figure
 
 

@@ -20,7 +20,7 @@ from cl_jax.report.diagnostics import Captioned, diagnostic_figures
 from cl_jax.report.protocols import Protocol, as_text, read_protocols
 from cl_jax.report.series import Series
 from cl_jax.report.style import styled
-from cl_jax.settings.request import check_local
+from cl_jax.settings.conflicts import check_local
 
 log = logging.getLogger("cl_jax")
 

@@ -15,6 +15,7 @@ STYLE: Any = {
     "axes.titlesize": 10,
     "font.size": 9,
     "legend.frameon": False,
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "savefig.dpi": 130,
     "text.parse_math": False,  # a $ in a user's name is a $
 }
@@ -32,3 +33,12 @@ def line_style(index: int) -> dict[str, Any]:
 
 def new_figure(width: float = 6.0, height: float = 3.6) -> Figure:
     return Figure((width, height), layout="constrained")
+
+
+def add_legend(figure: Figure, labels: list[str]) -> None:
+    """Below the axes, in as many columns as fit. The figure grows by its height, so that the axes keep theirs."""
+    widest = 0.07 * max(map(len, labels)) + 0.6  # inches, with the line beside it
+    figure.set_figwidth(max(figure.get_figwidth(), widest))
+    columns = int(figure.get_figwidth() // widest)
+    figure.set_figheight(figure.get_figheight() + 0.2 * -(-len(labels) // columns))
+    figure.legend(loc="outside lower center", ncols=columns)

@@ -96,7 +96,24 @@ def _significant(values: np.ndarray) -> Number:
 
 def summary_table(all_series: list[Series]) -> Table:
     own = list(dict.fromkeys(name for series in all_series for name in series.runs[0].get("metrics", {})))
-    header = ["method", "seeds", f"average {all_series[0].measure}", "mean squared error", *own, "forgetting ratio"]
+    # Papers on these two settings use other means. Elsewhere the table stays narrow.
+    config = all_series[0].results["config"]
+    in_papers = config["scenario"] == "class" or config.get("stream", "none") != "none"
+    papers = {
+        "pooled": "pooled_accuracy",
+        "average incremental": "average_incremental_accuracy",
+        "anytime": "anytime_accuracy",
+    }
+    papers = papers if in_papers else {}
+    header = [
+        "method",
+        "seeds",
+        f"average {all_series[0].measure}",
+        *papers,
+        "mean squared error",
+        *own,
+        "forgetting ratio",
+    ]
     header += ["forgetting", "backward transfer", "forward transfer", "task identified", "note"]
     rows: list[list[str | Number]] = []
     for series in all_series:
@@ -107,6 +124,7 @@ def summary_table(all_series: list[Series]) -> Table:
                 series.label,
                 str(len(series.seeds)),
                 number(series.values("average_accuracy")),
+                *(number(series.values(key)) for key in papers.values()),
                 *(_significant(series.final_mean(*keys)) for keys in [["error"], *(["metrics", name] for name in own)]),
                 number(series.values("forgetting_ratio")[:, -1], 1, 3),
                 *(number(series.values(key)) for key in ("forgetting", "backward_transfer", "forward_transfer")),

@@ -54,8 +54,8 @@ def run(
         settings: what `--set` takes, such as `{"ewc.strength": 100}`. A list of values is a sweep.
         metrics: by name, functions from the outputs `[examples, outputs]` and the targets to `[examples]`. Their means
             on the test data are reported under `metrics`, in the shape of `accuracy`.
-        **flags: the command's other flags, such as `benchmark`, `tasks`, `epochs` or `seeds`. With `dry_run` it
-            prints what it understood, and returns nothing but an empty mapping.
+        **flags: the command's other flags, such as `benchmark`, `tasks`, `epochs` or `seeds`. `augment` may be a
+            function of a key and one example. With `dry_run` it prints what it understood, and returns `{}`.
 
     Returns:
         The content of `results.json`.
@@ -63,6 +63,7 @@ def run(
     given = {**(settings or {}), **flags, "method": method, "out": out}
     if isinstance(model, str):
         given["model"], model = model, None
+    augment = given.pop("augment") if callable(given.get("augment")) else None
     origins = None
     if data is not None:
         several = isinstance(data, list | tuple)
@@ -82,7 +83,9 @@ def run(
             raise InputError(f"{key} has no effect on your own {'model' if key.startswith('model.') else 'optimizer'}")
     if len(request.methods) > 1:
         raise InputError("run takes one method a call; join parts with +")
-    custom = dataclasses.replace(_custom(model, optimizer, strategies), metrics=tuple((metrics or {}).items()))
+    custom = dataclasses.replace(
+        _custom(model, optimizer, strategies), metrics=tuple((metrics or {}).items()), augment=augment
+    )
     study = prepare(request, custom, origins)
     if request.get("dry_run"):
         print(study.describe())

@@ -1,5 +1,7 @@
 """Turning settings into the engine's objects."""
 
+import dataclasses
+
 import jax
 import numpy as np
 
@@ -13,13 +15,15 @@ from cl_jax.engine import kernels
 from cl_jax.engine.batches import make_tables
 from cl_jax.engine.devices import Devices
 from cl_jax.engine.feed import Feed
-from cl_jax.engine.job import Job
-from cl_jax.engine.schedule import Schedule
+from cl_jax.engine.job import Job, Stream
+from cl_jax.engine.schedule import First, Schedule
 from cl_jax.errors import InputError
 from cl_jax.files import to_stored
 from cl_jax.models import built_in
+from cl_jax.models.stack import Stack
 from cl_jax.runs.custom import Custom
 from cl_jax.settings.setting import Settings
+from cl_jax.training.augmentation import augmentation
 from cl_jax.training.building import check_model
 from cl_jax.training.optimizer import Optimizer
 from cl_jax.training.state import TrainState
@@ -33,7 +37,9 @@ def build_problem(
     inputs = jax.ShapeDtypeStruct((1, *shape), "int32" if contract.kind == "tokens" else "float32")
     sizes = (settings["tasks"], outputs, shape, settings["train.batch_size"])
     layout = Layout.of(inputs, blank_targets(objective, outputs))
-    problem = Problem(settings["scenario"], *sizes, objective=objective, _layout=layout)
+    problem = Problem(
+        settings["scenario"], *sizes, objective=objective, _layout=layout, stream=settings["stream"] != "none"
+    )
     layers = (settings[f"model.{key}"] for key in ("kind", "widths", "dropout", "precision"))
     model = custom.with_named(settings).model or built_in(*layers)
     method.check_problem(problem)
@@ -54,7 +60,7 @@ def build_job(
     train = {key.removeprefix("train."): value for key, value in settings.items() if key.startswith("train.")}
     unit = train["learning_rate"] if custom.optimizer else 1
     schedule = Schedule(
-        plateau=train["schedule"] == "plateau",
+        kind=train["schedule"],
         epochs=settings["epochs"],
         rate=train["learning_rate"] / unit,
         patience=train["patience"],
@@ -63,11 +69,19 @@ def build_job(
         keep_optimizer=train["keep_optimizer"],
         balance_tail=train["balance_tail"],
         keep_statistics=train["keep_statistics"],
+        join_batches=train["join_batches"],
+        milestones=train["milestones"],
+        first=First(train["first_epochs"], train["first_learning_rate"] / unit, train["first_milestones"]),
     )
     optimizer = Optimizer(train["optimizer"], train["momentum"], train["weight_decay"], custom.optimizer)
     model, problem = build_problem(method, settings, custom, curriculum.outputs, contract)
-    tables = make_tables(curriculum, contract, devices)
-    if any(part.takes_raw_inputs for part in method.parts) and not custom.model:
+    changes = (*settings["augment"], *filter(None, [custom.augment]))
+    problem = dataclasses.replace(
+        problem, augment=augmentation(changes, problem.blank_batch().inputs) if changes else None
+    )
+    tables = make_tables(curriculum, contract, devices).replace(hides_task=problem.stream)
+    stream = Stream(*(settings[f"stream.{key}"] for key in ("visits", "evaluations", "test_examples")))
+    if any(part.takes_raw_inputs for part in method.parts) and isinstance(model, Stack):
         tables = tables.replace(mean=np.zeros_like(tables.mean), deviation=np.ones_like(tables.deviation))
     about = {
         "config": settings,
@@ -76,7 +90,16 @@ def build_job(
         "tasks": [{"classes": task.classes, "outputs": task.outputs} for task in curriculum.tasks],
     }
     calibrates = settings["data.calibrate"] and not any(part.calibrates_itself for part in method.parts)
-    given = (seed, curriculum.tasks, feed, tables, about, custom.metrics, calibrates)
+    given = (
+        seed,
+        curriculum.tasks,
+        feed,
+        tables,
+        about,
+        custom.metrics,
+        calibrates,
+        stream if problem.stream else None,
+    )
     return Job(method, model, problem, optimizer, schedule, *given)
 
 
@@ -93,7 +116,8 @@ def check_job(job: Job) -> None:
             "lower model.widths, --tasks or the buffer's capacity"
         )
     for task in range(min(2, len(job.tasks))):
-        job.plan(task)
+        if any(getattr(stage, "split", "") == "valid" for stage in job.plan(task)) and not job.has_validation:
+            raise InputError("this method chooses on validation data, and data.valid_share=0 leaves none")
     for name, metric in job.metrics:
         _check_metric(name, metric, job.problem)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -31,6 +32,7 @@ class Custom:
     optimizer: optax.GradientTransformation | None = None
     strategies: tuple[Strategy, ...] = ()
     metrics: tuple[tuple[str, PerExample], ...] = ()
+    augment: Callable[[Any, Any], Any] | None = None
 
     def with_named(self, settings: Settings, metrics: tuple[str, ...] = ()) -> "Custom":
         """With the model and the metrics that a command names."""
@@ -57,6 +59,7 @@ class Custom:
         descriptions = {
             "model": self.model_name,
             "optimizer": _first_steps(self.optimizer) if self.optimizer else "",
+            "augment": getattr(self.augment, "__qualname__", "your own") if self.augment else "",
             "strategies": ", ".join(map(repr, self.strategies)),
         }
         return {key: re.sub(r" at 0x\w+", "", text) for key, text in descriptions.items() if text}

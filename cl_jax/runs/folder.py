@@ -132,7 +132,7 @@ class RunFolder:
             if new[: len(old)] != old:
                 raise InputError(
                     f"with these --tasks, --task-order and --data, the {len(old)} task(s) in {self.path} would change. "
-                    "Only later ones can be added: give another --out"
+                    "Only later ones can be added, and none to a stream: give another --out"
                 )
 
     def record(
@@ -176,7 +176,10 @@ def default_path(request: Request, common: Settings) -> Path:
     ignored = JUDGED_BY_CONTENT | {key for key in BEFORE.keys() & common.keys() if common[key] == ALL[key].default}
     fixed += [[(key, value) for key, value in common.items() if key not in ignored], common["task_order"]]
     if sources:
-        fixed += [str(PurePath(sources[0])), tasks if len(sources) == 1 and not common["data.classes_per_task"] else 1]
+        fixed += [
+            str(PurePath(sources[0])),
+            tasks if len(sources) == 1 and not (common["data.classes_per_task"] or common["task_sizes"]) else 1,
+        ]
     words = [*request.methods[:3], PurePath(sources[0]).stem if sources else common["benchmark"]]
     digest = hashlib.sha256(repr((request.methods, fixed)).encode()).hexdigest()[:8]
     path = Path("runs") / re.sub(r"[^\w+-]", "_", "-".join([*words, digest]))

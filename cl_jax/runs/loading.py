@@ -118,7 +118,11 @@ def _check_named(folder: Path, about: dict[str, Any], custom: Custom, method: st
         raise InputError(f"{folder} was trained with {trained}: pass --method {trained}, or method= to cl_jax.load")
     if (named := about["config"].get("model")) and not (custom.model or model):
         raise InputError(f"{folder} was trained with your own model: pass --model {named}, or model= to cl_jax.load")
-    if missing := about["custom"].keys() - {"optimizer", *["model"] * bool(model)} - custom.describe().keys():
+    if (
+        missing := about["custom"].keys()
+        - {"optimizer", "augment", *["model"] * bool(model)}
+        - custom.describe().keys()
+    ):
         raise InputError(f"{folder} was trained with your own {min(missing)}: pass that to cl_jax.load too")
 
 

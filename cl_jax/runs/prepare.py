@@ -10,6 +10,8 @@ from cl_jax.backbones.encoder import Encoder
 from cl_jax.core.composition import Method
 from cl_jax.core.stages import Stage
 from cl_jax.data.corpus import Corpus, benchmark_corpus, own_corpus
+from cl_jax.data.splits import task_count
+from cl_jax.data.streams import streamed
 from cl_jax.data.tasks import Curriculum, make_curriculum
 from cl_jax.engine.checkpoints import Checkpoints
 from cl_jax.engine.devices import Devices
@@ -24,7 +26,9 @@ from cl_jax.runs.build import build_job, check_job, trained_shapes
 from cl_jax.runs.custom import Custom
 from cl_jax.runs.folder import RunFolder, default_path
 from cl_jax.runs.kept import with_kept_sources
+from cl_jax.runs.spreading import check_spreading
 from cl_jax.runs.understood import describe_data
+from cl_jax.settings.general import MAX_TASKS
 from cl_jax.settings.request import Choices, Request
 from cl_jax.settings.resolve import candidates, check_candidate, data_settings, method_choices
 from cl_jax.settings.setting import Settings
@@ -67,6 +71,10 @@ def prepare(request: Request, custom: Custom, origins: Sequence[Any] | None = No
     """`origins` stand in for the names in the `data` setting, where a Python caller brings arrays."""
     devices, out = Devices.first(request.get("devices")), request.get("out")
     folder = RunFolder(Path(out).expanduser() if out else default_path(request, data_settings(request)), request)
+    if request.get("jobs") or request.get("slurm"):
+        if custom != Custom() or not all(isinstance(origin, str) for origin in origins or ()):
+            raise InputError("other processes can only take data from files, and code that is named as module:Name")
+        check_spreading(request)
     earlier = folder.earlier_defaults
     common = data_settings(request, earlier)
     shared = {key: [value] for key, value in common.items()}
@@ -82,6 +90,8 @@ def prepare(request: Request, custom: Custom, origins: Sequence[Any] | None = No
     corpus = _read_corpus(request, common, custom, folder, origins, encoder)
     check_filters(backbone := encoder.backbone if encoder else None, folder.contract, folder.path)
     custom = custom.with_adapters(backbone)
+    if common["task_sizes"] and common["tasks"] == MAX_TASKS:
+        common["tasks"] = task_count(corpus.sources, common)
     shape = corpus.contract.padded_shape
     image_shape = shape if corpus.contract.kind == "images" else ()
     choices = {method: method_choices(request, method, common, image_shape, earlier) for method in request.methods}
@@ -90,6 +100,8 @@ def prepare(request: Request, custom: Custom, origins: Sequence[Any] | None = No
         choices = dict(zip(folder.stored.methods, choices.values(), strict=True))
     folder.check_sources(corpus)
     curricula = {seed: make_curriculum(corpus, common, seed) for seed in common["seeds"]}
+    if common["stream"] != "none":
+        curricula = {seed: streamed(curriculum, common, seed) for seed, curriculum in curricula.items()}
     folder.check_tasks(curricula)
 
     feed = Feed(corpus.pool, corpus.targets(), devices)

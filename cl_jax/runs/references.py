@@ -95,6 +95,7 @@ class References:
             *model_settings(self.settings["model"]),
             *["objective"] * (self.settings["objective"] != "classification"),
         ]
+        changed += ["augment"] * bool(self.settings["augment"])
         training = [(key, self.settings[key]) for key in ("scenario", "epochs", *changed)]
         data = [task.fingerprint for task in self.job.tasks[: last + 1]]
         scaling = [

@@ -30,12 +30,17 @@ def seed_results(
     """One entry of `runs`. It holds nothing that depends on the clock, so a resumed run's is identical."""
     chance = _chance(tasks, settings["objective"], among_all=settings["scenario"] == "class")
     baselines = (_square(joint), chance, np.array(record["accuracy_before"]), np.array(record["untrained_accuracy"]))
-    figures = _figures(record["accuracy"], *baselines)
+    figures = _figures(record["accuracy"], *baselines) | _pooled(record["accuracy"], tasks)
+    if "anytime" in record:
+        figures["anytime_accuracy"] = float(np.mean([entry["accuracy"] for entry in record["anytime"]]))
     undefined = [t for t, row in enumerate(joint) if row is not None and figures["forgetting_ratio"][t] is None]
     if undefined := [t for t in undefined if chance[t, 0] < 1]:  # a single class leaves nothing to choose
         log.warning(f"seed {seed}: no forgetting ratio after task {undefined[0]}: the joint model is not above chance")
     readouts = {
-        name: entry | _figures(entry["accuracy"], *baselines, with_transfer=False) | _other_metrics(entry)
+        name: entry
+        | _figures(entry["accuracy"], *baselines, with_transfer=False)
+        | _pooled(entry["accuracy"], tasks)
+        | _other_metrics(entry)
         for name, entry in record.get("readouts", {}).items()
     }
     return {
@@ -56,6 +61,12 @@ def _figures(rows: list[list[float]], *baselines: np.ndarray, with_transfer: boo
     if not with_transfer:
         del metrics["forward_transfer"]
     return {"accuracy": _nulled(accuracy), "average_accuracy": float(accuracy[-1].mean()), **metrics}
+
+
+def _pooled(rows: list[list[float]], tasks: list[Task]) -> dict[str, Any]:
+    counts = np.array([len(task.test.rows) for task in tasks])
+    pooled = np.asarray(jax.jit(ops.pooled_accuracy)(_square(rows), counts), float)
+    return {"pooled_accuracy": _nulled(pooled[-1]), "average_incremental_accuracy": _nulled(pooled.mean())}
 
 
 def _other_metrics(record: dict[str, Any]) -> dict[str, Any]:

@@ -23,14 +23,17 @@ from cl_jax.engine.session import Diverged, Session
 from cl_jax.errors import InputError, RunError
 from cl_jax.files import NewerFormat, read_json, sealed, to_stored, write_json
 from cl_jax.runs.backbone import keep_filters
+from cl_jax.runs.custom import Custom
 from cl_jax.runs.folder import RunFolder
 from cl_jax.runs.kept import keep_sources
 from cl_jax.runs.lock import locked
-from cl_jax.runs.prepare import Study
+from cl_jax.runs.prepare import Study, prepare
 from cl_jax.runs.progress import JobProgress, progress_bars
 from cl_jax.runs.references import JOINT, References, training_keys
 from cl_jax.runs.results import seed_results, versions
-from cl_jax.settings.request import BEFORE
+from cl_jax.runs.spreading import spread
+from cl_jax.settings.code import is_code
+from cl_jax.settings.request import BEFORE, Request
 from cl_jax.settings.resolve import candidates
 from cl_jax.settings.setting import Settings
 from cl_jax.settings.writing import typed
@@ -38,6 +41,8 @@ from cl_jax.training.building import build_method
 
 RESULTS, FIGURE = "results.json", "accuracy.png"
 MAX_LANES = 16
+
+Cell = tuple[str, int, int]  # a method, and the places of a candidate and a seed
 
 log = logging.getLogger("cl_jax")
 
@@ -63,6 +68,8 @@ def run_study(study: Study) -> list[dict[str, Any]]:
                     held.enter_context(locked(study.folder.path))
                     _begin(study, previous)
             runner = _Runner(study, stop, bars)
+            if (study.request.get("jobs") or study.request.get("slurm")) and (cells := _cells(study, previous)):
+                spread(train_cells, cells, study.request, study.folder.path, stop)
             return [runner.run_method(method, old) for method, old in zip(study.choices, previous, strict=True)]
     except OSError as error:
         cause = error.strerror or error
@@ -71,11 +78,33 @@ def run_study(study: Study) -> list[dict[str, Any]]:
         ) from error
 
 
+def train_cells(request: Request, cells: list[Cell]) -> None:
+    """One job of `spread`. The process that started it holds the folder's lock, and reports divergence."""
+    study = prepare(request, Custom())
+    with deferring_signals() as stop, progress_bars() as bars:
+        for cell in cells:
+            _Runner(study, stop, bars).run_cell(*cell)
+
+
+def _cells(study: Study, previous: list[dict[str, Any] | None]) -> list[Cell]:
+    return [
+        (method, number, seed)
+        for (method, choices), results in zip(study.choices.items(), previous, strict=True)
+        if not _is_finished(results, study)
+        for number in range(len(candidates(choices)))
+        for seed in range(len(study.common["seeds"]))
+    ]
+
+
+def _is_finished(results: dict[str, Any] | None, study: Study) -> bool:
+    return bool(results and results["config"]["tasks"] == study.common["tasks"])
+
+
 def _begin(study: Study, previous: list[dict[str, Any] | None]) -> None:
     folder = study.folder
     if RunFolder(folder.path).manifest != folder.manifest:
         raise InputError(f"another process has just changed {folder.path}: try again")
-    if not all(results and results["config"]["tasks"] == study.common["tasks"] for results in previous):
+    if not all(_is_finished(results, study) for results in previous):
         print(study.describe(), file=sys.stderr, flush=True)
     keep_filters(folder.path, study.common, study.backbone)
     folder.record(study.choices, study.custom.describe(), study.measured, study.corpus, study.curricula)
@@ -125,6 +154,20 @@ class _Runner:
         }
         return _publish(sealed(results), previous, folder)
 
+    def run_cell(self, method: str, number: int, seed: int) -> None:
+        """The first method's cells also train the joint references, unless a sweep has yet to choose their settings."""
+        choices = self.study.choices[method]
+        settings = candidates(choices)[number]
+        swept = {key: settings[key] for key, values in choices.items() if len(values) > 1}
+        trial = self._trials(method, settings, swept, number)[seed]
+        (failure,) = drive([self._train(trial, self.study.method_folder(method))])
+        if (
+            not failure
+            and (method, number) == (next(iter(self.study.choices)), 0)
+            and not swept.keys() & {*training_keys(settings)}
+        ):
+            self._seed_results(trial, settings, None)
+
     def _name(self, method: str) -> str:
         own = [strategy.name for strategy in self.study.custom.strategies]
         return "+".join(own if own and method == "sgd" else [method, *own])
@@ -171,10 +214,15 @@ class _Runner:
 
     def _seed_results(self, trial: Trial, settings: Settings, previous: dict[str, Any] | None) -> dict[str, Any]:
         study, seed, count = self.study, trial.job.seed, len(trial.job.tasks)
-        shareable = not (study.custom.model or study.custom.optimizer)
+        shareable = not (
+            study.custom.model
+            or study.custom.optimizer
+            or study.custom.augment
+            or any(map(is_code, settings["augment"]))
+        )
         reported = _reported_references(previous, settings, seed)
         references = References(
-            dataclasses.replace(study.job(JOINT, settings, seed), metrics=()),
+            dataclasses.replace(study.job(JOINT, settings | {"stream": "none"}, seed), metrics=()),
             settings,
             study.folder.path,
             shareable,
@@ -213,12 +261,14 @@ def _worst_mistakes(study: Study, trial: Trial) -> list[dict[str, Any]]:
 def _validation_accuracy(trials: list[Trial]) -> float | None:
     if any(trial.failure for trial in trials):
         return None
-    return float(np.mean([trial.record["validation_accuracy"] for trial in trials]))
+    return float(np.mean([trial.record["validation_accuracy"] or 0 for trial in trials]))
 
 
 def _advice(trial: Trial, settings: Settings) -> str:
     suspects = [
-        f"{key} ({typed(value)})" for key, value in settings.items() if key.endswith(("learning_rate", "strength"))
+        f"{key} ({typed(value)})"
+        for key, value in settings.items()
+        if key.endswith(("learning_rate", "strength")) and value
     ]
     if trial.job.optimizer.custom:
         suspects[0] = "the optimiser's learning rate"
@@ -248,10 +298,20 @@ def _same_settings(stored: Settings, settings: Settings) -> bool:
     return all((BEFORE | stored).get(key) == (list(v) if isinstance(v, tuple) else v) for key, v in settings.items())
 
 
+def _agrees(old: Any, new: Any) -> bool:
+    """Figures that a later release adds are no change."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return all(key in new and _agrees(value, new[key]) for key, value in old.items())
+    return bool(old == new)
+
+
 def _publish(results: dict[str, Any], previous: dict[str, Any] | None, folder: Path) -> dict[str, Any]:
     """Results that have not changed stay as they were written, with the versions that made them."""
     unchanged = (
-        previous and _same_settings(previous["config"], results["config"]) and previous["runs"] == results["runs"]
+        previous
+        and _same_settings(previous["config"], results["config"])
+        and len(previous["runs"]) == len(results["runs"])
+        and all(map(_agrees, previous["runs"], results["runs"]))
     )
     with together():  # no process leaves before the files are written
         if is_leader() and not (unchanged and (folder / FIGURE).exists()):

@@ -12,6 +12,7 @@ class Benchmark:
     defaults: Settings
     padding: int = 0
     normalisation: tuple[tuple[float, ...], tuple[float, ...]] | None = None  # measured on the data unless given
+    rotated: bool = False  # the pixels are turned in place of being shuffled
 
     @property
     def permuted(self) -> bool:
@@ -52,6 +53,12 @@ BENCHMARKS = {
     "permuted_mnist": Benchmark(
         "MNIST, pixels shuffled anew each task", {"mnist": 0}, _MNIST | {"tasks": 10, "train.learning_rate": 0.1}
     ),
+    "rotated_mnist": Benchmark(
+        "MNIST, turned by a new angle each task",
+        {"mnist": 0},
+        _MNIST | {"tasks": 20, "train.learning_rate": 0.1, "scenario": "domain"},
+        rotated=True,
+    ),
     "split_fashion_mnist": Benchmark("Fashion-MNIST, like split_mnist", {"fashion_mnist": 2}, _HSU, padding=2),
 }
 
@@ -60,6 +67,7 @@ OWN_DATA: Settings = {"epochs": 50}
 # A squared error has no bound on its gradient, so no one rate of SGD suits all networks.
 REGRESSION: Settings = {"train.optimizer": "adam", "train.learning_rate": 1e-3}
 WITH_BACKBONE: Settings = {"method": ("slda",), "scenario": "class", "reference": "none", "data.calibrate": True}
+IN_STREAM: Settings = {"epochs": 1, "train.schedule": "fixed", "train.batch_size": 10, "train.join_batches": True}
 WITH_TABLE: Settings = {"data.calibrate": True}
 WITH_ADAPTERS: Settings = {"epochs": 10, "train.optimizer": "adam", "train.learning_rate": 1e-3, "train.batch_size": 32}
 MODELS: dict[str, Settings] = {
@@ -68,6 +76,8 @@ MODELS: dict[str, Settings] = {
         "model.widths": (64, 128, 256, 2048, 2048),
         "model.dropout": (0.2, 0.2, 0.5, 0.5, 0.5),
     },
+    "resnet18": {"model.widths": (64, 128, 256, 512), "model.dropout": (0.0,), "train.join_batches": True},
+    "resnet18_reduced": {"model.widths": (20, 40, 80, 160), "model.dropout": (0.0,), "train.join_batches": True},
 }
 LEARNING_RATES = {"sgd": 0.05, "adam": 1e-3}
 ALEXNET_KERNELS = (4, 3, 2)

@@ -31,14 +31,29 @@ RUN = {
     "text": Setting("", "of a table: the column that a text backbone reads", before=""),
     "tasks": Setting(1, "the number of tasks", f"[1, {MAX_TASKS}]"),
     "epochs": Setting(200, "the most epochs that a task gets", COUNT),
-    "class_order": Setting("random", "random draws the classes and task order by seed", ("random", "natural")),
+    "class_order": Setting(
+        "random",
+        "the classes' names joined by commas; or drawn by seed, as they are, or as iCaRL and PyCIL have them",
+        ("random", "natural", "icarl"),
+        or_names=True,
+    ),
+    "task_sizes": Setting((), "each task's number of classes; the last repeats", "[1, 1e4]", int, before=()),
+    "stream": Setting(
+        "none",
+        "one pass with no task or boundary, by how classes arrive",
+        ("none", "sharp", "blurry", "gaussian"),
+        before="none",
+    ),
+    "augment": Setting(
+        (), "change training examples: crop, flip, or module:function of a key and one", item=str, before=()
+    ),
     "task_order": Setting((), "an explicit order of tasks, counted from 0", f"[0, {MAX_TASKS})", int),
     "seeds": Setting((0,), "one run for each", "[0, 4294967295]", int),
     "reference": Setting("all", "joint models to train for the forgetting ratio", ("all", "final", "none")),
 }
 
 DATA = {
-    "data.valid_share": Setting(0.1, "share of the training data held out for validation", "(0, 0.5]"),
+    "data.valid_share": Setting(0.1, "share of the training data held out for validation", "[0, 0.5]"),
     "data.test_share": Setting(0.2, "share held out for testing, where there is no test split", "(0, 0.5]"),
     "data.split_seed": Setting(0, "draws that test split", "[0, 4294967295]"),
     "data.classes_per_task": Setting(0, "0: the benchmark's, or your classes shared out evenly", "[0, 1e4]"),
@@ -68,6 +83,12 @@ DATA = {
     "data.calibrate": Setting(
         False, "scale the confidences on validation data; on for backbones and tables", before=False
     ),
+    "stream.visits": Setting(1, "how often the sequence of tasks comes", "[1, 1000]", before=1),
+    "stream.disjoint": Setting(0.5, "blurry: share of the classes that keep to their task", "[0, 1]", before=0.5),
+    "stream.blur": Setting(0.1, "blurry: share of the other classes' examples that stray", SHARE, before=0.1),
+    "stream.spread": Setting(0.5, "gaussian: the deviation of a class's arrival, in tasks", POSITIVE, before=0.5),
+    "stream.evaluations": Setting(20, "evenly spaced ones, for the anytime accuracy", "[0, 1e5]", before=20),
+    "stream.test_examples": Setting(1000, "how many each of those takes", COUNT, before=1000),
     "data.reader": Setting("files", "how a benchmark is loaded", ("files", "tfds")),
     "data.resident_gb": Setting(
         1.0, "your data beyond this stays on disk, and is read ahead", AT_LEAST_ZERO, before=1.0
@@ -92,9 +113,16 @@ TRAINING = {
     "train.balance_tail": Setting(
         True, "even out an epoch's last two batches if the last is under a quarter full", before=False
     ),
-    "train.schedule": Setting("plateau", "lower the rate on plateaus, or run all epochs", ("plateau", "fixed")),
+    "train.schedule": Setting(
+        "plateau", "how the rate falls; only plateau ends a task early", ("plateau", "fixed", "cosine", "step")
+    ),
+    "train.milestones": Setting((), "step: the epochs after which the rate is divided", COUNT, int, before=()),
+    "train.first_epochs": Setting(0, "for the first task; 0: as the others", "[0, 1e9]", before=0),
+    "train.first_learning_rate": Setting(0.0, "for the first task; 0: as the others", AT_LEAST_ZERO, before=0.0),
+    "train.first_milestones": Setting((), "for the first task, in place of the others'", COUNT, int, before=()),
+    "train.join_batches": Setting(False, "replayed examples share the batch's pass, and batch norm", before=False),
     "train.patience": Setting(5, "epochs without a better validation objective that make a plateau", COUNT),
-    "train.rate_divisor": Setting(3.0, "what a plateau divides the rate by", "(1, 1e9]"),
+    "train.rate_divisor": Setting(3.0, "what a plateau or a step divides the rate by", "(1, 1e9]"),
     "train.min_rate": Setting(1e-4, "a task ends when the rate falls below this", AT_LEAST_ZERO),
 }
 
@@ -107,7 +135,11 @@ EXECUTION = {
     "vectorize": Setting(
         "auto", "vmap over seeds and swept values (auto: MLPs on accelerators)", ("auto", "on", "off")
     ),
+    "jobs": Setting(0, "spread the methods, seeds and swept values over so many processes", "[1, 1e4]"),
+    "slurm": Setting((), "run those processes as Slurm jobs, with these options of sbatch", item=str),
     "metric": Setting((), "also report your own: module:function of outputs and targets", item=str),
     "tensorboard": Setting(False, "log each epoch to OUT/tensorboard"),
     "dry_run": Setting(False, "print what was understood, and write nothing"),
 }
+
+GENERAL = RUN | DATA | TRAINING | EXECUTION

@@ -12,18 +12,18 @@ from cl_jax.errors import InputError, unknown
 from cl_jax.files import check_format
 from cl_jax.settings.benchmarks import BENCHMARKS, WITH_BACKBONE, WITH_TABLE
 from cl_jax.settings.code import is_code, model_settings
-from cl_jax.settings.general import DATA, EXECUTION, RUN, TRAINING
+from cl_jax.settings.conflicts import check_request
+from cl_jax.settings.general import DATA, EXECUTION, GENERAL, RUN, TRAINING
 from cl_jax.settings.methods import METHOD_SETTINGS, method_name, parts_of, settings_of
 from cl_jax.settings.setting import Setting, Settings, normal_name
 
 ALL = RUN | DATA | TRAINING | METHOD_SETTINGS | EXECUTION
 FORMAT = 1  # of settings files
 BEFORE = {key: setting.before for key, setting in ALL.items() if setting.before is not None}
-GENERAL = RUN | DATA | TRAINING | EXECUTION
 UNSWEEPABLE = GENERAL.keys() - {"epochs", *TRAINING}
 # TOML cannot hold one key both as a value and as a table.
 FILE_NAMES = {"data.sources": "data", "model.name": "model", "backbone.name": "backbone"}
-CODE_FLAGS = ("method", "model", "metric")
+CODE_FLAGS = ("method", "model", "metric", "augment")
 
 Choices = dict[str, list[Any]]  # each key's one value, or the several of a sweep
 
@@ -38,10 +38,21 @@ class Request:
 
     @property
     def presets(self) -> Settings:
-        backbone, label, objective = (self.common.get(key, [""])[0] for key in ("backbone", "label", "objective"))
-        if objective not in ("", "classification"):
-            return {"reference": "none"} if backbone else {}
-        return WITH_BACKBONE if backbone else WITH_TABLE if label else {}
+        """The defaults that follow from other flags."""
+        given = {key: values[0] for key, values in self.common.items()}
+        classes, presets = given.get("objective", "classification") == "classification", dict[str, Any]()
+        if given.get("backbone"):
+            presets |= WITH_BACKBONE if classes else {"reference": "none"}
+        elif given.get("label") and classes:
+            presets |= WITH_TABLE
+        if given.get("stream", "none") != "none":
+            shared = not given.get("data") and BENCHMARKS[given.get("benchmark", RUN["benchmark"].default)].permuted
+            presets |= {
+                "method": ("er",),
+                "scenario": "domain" if shared or not classes else "class",
+                "reference": "none",
+            }
+        return presets
 
     @property
     def methods(self) -> list[str]:
@@ -77,7 +88,7 @@ def make_request(given: Mapping[str, Any], config: Path | None = None) -> Reques
         return {key: values for key, values in choices.items() if key not in replaced}
 
     request = Request(surviving(stored.common) | flags, {m: surviving(c) for m, c in stored.by_method.items()})
-    _check(request, flags)
+    check_request(request, flags)
     return request
 
 
@@ -156,71 +167,6 @@ def parse_settings(text: str, path: Path, known: Mapping[str, Setting] = ALL) ->
     return request
 
 
-def _check(request: Request, flags: Choices) -> None:
-    methods = [parts_of(method) for method in request.methods]
-    for key, values in {"method": methods, "seeds": request.get("seeds")}.items():
-        if not values or len(set(values)) < len(values):
-            raise InputError(f"--{key} needs one or more values, each given once")
-    if request.get("data") and "benchmark" in request.common:
-        raise InputError("give either a benchmark or data, not both")
-    for source in request.get("data"):
-        if not source.strip():
-            raise InputError("--data is empty: give an .npz, an image folder or tfds:NAME")
-        if re.search("[\ud800-\udfff]", source):
-            raise InputError(f"the path {source!a} is not UTF-8, so a run cannot store it: rename it")
-    for flag, locations in {"data": request.get("data"), "out": [request.get("out")]}.items():
-        for location in locations:
-            check_local(f"--{flag}", location)
-    used = {key for method in request.methods for key in request.own_settings(method)}
-    for key in flags.keys() - GENERAL.keys() - used:
-        raise InputError(f"{key} has no effect on {' or '.join(request.methods)}")
-    for key in (key for key in flags if key.startswith("model.") and request.get("model")):
-        raise InputError(f"{key} has no effect on your own model")
-    _check_inputs(request, flags)
-    if request.get("objective") != "classification":
-        _check_targets(request)
-
-
-def _check_inputs(request: Request, flags: Choices) -> None:
-    backbone, label, text = map(request.get, ("backbone", "label", "text"))
-    if label and not request.get("data"):
-        raise InputError("--label names a column of a table: give that as --data")
-    if (text and not (label and backbone)) or (label and backbone and not text):
-        raise InputError(
-            "texts need all of --label, --text and a --backbone such as sentence-transformers/all-MiniLM-L6-v2"
-        )
-    if text and text.casefold() == label.casefold():
-        raise InputError("--text and --label name the same column")
-    if backbone and not request.get("data") and BENCHMARKS[request.get("benchmark")].permuted:
-        raise InputError("--backbone needs pictures: give --data, or a benchmark that does not shuffle pixels")
-    if 0 < request.get("backbone.size") < 16:
-        raise InputError("backbone.size must be 16 or more")
-    if request.get("backbone.rank") and request.get("model"):
-        raise InputError("with backbone.rank the backbone is the model: leave out --model")
-    for key, (value, *_) in flags.items():
-        if key in GENERAL and value != GENERAL[key].default:
-            if key in ("data.kind", "data.image_size") and (backbone or label):
-                raise InputError(
-                    f"{key} has no effect with a {'backbone, which has its own preprocessing' if backbone else 'table'}"
-                )
-            if key.startswith("backbone.") and not backbone:
-                raise InputError(f"{key} has no effect without --backbone")
-            if key in ("data.ignore", "data.categorical") and (text or not label):
-                raise InputError(f"{key} has an effect only on a table that is read without --text")
-            if key.startswith("model.") and request.get("backbone.rank"):
-                raise InputError(f"{key} has no effect with backbone.rank, where the backbone is the model")
-
-
-def _check_targets(request: Request) -> None:
-    objective, sources = f"--objective {request.get('objective')}", request.get("data")
-    if not sources:
-        raise InputError(f"{objective} needs your own --data: every benchmark has classes")
-    if request.get("scenario") == "class":
-        raise InputError(f"{objective} has no classes to choose from: use --scenario task or domain")
-    if request.get("tasks") > len(sources) or request.get("data.classes_per_task"):
-        raise InputError(f"{objective} has no classes to split by: give one source for each task")
-
-
 def _declared_by(named: Request) -> dict[str, Setting]:
     """Two classes of one name could not be told apart in a key."""
     owners = [(name, settings_of(name)) for method in named.methods for name in parts_of(method)]
@@ -243,12 +189,6 @@ def _key(typed: str) -> str:
 
 def _is_foreign(key: str) -> bool:
     return "." in key and not any(other.startswith(_key(key).partition(".")[0] + ".") for other in GENERAL)
-
-
-def check_local(flag: str, location: str) -> None:
-    """A `Path` has lost the second slash."""
-    if re.match(r"(?!tfds:)[a-z][a-z0-9+]+:/", location, re.IGNORECASE):
-        raise InputError(f"{flag} takes a local path, not the address {location}: mount it, or copy it")
 
 
 def _split(text: str) -> list[str]:

@@ -12,13 +12,14 @@ from cl_jax.settings.benchmarks import (
     ALEXNET_KERNELS,
     ALEXNET_SMALLEST_SIDE,
     BENCHMARKS,
+    IN_STREAM,
     LEARNING_RATES,
     MODELS,
     OWN_DATA,
     REGRESSION,
     WITH_ADAPTERS,
 )
-from cl_jax.settings.general import DATA, RUN, TRAINING
+from cl_jax.settings.general import DATA, MAX_TASKS, RUN, TRAINING
 from cl_jax.settings.methods import PARTS, parts_of
 from cl_jax.settings.request import ALL, GENERAL, Choices, Request, parse_choices
 from cl_jax.settings.setting import Setting, Settings
@@ -32,6 +33,8 @@ def data_settings(request: Request, earlier: Settings | None = None) -> Settings
     defaults = ({} if own_data else BENCHMARKS[request.get("benchmark")].defaults) | request.presets | (earlier or {})
     if order or len(own_data) > 1:
         defaults = defaults | {"tasks": len(order or own_data)}
+    elif request.get("task_sizes"):  # as many as the classes make, once they are known
+        defaults = defaults | {"tasks": MAX_TASKS}
     keys = [key for key in RUN | DATA if key not in ("method", "epochs", "benchmark" if own_data else "data")]
     return {key: request.common.get(key, [defaults.get(key, ALL[key].default)])[0] for key in keys}
 
@@ -62,10 +65,15 @@ def method_choices(
         defaults |= MODELS[kind]
     if optimizer != usual_optimizer:
         defaults["train.learning_rate"] = LEARNING_RATES[optimizer]
+    defaults |= IN_STREAM if common["stream"] != "none" else {}
+    if not common["data.valid_share"] and defaults["train.schedule"] == "plateau":
+        defaults["train.schedule"] = "fixed"
     defaults |= earlier or {}
     own = {key: given.get(key) or [defaults[key]] for key in ("epochs", *TRAINING, *declared)}
     if math.prod(map(len, own.values())) > MAX_CANDIDATES:
         raise InputError(f"the sweep has more than {MAX_CANDIDATES} candidates")
+    if not common["data.valid_share"] and any(len(values) > 1 for values in own.values()):
+        raise InputError("a sweep chooses on validation data, and data.valid_share=0 leaves none")
     return {key: [value] for key, value in common.items()} | own
 
 
@@ -99,6 +107,16 @@ def check_candidate(settings: Settings, input_shape: tuple[int, ...]) -> None:
     if settings["model.kind"] == "alexnet" and not fits_alexnet(input_shape):
         side = ALEXNET_SMALLEST_SIDE
         raise InputError(f"alexnet needs images of {side}x{side} or more, not {input_shape}: set model.kind=mlp")
+    if settings["model.kind"].startswith("resnet") and len(input_shape) != 3:
+        raise InputError(
+            f"{settings['model.kind']} needs images, not inputs of shape {input_shape}: set model.kind=mlp"
+        )
+    if settings["train.schedule"] == "plateau" and not settings["data.valid_share"]:
+        raise InputError("train.schedule=plateau needs validation data, and data.valid_share=0 leaves none")
+    if (settings["train.schedule"] == "step") != bool(
+        settings["train.milestones"] or settings["train.first_milestones"]
+    ):
+        raise InputError("train.schedule=step and train.milestones, such as [50,80], need each other")
     check_layers(settings["model.kind"], settings["model.widths"], settings["model.dropout"])
     if settings["train.momentum"] and settings["train.optimizer"] != "sgd":
         raise InputError("train.momentum applies only to train.optimizer=sgd")
@@ -107,6 +125,8 @@ def check_candidate(settings: Settings, input_shape: tuple[int, ...]) -> None:
 def check_layers(kind: str, widths: tuple[int, ...], dropout: tuple[float, ...]) -> None:
     if kind == "alexnet" and len(widths) <= len(ALEXNET_KERNELS):
         raise InputError("model.widths for alexnet lists three convolutions, then one or more dense layers")
+    if kind.startswith("resnet") and any(dropout):
+        raise InputError(f"{kind} has no dropout: leave out model.dropout")
     if not widths or not dropout:
         raise InputError(f"model.{'dropout' if widths else 'widths'} needs at least one entry")
     if any(rate != dropout[len(widths) - 1] for rate in dropout[len(widths) :]):

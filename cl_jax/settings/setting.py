@@ -20,6 +20,7 @@ class Setting:
     allowed: str | tuple[str, ...] = ""  # an interval such as "[0, 1)", or the choices
     item: type | None = None  # the type of a list's items
     before: Any = None  # for a setting added after the first release: what the runs stored without it did
+    or_names: bool = False  # in place of a choice, it takes names joined by commas
     required: bool = False  # then the default only gives the type
     section: str = ""  # of a strategy's setting, where that is not the strategy's name
     on_model: Settings = field(default_factory=dict, compare=False)  # other defaults, by `model.kind`
@@ -27,6 +28,12 @@ class Setting:
     def candidates(self, key: str, value: Any) -> list[Any]:
         """The one value that was given, or the several of a sweep."""
         values = _as_list(value)
+        if (
+            self.or_names
+            and "," in (names := ",".join(map(str, values)))
+            and not {*map(str, values)} <= {*self.allowed}
+        ):
+            return [",".join(name.strip() for name in names.split(",") if name.strip())]
         if self.item is None and not isinstance(self.default, tuple):
             parsed = [self._parse(key, one, type(self.default)) for one in values]
         else:

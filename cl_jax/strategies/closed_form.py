@@ -108,7 +108,7 @@ class ClosedForm(Growing, abstract=True):
         body = view.shared["body"] | {"head": _head(batch, ctx), "adapting": ctx.stage == ADAPT}
         return replace(view, shared=view.shared | {"body": body})
 
-    def novelty(self, me: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
+    def novelty_scores(self, me: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
         """By the classifier that has not seen the validation examples, since those set the threshold."""
         solution, head = tree_row(me.state.candidates, me.state.choice), _head(batch, ctx)
         distances = self.distances(solution, me.state.spread, self._embedded(me, batch, ctx))[

@@ -1,12 +1,14 @@
 """Dark Experience Replay++ (Buzzega et al., 2020): replays the logits of stored examples as well as their labels."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from cl_jax import ops
-from cl_jax.core.values import Batch, Context, Learner, Outputs
+from cl_jax.core.strategy import Step
+from cl_jax.core.values import Batch, Context, Learner, Outputs, Rehearsal
 from cl_jax.settings.declared import setting
 from cl_jax.settings.setting import AT_LEAST_ZERO
 from cl_jax.strategies.replay import Replay
@@ -24,9 +26,16 @@ class DERPP(Replay):
         known = logits > jnp.finfo(logits.dtype).min  # classes that come later have no logit yet
         return super().stored(batch, ctx) | {"logits": jnp.where(known, logits, 0), "known": known}
 
-    def loss(self, me: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
+    def observe(self, me: Learner, step: Step, ctx: Context) -> Learner:
+        """A stream stores the logits that the step has just computed."""
+        return super().observe(me, step, replace(ctx, forward=lambda batch: step.outputs))
+
+    def rehearsals(self, me: Learner, ctx: Context) -> list[Rehearsal]:
         sample_key, dropout_key, label_key = jax.random.split(ctx.key, 3)
-        replayed, stored = self.sample(me, sample_key, ctx)
-        logits = ctx.forward(replayed, key=dropout_key).logits
-        drift = replayed.mean(ops.logit_distance(logits, stored["logits"], stored["known"]))
-        return self.alpha * drift + self.beta * self.replayed_loss(me, label_key, ctx)
+        labelled, (batch, stored) = self.rehearsal(me, label_key, ctx), self.sample(me, sample_key, ctx)
+        return [Rehearsal(batch.replace(weight=labelled.batch.weight), dropout_key, stored), labelled]
+
+    def loss(self, me: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
+        dark, labelled = outputs.rehearsed
+        drift = dark.batch.mean(ops.logit_distance(dark.outputs.logits, dark.stored["logits"], dark.stored["known"]))
+        return self.alpha * drift + self.beta * labelled.loss(ctx)

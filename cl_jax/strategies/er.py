@@ -2,7 +2,7 @@
 
 import jax
 
-from cl_jax.core.values import Batch, Context, Learner, Outputs
+from cl_jax.core.values import Batch, Context, Learner, Outputs, Rehearsal
 from cl_jax.settings.declared import setting
 from cl_jax.settings.setting import AT_LEAST_ZERO
 from cl_jax.strategies.replay import Replay
@@ -14,5 +14,8 @@ class ER(Replay):
     name = "er"
     summary = "experience replay"
 
+    def rehearsals(self, me: Learner, ctx: Context) -> list[Rehearsal]:
+        return [self.rehearsal(me, ctx.key, ctx)]
+
     def loss(self, me: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
-        return self.strength * self.replayed_loss(me, ctx.key, ctx)
+        return self.strength * outputs.rehearsed[0].loss(ctx)

@@ -14,6 +14,7 @@ class LN(Growing):
     summary = "layer norm before ReLU, the control for XdA"
     affix = "suffix"
     needs_sites = True
+    takes_streams = True
     claims = ("what replaces ReLU", "whether frozen units see free ones")
 
     def view(self, view: View, me: Learner, batch: Batch, ctx: Context) -> View:

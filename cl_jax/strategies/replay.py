@@ -1,4 +1,4 @@
-"""The reservoir buffer that the rehearsal methods share. A task's examples are offered once, when it ends."""
+"""The buffer that the rehearsal methods share. A task's examples are offered when it ends, a stream's as they pass."""
 
 from typing import Any, NamedTuple
 
@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from cl_jax import ops
+from cl_jax.core.objectives import CLASSIFICATION
 from cl_jax.core.stages import Plan, Sweep
-from cl_jax.core.strategy import Growing
-from cl_jax.core.values import Batch, Context, Learner, Problem
+from cl_jax.core.strategy import Growing, Step
+from cl_jax.core.values import Batch, Context, Learner, Problem, Rehearsal
+from cl_jax.errors import InputError
 from cl_jax.files import stored_as
 from cl_jax.ops.trees import Params, tree_row
 from cl_jax.settings.declared import setting
@@ -25,12 +27,20 @@ class Replay(Growing, abstract=True):
 
     Attributes:
         capacity: how many examples it stores.
+        balanced: whether each class gets an equal share of them.
     """
 
     capacity: int = setting(1100, "examples stored", "[1, 1e7]")
+    balanced: bool = setting(False, "store equally many of each class", before=False)
 
     uses_old_heads = True
+    takes_streams = True
     claims = ("what is replayed",)
+
+    def check_problem(self, problem: Problem) -> None:
+        """Balancing needs a `problem` with classes."""
+        if self.balanced:
+            check_classes(self.name, problem)
 
     def stored(self, batch: Batch, ctx: Context) -> dict[str, Any]:
         """What is kept of a `batch`, as arrays `[examples, ...]`. Extend it to keep more."""
@@ -38,31 +48,63 @@ class Replay(Growing, abstract=True):
 
     def init(self, me: Learner, ctx: Context) -> Learner:
         """An empty buffer."""
-        shapes = jax.eval_shape(lambda: self.stored(ctx.problem.blank_batch(), ctx))
-        examples = jax.tree.map(lambda leaf: jnp.zeros((self.capacity, *leaf.shape[1:]), leaf.dtype), shapes)
-        return me.replace(state=Buffer(examples, jnp.zeros((), jnp.int32)))
+        return me.replace(state=self._empty(self.capacity, ctx))
 
     def plan(self, task: int, problem: Problem) -> Plan:
         """Each `task` of the `problem` ends by offering its examples."""
-        return Plan(after=[Sweep(self.offer)])
+        return Plan() if problem.stream else Plan(after=[Sweep(self.offer)])
+
+    def observe(self, me: Learner, step: Step, ctx: Context) -> Learner:
+        """In a stream, each `step` offers its examples, as they were before augmentation."""
+        return self.offer(me, step.batch.unaugmented(), ctx) if ctx.problem.stream else me
 
     def offer(self, me: Learner, batch: Batch, ctx: Context) -> Learner:
         """Gives each example of the `batch` its chance of a place."""
-        real = batch.weight > 0
-        slots = ops.reservoir_slots(ctx.key, me.state.offered, real, self.capacity)
-        new = self.stored(batch, ctx)
-        examples = jax.tree.map(lambda kept, new: kept.at[slots].set(new, mode="drop"), me.state.examples, new)
-        return me.replace(state=Buffer(examples, me.state.offered + real.sum(dtype=jnp.int32)))
+        return me.replace(state=self._offered(me.state, batch, ctx))
 
     def sample(self, me: Learner, key: jax.Array, ctx: Context) -> tuple[Batch, Params]:
-        """A batch drawn with `key`, and all that is stored for it. The first task's are zeros, which must not count."""
+        """A batch drawn with `key` and augmented afresh, and all that is stored for it.
+
+        While the buffer is empty they are zeros, which must not count.
+        """
         filled = jnp.minimum(me.state.offered, self.capacity)
         size = ctx.problem.batch_size
         drawn = tree_row(me.state.examples, jax.random.randint(key, (size,), 0, jnp.maximum(filled, 1)))
-        return Batch(drawn["inputs"], drawn["labels"], drawn["task"], jnp.ones(size)), drawn
+        return ctx.augmented(Batch(drawn["inputs"], drawn["labels"], drawn["task"], jnp.ones(size)), key), drawn
+
+    def rehearsal(self, me: Learner, key: jax.Array, ctx: Context) -> Rehearsal:
+        """One for `rehearsals`, drawn with `key`. Its weights are 0 while the buffer is empty."""
+        sample_key, dropout_key = jax.random.split(key)
+        batch, stored = self.sample(me, sample_key, ctx)
+        return Rehearsal(batch.replace(weight=batch.weight * (me.state.offered > 0)), dropout_key, stored)
 
     def replayed_loss(self, me: Learner, key: jax.Array, ctx: Context, **weights: Params) -> jax.Array:
         """The objective's loss on a batch drawn with `key`; 0 in the first task. `weights` go to `ctx.forward`."""
-        sample_key, dropout_key = jax.random.split(key)
-        batch, _ = self.sample(me, sample_key, ctx)
-        return (ctx.task > 0) * ctx.forward(batch, key=dropout_key, **weights).mean(ctx.problem.objective.loss, batch)
+        batch, dropout_key, *_ = self.rehearsal(me, key, ctx)
+        outputs = ctx.forward(batch.replace(weight=jnp.ones_like(batch.weight)), key=dropout_key, **weights)
+        return outputs.mean(ctx.problem.objective.loss, batch)
+
+    def _empty(self, capacity: int, ctx: Context) -> Buffer:
+        shapes = jax.eval_shape(lambda: self.stored(ctx.problem.blank_batch(), ctx))
+        examples = jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape[1:]), leaf.dtype), shapes)
+        return Buffer(examples | ({"lot": jnp.full(capacity, 2.0)} if self.balanced else {}), jnp.zeros((), jnp.int32))
+
+    def _offered(self, buffer: Buffer, batch: Batch, ctx: Context) -> Buffer:
+        real, new, kept = batch.weight > 0, self.stored(batch, ctx), buffer.examples
+        if self.balanced:
+            new["lot"] = jnp.where(real, jax.random.uniform(ctx.key, real.shape), 2)
+            slots = ops.balanced_slots(class_of(kept, ctx), kept["lot"], class_of(new, ctx), new["lot"])
+        else:
+            slots = ops.reservoir_slots(ctx.key, buffer.offered, real, len(kept["task"]))
+        examples = jax.tree.map(lambda kept, new: kept.at[slots].set(new, mode="drop"), kept, new)
+        return Buffer(examples, buffer.offered + real.sum(dtype=jnp.int32))
+
+
+def class_of(examples: dict[str, Any], ctx: Context) -> jax.Array:
+    """A number for each head's each output."""
+    return examples["labels"] + ctx.problem.outputs * examples["task"] * (ctx.problem.scenario == "task")
+
+
+def check_classes(name: str, problem: Problem) -> None:
+    if problem.objective != CLASSIFICATION:
+        raise InputError(f"{name} needs classes, which this objective lacks. Use er, unbalanced")

@@ -1,6 +1,6 @@
 """`cl_jax.trainer`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -39,6 +39,7 @@ def trainer(
     sgd_rate: float | None = None,
     steps_per_epoch: int | None = None,
     tasks: int | None = None,
+    augment: Callable[[Any, Any], Any] | None = None,
 ) -> Trainer:
     """A method as pure functions for your own loop. They take the same step as `run`.
 
@@ -58,6 +59,7 @@ def trainer(
         steps_per_epoch: HAT anneals over so many steps. With it, random numbers are those of `run` in every epoch.
         tasks: room for so many from the start, and no more. By default the room grows as tasks begin, or is 32 if a
             strategy cannot `make_room`.
+        augment: maps a key and one example to another. Each step applies it, and afresh to what it replays.
 
     Returns:
         The functions `init`, `begin_task`, `step`, `end_task` and `predict`.
@@ -72,7 +74,16 @@ def trainer(
     (scenario,), name, body = RUN["scenario"].candidates("scenario", scenario), method_name(method), adapt(model)
     chosen = _settings(name, settings or {}, model_kind(body))
     built: Method = build_method(name, chosen, strategies)
-    problem = Problem(scenario, int(tasks or 0), int(outputs), (), 0, epochs=RUN["epochs"].default, objective=objective)
+    problem = Problem(
+        scenario,
+        int(tasks or 0),
+        int(outputs),
+        (),
+        0,
+        epochs=RUN["epochs"].default,
+        objective=objective,
+        augment=augment,
+    )
     built.check(scenario)
     built.check_problem(problem)
     check_model(built, body)

@@ -21,7 +21,7 @@ def check_model(method: Method, model: Model) -> None:
     for strategy in method.parts:
         if strategy.needs_layers and not isinstance(model, Stack):
             raise InputError(
-                f"{strategy.name} must know the layers, so it needs a built-in model. With yours, use packnet"
+                f"{strategy.name} must know the layers, so it needs a built-in model, but no ResNet. Or use packnet"
             )
 
 

@@ -89,6 +89,8 @@ def _obstacle(stages: list[Stage]) -> str:
     fits = [stage for stage in stages if isinstance(stage, Fit)]
     if not fits:
         return "learns without steps"
+    if fits[0].steps:
+        return "takes steps of its own"
     if len(fits) > 1:
         return f"trains in {len(fits)} stages"
     if any(getattr(stage, "split", "") == "valid" for stage in stages):

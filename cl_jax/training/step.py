@@ -16,6 +16,7 @@ from cl_jax.ops.trees import Params, Scalar
 from cl_jax.training.clock import Clock
 from cl_jax.training.network import Network
 from cl_jax.training.optimizer import Optimizer
+from cl_jax.training.rehearsing import forward_all
 from cl_jax.training.state import TrainState
 
 
@@ -27,6 +28,7 @@ class Fitting:
     optimizer: Optimizer
     stage: Fit
     hold_stats: bool = False  # unlike the stage's `freeze_stats`, it leaves dropout on
+    join_batches: bool = False
 
     def context(self, method: Method, learner: Learner, clock: Clock, mode: Mode) -> Context:
         stage = self.stage
@@ -34,13 +36,19 @@ class Fitting:
 
 
 def fitting_of(
-    network: Network, optimizer: Optimizer, method: Method, stage: Fit, task: int, keep_statistics: bool
+    network: Network,
+    optimizer: Optimizer,
+    method: Method,
+    stage: Fit,
+    task: int,
+    keep_statistics: bool,
+    join_batches: bool = False,
 ) -> Fitting:
     """Without what makes no difference to a step, so that stages share their compiled code."""
     freeze_stats = network.has_stats and (stage.freeze_stats or stage.freeze_body)
     anchored = task > 0 and any(part.anchors_weights for part in method.parts)
-    stage = dataclasses.replace(stage, epoch_share=1, freeze_stats=freeze_stats)
-    return Fitting(network, optimizer, stage, network.has_stats and anchored and keep_statistics)
+    stage = dataclasses.replace(stage, epoch_share=1, steps=0, freeze_stats=freeze_stats)
+    return Fitting(network, optimizer, stage, network.has_stats and anchored and keep_statistics, join_batches)
 
 
 def train_step(
@@ -49,15 +57,17 @@ def train_step(
     """The new state, and the objective's loss and the outputs before the step."""
     learner = state.learner
     ctx = fitting.context(method, learner, clock, "train")
+    key = ctx.key if batch.axis_name is None else jax.random.fold_in(ctx.key, jax.lax.axis_index(batch.axis_name))
+    batch = method.training_batch(ctx.augmented(batch, key), learner, ctx)
 
     def data_loss(trained: Learner) -> tuple[jax.Array, tuple[jax.Array, Outputs]]:
         if fitting.stage.freeze_body:
             trained = _with_body(trained, jax.lax.stop_gradient(trained.shared["body"]))
         me = learner.with_trained(trained)
         ctx = fitting.context(method, me, clock, "train")
-        outputs = ctx.forward(batch)
+        outputs = forward_all(method, me, batch, ctx, fitting.join_batches)
         loss = outputs.mean(ctx.problem.objective.loss, batch)
-        return loss + method.loss(me, batch, outputs, ctx), (loss, outputs)
+        return loss + method.loss(me, batch, outputs, ctx), (loss, outputs.replace(rehearsed=None))
 
     data_grads, (loss, outputs) = jax.grad(data_loss, has_aux=True)(learner.trained())
     stats = outputs.stats

@@ -1,0 +1,27 @@
+"""Replay with an asymmetric cross-entropy (Caccia et al., 2022): new examples do not push the old classes away."""
+
+import jax
+import jax.numpy as jnp
+
+from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, Rehearsal
+from cl_jax.strategies.replay import Replay, check_classes, class_of
+
+
+class ERACE(Replay):
+    name = "er_ace"
+    summary = "replay in which new examples compete only among themselves"
+
+    def check_problem(self, problem: Problem) -> None:
+        check_classes(self.name, problem)
+
+    def rehearsals(self, me: Learner, ctx: Context) -> list[Rehearsal]:
+        return [self.rehearsal(me, ctx.key, ctx)]
+
+    def loss(self, me: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
+        filled, problem = jnp.arange(self.capacity) < me.state.offered, ctx.problem
+        stored = jnp.zeros(problem.heads * problem.outputs, bool).at[class_of(me.state.examples, ctx)].max(filled)
+        known = stored.reshape(problem.heads, -1)[ctx.task * (problem.scenario == "task")]
+        present = batch.mean(jax.nn.one_hot(batch.labels, problem.outputs)) > 0
+        # The cross-entropy among some classes is that among all, plus the log of their probability.
+        share = jax.nn.logsumexp(jax.nn.log_softmax(outputs.logits), axis=1, where=present | ~known)
+        return batch.mean(share) + outputs.rehearsed[0].loss(ctx)

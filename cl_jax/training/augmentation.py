@@ -1,0 +1,64 @@
+"""Random changes to training images, on the device."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cl_jax.errors import InputError, unknown
+from cl_jax.settings.code import imported, is_code
+
+Change = Callable[[jax.Array, Any], Any]  # (key, one example) -> the example
+
+
+def crop(key: jax.Array, image: jax.Array) -> jax.Array:
+    """Shifts by up to an eighth of the side, which is CIFAR's usual four pixels. The edge has the mean colour."""
+    margins = [(side // 8, side // 8) for side in image.shape[:2]]
+    return _library().random_crop(key, jnp.pad(image, [*margins, (0, 0)]), image.shape)
+
+
+def flip(key: jax.Array, image: jax.Array) -> jax.Array:
+    return _library().random_flip_left_right(key, image)
+
+
+BUILT_IN = {"crop": crop, "flip": flip}
+
+
+@dataclasses.dataclass(frozen=True)
+class Augmentation:
+    changes: tuple[Change, ...]
+
+    def __call__(self, key: jax.Array, example: Any) -> Any:
+        for index, change in enumerate(self.changes):
+            example = change(jax.random.fold_in(key, index), example)
+        return example
+
+
+def augmentation(given: Sequence[str | Change], inputs: Any) -> Augmentation:
+    """Of names or functions, which must fit a batch like `inputs`."""
+    for name in given:
+        if isinstance(name, str) and not is_code(name) and name.lower() not in BUILT_IN:
+            raise unknown("augmentation", name, BUILT_IN)
+    found = [own if callable(own) else imported(own) if is_code(own) else BUILT_IN[own.lower()] for own in given]
+    for name, change in zip(given, found, strict=True):
+        if change in BUILT_IN.values() and inputs.ndim != 4:
+            raise InputError(f"the augmentation {name} needs images, not inputs of shape {inputs.shape[1:]}")
+        try:
+            result = jax.eval_shape(jax.vmap(change, (None, 0)), jax.random.key(0), inputs)
+        except InputError:
+            raise
+        except Exception as error:  # a user's code may raise anything
+            raise InputError(f"the augmentation {name} fails on a key and one example: {error}") from error
+        if (getattr(result, "shape", None), getattr(result, "dtype", None)) != (inputs.shape, inputs.dtype):
+            raise InputError(f"the augmentation {name} must keep the example's shape and dtype")
+    return Augmentation(tuple(found))
+
+
+def _library() -> Any:
+    try:
+        import dm_pix
+    except ImportError as error:
+        raise InputError("crop and flip need cl_jax's extra: pip install '.[augment]'") from error
+    return dm_pix
