@@ -1,6 +1,7 @@
 """Today's papers' splits, schedules, metrics, network and methods."""
 
 import itertools
+from importlib.util import find_spec
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ import cl_jax
 from cl_jax import ops
 from cl_jax.data.tasks import _rotation
 from cl_jax.settings.request import make_request
-from tests.helpers import ROOT, SMALL, Trained, digit_arrays, flat, make_job, results_in, unequal_tasks
+from tests.helpers import ROOT, SMALL, Trained, digit_arrays, flat, make_job, python, results_in, unequal_tasks
 
 slow = pytest.mark.slow
 
@@ -128,7 +129,7 @@ def test_a_resnet_learns_with_augmentation_and_resumes_exactly(method, scenario)
     own = {"model__kind": "resnet18", "model__widths": [8, 16], "augment": ["crop"], "train__learning_rate": 0.1}
     job = make_job(method, unequal_tasks()[:2], scenario=scenario, epochs=8, **own)
     whole = Trained(job, interval=0)
-    assert np.mean(whole.accuracy[-1]) > 0.75
+    assert min(row[-1] for row in whole.accuracy) > 0.75 and (scenario == "task" or whole.accuracy[1][0] > 0.75)
     assert Trained(job, whole.checkpoints.saved[-6]).record == whole.record
 
 
@@ -236,14 +237,13 @@ def test_icarl_shares_its_room_and_predicts_by_the_nearest_mean_of_exemplars():
 
 
 @slow
-def test_trials_in_other_processes_give_the_serial_results(cli, monkeypatch):
-    pytest.importorskip("submitit")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+@pytest.mark.skipif(not find_spec("submitit"), reason="needs the cluster extra")  # importing it closes pytest's logs
+def test_trials_in_other_processes_give_the_serial_results(cli):
     np.savez("digits.npz", **digit_arrays(range(4)))
     job = ["--method", "sgd", "si", "--data", "digits.npz", "--tasks", 2, "--seeds", 0, 1, "--epochs", 2]
     job += ["--set", "si.strength=0.1,10", f"model.widths={SMALL['model.widths']}"]
-    status, _, progress = cli(*job, "--jobs", 2, "--out", "spread")
-    assert status == 0 and "6 trials run in 2 jobs" in progress and "done: accuracy" not in progress
+    spread = python(ROOT / "run.py", *job, "--jobs", 2, "--out", "spread")
+    assert spread.returncode == 0 and "6 trials run in 2 jobs" in spread.stderr and "done: acc" not in spread.stderr
     assert cli(*job, "--out", "serial")[0] == 0
     for method, key in itertools.product(["sgd", "si"], ["runs", "sweep"]):
         assert results_in(f"spread/{method}")[key] == results_in(f"serial/{method}")[key]

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 import jax
 import jax.numpy as jnp
 
+from cl_jax.models.primitives import convolve_padded
+
 Weights = Mapping[str, jax.Array]
 
 
@@ -30,9 +32,8 @@ class Layers:
         """Padded to keep the size."""
 
         def apply(kernel: jax.Array) -> jax.Array:
-            padding, layout = [(kernel.shape[-1] // 2,) * 2] * 2, ("NHWC", "OIHW", "NHWC")
-            operands = x.astype(self.precision), kernel.astype(self.precision)
-            return jax.lax.conv_general_dilated(*operands, (stride,) * 2, padding, None, None, layout).astype(float)  # type: ignore[arg-type]
+            by_place = kernel.transpose(2, 3, 1, 0).astype(self.precision)
+            return convolve_padded(x.astype(self.precision), by_place, stride).astype(jnp.float32)
 
         return self._adapted(name, apply)
 

@@ -19,6 +19,7 @@ COMMANDS = ("list", "report", "predict", "learn", "export")
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, _terminate)
+    gc.set_threshold(100_000)  # importing and tracing make many objects that all stay alive
     status = execute(sys.argv[1:], "python run.py" if Path(sys.argv[0]).name == "run.py" else "cl-jax")
     gc.freeze()  # or Python spends half a second collecting JAX's objects on its way out
     sys.exit(status)

@@ -19,7 +19,7 @@ from cl_jax.data.disk import Joined, is_on_disk
 from cl_jax.data.encoded import Encoder, draw_filters, encoded, encoded_contract
 from cl_jax.data.folders import ImageFolder, check_exists
 from cl_jax.data.images import DEFAULT_SIDE, Decoder, Size, working_size
-from cl_jax.data.mnist import CLASSES, read_mnist
+from cl_jax.data.mnist import CLASSES, read_digits, read_mnist
 from cl_jax.data.npz import npy_folder, read_npz
 from cl_jax.data.records import as_arrays
 from cl_jax.data.sheets import is_sheet, read_sheet
@@ -187,11 +187,7 @@ def _column_name(columns: list[Column], place: int) -> str | int:
 
 def _benchmark_source(name: str, settings: Settings, data_dir: str, cache: Path) -> Source:
     if name == "digits":
-        from sklearn.datasets import load_digits
-
-        digits = load_digits()
-        images = digits.images.astype(np.uint8)[..., None]
-        return dataclasses.replace(labelled_source(name, (images, digits.target), None, settings), notes=())
+        return dataclasses.replace(labelled_source(name, read_digits(), None, settings), notes=())
     if settings["data.reader"] == "tfds":
         resident = settings | {"data.resident_gb": math.inf}
         source = tfds_source(name, data_dir, partial(working_size, side=0, keep_large=True), resident)

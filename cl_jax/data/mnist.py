@@ -3,6 +3,7 @@
 import gzip
 import math
 import zlib
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +41,13 @@ CLASSES = {
 }
 # The two sets share their file names, so only their first labels tell them apart.
 FIRST_LABELS = {"mnist": [5, 0, 4, 1, 9, 2, 1, 3], "fashion_mnist": [9, 0, 0, 3, 0, 2, 7, 2]}
+
+
+def read_digits() -> tuple[np.ndarray, np.ndarray]:
+    """From the file behind scikit-learn's `load_digits`, since importing that would take longer than importing JAX."""
+    file = metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    table = np.loadtxt(str(file), np.uint8, delimiter=",")
+    return table[:, :-1].reshape(-1, 8, 8, 1), table[:, -1].astype(int)
 
 
 def read_mnist(name: str, data_dir: Path) -> Source:

@@ -5,8 +5,10 @@ import logging
 import os
 import re
 import shutil
+import threading
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +22,8 @@ from cl_jax.errors import InputError, RunError
 from cl_jax.files import Content, NewerFormat, read_json, write_json
 
 RECORD = Path("record", "metadata")
+
+_one_at_a_time = threading.Lock()  # Orbax counts its operations in global state
 
 log = logging.getLogger("cl_jax")
 # Orbax warns at each save that it finds no OCDBT store, although it was told to write none.
@@ -130,12 +134,14 @@ def _mark_finished_tasks(record: Content, path: Path) -> Content:
 MIGRATIONS = (_mark_finished_tasks,)
 
 
-def _checkpointer() -> ocp.Checkpointer:
+@contextmanager
+def _checkpointer() -> Iterator[ocp.Checkpointer]:
     """For this host alone. Merging an OCDBT store would glob the path, and so fail on a name such as `a[1]`."""
     host = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(host, {host}, f"host{host}")
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+    with _one_at_a_time, ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+        yield checkpointer
 
 
 def _read_record(path: Path) -> Content:

@@ -120,7 +120,12 @@ class Listener:
 
 @dataclasses.dataclass
 class StopRequest:
-    signal_number: int = 0
+    own_number: int = 0
+    follows: "StopRequest | None" = None
+
+    @property
+    def signal_number(self) -> int:
+        return self.own_number or (self.follows.signal_number if self.follows else 0)
 
 
 @contextmanager
@@ -129,7 +134,7 @@ def deferring_signals() -> Iterator[StopRequest]:
     request = StopRequest()
 
     def note(signal_number: int, frame: Any) -> None:
-        request.signal_number = signal_number
+        request.own_number = signal_number
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, note) for number in numbers}

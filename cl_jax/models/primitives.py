@@ -8,12 +8,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from cl_jax.models import winograd
+
 
 def convolve(x: jax.Array, kernel: jax.Array, stride: int = 1) -> jax.Array:
     """An unpadded convolution of `[B, H, W, in]` with `[k, k, in, out]`."""
     if jax.default_backend() == "cpu":
-        return convolve_as_product(x, kernel, stride)
+        fewer = stride == 1 and winograd.suits(x, kernel)
+        return winograd.convolve(x, kernel) if fewer else convolve_as_product(x, kernel, stride)
     return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+
+def convolve_with_bias(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+    """Where the outputs outweigh the patches, the bias joins the product, which saves a pass over them each way."""
+    if jax.default_backend() != "cpu" or math.prod(kernel.shape[:3]) >= len(bias) or x.dtype != jnp.float32:
+        return convolve(x, kernel).astype(jnp.float32) + bias
+    patches = image_patches(x, len(kernel))
+    rows = jnp.concatenate([patches, jnp.ones_like(patches[..., :1])], axis=-1).reshape(-1, patches.shape[-1] + 1)
+    return (rows @ jnp.vstack([kernel.reshape(-1, len(bias)), bias])).reshape(*patches.shape[:3], -1)
 
 
 def convolve_padded(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:

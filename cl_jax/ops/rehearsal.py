@@ -93,7 +93,7 @@ def herding_ranks(features: jax.Array, classes: jax.Array, count: int, most: int
         gaps = jnp.where(free, jnp.square((lacking + means)[classes] - features).sum(axis=1), jnp.inf)
         nearest = free & (gaps == jax.ops.segment_min(gaps, classes, count)[classes])
         chosen = jax.ops.segment_min(jnp.where(nearest, places, len(places)), classes, count)
-        lacking += means - features.at[chosen].get(mode="fill", fill_value=0)
+        lacking += means - jnp.take(features, chosen, axis=0, mode="fill", fill_value=0)
         return ranks.at[chosen].set(turn, mode="drop"), lacking
 
     return jax.lax.fori_loop(0, most, choose, (jnp.full(len(classes), most), jnp.zeros_like(means)))[0]

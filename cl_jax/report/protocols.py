@@ -48,7 +48,8 @@ def _results_files(folder: Path) -> list[Path]:
 def _protocol(results: dict[str, Any]) -> dict[str, Any]:
     ignored = {"method", "seeds", "reference", "data.max_gb", "data.resident_gb", "data.reader", "data.calibrate"}
     ignored |= {"data.kind", "data.pixel_range", "data.merge_names"}  # they act on the content
-    ignored |= set() if "model" in results["custom"] or results["config"].get("model") else {"train.keep_statistics"}
+    own_model = "model" in results["custom"] or results["config"].get("model")
+    ignored |= set() if own_model or "resnet" in results["config"]["model.kind"] else {"train.keep_statistics"}
     config = results["config"] | {key: value for key, value in BEFORE.items() if key not in results["config"]}
     settings = {key: value for key, value in config.items() if key in GENERAL and key not in ignored}
     own = {f"own {key}": value for key, value in results["custom"].items() if key != "strategies"}

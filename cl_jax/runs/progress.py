@@ -84,4 +84,4 @@ class JobProgress(Listener):
 
     def _print(self, status: str) -> None:
         self._last_line = time.monotonic()
-        print(f"{self._label}: {status}", file=sys.stderr, flush=True)
+        print(f"{self._label}: {status}\n", end="", file=sys.stderr, flush=True)  # one write, as threads print too

@@ -4,17 +4,16 @@ import dataclasses
 import hashlib
 import logging
 import shutil
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from cl_jax.core.composition import Method
 from cl_jax.engine.hosts import highest, is_leader, together
-from cl_jax.engine.job import Job, Listener
-from cl_jax.engine.lockstep import drive
-from cl_jax.engine.sequence import learn_prefix
-from cl_jax.engine.session import Session
-from cl_jax.errors import InputError, RunError
+from cl_jax.engine.job import Job
+from cl_jax.errors import InputError
 from cl_jax.files import cache_folder, read_json, write_json
 from cl_jax.runs.results import versions
 from cl_jax.settings.code import model_settings
@@ -23,6 +22,8 @@ from cl_jax.settings.setting import Settings
 from cl_jax.strategies.joint import Joint
 
 JOINT = Method((Joint(),))
+
+Trainer = Callable[[Job, Path, int], list[float]]  # (the job, a folder for its checkpoints, the last task) -> the row
 
 log = logging.getLogger("cl_jax")
 
@@ -41,29 +42,40 @@ class References:
     run_folder: Path
     shareable: bool  # a user's own model or optimiser has no name that another run could trust
     reported: list[list[float] | None]  # by the run's earlier results, which stand
+    _claims: dict[int, Any] = dataclasses.field(default_factory=dict)  # a lock for each row
 
-    def rows(
-        self, listener: Listener, open_session: Callable[[Job, Path, Listener], Session]
-    ) -> list[list[float] | None]:
+    @property
+    def wanted(self) -> list[int]:
+        """The longest first, so that threads end together."""
         count = len(self.job.tasks)
-        wanted = {"all": range(count), "final": [count - 1], "none": []}[self.settings["reference"]]
-        rows: list[list[float] | None] = [None] * count
-        for last in wanted:
-            with together():
-                rows[last] = (self.reported[last:] or [None])[0] or self._stored(last)
-            if highest(rows[last] is None)[0] and all(task.has_training_data for task in self.job.tasks[: last + 1]):
-                folder = self.run_folder / "references" / f"training-{self._key(last)}"
-                session = open_session(self.job, folder, listener)
-                if failure := drive([learn_prefix(session, last)])[0]:
-                    raise RunError(f"{failure} of the joint reference: lower train.learning_rate, in another --out")
-                rows[last] = session.record["accuracy"]
-                with together():
-                    self.store(last, session.record["accuracy"])
-                if is_leader():
-                    shutil.rmtree(folder, ignore_errors=True)
-        if any(rows[last] is None for last in wanted):
+        return {"all": [*range(count)][::-1], "final": [count - 1], "none": []}[self.settings["reference"]]
+
+    def rows(self, train: Trainer) -> list[list[float] | None]:
+        rows: list[list[float] | None] = [None] * len(self.job.tasks)
+        for wait in (False, True):
+            for last in self.wanted:
+                rows[last] = rows[last] or self.row(last, train, wait)
+        if any(rows[last] is None for last in self.wanted):
             log.warning("joint references need the earlier training files, so some forgetting ratios are left empty")
         return rows
+
+    def row(self, last: int, train: Trainer, wait: bool = False) -> list[float] | None:
+        """None without the data, or without `wait` while another thread is at it."""
+        if not (claim := self._claims.setdefault(last, threading.Lock())).acquire(wait):
+            return None
+        try:
+            with together():
+                row = (self.reported[last:] or [None])[0] or self._stored(last)
+            if highest(row is None)[0] and all(task.has_training_data for task in self.job.tasks[: last + 1]):
+                folder = self.run_folder / "references" / f"training-{self._key(last)}"
+                row = train(self.job, folder, last)
+                with together():
+                    self.store(last, row)
+                if is_leader():
+                    shutil.rmtree(folder, ignore_errors=True)
+            return row
+        finally:
+            claim.release()
 
     def store(self, last: int, accuracy: list[float]) -> None:
         own, *shared = self._paths(last)

@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from cl_jax.engine.hosts import is_leader, together
 from cl_jax.engine.job import Job, Listener, StopRequest, deferring_signals
 from cl_jax.engine.lockstep import drive
 from cl_jax.engine.scheduler import Training
-from cl_jax.engine.sequence import learn_sequence
+from cl_jax.engine.sequence import learn_prefix, learn_sequence
 from cl_jax.engine.session import Diverged, Session
 from cl_jax.errors import InputError, RunError
 from cl_jax.files import NewerFormat, read_json, sealed, to_stored, write_json
@@ -31,6 +32,7 @@ from cl_jax.runs.prepare import Study, prepare
 from cl_jax.runs.progress import JobProgress, progress_bars
 from cl_jax.runs.references import JOINT, References, training_keys
 from cl_jax.runs.results import seed_results, versions
+from cl_jax.runs.spare_cores import beside, spare_cores
 from cl_jax.runs.spreading import spread
 from cl_jax.settings.code import is_code
 from cl_jax.settings.request import BEFORE, Request
@@ -125,20 +127,20 @@ class _Runner:
         trials = [
             self._trials(method, *option, number) for number, option in enumerate(zip(options, swept, strict=True))
         ]
-        for group in self._groups([trial for seeds in trials for trial in seeds], options[0]):
-            for trial, failure in zip(group, drive([self._train(trial, folder) for trial in group]), strict=True):
-                trial.failure = failure
-                if failure and len(options) == 1:
-                    raise RunError(_advice(trial, options[0]))
-        scores = [_validation_accuracy(seeds) for seeds in trials]
-        if all(score is None for score in scores):
-            raise RunError("every candidate failed; " + _advice(next(t for t in trials[0] if t.failure), options[0]))
-        best = int(np.argmax([-1 if score is None else score for score in scores]))
+        references = {seed: self._references(options[0], seed, previous) for seed in study.common["seeds"]}
+        settled = not swept[0].keys() & {*training_keys(options[0])}  # or the sweep decides what the references are
+        chores = [partial(self._train_aside, own, last) for own in references.values() for last in own.wanted]
+        threads = spare_cores(trials[0][0].job) if settled and trials[0][0].job.method != JOINT else 0
+        with beside(chores, threads, self.stop):
+            best, scores = self._train_candidates(trials, options, folder)
+            if not settled:
+                references = {seed: self._references(options[best], seed, previous) for seed in references}
+            runs = [self._seed_results(trial, references[trial.job.seed]) for trial in trials[best]]
         results = {
             "method": self._name(method),
             "config": {"method": method} | options[best],
             "versions": versions(),
-            "runs": [self._seed_results(trial, options[best], previous) for trial in trials[best]],
+            "runs": runs,
             "sweep": [
                 {"settings": values, "validation_accuracy": score, "diverged": score is None, "chosen": number == best}
                 for number, (values, score) in enumerate(zip(swept, scores, strict=True))
@@ -154,6 +156,20 @@ class _Runner:
         }
         return _publish(sealed(results), previous, folder)
 
+    def _train_candidates(
+        self, trials: list[list[Trial]], options: list[Settings], folder: Path
+    ) -> tuple[int, list[float | None]]:
+        """The best one, and each one's validation accuracy."""
+        for group in self._groups([trial for seeds in trials for trial in seeds], options[0]):
+            for trial, failure in zip(group, drive([self._train(trial, folder) for trial in group]), strict=True):
+                trial.failure = failure
+                if failure and len(options) == 1:
+                    raise RunError(_advice(trial, options[0]))
+        scores = [_validation_accuracy(seeds) for seeds in trials]
+        if all(score is None for score in scores):
+            raise RunError("every candidate failed; " + _advice(next(t for t in trials[0] if t.failure), options[0]))
+        return int(np.argmax([-1 if score is None else score for score in scores])), scores
+
     def run_cell(self, method: str, number: int, seed: int) -> None:
         """The first method's cells also train the joint references, unless a sweep has yet to choose their settings."""
         choices = self.study.choices[method]
@@ -166,7 +182,7 @@ class _Runner:
             and (method, number) == (next(iter(self.study.choices)), 0)
             and not swept.keys() & {*training_keys(settings)}
         ):
-            self._seed_results(trial, settings, None)
+            self._seed_results(trial, self._references(settings, trial.job.seed, None))
 
     def _name(self, method: str) -> str:
         own = [strategy.name for strategy in self.study.custom.strategies]
@@ -212,29 +228,29 @@ class _Runner:
             yield from learn_sequence(session)
         trial.record = session.record
 
-    def _seed_results(self, trial: Trial, settings: Settings, previous: dict[str, Any] | None) -> dict[str, Any]:
-        study, seed, count = self.study, trial.job.seed, len(trial.job.tasks)
-        shareable = not (
-            study.custom.model
-            or study.custom.optimizer
-            or study.custom.augment
-            or any(map(is_code, settings["augment"]))
-        )
-        reported = _reported_references(previous, settings, seed)
-        references = References(
-            dataclasses.replace(study.job(JOINT, settings | {"stream": "none"}, seed), metrics=()),
-            settings,
-            study.folder.path,
-            shareable,
-            reported,
-        )
-        if trial.job.method == JOINT and not settings["train.keep_optimizer"]:
+    def _references(self, settings: Settings, seed: int, previous: dict[str, Any] | None) -> References:
+        study, custom = self.study, self.study.custom
+        shareable = not (custom.model or custom.optimizer or custom.augment or any(map(is_code, settings["augment"])))
+        job = dataclasses.replace(study.job(JOINT, settings | {"stream": "none"}, seed), metrics=())
+        return References(job, settings, study.folder.path, shareable, _reported_references(previous, settings, seed))
+
+    def _seed_results(self, trial: Trial, references: References) -> dict[str, Any]:
+        if trial.job.method == JOINT and not references.settings["train.keep_optimizer"]:
             for last, accuracy in enumerate(trial.record["accuracy"]):
                 references.store(last, accuracy)
-        workloads = [last + 1 if settings["reference"] == "all" or last + 1 == count else 0 for last in range(count)]
-        with closing(self._listener(f"joint reference seed {seed}", workloads)) as listener:
-            joint = references.rows(listener, self._session)
-        return seed_results(seed, trial.job.tasks, trial.record, joint, settings)
+        joint = references.rows(self._train_reference)
+        return seed_results(trial.job.seed, trial.job.tasks, trial.record, joint, references.settings)
+
+    def _train_aside(self, references: References, last: int, stop: StopRequest) -> None:
+        references.row(last, dataclasses.replace(self, stop=stop)._train_reference)
+
+    def _train_reference(self, job: Job, folder: Path, last: int) -> list[float]:
+        workloads = [int(task == last) for task in range(len(job.tasks))]
+        with closing(self._listener(f"joint reference seed {job.seed}", workloads)) as listener:
+            session = self._session(job, folder, listener)
+            if failure := drive([learn_prefix(session, last)])[0]:
+                raise RunError(f"{failure} of the joint reference: lower train.learning_rate, in another --out")
+        return session.record["accuracy"]
 
     def _session(self, job: Job, folder: Path, listener: Listener) -> Session:
         return Session(job, Checkpoints(folder), self.study.request.get("checkpoint_every"), self.stop, listener)

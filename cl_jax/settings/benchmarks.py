@@ -70,14 +70,16 @@ WITH_BACKBONE: Settings = {"method": ("slda",), "scenario": "class", "reference"
 IN_STREAM: Settings = {"epochs": 1, "train.schedule": "fixed", "train.batch_size": 10, "train.join_batches": True}
 WITH_TABLE: Settings = {"data.calibrate": True}
 WITH_ADAPTERS: Settings = {"epochs": 10, "train.optimizer": "adam", "train.learning_rate": 1e-3, "train.batch_size": 32}
+# A network trained with its batch norm held diverges at the usual rates, so its statistics move, as in the papers.
+_RESNET: Settings = {"model.dropout": (0.0,), "train.join_batches": True, "train.keep_statistics": False}
 MODELS: dict[str, Settings] = {
     "mlp": {"model.widths": (256, 256), "model.dropout": (0.0,)},
     "alexnet": {
         "model.widths": (64, 128, 256, 2048, 2048),
         "model.dropout": (0.2, 0.2, 0.5, 0.5, 0.5),
     },
-    "resnet18": {"model.widths": (64, 128, 256, 512), "model.dropout": (0.0,), "train.join_batches": True},
-    "resnet18_reduced": {"model.widths": (20, 40, 80, 160), "model.dropout": (0.0,), "train.join_batches": True},
+    "resnet18": _RESNET | {"model.widths": (64, 128, 256, 512)},
+    "resnet18_reduced": _RESNET | {"model.widths": (20, 40, 80, 160)},
 }
 LEARNING_RATES = {"sgd": 0.05, "adam": 1e-3}
 ALEXNET_KERNELS = (4, 3, 2)

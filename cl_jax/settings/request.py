@@ -22,7 +22,7 @@ FORMAT = 1  # of settings files
 BEFORE = {key: setting.before for key, setting in ALL.items() if setting.before is not None}
 UNSWEEPABLE = GENERAL.keys() - {"epochs", *TRAINING}
 # TOML cannot hold one key both as a value and as a table.
-FILE_NAMES = {"data.sources": "data", "model.name": "model", "backbone.name": "backbone"}
+FILE_NAMES = {"data.sources": "data", "model.name": "model", "backbone.name": "backbone", "stream.kind": "stream"}
 CODE_FLAGS = ("method", "model", "metric", "augment")
 
 Choices = dict[str, list[Any]]  # each key's one value, or the several of a sweep

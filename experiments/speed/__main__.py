@@ -2,6 +2,7 @@
 
 The peers need their own environment:
     python -m venv ../peers && ../peers/bin/pip install torch==2.14.1 torchvision==0.29.1 avalanche-lib==0.6.0
+    ../peers/bin/pip install transformers timm
 """
 
 from typing import Any
@@ -10,7 +11,13 @@ import numpy as np
 
 from cl_jax.report.tables import Table
 from experiments.harness import Experiment, parser
-from experiments.speed import processes, steps
+from experiments.speed import backbones, processes, steps
+
+PEERS = {
+    "ewc": ["avalanche", "eager", "compiled"],
+    "si": ["avalanche", "eager", "compiled", "autocast"],
+    "si_xda": ["eager", "compiled"],
+}
 
 
 def ratio(numerators: Any, denominators: Any) -> str:
@@ -35,11 +42,12 @@ def rows(experiment: Experiment, peer_python: str, rounds: int) -> Any:
         f"a task adds {state / 1e3:.1f} kB of state, {peak / 1e3:.0f} kB to the process",
     )
 
-    cell = experiment.cell("default_run", processes.default_run)
+    cell = experiment.cell("default_run", processes.default_run, few)
+    seconds, saving = np.median(cell["seconds"]), np.median(np.divide(cell["saving_seconds"], cell["seconds"]))
     yield (
-        "checkpoints in the default run",
-        f"{cell['saving_seconds'] / cell['seconds']:.1%}",
-        f"of {cell['seconds']:.0f} s, first run",
+        "the default job's first run, in bare imports",
+        ratio(cell["seconds"], cell["bare"]),
+        f"{seconds:.0f} s; checkpoints {saving:.1%}",
     )
 
     cell = experiment.cell("full_size_cifar", processes.full_size_cifar, data_dir)
@@ -57,15 +65,27 @@ def rows(experiment: Experiment, peer_python: str, rounds: int) -> Any:
     cell = experiment.cell("vectorising", processes.vectorising, few)
     yield "four seeds under vmap, against one by one", ratio(cell["off"], cell["on"]), "si on the digits"
 
-    for method, peer in {"ewc": "Avalanche", "si": "Avalanche", "si_xda": "PyTorch"}.items():
-        cell = experiment.cell(f"step/{method}", steps.compare_step, method, data_dir, peer_python, rounds)
-        ours, theirs, peak = np.median(cell["ours"]), np.median(cell["peer"]), max(cell["peak_flops"])
-        share = f"{cell['flops'] / ours / peak:.0%} of {peak / 1e9:.0f} GFLOPS"
+    for method, peers in PEERS.items():
+        cell = experiment.cell(f"step/{method}", steps.compare_step, method, peers, data_dir, peer_python, rounds)
+        ours, peak = np.median(cell["ours"]), max(cell["peak_flops"])
         yield (
-            f"AlexNet {method} step, against {peer}",
-            ratio(cell["peer"], cell["ours"]),
-            f"{1e3 * ours:.0f} against {1e3 * theirs:.0f} ms; {share}",
+            f"AlexNet {method} step",
+            f"{1e3 * ours:.0f} ms",
+            f"{cell['flops'] / ours / peak:.0%} of {peak / 1e9:.0f} GFLOPS",
         )
+        for peer in (*peers, *["bfloat16"] * ("autocast" in peers)):
+            yield f"  against {peer}", ratio(cell[peer], cell["ours"]), f"{1e3 * np.median(cell[peer]):.0f} ms"
+
+    for kind, accuracies in experiment.cell("precision", processes.precision, data_dir).items():
+        yield f"ewc on three permuted MNIST tasks, {kind}", f"{np.mean(accuracies):.2%}", "three seeds"
+
+    for model in backbones.NAMES:
+        cell = experiment.cell(f"features/{model}", backbones.compare_features, model, peer_python, rounds)
+        rates = f"{1 / np.median(cell['ours']):.1f} against {1 / np.median(cell['peer']):.1f} images a second"
+        yield f"{model}, against PyTorch", ratio(cell["peer"], cell["ours"]), rates
+
+    cell = experiment.cell("learn", backbones.learn_a_class)
+    yield "learn, for a class of 200 photos", f"{cell['rest']:.1f} s", f"beyond {cell['features']:.0f} s of features"
 
     cell = experiment.cell("fisher", steps.fisher_cost, data_dir, rounds)
     yield "Fisher pass, in epochs", ratio(cell["fisher"], cell["step"]), f"{cell['extra_bytes'] / 1e9:.2f} GB more"

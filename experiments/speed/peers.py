@@ -1,6 +1,8 @@
 """The PyTorch side of the speed benchmark. It runs in its own environment, and never imports cl_jax.
 
-peers.py steps METHOD DATA.npz     answers each line of input with the seconds that one training step took
+peers.py KIND METHOD DATA.npz      answers each line of input with the seconds that one training step took;
+                                   KIND is avalanche, eager, compiled, or autocast, which is compiled in bfloat16
+peers.py features NAME             the same for one image through a backbone
 peers.py split_mnist DATA_DIR      one whole run of Avalanche's EWC
 """
 
@@ -23,11 +25,12 @@ BATCH, RATE, SCALES = 64, 0.05, (1, 1 / 2, 1 / 4, 1 / 32, 1 / 32)
 class XdA(nn.Module):
     def __init__(self, *shape: int) -> None:
         super().__init__()
-        self.phi, self.mu = nn.Parameter(torch.zeros(shape)), torch.zeros(shape)
+        self.phi = nn.Parameter(torch.zeros(shape))
+        self.register_buffer("mu", torch.zeros(shape))
 
     def forward(self, z: Tensor) -> Tensor:
         h = functional.layer_norm(z, self.mu.shape)
-        self.mu.lerp_(h.detach().mean(0), 0.01)
+        self.mu.lerp_(h.detach().mean(0).float(), 0.01)
         return h * (h >= self.phi)
 
 
@@ -41,29 +44,65 @@ def alexnet(activation: Callable[..., nn.Module]) -> nn.Sequential:
     return nn.Sequential(*layers, nn.Linear(2048, 20))
 
 
-def si_xda_steps(x: Tensor, y: Tensor) -> Callable[[], float]:
-    """The same mathematics as cl_jax, in place wherever PyTorch allows."""
-    model = alexnet(XdA)
+def plain_steps(kind: str, method: str, x: Tensor, y: Tensor) -> Callable[[], float]:
+    """The same mathematics as cl_jax, in place wherever PyTorch allows, and with channels last where that is faster."""
+    model = alexnet(XdA if method == "si_xda" else lambda *shape: nn.ReLU(inplace=True))
+    if method != "si_xda":
+        model, x = model.to(memory_format=torch.channels_last), x.contiguous(memory_format=torch.channels_last)
     gates = [layer for layer in model if isinstance(layer, XdA)]
     weights = [weight for name, weight in model.named_parameters() if not name.endswith("phi")]
     # The implicit step's factor is constant within a task.
     memory = [(torch.zeros_like(w), w.detach().clone(), torch.full_like(w, 1e-3)) for w in weights]
 
+    def loss(inputs: Tensor, labels: Tensor) -> Tensor:
+        with torch.autocast("cpu", enabled=kind == "autocast"):
+            entropy = functional.cross_entropy(model(inputs), labels)
+        distances = (scale * (gate.phi - gate.mu).abs().sum() for scale, gate in zip(SCALES, gates, strict=False))
+        return entropy + 10 * sum(1000 / (distance + 1000) for distance in distances)
+
+    @torch.no_grad()
+    def descend(grads: list[Tensor]) -> None:
+        for weight, grad, (omega, anchor, pull) in zip(weights, grads, memory, strict=True):
+            if method == "ewc":
+                weight.add_(grad, alpha=-RATE).lerp_(anchor, pull)
+            else:
+                update = weight.add(grad, alpha=-RATE).lerp_(anchor, pull).sub_(weight)
+                weight.add_(update)
+                omega.addcmul_(grad, update, value=-1)
+
+    if kind != "eager":
+        loss, descend = torch.compile(loss), torch.compile(descend)
+    batches = list(zip(x.split(BATCH), y.split(BATCH), strict=True))[: 1 if kind == "autocast" else None]
+
     def measure() -> float:
         started = time.perf_counter()
-        for inputs, labels in zip(x.split(BATCH), y.split(BATCH), strict=True):
+        for inputs, labels in batches:
             model.zero_grad()
-            loss = functional.cross_entropy(model(inputs), labels)
-            distances = (scale * (gate.phi - gate.mu).abs().sum() for scale, gate in zip(SCALES, gates, strict=True))
-            (loss + 10 * sum(1000 / (distance + 1000) for distance in distances)).backward()
-            with torch.no_grad():
-                for weight, (omega, anchor, pull) in zip(weights, memory, strict=True):
-                    update = weight.add(weight.grad, alpha=-RATE).lerp_(anchor, pull).sub_(weight)
-                    weight.add_(update)
-                    omega.addcmul_(weight.grad, update, value=-1)
-                for gate in gates:
-                    gate.phi.sub_(gate.phi.grad, alpha=RATE)
-        return (time.perf_counter() - started) / (len(x) / BATCH)
+            loss(inputs, labels).backward()
+            descend([weight.grad for weight in weights])
+            for gate in gates:
+                gate.phi.data.sub_(gate.phi.grad, alpha=RATE)
+        return (time.perf_counter() - started) / len(batches)
+
+    return measure
+
+
+def features(name: str) -> Callable[[], float]:
+    import timm
+    import transformers
+
+    if name.startswith("timm/"):
+        model = timm.create_model(f"hf_hub:{name}", pretrained=True, num_classes=0)
+    else:
+        model = transformers.AutoModel.from_pretrained(name)
+    layout = {"memory_format": torch.channels_last if "resnet" in name else torch.contiguous_format}
+    model, images = model.eval().to(**layout), torch.zeros(8, 3, 224, 224).to(**layout)
+
+    @torch.inference_mode()
+    def measure() -> float:
+        started = time.perf_counter()
+        model(images)
+        return (time.perf_counter() - started) / len(images)
 
     return measure
 
@@ -141,11 +180,14 @@ def split_mnist(data_dir: Path) -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    if sys.argv[1] == "split_mnist":
-        split_mnist(Path(sys.argv[2]))
+    kind, name, *data = sys.argv[1:]
+    if kind == "split_mnist":
+        sys.exit(split_mnist(Path(name)))
+    if kind == "features":
+        measure = features(name)
     else:
-        arrays = np.load(sys.argv[3])
+        arrays = np.load(data[0])
         x, y = torch.tensor(arrays["x"]).permute(0, 3, 1, 2).contiguous(), torch.tensor(arrays["y"]).long()
-        measure = si_xda_steps(x, y) if sys.argv[2] == "si_xda" else avalanche_steps(sys.argv[2], x, y)
-        for _ in sys.stdin:
-            print(measure(), flush=True)
+        measure = avalanche_steps(name, x, y) if kind == "avalanche" else plain_steps(kind, name, x, y)
+    for _ in sys.stdin:
+        print(measure(), flush=True)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+import cl_jax
 from cl_jax.data.cifar import LAYOUTS
 from cl_jax.files import read_json
 from experiments.speed.steps import PEERS, alternate
@@ -47,8 +48,34 @@ def many_tasks(name: str, rounds: int) -> dict[str, Any]:
     return {str(tasks): costs[1:] for tasks, costs in runs.items()}
 
 
-def default_run(name: str) -> dict[str, Any]:
-    return command("--reference", "all", cold=True)
+def default_run(name: str, rounds: int) -> dict[str, Any]:
+    """Its first run, with bare imports before and after."""
+
+    def bare() -> float:
+        started = time.perf_counter()
+        subprocess.run([sys.executable, "-c", "import jax, flax, optax, orbax.checkpoint"], check=True)
+        return time.perf_counter() - started
+
+    bare()
+    turns = [([bare(), bare()], command("--reference", "all", cold=True), [bare(), bare()]) for _ in range(rounds)]
+    costs = {key: [cost[key] for _, cost, _ in turns] for key in ("seconds", "saving_seconds")}
+    return costs | {"bare": [float(np.mean(before + after)) for before, _, after in turns]}
+
+
+def precision(name: str, data_dir: str) -> dict[str, Any]:
+    job = {"benchmark": "permuted_mnist", "tasks": 3, "seeds": [0, 1, 2], "epochs": 2, "data.train_per_task": 10_000}
+    with tempfile.TemporaryDirectory() as out:
+        runs = {
+            kind: cl_jax.run(
+                "ewc",
+                out=Path(out, kind),
+                data_dir=data_dir,
+                reference="none",
+                settings=job | {"model.precision": kind},
+            )["runs"]
+            for kind in ("float32", "bfloat16")
+        }
+    return {kind: [run["average_accuracy"] for run in own] for kind, own in runs.items()}
 
 
 def full_size_cifar(name: str, data_dir: str) -> dict[str, Any]:

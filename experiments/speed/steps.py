@@ -3,7 +3,8 @@
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,19 +31,26 @@ STEPS = 8
 class Stepper:
     """Runs a few batches of the second task, again and again."""
 
-    def __init__(self, method: str, data_dir: str) -> None:
+    def __init__(self, method: str, data_dir: str, settings: dict[str, Any] | None = None) -> None:
         given = {"method": method, "benchmark": "split_cifar100", "data.classes_per_task": 20, "tasks": 2}
-        study = prepare(make_request(given | {"data_dir": data_dir, "out": "runs/unused"}), Custom())
+        study = prepare(make_request(given | (settings or {}) | {"data_dir": data_dir, "out": "runs/unused"}), Custom())
         (settings,) = candidates(study.choices[method])
         job = self.job = study.job(build_method(method, settings), settings, 0)
-        self.batches, clock = index_batches({1: job.tasks[1].train}, 64, 64)[:STEPS], job.clock(1)
+        size, clock = job.problem.batch_size, job.clock(1)
+        self.batches = index_batches({1: job.tasks[1].train}, size, size)[:STEPS]
         self.state = kernels.initialise(job.network, job.optimizer, job.method, job.tables, clock)
         self.work = kernels.Work(job.method, job.tables, clock, self.batches, *np.int32([STEPS, 0, STEPS]))
 
+    def step_arguments(self) -> tuple[Any, ...]:
+        job = self.job
+        return Fitting(job.network, job.optimizer, Fit()), job.feed.resident, self.state, self.work, np.float32(0.01)
+
+    def compiled_text(self) -> str:
+        return kernels.fit.lower(*self.step_arguments()).compile().as_text()
+
     def step_seconds(self) -> float:
-        job, started = self.job, time.perf_counter()
-        fitting = Fitting(job.network, job.optimizer, Fit())
-        self.state, report = kernels.fit(fitting, job.feed.resident, self.state, self.work, np.float32(0.01))
+        started = time.perf_counter()
+        self.state, report = kernels.fit(*self.step_arguments())
         assert report.finite
         return (time.perf_counter() - started) / STEPS
 
@@ -62,7 +70,22 @@ def alternate(rounds: int, **measures: Callable[[], float]) -> dict[str, list[fl
     return dict(zip(measures, np.transpose(timings).tolist(), strict=True))
 
 
-def compare_step(name: str, method: str, data_dir: str, peer_python: str, rounds: int) -> dict[str, Any]:
+@contextmanager
+def peer_measure(peer_python: str, *arguments: str) -> Iterator[Callable[[], float]]:
+    command = [peer_python, str(PEERS), *arguments]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+
+        def seconds() -> float:
+            print(file=peer.stdin, flush=True)
+            return float(peer.stdout.readline())
+
+        yield seconds
+
+
+def compare_step(
+    name: str, method: str, peers: list[str], data_dir: str, peer_python: str, rounds: int
+) -> dict[str, Any]:
+    """With the peer `autocast`, our step is also taken in bfloat16."""
     stepper, matrix = Stepper(method, data_dir), jnp.ones((2048, 2048))
 
     def peak_flops() -> float:
@@ -70,17 +93,13 @@ def compare_step(name: str, method: str, data_dir: str, peer_python: str, rounds
         (matrix @ matrix).block_until_ready()
         return 2 * 2048**3 / (time.perf_counter() - started)
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
         batch = stepper.job.tables.batch(stepper.job.feed.resident, stepper.batches.reshape(-1, 4), mixed=False)
         np.savez(data := Path(folder, "batches.npz"), x=batch.inputs, y=batch.labels)
-        command = [peer_python, str(PEERS), "steps", method, str(data)]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
-
-            def peer_seconds() -> float:
-                print(file=peer.stdin, flush=True)
-                return float(peer.stdout.readline())
-
-            timings = alternate(rounds, peer=peer_seconds, ours=stepper.step_seconds, peak_flops=peak_flops)
+        sides = {peer: running.enter_context(peer_measure(peer_python, peer, method, str(data))) for peer in peers}
+        if "autocast" in peers:
+            sides["bfloat16"] = Stepper(method, data_dir, {"model.precision": "bfloat16"}).step_seconds
+        timings = alternate(rounds, **sides, ours=stepper.step_seconds, peak_flops=peak_flops)
     return timings | {"flops": _step_flops(stepper.job)}
 
 

@@ -1,0 +1,55 @@
+"""A 3×3 convolution in a quarter of the multiplications (Lavin and Gray, 2016).
+
+Each 6×6 tile and the kernel are taken as polynomials, and evaluated at six points an axis. There they multiply point by
+point, which over the channels is 36 matrix products. The rounding error is about 1e-6 of the outputs' size.
+"""
+
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+POINTS = (0, 0.6, -0.6, 1.5, -1.5)  # and infinity; these round less than the usual 1 and 2
+SIDE, TILE, STEP = 3, 6, 4
+FEWEST_CHANNELS = 16
+
+
+def suits(x: jax.Array, kernel: jax.Array) -> bool:
+    """Whether the transforms cost less than they save. One example may be many under `vmap`, each with a gradient."""
+    count = x.shape[0]
+    if not isinstance(count, int) or count == 1 or len(kernel) != SIDE or x.dtype != jnp.float32:
+        return False
+    tiles = count * _tiles(x.shape[1]) * _tiles(x.shape[2])
+    return min(kernel.shape[2:]) >= FEWEST_CHANNELS and 2 * tiles >= kernel.shape[3]
+
+
+def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Unpadded, of `[B, H, W, in]` with `[3, 3, in, out]`."""
+    count, height, width, channels = x.shape
+    (of_tile, of_kernel, to_outputs), rows, columns = _transforms(), _tiles(height), _tiles(width)
+    x = jnp.pad(x, ((0, 0), (0, rows * STEP + SIDE - 1 - height), (0, columns * STEP + SIDE - 1 - width), (0, 0)))
+    down, across = (np.arange(TILE)[:, None] + STEP * np.arange(tiles) for tiles in (rows, columns))
+    pixels = down[:, None, None, :, None] * x.shape[2] + across[:, None, None, :]
+    places = (pixels + x.shape[1] * x.shape[2] * np.arange(count)[:, None, None]).astype(np.int32)
+    tiles = x.reshape(-1, channels).at[places.ravel()].get(mode="promise_in_bounds").reshape(TILE**2, -1)
+    at_points = (of_tile @ tiles).reshape(TILE**2, -1, channels)
+    products = at_points @ (of_kernel @ kernel.reshape(SIDE**2, -1)).reshape(TILE**2, channels, -1)
+    outputs = (to_outputs @ products.reshape(TILE**2, -1)).reshape(STEP, STEP, count, rows, columns, -1)
+    outputs = outputs.transpose(2, 3, 0, 4, 1, 5).reshape(count, rows * STEP, columns * STEP, -1)
+    return outputs[:, : height - SIDE + 1, : width - SIDE + 1]
+
+
+def _tiles(length: int) -> int:
+    return -(-(length - SIDE + 1) // STEP)
+
+
+@cache
+def _transforms() -> list[np.ndarray]:
+    """Of the tile, the kernel and the products, each for both axes at once."""
+
+    def evaluation(terms: int) -> np.ndarray:
+        return np.vstack([np.vander(POINTS, terms, increasing=True), np.eye(terms)[-1]])
+
+    one_axis = np.linalg.inv(evaluation(TILE)).T, evaluation(SIDE), evaluation(STEP).T
+    return [np.kron(matrix, matrix).astype(np.float32) for matrix in one_axis]
