@@ -7,8 +7,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-
 import jax
 
 from cl_jax.report.tables import Number, Table
@@ -69,6 +67,7 @@ def profile(name: str, method: str, settings: dict[str, Any], data_dir: str) -> 
 
 
 if __name__ == "__main__":
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     experiment = Experiment("speed", parser(__doc__).parse_args().data_dir)
     cells = [experiment.cell(f"profile/{name}", profile, *case, experiment.data_dir) for name, case in CASES.items()]
     rows: Any = [[kind, *(Number(100 * cell[kind] / sum(cell.values()), digits=0) for cell in cells)] for kind in KINDS]
