@@ -19,10 +19,12 @@ from cl_jax import InputError
 from cl_jax.data import cifar, mnist
 from cl_jax.data.corpus import benchmark_corpus
 from cl_jax.data.download import Remote
+from cl_jax.data.mnist import read_digits
 from cl_jax.data.tasks import make_curriculum
 from cl_jax.settings.benchmarks import BENCHMARKS
 from cl_jax.settings.request import make_request
 from cl_jax.settings.resolve import data_settings
+from tests.helpers import digits
 
 IMAGES = np.random.default_rng(0).integers(256, size=(300, 32, 32, 3), dtype=np.uint8)
 DIGITS, LABELS = IMAGES[:60, :28, :28, 0], np.arange(300)
@@ -193,3 +195,8 @@ def test_the_thesis_tasks_in_natural_explicit_and_random_order():
 def test_scenarios_assign_outputs(scenario, outputs):
     task = curriculum(benchmark="split_digits", class_order="natural", scenario=scenario).tasks[2]
     assert (task.classes, task.outputs, set(task.test.labels)) == (("4", "5"), outputs, set(outputs))
+
+
+def test_the_digits_are_those_that_scikit_learn_loads():
+    images, labels = read_digits()
+    assert np.array_equal(images[..., 0], digits()[0]) and np.array_equal(labels, digits()[1])

@@ -23,7 +23,7 @@ from tests.helpers import CLOSED_FORMS, Trained, digits, flat, make_job, unequal
 
 X, Y = digits()[0].reshape(-1, 64).astype(np.float32) / 8 - 0.6, digits()[1]
 TASKS = [[(np.roll(X[i : i + 32], 9 * task, 1), Y[i : i + 32]) for i in range(0, 640, 32)] for task in range(5)]
-SEVERAL_STAGES = ("joint", "lwf", "packnet", "pathnet", *CLOSED_FORMS)
+SEVERAL_STAGES = ("joint", "lwf", "packnet", "pathnet", "gdumb", *CLOSED_FORMS)
 
 
 def make(method, model=None, optimizer=None, **options):

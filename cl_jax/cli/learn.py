@@ -16,7 +16,8 @@ from cl_jax.runs.folder import SETTINGS, RunFolder
 from cl_jax.runs.loading import load_predictor
 from cl_jax.runs.predictor import Predictor
 from cl_jax.runs.prepare import prepare
-from cl_jax.runs.study import RESULTS, run_study
+from cl_jax.runs.publishing import RESULTS
+from cl_jax.runs.study import run_study
 from cl_jax.settings.request import make_request
 
 BATCH_SIZE = 256

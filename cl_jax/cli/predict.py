@@ -96,13 +96,14 @@ def _examples(path: Path, predictor: Predictor, notes: list[str]) -> Iterator[tu
         raise InputError(f"{path} is a table, but this run did not learn from one")
     if path.is_file() and path.suffix.lower() in (".npy", ".npz"):
         x = read(str(path), _array(path, contract, settings))
-        yield from ((f"{path}[{row}]", example) for row, example in enumerate(x))
+        yield from ((f"{path}[{row}]", x[row]) for row in range(len(x)))
         return
     if not (files := folder.images_below(path) if path.is_dir() else [path]):
         raise InputError("; ".join([f"{path} holds no images", *folder.notes()]))
     notes += folder.notes()
     if predictor._backbone:
-        yield from zip(map(str, files), read(str(path), np.array(files, object)), strict=True)
+        x = read(str(path), np.array(files, object))
+        yield from ((str(file), x[row]) for row, file in enumerate(files))
     else:
         yield from ((str(file), read(str(file), folder.decoder.read(file)[None], decoded=True)[0]) for file in files)
 

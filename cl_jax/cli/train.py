@@ -21,6 +21,6 @@ def train(request: Request, distributed: list[str] | None) -> None:
         join_hosts(distributed)
     with together():
         study = prepare(request, Custom())
-    results = run_study(study)
+    results = run_study(study, tune_process)
     if is_leader():
         print_summary(results, [study.method_folder(method) for method in study.choices])

@@ -10,6 +10,8 @@ import jax
 import numpy as np
 
 from cl_jax import __version__, ops
+from cl_jax.data.corpus import Corpus
+from cl_jax.data.previews import preview
 from cl_jax.data.tasks import Task
 from cl_jax.settings.setting import Settings
 
@@ -53,6 +55,16 @@ def seed_results(
         "joint_accuracy": _nulled(_square(joint)),
         "readouts": readouts,
     }
+
+
+def shown_mistakes(record: dict[str, Any], tasks: list[Task], corpus: Corpus) -> list[dict[str, Any]]:
+    """With each example as a person would look at it."""
+
+    def shown(task: Task, example: int) -> dict[str, str]:
+        row = task.test.rows[example] - corpus.starts[task.source][1]
+        return preview(corpus.sources[task.source], row, corpus.contract)
+
+    return [own | shown(tasks[own["task"]], own["example"]) for own in record.get("classes", {}).get("mistakes", [])]
 
 
 def _figures(rows: list[list[float]], *baselines: np.ndarray, with_transfer: bool = True) -> dict[str, Any]:

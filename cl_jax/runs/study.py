@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,6 @@ import jax
 import numpy as np
 from rich.progress import Progress
 
-from cl_jax.data.previews import preview
 from cl_jax.engine.checkpoints import Checkpoints
 from cl_jax.engine.hosts import is_leader, together
 from cl_jax.engine.job import Job, Listener, StopRequest, deferring_signals
@@ -22,7 +21,7 @@ from cl_jax.engine.scheduler import Training
 from cl_jax.engine.sequence import learn_prefix, learn_sequence
 from cl_jax.engine.session import Diverged, Session
 from cl_jax.errors import InputError, RunError
-from cl_jax.files import NewerFormat, read_json, sealed, to_stored, write_json
+from cl_jax.files import sealed, to_stored
 from cl_jax.runs.backbone import keep_filters
 from cl_jax.runs.custom import Custom
 from cl_jax.runs.folder import RunFolder
@@ -30,18 +29,18 @@ from cl_jax.runs.kept import keep_sources
 from cl_jax.runs.lock import locked
 from cl_jax.runs.prepare import Study, prepare
 from cl_jax.runs.progress import JobProgress, progress_bars
+from cl_jax.runs.publishing import previous_results, publish, reported_references
 from cl_jax.runs.references import JOINT, References, training_keys
-from cl_jax.runs.results import seed_results, versions
+from cl_jax.runs.results import seed_results, shown_mistakes, versions
 from cl_jax.runs.spare_cores import beside, spare_cores
 from cl_jax.runs.spreading import spread
 from cl_jax.settings.code import is_code
-from cl_jax.settings.request import BEFORE, Request
+from cl_jax.settings.request import Request
 from cl_jax.settings.resolve import candidates
 from cl_jax.settings.setting import Settings
 from cl_jax.settings.writing import typed
 from cl_jax.training.building import build_method
 
-RESULTS, FIGURE = "results.json", "accuracy.png"
 MAX_LANES = 16
 
 Cell = tuple[str, int, int]  # a method, and the places of a candidate and a seed
@@ -60,18 +59,18 @@ class Trial:
     failure: Diverged | None = None
 
 
-def run_study(study: Study) -> list[dict[str, Any]]:
-    """Each method's results, which are also written to its folder."""
+def run_study(study: Study, tune_process: Callable[[], None] = lambda: None) -> list[dict[str, Any]]:
+    """Each method's results, which are also written to its folder. Any process that it starts calls `tune_process`."""
     try:
         with ExitStack() as held, deferring_signals() as stop, progress_bars() as bars:
             with together():
-                previous = [_previous_results(study.method_folder(method)) for method in study.choices]
+                previous = [previous_results(study.method_folder(method)) for method in study.choices]
                 if is_leader():
                     held.enter_context(locked(study.folder.path))
                     _begin(study, previous)
             runner = _Runner(study, stop, bars)
             if (study.request.get("jobs") or study.request.get("slurm")) and (cells := _cells(study, previous)):
-                spread(train_cells, cells, study.request, study.folder.path, stop)
+                spread(partial(train_cells, tune_process), cells, study.request, study.folder.path, stop)
             return [runner.run_method(method, old) for method, old in zip(study.choices, previous, strict=True)]
     except OSError as error:
         cause = error.strerror or error
@@ -80,8 +79,9 @@ def run_study(study: Study) -> list[dict[str, Any]]:
         ) from error
 
 
-def train_cells(request: Request, cells: list[Cell]) -> None:
+def train_cells(tune_process: Callable[[], None], request: Request, cells: list[Cell]) -> None:
     """One job of `spread`. The process that started it holds the folder's lock, and reports divergence."""
+    tune_process()
     study = prepare(request, Custom())
     with deferring_signals() as stop, progress_bars() as bars:
         for cell in cells:
@@ -147,14 +147,14 @@ class _Runner:
                 if values
             ],
             "charts": [chart._asdict() for part in trials[best][0].job.method.parts for chart in part.charts],
-            "mistakes": _worst_mistakes(study, trials[best][0]),
+            "mistakes": shown_mistakes(trials[best][0].record, trials[best][0].job.tasks, study.corpus),
             "custom": study.custom.describe(),
             "preprocessing": to_stored(study.corpus.contract),
             "sources": study.corpus.fingerprints,
             "checkpoints": [trial.place.as_posix() for trial in trials[best]],
             "cost": [trial.record["cost"] for trial in trials[best]],
         }
-        return _publish(sealed(results), previous, folder)
+        return publish(sealed(results), previous, folder)
 
     def _train_candidates(
         self, trials: list[list[Trial]], options: list[Settings], folder: Path
@@ -232,7 +232,7 @@ class _Runner:
         study, custom = self.study, self.study.custom
         shareable = not (custom.model or custom.optimizer or custom.augment or any(map(is_code, settings["augment"])))
         job = dataclasses.replace(study.job(JOINT, settings | {"stream": "none"}, seed), metrics=())
-        return References(job, settings, study.folder.path, shareable, _reported_references(previous, settings, seed))
+        return References(job, settings, study.folder.path, shareable, reported_references(previous, settings, seed))
 
     def _seed_results(self, trial: Trial, references: References) -> dict[str, Any]:
         if trial.job.method == JOINT and not references.settings["train.keep_optimizer"]:
@@ -259,21 +259,6 @@ class _Runner:
         return JobProgress(self.bars, label, workloads, tensorboard) if is_leader() else Listener()
 
 
-def _worst_mistakes(study: Study, trial: Trial) -> list[dict[str, Any]]:
-    """With each example as a person would look at it."""
-    corpus, mistakes = study.corpus, trial.record.get("classes", {}).get("mistakes", [])
-    sources = [trial.job.tasks[mistake["task"]].source for mistake in mistakes]
-    return [
-        mistake
-        | preview(
-            corpus.sources[source],
-            trial.job.tasks[mistake["task"]].test.rows[mistake["example"]] - corpus.starts[source][1],
-            corpus.contract,
-        )
-        for mistake, source in zip(mistakes, sources, strict=True)
-    ]
-
-
 def _validation_accuracy(trials: list[Trial]) -> float | None:
     if any(trial.failure for trial in trials):
         return None
@@ -291,48 +276,3 @@ def _advice(trial: Trial, settings: Settings) -> str:
     return (
         f"{trial.label}: {trial.failure}. Lower {' or '.join(suspects)}, in another --out. Saved checkpoints are kept"
     )
-
-
-def _previous_results(folder: Path) -> dict[str, Any] | None:
-    try:
-        return read_json(folder / RESULTS)
-    except NewerFormat:
-        raise
-    except InputError:  # missing or damaged: the checkpoints hold all that it takes to write them again
-        return None
-
-
-def _reported_references(previous: dict[str, Any] | None, settings: Settings, seed: int) -> list[list[float] | None]:
-    """None of them hold if a sweep now chooses other training settings."""
-    if not previous or not _same_settings(previous["config"], {key: settings[key] for key in training_keys(settings)}):
-        return []
-    rows: list[Any] = next((run["joint_accuracy"] for run in previous["runs"] if run["seed"] == seed), [])
-    return [None if row[0] is None else row[: last + 1] for last, row in enumerate(rows)]
-
-
-def _same_settings(stored: Settings, settings: Settings) -> bool:
-    return all((BEFORE | stored).get(key) == (list(v) if isinstance(v, tuple) else v) for key, v in settings.items())
-
-
-def _agrees(old: Any, new: Any) -> bool:
-    """Figures that a later release adds are no change."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        return all(key in new and _agrees(value, new[key]) for key, value in old.items())
-    return bool(old == new)
-
-
-def _publish(results: dict[str, Any], previous: dict[str, Any] | None, folder: Path) -> dict[str, Any]:
-    """Results that have not changed stay as they were written, with the versions that made them."""
-    unchanged = (
-        previous
-        and _same_settings(previous["config"], results["config"])
-        and len(previous["runs"]) == len(results["runs"])
-        and all(map(_agrees, previous["runs"], results["runs"]))
-    )
-    with together():  # no process leaves before the files are written
-        if is_leader() and not (unchanged and (folder / FIGURE).exists()):
-            from cl_jax.report.figures import save_run_figure
-
-            save_run_figure(results, folder / FIGURE)
-            write_json(folder / RESULTS, results)
-    return previous if previous and unchanged else results
