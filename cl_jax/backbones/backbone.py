@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,16 @@ class Backbone:
     @property
     def reads_text(self) -> bool:
         return isinstance(self.preprocessing, Tokeniser)
+
+    @property
+    def batch_size(self) -> int:
+        """Batches are always full, so that no example's features depend on how many came with it."""
+        return 32 if _architecture(json.loads(self.config)) is resnet.pooled else 8  # each prepares the kernels anew
+
+    @cached_property
+    def width(self) -> int:
+        blank = jax.ShapeDtypeStruct((1, *self.preprocessing.shape), jnp.int32)
+        return jax.eval_shape(self.forward, self.weights, jax.eval_shape(self.preprocessing.standardised, blank)).size
 
     @jax.jit
     def features(self, inputs: jax.Array) -> jax.Array:
@@ -87,7 +98,7 @@ def load_backbone(name: str, crop: bool, stored: tuple[str, ...] = (), size: int
             else Preprocessing.of(config, about.get(PROCESSOR, {}), crop).resized(size)
         )
         backbone = Backbone(weights, json.dumps(config), preparing, revision, checksum)
-        jax.eval_shape(Backbone.features, backbone, jax.ShapeDtypeStruct((1, *preparing.shape), jnp.int32))
+        _ = backbone.width  # tracing finds any weight that is missing
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:

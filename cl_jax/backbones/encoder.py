@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import jax
 import numpy as np
 from tqdm import tqdm
 
@@ -22,7 +21,7 @@ from cl_jax.data.source import check_size
 from cl_jax.errors import InputError
 from cl_jax.settings.setting import Settings
 
-BATCH_SIZE = 8  # always full, so that an example's features do not depend on how many came with it
+THREADS = 8
 IMAGES_DRAWN_FROM = 5000
 NO_LIMITS = {"data.max_gb": math.inf, "data.resident_gb": math.inf}
 
@@ -31,7 +30,7 @@ class Encoder:
     """Examples are texts, files, or bytes `[N, H, W, 1 or 3]`."""
 
     def __init__(self, backbone: Backbone) -> None:
-        self.backbone, self.reads_text = backbone, backbone.reads_text
+        self.backbone, self.reads_text, self.batch_size = backbone, backbone.reads_text, backbone.batch_size
 
     @property
     def is_drawn(self) -> bool:
@@ -49,14 +48,7 @@ class Encoder:
         backbone, preprocessing = self.backbone, self.backbone.preprocessing
         identity = (backbone.revision, backbone.checksum)
         if not backbone.rank:
-            blank = jax.ShapeDtypeStruct((1, *preprocessing.shape), "int32")
-            return Contract(
-                "features",
-                jax.eval_shape(
-                    lambda x: backbone.forward(backbone.weights, preprocessing.standardised(x)), blank
-                ).shape[1:],
-                backbone=identity,
-            )
+            return Contract("features", (backbone.width,), backbone=identity)
         if self.reads_text:
             return Contract("tokens", preprocessing.shape, backbone=identity)
         mean, deviation = (
@@ -99,13 +91,13 @@ class Encoder:
         def run(batch: dict[int, np.ndarray]) -> Iterator[tuple[int, np.ndarray]]:
             x = np.stack([*batch.values()])
             return zip(
-                batch, np.asarray(self.backbone.features(np.resize(x, (BATCH_SIZE, *x.shape[1:])))), strict=False
+                batch, np.asarray(self.backbone.features(np.resize(x, (self.batch_size, *x.shape[1:])))), strict=False
             )
 
         by_shape: dict[tuple[int, ...], dict[int, np.ndarray]] = {}
         for row, x in zip(rows, self._fitted(examples, rows, decoder), strict=True):
             by_shape.setdefault(x.shape, {})[row] = x
-            if len(by_shape[x.shape]) == BATCH_SIZE:
+            if len(by_shape[x.shape]) == self.batch_size:
                 yield from run(by_shape.pop(x.shape))
         for batch in by_shape.values():
             yield from run(batch)
@@ -118,9 +110,10 @@ class Encoder:
             return self.backbone.preprocessing.fitted(x if self.reads_text else np.broadcast_to(x, (*x.shape[:2], 3)))
 
         # The decoder's threads each change the warning filters, so they are restored here.
-        with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(BATCH_SIZE) as threads:
+        with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(THREADS) as threads:
             batches = (
-                threads.map(fitted, rows[start : start + BATCH_SIZE]) for start in range(0, len(rows), BATCH_SIZE)
+                threads.map(fitted, rows[start : start + self.batch_size])
+                for start in range(0, len(rows), self.batch_size)
             )
             for batch, _ in itertools.pairwise(itertools.chain(batches, [iter(())])):
                 yield from batch

@@ -1,19 +1,20 @@
 """Convolution, pooling and dropout in the forms that XLA runs fastest."""
 
 import math
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from cl_jax.models import winograd
+from cl_jax.models.fusion import unfused
+
+LARGEST_AS_PRODUCT = 5  # the patches of a larger kernel take longer to make than XLA's convolution takes
 
 
 def convolve(x: jax.Array, kernel: jax.Array, stride: int = 1) -> jax.Array:
     """An unpadded convolution of `[B, H, W, in]` with `[k, k, in, out]`."""
-    if jax.default_backend() == "cpu":
+    if jax.default_backend() == "cpu" and len(kernel) <= LARGEST_AS_PRODUCT:
         fewer = stride == 1 and winograd.suits(x, kernel)
         return winograd.convolve(x, kernel) if fewer else convolve_as_product(x, kernel, stride)
     return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
@@ -29,8 +30,10 @@ def convolve_with_bias(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.
 
 
 def convolve_padded(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    margins = (len(kernel) // 2,) * 2
-    return convolve(jnp.pad(x, ((0, 0), margins, margins, (0, 0))), kernel, stride)
+    margin = len(kernel) // 2
+    if jax.default_backend() == "cpu" and stride == 1 and winograd.suits(x, kernel, margin):
+        return winograd.convolve(x, kernel, margin)
+    return convolve(jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0))), kernel, stride)
 
 
 def convolve_as_product(x: jax.Array, kernel: jax.Array, stride: int = 1) -> jax.Array:
@@ -67,17 +70,8 @@ def _pool_forward(key: jax.Array, x: jax.Array, rate: float) -> tuple[jax.Array,
         winner = jnp.where(a == pooled, 0, jnp.where(b == pooled, 1, jnp.where(c == pooled, 2, 3)))
         return pooled, jnp.where(pooled == 0, -1, winner).astype(jnp.int8)
 
-    pooled, winner = _unfused(pool, key) if rate and jax.default_backend() == "cpu" else pool()
+    pooled, winner = unfused(pool, jax.random.key_data(key)[0]) if rate and jax.default_backend() == "cpu" else pool()
     return pooled, (winner, x[:0])  # the empty slice carries the input's shape
-
-
-def _unfused(compute: Callable[[], Any], key: jax.Array) -> Any:
-    """Computes once. XLA would repeat the whole activation inside each consumer, also past `optimization_barrier`.
-
-    It cannot fuse across a conditional, and cannot tell that this one is always true.
-    """
-    always = (jax.random.key_data(key)[0] | 1) > 0
-    return jax.lax.cond(always, compute, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(compute)))
 
 
 def _pool_backward(rate: float, saved: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[None, jax.Array]:

@@ -4,31 +4,35 @@ Each 6×6 tile and the kernel are taken as polynomials, and evaluated at six poi
 point, which over the channels is 36 matrix products. The rounding error is about 1e-6 of the outputs' size.
 """
 
-from functools import cache
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from cl_jax.models.fusion import unfused
 
 POINTS = (0, 0.6, -0.6, 1.5, -1.5)  # and infinity; these round less than the usual 1 and 2
 SIDE, TILE, STEP = 3, 6, 4
 FEWEST_CHANNELS = 16
 
 
-def suits(x: jax.Array, kernel: jax.Array) -> bool:
+def suits(x: jax.Array, kernel: jax.Array, margin: int = 0) -> bool:
     """Whether the transforms cost less than they save. One example may be many under `vmap`, each with a gradient."""
     count = x.shape[0]
     if not isinstance(count, int) or count == 1 or len(kernel) != SIDE or x.dtype != jnp.float32:
         return False
-    tiles = count * _tiles(x.shape[1]) * _tiles(x.shape[2])
+    tiles = count * _tiles(x.shape[1] + 2 * margin) * _tiles(x.shape[2] + 2 * margin)
     return min(kernel.shape[2:]) >= FEWEST_CHANNELS and 2 * tiles >= kernel.shape[3]
 
 
-def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """Unpadded, of `[B, H, W, in]` with `[3, 3, in, out]`."""
-    count, height, width, channels = x.shape
+def convolve(x: jax.Array, kernel: jax.Array, margin: int = 0) -> jax.Array:
+    """Of `[B, H, W, in]` in a `margin` of zeros, with `[3, 3, in, out]`."""
+    count, height, width, channels = np.add(x.shape, (0, 2 * margin, 2 * margin, 0)).tolist()
     (of_tile, of_kernel, to_outputs), rows, columns = _transforms(), _tiles(height), _tiles(width)
-    x = jnp.pad(x, ((0, 0), (0, rows * STEP + SIDE - 1 - height), (0, columns * STEP + SIDE - 1 - width), (0, 0)))
+    edges = [(margin, tiles * STEP + SIDE - 1 - side + margin) for tiles, side in ((rows, height), (columns, width))]
+    if np.any(edges):  # a gather would pad one value at a time
+        x = unfused(partial(jnp.pad, x, ((0, 0), *edges, (0, 0))), jax.lax.stop_gradient(kernel[0, 0, 0, 0]))
     down, across = (np.arange(TILE)[:, None] + STEP * np.arange(tiles) for tiles in (rows, columns))
     pixels = down[:, None, None, :, None] * x.shape[2] + across[:, None, None, :]
     places = (pixels + x.shape[1] * x.shape[2] * np.arange(count)[:, None, None]).astype(np.int32)

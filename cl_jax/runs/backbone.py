@@ -27,7 +27,8 @@ def backbone_of(settings: Settings, stored: Contract | None, folder: Path) -> Ba
     if backbone.reads_text != bool(settings["text"]):
         reads = "texts: give a table as --data, with --text" if backbone.reads_text else "images, not --text"
         raise InputError(f"the backbone {settings['backbone']} reads {reads}")
-    backbone = dataclasses.replace(backbone, precision=settings["backbone.precision"], rank=settings["backbone.rank"])
+    if (own := (settings["backbone.precision"], settings["backbone.rank"])) != (backbone.precision, backbone.rank):
+        backbone = dataclasses.replace(backbone, precision=own[0], rank=own[1])
     if backbone.weights:
         return backbone
     if backbone.rank:

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from cl_jax.backbones.backbone import load_backbone
-from cl_jax.backbones.encoder import BATCH_SIZE, Encoder
+from cl_jax.backbones.encoder import Encoder
 from cl_jax.data.images import Decoder
 from experiments.speed.steps import alternate, peer_measure
 
@@ -19,13 +19,14 @@ NAMES = ("facebook/dinov2-small", "google/vit-base-patch16-224", "microsoft/resn
 
 
 def compare_features(name: str, model: str, peer_python: str, rounds: int) -> dict[str, Any]:
-    """Seconds an image."""
-    backbone, images = load_backbone(model, False), np.zeros((BATCH_SIZE, 224, 224, 3), np.uint8)
+    """Seconds an image. PyTorch takes eight at a time, with channels last for a ResNet."""
+    backbone = load_backbone(model, False)
+    images = np.zeros((backbone.batch_size, 224, 224, 3), np.uint8)
 
     def ours() -> float:
         started = time.perf_counter()
         backbone.features(images).block_until_ready()
-        return (time.perf_counter() - started) / BATCH_SIZE
+        return (time.perf_counter() - started) / len(images)
 
     with peer_measure(peer_python, "features", model) as peer:
         return alternate(rounds, peer=peer, ours=ours)
