@@ -1,5 +1,6 @@
 """Images a second through each backbone, and what `learn` takes beyond its features."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -33,7 +34,7 @@ def compare_features(name: str, model: str, peer_python: str, rounds: int) -> di
 
 
 def learn_a_class(name: str) -> dict[str, float]:
-    """Of 200 pictures of noise, which no cache has."""
+    """Of 200 pictures of noise, which no cache has. A new class widens the head, so nothing compiled is reused."""
     random = np.random.default_rng()
     with tempfile.TemporaryDirectory() as folder:
         for place, count in {"jan/a": 10, "jan/b": 10, "feb/c": 200}.items():
@@ -41,12 +42,19 @@ def learn_a_class(name: str) -> dict[str, float]:
             for number in range(count):
                 pixels = random.integers(256, size=(30, 40, 3), dtype=np.uint8)
                 Image.fromarray(pixels).resize((640, 480)).save(f"{folder}/{place}/{number}.jpg")
+        fresh = {
+            "env": os.environ
+            | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+        }
         command, run = [sys.executable, "run.py"], f"{folder}/run"
         subprocess.run(
-            [*command, "--backbone", NAMES[0], "--data", f"{folder}/jan", "--out", run], check=True, capture_output=True
+            [*command, "--backbone", NAMES[0], "--data", f"{folder}/jan", "--out", run],
+            check=True,
+            capture_output=True,
+            **fresh,
         )
         encoder, started = Encoder(load_backbone(NAMES[0], False)), time.perf_counter()
         encoder.encode("feb", sorted(Path(folder, "feb").rglob("*.jpg")), Decoder())
         features, started = time.perf_counter() - started, time.perf_counter()
-        subprocess.run([*command, "learn", run, f"{folder}/feb"], check=True, capture_output=True)
+        subprocess.run([*command, "learn", run, f"{folder}/feb"], check=True, capture_output=True, **fresh)
         return {"features": features, "rest": time.perf_counter() - started}
