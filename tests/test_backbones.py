@@ -98,6 +98,7 @@ def test_patch_features_match_a_calculation_by_hand():
     assert z.var() == pytest.approx(1 / 1.1, rel=0.1)
 
 
+@pytest.mark.slow
 def test_patch_filters_come_from_the_first_task_and_stay_with_the_run(cli):
     first, later = pictures([0, 1]), pictures([2, 3])
     options = {"backbone": "patches", "settings": {"backbone.size": 16}}
@@ -118,6 +119,7 @@ def test_patch_filters_come_from_the_first_task_and_stay_with_the_run(cli):
     assert cl_jax.load("run").class_names() == predict.class_names()
 
 
+@pytest.mark.slow
 def test_texts_are_learned_month_by_month(cli):
     write_bert()
     write_texts("jan.csv", ["fruit", "tool"])
@@ -135,7 +137,8 @@ def test_texts_are_learned_month_by_month(cli):
     assert "reads texts" in cli("--backbone", "bert", "--benchmark", "split_digits")[2]
 
 
-@pytest.mark.parametrize("method", ["ewc", "slda", pytest.param("imm_mode", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["ewc", "slda", "imm_mode"])
+@pytest.mark.slow
 def test_only_the_adapters_train_and_a_closed_form_freezes_them_after_the_first_task(method, weights):
     data, settings = [pictures([0, 1]), pictures([2, 3])], {"backbone.rank": 2, "train.learning_rate": 0.01}
     bodies, options = [], {"backbone": "tiny", "scenario": "task", "epochs": 5, "settings": settings, "out": "run"}

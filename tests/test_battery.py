@@ -9,9 +9,10 @@ import pytest
 
 from cl_jax import Fit
 from cl_jax.engine import kernels, scheduler
-from cl_jax.settings.methods import METHODS, parts_of
+from cl_jax.settings.methods import METHODS
 from tests.helpers import Trained, make_job, unequal_tasks
 
+QUICK = ("sgd", "ewc", "si", "xda", "hat", "er", "lwf", "imm_mode", "packnet", "slda")
 COMBINATIONS = ["er+ewc+xda", "si+er+hat"]
 WITHOUT_TASK = [("er+ewc", "class"), ("derpp", "class"), ("si_cos_axda", "class"), ("lwf", "class"), ("agem", "domain")]
 SETTINGS = {
@@ -44,7 +45,7 @@ def traces(monkeypatch):
 
 
 def case(method, scenario="task"):
-    return pytest.param(method, scenario, marks=pytest.mark.slow if len(parts_of(method)) > 1 else ())
+    return pytest.param(method, scenario, marks=() if method in QUICK else pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("method", "scenario"), [*map(case, (*METHODS, *COMBINATIONS)), *starmap(case, WITHOUT_TASK)])

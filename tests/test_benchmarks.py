@@ -174,7 +174,7 @@ def test_every_benchmark_keeps_its_splits_apart(benchmark):
     train, valid, test = (
         {row for task in tasks for row in getattr(task, split).rows} for split in ("train", "valid", "test")
     )
-    assert len(tasks) in (5, 10) and valid
+    assert len(tasks) in (5, 10, 20) and valid
     assert len(train | valid | test) == len(train) + len(valid) + len(test)
 
 

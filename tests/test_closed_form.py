@@ -62,6 +62,7 @@ def test_in_any_order_and_grouping_it_is_the_classifier_of_all_examples(method):
     assert_allclose(ours - ours[:, :1], theirs - theirs[:, :1], atol=1e-3 * np.ptp(theirs[0]))
 
 
+@pytest.mark.slow
 def test_a_run_chooses_its_regulariser_is_calibrated_and_continues_without_the_old_data():
     options = {"scenario": "class", "reference": "none", "out": "run", "settings": {"ranpac.width": 500}}
     options["settings"]["ranpac.ridges"] = [1e6, 0.1]

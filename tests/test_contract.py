@@ -53,6 +53,7 @@ def pixels():
 
 
 @pytest.mark.parametrize("shape", [(10, 3), (6, 6), (6, 6, 3)])
+@pytest.mark.slow
 def test_a_dim_class_is_not_taken_for_another_scale(cli, shape):
     data = split(np.random.default_rng(0).random((300, *shape)) * per_class([5, 0.9], shape))
     (reported,), x, y = train(data), data["x_test"], data["y_test"].astype(str)

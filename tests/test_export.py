@@ -75,9 +75,8 @@ def test_a_real_backbone(cli, exported, name):
     assert_as_predicted(cli, "new.npy", run(images=x[:4]), facts, 0.01)
 
 
-@pytest.mark.parametrize(
-    "method", ["ewc_xda", *(pytest.param(m, marks=slow) for m in ["hat", "pnn", "pathnet", "packnet", "imm_mode"])]
-)
+@slow
+@pytest.mark.parametrize("method", ["ewc_xda", "hat", "pnn", "pathnet", "packnet", "imm_mode"])
 def test_a_trained_convolutional_network_with_its_task(cli, exported, method):
     data = pictures([0, 1, 2, 3])
     data |= {key: resized(data[key], 20, 20) for key in ("x_train", "x_test")}

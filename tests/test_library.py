@@ -81,6 +81,7 @@ def test_padding_stays_out_of_batch_statistics_and_dropout_follows_the_key(modul
 
 
 @pytest.mark.parametrize(("module", "method"), [(LinenNet, "packnet"), (NnxNet, "sgd_f")])
+@pytest.mark.slow
 def test_with_batch_norm_a_frozen_task_keeps_its_statistics_and_predictions_ignore_the_batch(module, method):
     job = make_job(method, DATA, Custom(adapt(module()), optimizer=optax.adamw(0.01, weight_decay=0.1)))
     trained = Trained(job, interval=0)
@@ -97,6 +98,7 @@ def test_a_bound_linen_module_starts_from_its_variables():
     assert_array_equal(flat(params), flat(variables["params"]))
 
 
+@pytest.mark.slow
 def test_a_run_notices_another_model_or_optimiser():
     def run(method="sgd", data=DATA[:1], model=None, rate=0.01):
         options = {"model": model or LinenNet(), "optimizer": optax.adam(rate), "epochs": 1, "reference": "none"}
@@ -194,6 +196,7 @@ def test_a_wider_model_of_the_same_class_is_refused(narrow, wide):
     assert snapshot("run") == stored
 
 
+@pytest.mark.slow
 def test_another_rate_is_refused_also_where_the_first_steps_are_zero():
     short_run(optimizer=optax.MultiSteps(optax.sgd(0.1), 4))
     with pytest.raises(cl_jax.InputError, match="the optimiser's steps differ"):

@@ -56,6 +56,7 @@ def test_a_huge_strength_stays_finite_and_keeps_the_first_task(method, sgd):
 
 
 @pytest.mark.parametrize("method", ["ewc", "si", "er", "derpp", "agem", "imm_mode"])
+@pytest.mark.slow
 def test_keeps_more_of_the_first_task_than_sgd_in_a_shared_head(method):
     plain, protected = (train(name, scenario="domain").accuracy[2][0] for name in ("sgd", method))
     assert protected > plain + 0.03
@@ -143,6 +144,7 @@ def test_xda_moves_only_the_current_context_and_only_by_its_penalty():
     assert_array_equal(unmoved.phi[0], still[0].state["xda"].phi[0])
 
 
+@pytest.mark.slow
 def test_self_prediction_trains_like_xda_and_reports_both_figures():
     given, inferred = train("si_xda"), train("si_cos_axda", axda__compare=True)
     readouts = inferred.record["readouts"]
@@ -164,6 +166,7 @@ def test_per_example_prediction_never_reads_the_task():
 
 
 @pytest.mark.parametrize("method", ["sgd_f", "pnn", "pathnet", "packnet"])
+@pytest.mark.slow
 def test_old_logits_stay_bit_identical_under_adam_and_weight_decay(method):
     extra = {"pathnet__generations": 2} if method == "pathnet" else {}
     trained = train(method, train__optimizer="adam", train__weight_decay=0.1, train__keep_optimizer=True, **extra)

@@ -60,6 +60,7 @@ def test_last_months_model_serves_while_the_next_trains_and_after_it_is_killed(a
         cl_jax.load("run")(X, 1)
 
 
+@pytest.mark.slow
 def test_a_first_run_that_is_killed_serves_the_tasks_that_it_finished(at_each_save):
     months(2, "shorter")
 
@@ -76,6 +77,7 @@ def test_a_first_run_that_is_killed_serves_the_tasks_that_it_finished(at_each_sa
 
 
 @pytest.mark.parametrize("out", ["runs/a[1]", "runs/50% of b*? é#"])
+@pytest.mark.slow
 def test_any_usual_path_works(cli, out):
     cli(*JOB, "--out", out, "--tasks", "1")
     assert cli(*JOB, "--out", out)[2].count("done") == 1

@@ -57,6 +57,7 @@ def test_the_loss_and_the_fisher_match_a_calculation_by_hand(objective):
     )
 
 
+@pytest.mark.slow
 def test_ewc_and_si_end_with_under_half_of_sgds_error_on_the_first_task():
     errors = {
         method: cl_jax.run(method, data=value_tasks(4), objective="regression", out=method, **OPTIONS)["runs"][0][

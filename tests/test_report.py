@@ -77,5 +77,5 @@ def test_the_page_is_self_contained_and_shows_the_diagnostics(cli):
     expected = {"average_accuracy", "task_accuracy", "cost", "matrix", "distance", "distributions", "forwarded"}
     for suffix in ("png", "pdf"):
         drawn = {path.stem.rpartition("-")[2] for path in Path("runs/figures").glob(f"*.{suffix}")}
-        assert drawn == expected | {"overlap", "maps", "capacity", "confusion", "identification"}
-    assert len(list(Path("runs/tables").iterdir())) == 9
+        assert drawn == expected | {"overlap", "maps", "capacity", "confusion", "identification", "classes"}
+    assert len(list(Path("runs/tables").iterdir())) == 9 + 3 * len(list(Path("runs").glob("*/results.json")))

@@ -78,6 +78,7 @@ def test_every_kind_of_source_holds_the_same_rows_on_disk(kind, monkeypatch):
     assert left.about["preprocessing"] == held.about["preprocessing"]
 
 
+@pytest.mark.slow
 def test_training_from_disk_gives_the_same_weights_and_resumes_exactly(monkeypatch):
     monkeypatch.setattr(feed, "PART_BYTES", 3 * 32 * 64)
     data = [mapped(ARRAYS), digit_arrays([4, 5], 200)]

@@ -30,7 +30,7 @@ def test_a_method_that_fails_stops_them(monkeypatch):
         raise cl_jax.RunError("failed")
 
     monkeypatch.setattr(study, "spare_cores", lambda job: 1)
-    monkeypatch.setattr(study._Runner, "_train_candidates", fail)
+    monkeypatch.setattr(study, "learn_sequence", fail)
     endless = {"reference": "all", "epochs": 10**6, "train.schedule": "fixed"}
     with pytest.raises(cl_jax.RunError, match="failed"):
         cl_jax.run("sgd", tasks=3, out="run", settings=SMALL | endless)

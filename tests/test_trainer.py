@@ -54,7 +54,7 @@ def test_keys_are_those_of_numpys_seed_sequence(seed, path):
     assert_array_equal(keys.key_at(keys.seed_pool(seed), *path), expected)
 
 
-@pytest.mark.parametrize("method", ["ewc_xda", "si", "er", "hat"])
+@pytest.mark.parametrize("method", ["ewc_xda", *(pytest.param(m, marks=pytest.mark.slow) for m in ("si", "er", "hat"))])
 def test_a_short_loop_gives_the_parameters_of_run(method):
     settings = {"ewc_xda": {"ewc.labels": "sampled"}}.get(method, {})
     fixed = {"train__schedule": "fixed", "train__balance_tail": False, "model__dropout": 0.1}
@@ -182,6 +182,7 @@ def test_the_step_compiles_once_for_each_size_of_the_state():
     assert len(traces) == 3
 
 
+@pytest.mark.slow
 def test_the_state_goes_through_orbax_and_training_goes_on_exactly():
     trainer, few = make("er+ewc+xda", None, optax.adam(0.01)), [batches[:2] for batches in TASKS]
     state = learn(trainer, few[:3])
@@ -233,6 +234,7 @@ class TwoInputs(nn.Module):
         return cl_jax.activation(nn.Dense(32)(x["pixels"]) + nn.Embed(3, 32)(x["kind"]))
 
 
+@pytest.mark.slow
 def test_a_users_objective_takes_any_pytree_also_through_the_buffer_and_the_fisher():
     def log_likelihood(outputs, batch):
         return -batch["worth"] * optax.softmax_cross_entropy_with_integer_labels(outputs, batch["digit"])

@@ -92,7 +92,7 @@ class Method(struct.PyTreeNode):
         return view
 
     def loss(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> Scalar:
-        own = {name: outputs.replace(rehearsed=rehearsed) for name, rehearsed in outputs.rehearsed.items()}
+        own = {part.name: outputs.replace(rehearsed=(outputs.rehearsed or {}).get(part.name)) for part in self.parts}
         return sum(part.loss(me, batch, own[part.name], ctx) for part, me, ctx in self._each(learner, ctx))
 
     def penalty(self, learner: Learner, ctx: Context) -> jax.Array:

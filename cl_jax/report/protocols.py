@@ -50,7 +50,9 @@ def _protocol(results: dict[str, Any]) -> dict[str, Any]:
     ignored |= {"data.kind", "data.pixel_range", "data.merge_names"}  # they act on the content
     own_model = "model" in results["custom"] or results["config"].get("model")
     ignored |= set() if own_model or "resnet" in results["config"]["model.kind"] else {"train.keep_statistics"}
-    config = results["config"] | {key: value for key, value in BEFORE.items() if key not in results["config"]}
+    config = results["config"] | {
+        key: value for key, value in json.loads(json.dumps(BEFORE)).items() if key not in results["config"]
+    }
     settings = {key: value for key, value in config.items() if key in GENERAL and key not in ignored}
     own = {f"own {key}": value for key, value in results["custom"].items() if key != "strategies"}
     return settings | own | {"content": " ".join(fingerprint[:8] for fingerprint in results["sources"])}

@@ -1,5 +1,6 @@
 """Writing a method's results, and what stands of those that are already there."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,8 @@ def reported_references(previous: dict[str, Any] | None, settings: Settings, see
 
 
 def _same_settings(stored: Settings, settings: Settings) -> bool:
-    return all((BEFORE | stored).get(key) == (list(v) if isinstance(v, tuple) else v) for key, v in settings.items())
+    old, new = json.loads(json.dumps([BEFORE | stored, settings]))  # in which tuples are lists
+    return all(old.get(key) == value for key, value in new.items())
 
 
 def _agrees(old: Any, new: Any) -> bool:

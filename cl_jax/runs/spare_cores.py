@@ -23,14 +23,19 @@ def spare_cores(job: Job) -> int:
 
 
 @contextmanager
-def beside(chores: Sequence[Callable[[StopRequest], None]], threads: int, stop: StopRequest) -> Iterator[None]:
-    """The chores only save time: one that fails is left for the caller to do again, and to report."""
-    own_stop = StopRequest(follows=stop)
-    with ThreadPoolExecutor(max(threads, 1)) as pool:
-        for chore in chores if threads else ():
+def beside(
+    chores: Sequence[Callable[[StopRequest], None]], threads: int, stop: StopRequest
+) -> Iterator[Callable[[], None]]:
+    """Gives the function that starts them. They only save time: one that fails is left for the caller to report."""
+    own_stop, waiting = StopRequest(follows=stop), iter(chores if threads else ())
+
+    def start() -> None:
+        for chore in waiting:
             pool.submit(chore, own_stop)
+
+    with ThreadPoolExecutor(max(threads, 1)) as pool:
         try:
-            yield
+            yield start
         finally:
             own_stop.own_number = signal.SIGTERM
             pool.shutdown(cancel_futures=True)

@@ -119,6 +119,7 @@ class _Runner:
     study: Study
     stop: StopRequest
     bars: Progress
+    opened: Callable[[], None] = lambda: None  # called once a trial's checkpoints have proved fit to go on from
 
     def run_method(self, method: str, previous: dict[str, Any] | None) -> dict[str, Any]:
         study, choices = self.study, self.study.choices[method]
@@ -131,8 +132,8 @@ class _Runner:
         settled = not swept[0].keys() & {*training_keys(options[0])}  # or the sweep decides what the references are
         chores = [partial(self._train_aside, own, last) for own in references.values() for last in own.wanted]
         threads = spare_cores(trials[0][0].job) if settled and trials[0][0].job.method != JOINT else 0
-        with beside(chores, threads, self.stop):
-            best, scores = self._train_candidates(trials, options, folder)
+        with beside(chores, threads, self.stop) as start:
+            best, scores = dataclasses.replace(self, opened=start)._train_candidates(trials, options, folder)
             if not settled:
                 references = {seed: self._references(options[best], seed, previous) for seed in references}
             runs = [self._seed_results(trial, references[trial.job.seed]) for trial in trials[best]]
@@ -225,6 +226,7 @@ class _Runner:
                 raise InputError(f"{gone[0]} is gone, but {trial.label} has not finished learning it")
             if session.record and session.cursor.task < len(trial.job.tasks) and is_leader():
                 log.info(f"{trial.label} resumes at task {session.cursor.task}, epoch {session.cursor.epoch + 1}")
+            self.opened()
             yield from learn_sequence(session)
         trial.record = session.record
 

@@ -22,7 +22,7 @@ class GDumb(Replay):
     runs_alone = "it trains a new network each time, so there is nothing to protect"
 
     def plan(self, task: int, problem: Problem) -> Plan:
-        steps = math.ceil(self.epochs * self.capacity / problem.batch_size)
+        steps = math.ceil(self.epochs * self.capacity / (problem.batch_size or 1))  # `trainer` knows none yet
         return Plan(fit=[Sweep(self.offer), Apply(self.restart), Fit(steps=steps)])
 
     def restart(self, me: Learner, ctx: Context) -> Learner:
