@@ -62,7 +62,7 @@ def calibration_error(confidence: np.ndarray, right: np.ndarray, bins: int = 15)
 
 def head(name: str, experiment: Experiment, method: str, job: dict[str, Any]) -> dict[str, Any]:
     started = time.perf_counter()
-    experiment.run(name, method, **job)
+    experiment.run(name, method, **job | ({"tasks": 1} if method == "ranpac" else {}))  # a minute a task, to one result
     seconds, predict, source = time.perf_counter() - started, cl_jax.load(experiment.runs / name), features(job)
     shares = np.asarray(predict._on_values(source.x_test, None).probabilities)
     right = np.array(predict.class_names())[shares.argmax(axis=1)] == np.array(source.classes)[source.y_test]

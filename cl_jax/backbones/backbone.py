@@ -44,7 +44,7 @@ class Backbone:
     @property
     def batch_size(self) -> int:
         """Batches are always full, so that no example's features depend on how many came with it."""
-        return 32 if _architecture(json.loads(self.config)) is resnet.pooled else 8  # each prepares the kernels anew
+        return 32 if _architecture(json.loads(self.config)) in (resnet.pooled, patches.pooled_responses) else 8
 
     @cached_property
     def width(self) -> int:

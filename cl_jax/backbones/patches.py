@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cl_jax.backbones.layers import Layers, Weights
-from cl_jax.models.primitives import image_patches
+from cl_jax.models.fusion import unfused
 
 SIDE, FILTERS, GRID, DRAWN = 6, 256, 3, 50_000
 CONTRAST_FLOOR, EIGENVALUE_FLOOR, THRESHOLD = 10, 0.1, 0.5
@@ -16,12 +16,18 @@ CONTRAST_FLOOR, EIGENVALUE_FLOOR, THRESHOLD = 10, 0.1, 0.5
 
 def pooled_responses(config: Mapping[str, Any], layers: Layers, pixels: jax.Array) -> jax.Array:
     """`[examples, 2 * GRID**2 * FILTERS]`, of pixels from 0 to 255."""
-    cell = (pixels.shape[1] - SIDE + 1) // GRID
-    used = GRID * cell + SIDE - 1
-    z = layers.dense("filters", _normalised(image_patches(pixels[:, :used, :used], SIDE)))
-    cells = z.reshape(len(z), GRID, cell, GRID, cell, FILTERS)
-    means = [jax.nn.relu(sign * cells - THRESHOLD).mean(axis=(2, 4)) for sign in (1, -1)]
-    return jnp.sqrt(jnp.concatenate(means, axis=-1)).reshape(len(z), -1)
+    count, cell = pixels.shape[0], (pixels.shape[1] - SIDE + 1) // GRID
+    side, weight, bias = GRID * cell, layers.weights["filters.weight"], layers.weights["filters.bias"]
+    centred = (pixels - pixels.mean(axis=(1, 2, 3), keepdims=True))[:, : side + SIDE - 1]  # so that squares stay small
+    rows = unfused(lambda: jnp.concatenate([centred[:, :, j : j + side] for j in range(SIDE)], axis=-1), bias[0])
+    patches = jnp.concatenate([rows[:, i : i + side] for i in range(SIDE)], axis=-1).reshape(count, side**2, -1)
+    # `_normalised`, moved out of the patches and into the filters and their products.
+    average = jnp.full(patches.shape[-1], 1 / patches.shape[-1])
+    contrast = jax.lax.rsqrt(patches**2 @ average - (patches @ average) ** 2 + CONTRAST_FLOOR)
+    z = layers.product(patches, (weight - weight.mean(axis=1, keepdims=True)).T) * contrast[..., None] + bias
+    pooling = np.kron(*[np.eye(GRID, dtype=np.float32).repeat(cell, axis=1) / cell] * 2)
+    means = [jnp.broadcast_to(pooling, (count, *pooling.shape)) @ jax.nn.relu(sign * z - THRESHOLD) for sign in (1, -1)]
+    return jnp.sqrt(jnp.concatenate(means, axis=-1)).reshape(count, -1)
 
 
 def drawn_filters(images: np.ndarray) -> Weights:
@@ -40,6 +46,6 @@ def drawn_filters(images: np.ndarray) -> Weights:
     }
 
 
-def _normalised(patches: Any) -> Any:
+def _normalised(patches: np.ndarray) -> np.ndarray:
     centred = patches - patches.mean(axis=-1, keepdims=True)
     return centred / ((centred**2).mean(axis=-1, keepdims=True) + CONTRAST_FLOOR) ** 0.5

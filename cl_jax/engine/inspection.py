@@ -23,10 +23,11 @@ ACCEPTED = 0.95  # the share of known inputs that lie below the threshold
 MISTAKES = 24
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _serve(
     network: Network,
-    validating: bool,
+    split: str,
+    calibrates: bool,
     sharpness: float,
     method: Method,
     pool: Pool,
@@ -39,8 +40,9 @@ def _serve(
     task = batch.task if network.problem.scenario == "task" else None
     logits, _, novelty = serve(network, method, learner, clock, batch.inputs, task, network.problem.tasks)
     found = {"unit": logits.argmax(axis=1), "confidence": jax.nn.softmax(sharpened(logits, sharpness)).max(axis=1)}
-    found["novelty"] = novelty
-    if validating:
+    if split == "valid":
+        found["novelty"] = novelty
+    if split == "valid" and calibrates:
         allowed = logits > jnp.finfo(logits.dtype).min
         found["fit"] = right_and_wrong(
             logits, batch.labels, allowed & allowed[jnp.arange(len(logits)), batch.labels, None]
@@ -67,7 +69,7 @@ def _calibration(job: Job, learner: Learner) -> dict[str, Any]:
 def _examples(job: Job, learner: Learner, split: str, sharpness: float) -> list[dict[str, np.ndarray]]:
     """For each task, what `_serve` finds. Only the sum of `fit` is held."""
     size, clock = job.problem.batch_size * lanes_per_dispatch(job.network), job.clock(len(job.tasks) - 1)
-    static, tasks = (job.network, job.calibrates and split == "valid", sharpness), []
+    static, tasks = (job.network, split, job.calibrates, sharpness), []
     for number, task in enumerate(job.tasks):
         parts, fit = [], 0
         for pool, (index,), _ in job.feed.parts(

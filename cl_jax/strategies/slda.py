@@ -14,7 +14,7 @@ NOVELTY_SHRINKAGE = 0.1  # validation data has no unknown class to choose it by
 
 
 class SLDA(ClosedForm):
-    shrinkages: tuple[float, ...] = setting((1e-3, 0.01, 0.1, 0.5), "towards the identity, to choose from", "(0, 1]")
+    shrinkages: tuple[float, ...] = setting((0.003, 0.03, 0.1, 0.5), "towards the identity, to choose from", "(0, 1]")
 
     name = "slda"
     summary = "closed form: linear discriminant analysis"
