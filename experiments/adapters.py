@@ -1,6 +1,6 @@
-"""Low-rank adapters where frozen features are weak: DINOv2 on MNIST, as two tasks of five digits.
+"""Low-rank adapters where frozen features are weak: ResNet-18 on MNIST, as two tasks of five digits.
 
-It takes 100 training and 100 test images a digit, resized to 56 pixels. Each trained method has its best of three
+It takes 100 training and 100 test images a digit, resized to 48 pixels. Each trained method has its best of three
 values on validation data.
 """
 
@@ -14,7 +14,7 @@ from cl_jax.files import cache_folder
 from cl_jax.report.tables import Table
 from experiments.harness import Experiment, parser, percent
 
-COMMON = {"backbone": "facebook/dinov2-small", "backbone.size": 56, "scenario": "task", "class_order": "natural"}
+COMMON = {"backbone": "timm/resnet18.a1_in1k", "backbone.size": 48, "scenario": "task", "class_order": "natural"}
 ADAPTED = {"backbone.rank": 8, "epochs": 5}
 RATES = [3e-4, 1e-3, 3e-3]
 

@@ -19,6 +19,8 @@ import cl_jax
 from cl_jax.backbones.backbone import Backbone, load_backbone
 from cl_jax.backbones.patches import drawn_filters
 from cl_jax.files import cache_folder
+from cl_jax.runs.backbone import with_default_head
+from cl_jax.settings.request import make_request
 from tests.helpers import flat, results_in
 from tests.tiny_backbones import CONFIG, VOCABULARY, WIDTH, pictures, write_bert, write_folder, write_texts, write_vit
 
@@ -165,7 +167,7 @@ def test_classes_are_added_month_by_month_and_predicted_with_no_task(cli, comput
     shutil.rmtree("jan")
     assert cli(*job, "feb")[0] == 0
     results, before = results_in("run"), sum(computed)
-    assert (results["method"], results["config"]["scenario"]) == ("slda", "class")
+    assert (results["method"], results["config"]["scenario"]) == ("fecam", "class")
     rows = list(csv.DictReader(io.StringIO(cli("predict", "run", "new")[1])))
     right = np.mean([row["class"] == Path(row["file"]).parent.name for row in rows])
     assert right == results["runs"][0]["accuracy"][1][0] > 0.8 and sum(computed) == before
@@ -211,6 +213,15 @@ def test_what_cannot_work_is_refused(spoil, options, message):
     with pytest.raises(cl_jax.InputError, match=message):
         cl_jax.run("slda", **{"backbone": "tiny", "data": pictures([0, 1]), "out": "run"} | options)
     assert not Path("run").exists()
+
+
+def test_a_backbone_whose_features_are_too_wide_for_fecam_gets_slda():
+    def chosen(**given):
+        return with_default_head(make_request(given | {"benchmark": "split_digits"})).methods
+
+    assert chosen(backbone="tiny") == ["fecam"] and chosen(backbone="tiny", method="slda") == ["slda"]
+    Path("tiny/config.json").write_text(json.dumps(CONFIG | {"hidden_size": 768}))
+    assert chosen(backbone="tiny") == chosen(backbone="patches") == ["slda"]
 
 
 def test_with_no_network_the_message_says_what_to_fetch_and_where_to_put_it(monkeypatch):

@@ -13,6 +13,7 @@ safetensors = pytest.importorskip("safetensors.numpy")
 WIDTH = 48
 CONFIG = {
     "model_type": "vit",
+    "hidden_size": WIDTH,
     "hidden_act": "gelu",
     "layer_norm_eps": 1e-6,
     "num_attention_heads": 2,

@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -104,6 +105,13 @@ def load_backbone(name: str, crop: bool, stored: tuple[str, ...] = (), size: int
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
         raise InputError(f"the backbone {name} is damaged or incomplete ({type(error).__name__}: {error})") from error
     return backbone
+
+
+def transformer_width(name: str) -> int | None:
+    """From the configuration alone. `load_backbone` says what is wrong with one that cannot be read."""
+    with suppress(OSError, ValueError, KeyError, TypeError, InputError):
+        return int(json.loads((fetched(name, "", [CONFIG])[0] / CONFIG).read_bytes())["hidden_size"])
+    return None
 
 
 def _architecture(config: Mapping[str, Any]) -> Callable[[Mapping[str, Any], Layers, jax.Array], jax.Array]:

@@ -27,7 +27,7 @@ OPTIMIZER_SETTINGS = ("train.optimizer", "train.learning_rate", "train.momentum"
 
 
 def run(
-    method: str = "sgd",
+    method: str | None = None,
     *,
     out: Location,
     data: Data | Sequence[Data | None] | None = None,
@@ -41,7 +41,8 @@ def run(
     """Trains a method, or resumes or continues it, and returns what `results.json` holds.
 
     Args:
-        method: a name, or parts joined by `+`, of which `module:Class` is your own.
+        method: a name, or parts joined by `+`, of which `module:Class` is your own. By default it is `"sgd"`, or with
+            a `backbone` the command's closed-form head.
         out: the run's folder.
         data: one source, or a list with one for each task, in which `None` may stand for a task already learned. A
             source is a path; a data frame, with `label=`; a mapping of `x_train`, `y_train` and optionally `x_test`,
@@ -60,7 +61,9 @@ def run(
     Returns:
         The content of `results.json`.
     """
-    given = {**(settings or {}), **flags, "method": method, "out": out}
+    given = {**(settings or {}), **flags, "out": out}
+    if method is not None or strategies or not given.get("backbone"):
+        given["method"] = "sgd" if method is None else method
     if isinstance(model, str):
         given["model"], model = model, None
     augment = given.pop("augment") if callable(given.get("augment")) else None

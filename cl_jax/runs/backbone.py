@@ -1,21 +1,34 @@
 """A run's backbone. A pretrained one is fetched again by name; the filters of `patches` stay in the run's folder."""
 
 import dataclasses
+import math
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from cl_jax.backbones.backbone import Backbone, load_backbone
+from cl_jax.backbones.backbone import Backbone, load_backbone, transformer_width
 from cl_jax.data.contract import Contract
 from cl_jax.data.npz import read_npz, write_npz
 from cl_jax.errors import InputError
 from cl_jax.files import NewerFormat, check_format
 from cl_jax.runs.kept import LIMITS
+from cl_jax.settings.benchmarks import FOR_NARROW_BACKBONE, NARROW_BACKBONE, WITH_BACKBONE
+from cl_jax.settings.methods import METHOD_SETTINGS
+from cl_jax.settings.request import Request
 from cl_jax.settings.setting import Settings
 
 FILTERS, FORMAT = Path("kept", "patches.npz"), 1
 ARRAYS = ("filters.weight", "filters.bias")
+
+
+def with_default_head(request: Request) -> Request:
+    """Where the request names a backbone and no method, nor a setting of one."""
+    if request.get("method") != WITH_BACKBONE["method"] or request.common.keys() & {"method", *METHOD_SETTINGS}:
+        return request
+    if not request.get("backbone") or (transformer_width(request.get("backbone")) or math.inf) > NARROW_BACKBONE:
+        return request
+    return dataclasses.replace(request, common=request.common | {"method": [FOR_NARROW_BACKBONE]})
 
 
 def backbone_of(settings: Settings, stored: Contract | None, folder: Path) -> Backbone | None:

@@ -21,7 +21,7 @@ from cl_jax.engine.stored_arrays import BODY, overlay
 from cl_jax.errors import InputError
 from cl_jax.files import cache_folder
 from cl_jax.models.probe import Probe
-from cl_jax.runs.backbone import backbone_of, check_filters
+from cl_jax.runs.backbone import backbone_of, check_filters, with_default_head
 from cl_jax.runs.build import build_job, check_job, trained_shapes
 from cl_jax.runs.custom import Custom
 from cl_jax.runs.folder import RunFolder, default_path
@@ -69,6 +69,7 @@ class Study:
 
 def prepare(request: Request, custom: Custom, origins: Sequence[Any] | None = None) -> Study:
     """`origins` stand in for the names in the `data` setting, where a Python caller brings arrays."""
+    request = with_default_head(request)
     devices, out = Devices.first(request.get("devices")), request.get("out")
     folder = RunFolder(Path(out).expanduser() if out else default_path(request, data_settings(request)), request)
     if request.get("jobs") or request.get("slurm"):

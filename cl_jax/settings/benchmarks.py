@@ -68,6 +68,8 @@ OWN_DATA: Settings = {"epochs": 50}
 REGRESSION: Settings = {"train.optimizer": "adam", "train.learning_rate": 1e-3}
 WITH_BACKBONE: Settings = {"method": ("slda",), "scenario": "class", "reference": "none", "data.calibrate": True}
 IN_STREAM: Settings = {"epochs": 1, "train.schedule": "fixed", "train.batch_size": 10, "train.join_batches": True}
+# A covariance for each class does best, but takes 24 bytes times the square of the features for each.
+NARROW_BACKBONE, FOR_NARROW_BACKBONE = 512, ("fecam",)
 WITH_TABLE: Settings = {"data.calibrate": True}
 WITH_ADAPTERS: Settings = {"epochs": 10, "train.optimizer": "adam", "train.learning_rate": 1e-3, "train.batch_size": 32}
 # A network trained with its batch norm held diverges at the usual rates, so its statistics move, as in the papers.
