@@ -21,6 +21,7 @@ from cl_jax.backbones.patches import drawn_filters
 from cl_jax.files import cache_folder
 from cl_jax.runs.backbone import with_default_head
 from cl_jax.settings.request import make_request
+from experiments.publishers import TEXT
 from tests.helpers import flat, results_in
 from tests.tiny_backbones import CONFIG, VOCABULARY, WIDTH, pictures, write_bert, write_folder, write_texts, write_vit
 
@@ -241,6 +242,7 @@ PUBLISHED = {
     "google/vit-base-patch16-224": {37: 2.383, 576: 2.613, 553: 2.76, 668: 2.87},
     "microsoft/resnet-50": {946: 1.421, 1513: 1.628, 678: 1.706, 738: 2.742},
     "timm/resnet18.a1_in1k": {369: 1.265, 466: 1.537, 248: 1.607, 231: 1.847},
+    "sentence-transformers/all-MiniLM-L6-v2": {310: 0.113, 164: 0.12, 24: 0.134, 196: 0.142},
 }
 
 
@@ -248,6 +250,7 @@ PUBLISHED = {
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_each_real_family_gives_its_publishers_features(name):
     backbone = load_backbone(name, crop=True)
-    features = np.asarray(backbone.features(backbone.preprocessing.fitted(load_sample_image("china.jpg"))[None]))[0]
-    assert_allclose(features[list(PUBLISHED[name])], list(PUBLISHED[name].values()), atol=0.02)
+    example = TEXT if backbone.reads_text else load_sample_image("china.jpg")
+    features = np.asarray(backbone.features(backbone.preprocessing.fitted(example)[None]))[0]
+    assert_allclose(features[list(PUBLISHED[name])], list(PUBLISHED[name].values()), rtol=0.01)
     assert len(backbone.revision) == 40
