@@ -49,7 +49,7 @@ class Layers:
         )
         scores = (q * q.shape[-1] ** -0.5) @ k.mT
         shares = jax.nn.softmax(scores if real is None else jnp.where(real[:, None, None], scores, -1e30))
-        return (shares @ v).swapaxes(1, 2).reshape(len(x), queries, -1)
+        return (shares @ v).swapaxes(1, 2).reshape(x.shape[0], queries, -1)
 
     def _adapted(self, name: str, apply: Callable[[jax.Array], jax.Array]) -> jax.Array:
         z, down = apply(self.weights[f"{name}.weight"]), self.weights.get(f"{name}.down")

@@ -43,7 +43,8 @@ def print_summary(all_results: list[dict[str, Any]], folders: list[Path]) -> Non
 def _print_matrix(accuracy: np.ndarray, width: int, digits: str) -> None:
     shown = np.unique(np.linspace(0, len(accuracy) - 1, MATRIX_SIDE).round().astype(int))
     print(f"{'after task':>12}" + "".join(f"{task:>{width}}" for task in shown) + f"{'mean':>{width + 1}}")
-    for after in shown:
+    tested = np.flatnonzero(np.isfinite(accuracy[:, 0]))
+    for after in tested[np.unique(np.linspace(0, len(tested) - 1, MATRIX_SIDE).round().astype(int))]:
         cells = "".join(f"{accuracy[after, task]:>{width}{digits}}" if task <= after else " " * width for task in shown)
         print(f"{after:>12}{cells}{accuracy[after, : after + 1].mean():>{width + 1}{digits}}")
     if len(shown) < len(accuracy):

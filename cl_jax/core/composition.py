@@ -4,14 +4,14 @@ import dataclasses
 import itertools
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from cl_jax.core.model import Model
-from cl_jax.core.stages import Fit, Stage
+from cl_jax.core.stages import Apply, Fit, Stage
 from cl_jax.core.strategy import Quadratic, Step, Strategy
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, Rehearsal, View
 from cl_jax.errors import InputError
@@ -30,6 +30,10 @@ class Method(struct.PyTreeNode):
     @property
     def grows(self) -> bool:
         return all(type(part).make_room is not Strategy.make_room for part in self.parts)
+
+    @property
+    def finds_boundaries(self) -> bool:
+        return any(type(part).place is not Strategy.place for part in self.parts)
 
     def check(self, scenario: str) -> None:
         """Refuses a combination or a scenario that cannot work."""
@@ -51,8 +55,10 @@ class Method(struct.PyTreeNode):
 
     def check_problem(self, problem: Problem) -> None:
         for part in self.parts:
-            if problem.stream and not part.takes_streams:
-                raise InputError(f"{part.name} must be told where tasks end, which a stream does not. Use er or er_ace")
+            if problem.stream and not (part.takes_streams or (part.takes_found_boundaries and self.finds_boundaries)):
+                raise InputError(
+                    f"{part.name} must be told where tasks end, which a stream does not. Use si_sxda, er or er_ace"
+                )
             part.check_problem(problem)
 
     def architecture(self, model: Model, problem: Problem) -> Model:
@@ -61,7 +67,7 @@ class Method(struct.PyTreeNode):
         return model
 
     def plan(self, task: int, problem: Problem) -> list[Stage]:
-        plans = [part.plan(task, problem) for part in self.parts]
+        plans = [part.plan(task, problem) for part in self.parts if part.takes_streams or not problem.stream]
         fits = [plan.fit for plan in plans if plan.fit is not None]
         if len(fits) > 1:
             raise InputError("two parts of the method both replace the training stage; use one of them")
@@ -76,6 +82,26 @@ class Method(struct.PyTreeNode):
         grown = laid_over(fresh.replace(own={}, state={}), learner.replace(own={}, state={}))
         grown = grown.replace(own=learner.own, state=learner.state)
         return self._thread(grown, ctx, lambda part, me, ctx: part.make_room(me, _focus(fresh, part.name), ctx))
+
+    def place(self, learner: Learner, batch: Batch, ctx: Context) -> tuple[Learner, Batch]:
+        """Gives a stream's batch its task. Where that changes, the parts that wait for a task's end are told of one."""
+        ended = jnp.array(False)
+        for part in self.parts:
+            me, task, changed = part.place(_focus(learner, part.name), batch, _own_stream(ctx, part.name))
+            learner, batch, ended = _unfocus(learner, part.name, me), batch.replace(task=task), ended | changed
+
+        def end_task(learner: Learner) -> Learner:
+            plans = (part.plan(0, ctx.problem) for part in self.parts if not part.takes_streams)
+            for stage in (stage for plan in plans for stage in plan.after):
+                learner = self.update(Hook.of(cast(Apply, stage).change), learner, ctx=ctx)
+            return learner
+
+        return jax.lax.cond(ended, end_task, lambda learner: learner, learner), batch
+
+    def open_units(self, learner: Learner, ctx: Context) -> list[jax.Array] | None:
+        """None unless every part can do without the other units' weights."""
+        found = (part.open_units(me, ctx) for part, me, ctx in self._each(learner, ctx))
+        return next(filter(None, found), None) if all(part.acts_per_weight for part in self.parts) else None
 
     def training_batch(self, batch: Batch, learner: Learner, ctx: Context) -> Batch:
         for part, me, own_ctx in self._each(learner, ctx):
@@ -116,6 +142,9 @@ class Method(struct.PyTreeNode):
 
     def deploy(self, learner: Learner, ctx: Context) -> Learner:
         return self._thread(learner, ctx, lambda part, me, ctx: part.deploy(me, ctx))
+
+    def infer(self, learner: Learner, batch: Batch, ctx: Context) -> Outputs | None:
+        return next(filter(None, (part.infer(me, batch, ctx) for part, me, ctx in self._each(learner, ctx))), None)
 
     def for_serving(self, task_given: bool) -> "Method":
         return Method(tuple(part.for_serving(task_given) for part in self.parts))

@@ -50,11 +50,13 @@ class Sweep:
         visit: `me = visit(me, batch, ctx)`, for each batch.
         split: the examples to take.
         batch_size: in place of the run's. `trainer` takes the batches as they come.
+        batches: only the first so many, in the order that training sees them; 0 is all.
     """
 
     visit: Callable[[Learner, Batch, Context], Learner]
     split: Literal["train", "valid"] = "train"
     batch_size: int = 0
+    batches: int = 0
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from cl_jax.core.model import Model
 from cl_jax.core.stages import Plan
@@ -58,6 +59,10 @@ class Strategy(Declared, abstract=True):
         uses_progress: whether it reads `ctx.progress`, for which `trainer` needs `steps_per_epoch`.
         takes_raw_inputs: whether `run` gives it the inputs without standardising them, unless the model is yours.
         takes_streams: whether it needs no task and no boundary; its stages may then run at any point of a stream.
+        takes_found_boundaries: whether it can stream beside a strategy that overrides `place`. Its plan must hold
+            only `Apply` stages, after training; they then run at each change that is found.
+        acts_per_weight: whether its hooks treat each shared weight apart from the others, so that they may be given
+            only those that `open_units` leaves, in the weights and in every tree like them.
         calibrates_itself: whether its confidences need no temperature from `run`.
         claims: what no other part of a combination may also decide.
         runs_alone: if set, why it cannot be combined.
@@ -72,6 +77,8 @@ class Strategy(Declared, abstract=True):
     uses_progress: ClassVar[bool] = False
     takes_raw_inputs: ClassVar[bool] = False
     takes_streams: ClassVar[bool] = False
+    takes_found_boundaries: ClassVar[bool] = False
+    acts_per_weight: ClassVar[bool] = False
     calibrates_itself: ClassVar[bool] = False
     claims: ClassVar[tuple[str, ...]] = ()
     runs_alone: ClassVar[str] = ""
@@ -103,6 +110,14 @@ class Strategy(Declared, abstract=True):
     def architecture(self, model: Model, problem: Problem) -> Model:
         """What to run for the `problem` in place of the `model` that the user chose."""
         return model
+
+    def place(self, me: Learner, batch: Batch, ctx: Context) -> tuple[Learner, jax.Array, jax.Array]:
+        """In a stream, before each step: `me`, the task that the `batch` gets, and whether another has just ended."""
+        return me, batch.task, jnp.array(False)
+
+    def open_units(self, me: Learner, ctx: Context) -> list[jax.Array] | None:
+        """For each site, the indices of the only units that the task uses. A built-in model then trains only those."""
+        return None
 
     def training_batch(self, batch: Batch, me: Learner, ctx: Context) -> Batch:
         """What a step trains on, in place of the task's `batch`."""
@@ -145,6 +160,10 @@ class Strategy(Declared, abstract=True):
     def deploy(self, me: Learner, ctx: Context) -> Learner:
         """The learner that predicts. Training continues from the unchanged one."""
         return me
+
+    def infer(self, me: Learner, batch: Batch, ctx: Context) -> Outputs | None:
+        """The outputs for a test `batch`, where they take more than one pass. Run those in the mode `"measure"`."""
+        return None
 
     def for_serving(self, task_given: bool) -> "Strategy":
         """The strategy that predicts for a user, who has a `task_given` or not. No example may depend on another."""

@@ -38,7 +38,22 @@ def evaluate_now(session: Session, batches: int) -> None:
     clock = job.clock(at.task)._replace(classes=job.only(arrived))
     learner = deploy(job.network, job.method, job.tables, session.state.learner, clock)
     scores = evaluate_on(job, job.method, learner, clock, {number: samples[number] for number in counts})["accuracy"]
-    seen = at.visit * sum(len(task.training.rows) for task in job.tasks) + sum(len(own.rows) for own in passed)
+    seen = _examples_passed(session, batches)
     entry = {"examples": seen, "accuracy": float(np.average(np.array(scores, float), weights=[*counts.values()]))}
     session.record.setdefault("anytime", []).append(entry)
     session.spend("evaluation_seconds", time.perf_counter() - started)
+
+
+def record_contexts(session: Session, chosen: np.ndarray) -> None:
+    """For the batches from the cursor on. Only a change of the true task or of the chosen context makes an entry."""
+    at, changes = session.cursor, session.record.setdefault("context_changes", [])
+    for batch, context in enumerate(chosen.tolist(), at.batch):
+        if not changes or (changes[-1]["task"], changes[-1]["context"]) != (at.task, context):
+            changes.append({"examples": _examples_passed(session, batch), "task": at.task, "context": context})
+    session.record["contexts"] = len({change["context"] for change in changes})
+
+
+def _examples_passed(session: Session, batches: int) -> int:
+    job, at = session.job, session.cursor
+    sizes = [len(task.training.rows) for task in job.tasks]
+    return at.visit * sum(sizes) + sum(sizes[: at.task]) + min(batches * job.problem.batch_size, sizes[at.task])

@@ -22,7 +22,7 @@ MAX_ACTIVATIONS = 2**25
 @partial(jax.jit, static_argnums=0)
 def _deploy(network: Network, method: Method, tables: Tables, learner: Learner, clock: Clock) -> Learner | None:
     deployed = method.deploy(learner, network.context(method, learner, clock, "predict"))
-    unchanged = all(a is b for a, b in zip(jax.tree.leaves(deployed), jax.tree.leaves(learner), strict=True))
+    unchanged = [*map(id, jax.tree.leaves(deployed))] == [*map(id, jax.tree.leaves(learner))]
     return None if unchanged else tables.devices.replicate(deployed)
 
 

@@ -49,6 +49,7 @@ class Job:
     metrics: tuple[tuple[str, PerExample], ...] = ()  # the user's own
     calibrates: bool = False  # whether a temperature is fitted after the last task
     stream: Stream | None = None
+    test_every: int = 1
 
     @cached_property
     def network(self) -> Network:
@@ -90,6 +91,9 @@ class Job:
     @property
     def has_validation(self) -> bool:
         return bool(len(self.tasks[0].valid.rows))
+
+    def tests_all_after(self, task: int) -> bool:
+        return (task + 1) % self.test_every == 0 or task + 1 == len(self.tasks)
 
     def plan(self, task: int) -> list[Stage]:
         return self.method.plan(

@@ -15,6 +15,7 @@ from cl_jax.engine.batches import Pool, Tables
 from cl_jax.training import passes
 from cl_jax.training import state as states
 from cl_jax.training.clock import Clock
+from cl_jax.training.narrowing import narrowed
 from cl_jax.training.network import Network
 from cl_jax.training.optimizer import Optimizer
 from cl_jax.training.rehearsing import forward_all
@@ -44,6 +45,7 @@ class FitReport(NamedTuple):
     loss: jax.Array  # summed over batches
     finite: jax.Array
     monitors: dict[str, jax.Array]
+    placed: jax.Array | None  # it ends with the context that the method chose for each of a stream's batches
 
 
 @partial(jit_lightly, static_argnums=(0, 1))
@@ -65,19 +67,21 @@ def reset_optimizer(optimizer: Optimizer, method: Method, tables: Tables, state:
 
 @partial(jax.jit, static_argnums=0, donate_argnums=2)
 def fit(fitting: Fitting, pool: Pool, state: TrainState, work: Work, rate: jax.Array) -> tuple[TrainState, FitReport]:
-    method, task = work.method, work.clock.task
+    method, problem = work.method, fitting.network.problem
+    start, widen = narrowed(fitting, method, state, work.clock)
 
-    def step(carry: tuple[TrainState, jax.Array], batch: Batch, clock: Clock) -> tuple[TrainState, jax.Array]:
-        state, loss, _ = train_step(fitting, method, carry[0], batch, clock, rate)
-        return state, carry[1] + loss
+    def step(carry: tuple[TrainState, jax.Array, Any], batch: Batch, clock: Clock) -> tuple[TrainState, jax.Array, Any]:
+        state, loss, outputs = train_step(fitting, method, carry[0], batch, clock, rate)
+        placed = None if carry[2] is None else jnp.append(carry[2][1:], outputs.task.ravel()[0])
+        return state, carry[1] + loss, placed
 
-    start = (state._replace(learner=states.current_head(method, state.learner, task)), jnp.zeros(()))
-    (learner, optimizer), loss = _fold(fitting.network, step, start, pool, work, fitting.stage.all_tasks)
+    placed = jnp.zeros(len(work.batches), jnp.int32) if problem.stream and method.finds_boundaries else None
+    carry = (start, jnp.zeros(()), placed)
+    state, loss, placed = _fold(fitting.network, step, carry, pool, work, fitting.stage.all_tasks)
     # A gate turns NaN into 0, so the loss alone could hide a divergence.
-    finite = jnp.isfinite(loss + optax.tree.sum(learner.trained()))
-    monitors = method.monitor(learner, fitting.context(method, learner, work.clock, "measure"))
-    learner = states.all_heads(method, learner, state.learner, task)
-    return work.tables.devices.replicate((TrainState(learner, optimizer), FitReport(loss, finite, monitors)))
+    finite = jnp.isfinite(loss + optax.tree.sum(state.learner.trained()))
+    monitors = method.monitor(state.learner, fitting.context(method, state.learner, work.clock, "measure"))
+    return work.tables.devices.replicate((widen(state), FitReport(loss, finite, monitors, placed)))
 
 
 @partial(jax.jit, static_argnums=0)

@@ -15,7 +15,7 @@ import numpy as np
 from cl_jax.core.composition import Hook
 from cl_jax.core.stages import Apply, Average, Fit, Stage, Sweep
 from cl_jax.engine import kernels
-from cl_jax.engine.anytime import due_batches, evaluate_now
+from cl_jax.engine.anytime import due_batches, evaluate_now, record_contexts
 from cl_jax.engine.batches import WEIGHT, Pool, balanced_tail, index_batches
 from cl_jax.engine.job import Job
 from cl_jax.engine.kernels import Work
@@ -114,6 +114,8 @@ def _fit(session: Session, stage: Fit, stream: Stream, span: np.ndarray, due: li
             if not report.finite:
                 raise session.diverged()
             at.epoch_loss += float(report.loss)
+            if report.placed is not None:
+                record_contexts(session, np.asarray(report.placed)[-work.count :])
             session.spend("training_seconds", time.perf_counter() - max(started, session.paused_until))
             started = time.perf_counter()
             done = (at.epoch + (at.batch + work.count) / len(batches)) / epochs
@@ -158,7 +160,7 @@ def _apply(session: Session, function: Any, stream: Stream, *arguments: Any) -> 
 def _sweep(session: Session, stage: Sweep, stream: Stream, due: list[int]) -> None:
     job, task = session.job, session.cursor.task
     batches = _batches(job, [task], stage.split, (job.seed, task, *FIRST_FIT, 0), stage.batch_size)
-    for pool, work in _dispatches(session, batches, job.clock(task, *stream), due):
+    for pool, work in _dispatches(session, batches[: stage.batches or None], job.clock(task, *stream), due):
         learner = kernels.sweep(job.network, Hook.of(stage.visit), pool, session.state.learner, work)
         session.state = session.state._replace(learner=jax.block_until_ready(learner))
 

@@ -27,7 +27,10 @@ def learn_sequence(session: Session) -> Training:
     while (task := session.cursor.task) < count:
         session.make_room(task)
         job = session.job
-        if unmeasured := range(len(untrained), job.problem.tasks):
+        if job.test_every > 1:  # which leaves the forward transfer unmeasured
+            for row in (untrained, before):
+                row += [None] * (task + 1 - len(row))
+        elif unmeasured := range(len(untrained), job.problem.tasks):
             learner = session.untrained().learner
             untrained += [_accuracy_on(job, learner, later) for later in unmeasured]
             del learner
@@ -46,6 +49,10 @@ def learn_sequence(session: Session) -> Training:
                 continue
         _record_task(session, task)
         session.cursor = Cursor(task + 1, visit=visit)
+        if not job.tests_all_after(task):
+            session.listener.task_ended(task, record["accuracy"][-1])
+            session.chance_to_save()
+            continue
         session.save(serves=True)
         session.listener.task_ended(task, record["accuracy"][-1])
         if task + 1 < count:
@@ -64,19 +71,21 @@ def learn_prefix(session: Session, last: int) -> Training:
 
 def _record_task(session: Session, task: int) -> None:
     job, record, started = session.job, session.record, time.perf_counter()
-    learner, seen = _deployed(session, task), range(task + 1)
+    learner, seen = _deployed(session, task), range(0 if job.tests_all_after(task) else task, task + 1)
+    untested = [None] * seen.start
     record.pop("calibration", None)  # that of a shorter sequence does not hold for this model
     for name, method in {"": job.method, **job.method.readouts(job.network.problem)}.items():
         figures = evaluate(job, method, learner, task, seen)
         entry = record.setdefault("readouts", {}).setdefault(name, {}) if name else record
         for key in sorted(figures.keys() & {"accuracy", "error"}):
-            entry.setdefault(key, []).append(figures.pop(key))
+            entry.setdefault(key, []).append(untested + figures.pop(key))
         for key, _ in job.metrics:  # one that is new to the run has no earlier rows
             rows = entry.setdefault("metrics", {}).setdefault(key, [])
-            rows += [*[None] * (task - len(rows)), figures.pop(f"metrics.{key}")]
+            rows += [*[None] * (task - len(rows)), untested + figures.pop(f"metrics.{key}")]
         if "task_confusion" in figures:
-            entry.setdefault("task_identification", []).append(float(np.diagonal(figures["task_confusion"]).mean()))
-        entry |= figures
+            identified = None if untested else float(np.diagonal(figures["task_confusion"]).mean())
+            entry.setdefault("task_identification", []).append(identified)
+        entry |= {} if untested else figures
     if task + 1 == len(job.tasks):
         validated = evaluate(job, job.method, learner, task, seen, "valid") if job.has_validation else None
         record["validation_accuracy"] = validated and float(np.mean(validated["accuracy"]))

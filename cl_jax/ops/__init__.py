@@ -27,6 +27,7 @@ from cl_jax.ops.metrics import (
     random_accuracy,
 )
 from cl_jax.ops.rehearsal import agem_project, balanced_slots, herding_ranks, reservoir_slots
+from cl_jax.ops.sparsity import least_used, sparse_xda
 from cl_jax.ops.stabilisation import (
     ewc_merge,
     ewc_penalty,
@@ -65,6 +66,7 @@ __all__ = [
     "implicit_step",
     "layer_norm",
     "lda_weights",
+    "least_used",
     "logit_distance",
     "mas_importance",
     "mutate_path",
@@ -77,6 +79,7 @@ __all__ = [
     "si_accumulate",
     "si_importance",
     "si_penalty",
+    "sparse_xda",
     "unit_length",
     "xda",
     "xda_penalty",

@@ -49,8 +49,11 @@ def lda_weights(counts: jax.Array, sums: jax.Array, gram: jax.Array, shrinkage: 
         The weights `[classes, features]` and the biases `[classes]`, with equal priors (Hayes and Kanan, 2020).
     """
     means, centre = sums / jnp.maximum(counts, 1)[:, None], sums.sum(axis=0) / counts.sum()
-    covariance = within_classes(counts, sums, gram, shrinkage)
-    # Around the centre, which changes every class's score alike, and keeps the scores small.
+    return discriminants(means, centre, within_classes(counts, sums, gram, shrinkage))
+
+
+def discriminants(means: jax.Array, centre: jax.Array, covariance: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each Gaussian's log-density as weights and a bias, less that of one at the `centre`, which keeps scores small."""
     weights = cho_solve(cho_factor(covariance), (means - centre).T).T
     return weights, -jnp.sum(weights * (means + centre), axis=1) / 2
 

@@ -36,6 +36,8 @@ def diagnostic_figures(series: Series) -> Iterator[Captioned]:
         else:
             figure = {"histograms": _histograms, "maps": _maps}[chart.kind](found, chart.values)
         yield re.sub(r"\W", "-", chart.name), chart.caption, figure
+    if "context_changes" in run:
+        yield "contexts", "The context that the method chose for each batch, and the true task.", _contexts(series)
     if "task_confusion" in run:
         confusion = matrix_figure(np.array(run["task_confusion"]), "inferred tasks (%)", "inferred task", "true task")
         yield "confusion", "Which task single test examples were assigned to.", confusion
@@ -61,6 +63,20 @@ def _history(history: list[dict[str, Any]], key: str, quantity: str) -> Figure:
         axes.axvline(start + 0.5, color="0.85", linewidth=0.5, zorder=0)
     axes.set(xlabel="epoch (grey lines part the tasks)", ylabel=quantity, ylim=(0, None))
     figure.legend(loc="outside lower center", ncols=5)
+    return figure
+
+
+def _contexts(series: Series) -> Figure:
+    run, figure = series.runs[0], new_figure()
+    axes, changes = figure.subplots(), run["context_changes"]
+    end = series.results["config"]["stream.visits"] * sum(task["n_train"] for task in run["tasks"])
+    edges = [*(change["examples"] for change in changes), max(end, changes[-1]["examples"] + 1)]
+    styles = {"task": {"color": "0.8", "linewidth": 5}, "context": line_style(0)}
+    for (key, style), label in zip(styles.items(), ("true task", "chosen context"), strict=True):
+        axes.stairs([change[key] for change in changes], edges, baseline=None, label=label, **style)
+    axes.set(xlabel="examples", ylabel="task or context")
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    figure.legend(loc="outside lower center", ncols=2)
     return figure
 
 

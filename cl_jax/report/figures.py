@@ -42,10 +42,11 @@ def draw_curves(axes: Axes, curves: dict[str, np.ndarray], quantity: str) -> Non
         (mean, margin), style = estimate(values), line_style(index)
         if np.isnan(mean).all():  # it keeps its colour for the other figures
             continue
-        tasks = np.arange(len(mean))
         axes.set_xlim(-0.5, len(mean) - 0.5)
-        axes.plot(tasks, mean, label=label, marker="o" if len(mean) <= 20 or np.isnan(mean[0]) else "", ms=3.5, **style)
-        if np.isfinite(mean).sum() == 1:
+        tasks = np.flatnonzero(np.isfinite(mean))
+        mean, margin = mean[tasks], margin[tasks]
+        axes.plot(tasks, mean, label=label, marker="o" if len(tasks) <= 20 else "", ms=3.5, **style)
+        if len(tasks) == 1:
             axes.errorbar(tasks, mean, margin, color=style["color"], capsize=3)
         axes.fill_between(tasks, mean - margin, mean + margin, color=style["color"], alpha=0.13, linewidth=0)
     axes.set(xlabel="after task", ylabel=quantity)

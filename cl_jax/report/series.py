@@ -50,8 +50,9 @@ class Series:
         return np.array([run.get(key) for run in self.runs], float)
 
     def average_so_far(self) -> np.ndarray:
-        """`[seeds, tasks]`: the mean accuracy on the tasks seen, after each."""
-        return np.nanmean(self.values("accuracy"), axis=2)
+        """`[seeds, tasks]`: the mean accuracy on the tasks seen, after each; NaN where not all were tested."""
+        accuracy = self.values("accuracy")
+        return accuracy.mean(axis=2, where=np.tri(accuracy.shape[1], dtype=bool))
 
     def chance(self) -> np.ndarray:
         """`[seeds, tasks]`: what guessing gets after the last task."""

@@ -100,7 +100,7 @@ def build_job(
         calibrates,
         stream if problem.stream else None,
     )
-    return Job(method, model, problem, optimizer, schedule, *given)
+    return Job(method, model, problem, optimizer, schedule, *given, settings["data.test_every"])
 
 
 def trained_shapes(job: Job) -> Learner:

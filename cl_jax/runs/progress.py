@@ -69,9 +69,8 @@ class JobProgress(Listener):
     def task_ended(self, task: int, accuracies: list[float]) -> None:
         self._usual_share = self._share
         if self._bars.disable:
-            self._print(
-                f"{self._task(task)} done: accuracy {accuracies[-1]:.3f}, {np.mean(accuracies):.3f} over all so far"
-            )
+            overall = "" if None in accuracies else f", {np.mean(accuracies):.3f} over all so far"
+            self._print(f"{self._task(task)} done: accuracy {accuracies[-1]:.3f}{overall}")
 
     def close(self) -> None:
         if self._bar is not None:

@@ -31,11 +31,13 @@ def seed_results(
 ) -> dict[str, Any]:
     """One entry of `runs`. It holds nothing that depends on the clock, so a resumed run's is identical."""
     chance = _chance(tasks, settings["objective"], among_all=settings["scenario"] == "class")
-    baselines = (_square(joint), chance, np.array(record["accuracy_before"]), np.array(record["untrained_accuracy"]))
+    before, untrained = (np.array(record[key], float) for key in ("accuracy_before", "untrained_accuracy"))
+    baselines = (_square(joint), chance, before, untrained)
     figures = _figures(record["accuracy"], *baselines) | _pooled(record["accuracy"], tasks)
     if "anytime" in record:
         figures["anytime_accuracy"] = float(np.mean([entry["accuracy"] for entry in record["anytime"]]))
-    undefined = [t for t, row in enumerate(joint) if row is not None and figures["forgetting_ratio"][t] is None]
+    tested = [t for t, row in enumerate(joint) if row is not None and None not in record["accuracy"][t]]
+    undefined = [t for t in tested if figures["forgetting_ratio"][t] is None]
     if undefined := [t for t in undefined if chance[t, 0] < 1]:  # a single class leaves nothing to choose
         log.warning(f"seed {seed}: no forgetting ratio after task {undefined[0]}: the joint model is not above chance")
     readouts = {

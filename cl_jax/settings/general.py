@@ -59,6 +59,9 @@ DATA = {
     "data.classes_per_task": Setting(0, "0: the benchmark's, or your classes shared out evenly", "[0, 1e4]"),
     "data.train_per_task": Setting(0, "train on a sample of this size; 0: all", "[0, 1e9]"),
     "data.test_per_task": Setting(0, "test and validate on samples of this size; 0: all", "[0, 1e9]"),
+    "data.test_every": Setting(
+        1, "test old tasks, and store a model, only after every so many tasks and the last", COUNT, before=1
+    ),
     "data.image_size": Setting(
         0, "resize to this side; 0: only files, to 32 unless all are one size up to 64", "[0, 1024]"
     ),

@@ -18,7 +18,7 @@ from cl_jax.settings.setting import Setting, Settings, normal_name
 # The files in `strategies/`. Parts run in this order, however they are typed, and users' own come last.
 FILES = (
     *("sgd_f", "joint", "er", "derpp", "agem", "ewc", "si", "imm", "xdg", "hat", "ln", "xda", "axda", "lfl", "lwf"),
-    *("packnet", "pnn", "pathnet", "ncm", "slda", "fecam", "ranpac", "mas", "er_ace", "icarl", "gdumb"),
+    *("packnet", "pnn", "pathnet", "ncm", "slda", "fecam", "ranpac", "mas", "er_ace", "icarl", "gdumb", "sxda"),
 )
 # Stored sweeps have numbered their candidates with the settings in this order.
 STORED_ORDER = (

@@ -112,7 +112,7 @@ class ClosedForm(Growing, abstract=True):
         """By the classifier that has not seen the validation examples, since those set the threshold."""
         solution, head = tree_row(me.state.candidates, me.state.choice), _head(batch, ctx)
         distances = self.distances(solution, me.state.spread, self._embedded(me, batch, ctx))[
-            jnp.arange(len(head)), head
+            jnp.arange(head.shape[0]), head
         ]
         return distances.min(axis=1, where=ctx.outputs_through(ctx.task)[head], initial=jnp.inf)
 

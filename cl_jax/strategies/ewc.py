@@ -32,6 +32,7 @@ class EWC(Growing):
     name = "ewc"
     summary = "Elastic Weight Consolidation"
     affix = "stem"
+    acts_per_weight = True
 
     def check_problem(self, problem: Problem) -> None:
         check_likelihood(self.name, problem)

@@ -27,6 +27,7 @@ class MAS(Growing):
 
     name = "mas"
     summary = "Memory Aware Synapses"
+    acts_per_weight = True
 
     def init(self, me: Learner, ctx: Context) -> Learner:
         return me.replace(state=State(optax.tree.zeros_like(me.shared), me.shared))

@@ -61,4 +61,4 @@ class Scorer:
             scores = params["sharpness"] * self.strategy.scores(
                 params["solution"], self.strategy.embed(params["drawn"], features)
             )
-        return scores[jnp.arange(len(scores)), params.get("head", 0)], stats
+        return scores[jnp.arange(scores.shape[0]), params.get("head", 0)], stats

@@ -28,6 +28,8 @@ class SI(Growing):
     name = "si"
     summary = "Synaptic Intelligence"
     affix = "stem"
+    acts_per_weight = True
+    takes_found_boundaries = True
 
     def init(self, me: Learner, ctx: Context) -> Learner:
         return me.replace(state=State(optax.tree.zeros_like(me.shared), optax.tree.zeros_like(me.shared), me.shared))

@@ -118,7 +118,7 @@ def after_stages(
         if isinstance(stage, Apply):
             learner = _update(network, hook, method, learner, clock)
         elif isinstance(stage, Sweep):
-            for visit in visits(0, *stream):
+            for visit in visits(stage.batches, *stream):
                 learner = _update(network, hook, method, learner, *visit)
         elif isinstance(stage, Average):
             count = sum(batch.weight.sum() for _, batch in visits(stage.batches))

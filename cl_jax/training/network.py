@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -63,8 +63,10 @@ class Network:
             batch: Batch, *, mode: Mode = mode, key: Any = None, activate: Any = None, **fields: Any
         ) -> Outputs:
             inner = dataclasses.replace(ctx, mode=mode, key=ctx.key if key is None else key)
-            train = mode == "train" and not freeze_stats
-            return self._forward(method, learner.replace(**fields), batch, inner, train, hold_stats, activate)
+            me, train = learner.replace(**fields), mode == "train" and not freeze_stats
+            passes = dataclasses.replace(inner, forward=partial(forward, **fields))
+            inferred = method.infer(me, batch, passes) if mode == "predict" and not activate else None
+            return inferred or self._forward(method, me, batch, inner, train, hold_stats, activate)
 
         place = (clock.task, wrap(clock.key), mode, stage, clock.progress, jnp.asarray(clock.classes))
         ctx = Context(self.problem, *place, forward, lambda index: self.initial(clock, index), clock.ended)

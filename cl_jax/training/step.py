@@ -57,6 +57,9 @@ def train_step(
     """The new state, and the objective's loss and the outputs before the step."""
     learner = state.learner
     ctx = fitting.context(method, learner, clock, "train")
+    if ctx.problem.stream and method.finds_boundaries:
+        learner, batch = method.place(learner, batch, ctx)
+        state, ctx = state._replace(learner=learner), fitting.context(method, learner, clock, "train")
     key = ctx.key if batch.axis_name is None else jax.random.fold_in(ctx.key, jax.lax.axis_index(batch.axis_name))
     batch = method.training_batch(ctx.augmented(batch, key), learner, ctx)
 

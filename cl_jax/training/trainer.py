@@ -13,11 +13,12 @@ from cl_jax.core.composition import Method
 from cl_jax.errors import InputError
 from cl_jax.training import loop_state as states
 from cl_jax.training.loop_state import ENDED, ENDLESS, NEW, OPEN, TrainerState, by_task, clock_of, is_known
+from cl_jax.training.narrowing import narrowed
 from cl_jax.training.network import Network
 from cl_jax.training.passes import Stream
 from cl_jax.training.recipe import Recipe, Stages
 from cl_jax.training.serving import serve
-from cl_jax.training.state import TrainState, all_heads, current_head, room_for
+from cl_jax.training.state import TrainState, room_for
 from cl_jax.training.step import Fitting, fitting_of, train_step
 
 
@@ -112,10 +113,10 @@ class Trainer:
             epoch, position = jnp.divmod(state.step, state.steps_per_epoch)
             total = jnp.where(state.steps_per_epoch == ENDLESS, 1, state.steps_per_epoch)
             clock = clock_of(state, *stream, epoch).at_batch(position, total)
-            before = TrainState(current_head(method, state.learner, state.task), state.optimizer)
-            (learner, optimizer), loss, outputs = train_step(fitting, traced, before, examples, clock, rate)
+            before, widen = narrowed(fitting, method, TrainState(state.learner, state.optimizer), clock)
+            after, loss, outputs = train_step(fitting, traced, before, examples, clock, rate)
             metrics = {objective.metric_name: outputs.mean(objective.metric, examples)} if objective.metric else {}
-            learner = all_heads(method, learner, state.learner, state.task)
+            learner, optimizer = widen(after)
             state = state._replace(learner=learner, optimizer=optimizer, step=state.step + 1, phase=jnp.int32(OPEN))
             return state, {"loss": loss, **metrics}
 

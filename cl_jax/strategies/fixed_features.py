@@ -1,0 +1,40 @@
+"""Features that never drift, because nothing in them is trained: the input itself, or its patch features."""
+
+import jax
+import jax.numpy as jnp
+
+from cl_jax.core.values import Batch, Problem
+from cl_jax.models import patches
+from cl_jax.ops.trees import Params
+
+MOST = 4608  # a covariance of more would outweigh the network
+IMAGE_SIDE = 32
+PIXEL_DEVIATION = 64  # takes standardised images back to about the scale of bytes
+
+
+def suits_patches(problem: Problem) -> bool:
+    """Convolutions say that position matters little, so raw pixels would say little."""
+    return len(problem.input_shape) == 3 == len(problem.sites[0]) and problem.input_shape[-1] <= 4
+
+
+def draw_filters(batch: Batch, key: jax.Array) -> Params:
+    images, (example_key, place_key) = _pixels(batch), jax.random.split(key)
+    examples = jax.random.categorical(example_key, jnp.log(batch.weight), shape=(patches.DRAWN, 1, 1))
+    top, left = jax.random.randint(place_key, (2, patches.DRAWN, 1, 1), 0, IMAGE_SIDE - patches.SIDE + 1)
+    offsets = jnp.arange(patches.SIDE)
+    return patches.whitened_filters(images[examples, top + offsets[:, None], left + offsets].reshape(patches.DRAWN, -1))
+
+
+def fixed_features(filters: Params, batch: Batch) -> jax.Array:
+    if filters is not None:
+        return patches.pooled_responses(_pixels(batch), *filters)
+    count = batch.weight.shape[0]
+    flat = jnp.concatenate([leaf.reshape(count, -1) for leaf in jax.tree.leaves(batch.inputs)], axis=1, dtype=float)
+    if (group := -(-flat.shape[1] // MOST)) > 1:  # neighbours are averaged
+        flat = jnp.pad(flat, ((0, 0), (0, -flat.shape[1] % group))).reshape(count, -1, group).mean(axis=2)
+    return flat
+
+
+def _pixels(batch: Batch) -> jax.Array:
+    images = jax.tree.leaves(batch.inputs)[0] * float(PIXEL_DEVIATION)
+    return jax.image.resize(images, (images.shape[0], IMAGE_SIDE, IMAGE_SIDE, images.shape[-1]), "linear")

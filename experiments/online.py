@@ -1,0 +1,61 @@
+"""One pass over split CIFAR-10 with the reduced ResNet-18, beside Avalanche with the same settings.
+
+Avalanche needs the environment that `experiments.speed` describes, and CIFAR's binary files.
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from cl_jax.files import read_json
+from cl_jax.report.tables import Table
+from experiments.harness import Experiment, parser, percent
+
+PEER = Path(__file__).with_name("online_peer.py")
+SEEDS = (0, 1, 2)
+JOB = ("--benchmark", "split_cifar10", "--stream", "sharp", "--class-order", "natural")
+SHARED = ("model.kind=resnet18_reduced", "data.valid_share=0", "stream.evaluations=0")
+# Avalanche averages the new and the replayed batch's losses, where we add them: so half its rate is the same step.
+METHODS = {
+    "er": ("er.capacity=1000", "er.balanced=true", "train.learning_rate=0.05"),
+    "er_ace": ("er_ace.capacity=1000", "er_ace.balanced=true", "train.learning_rate=0.05"),
+    "gdumb": ("gdumb.capacity=1000", "gdumb.epochs=5", "train.learning_rate=0.1"),
+}
+
+
+def timed(*words: Any) -> tuple[float, str]:
+    started = time.perf_counter()
+    output = subprocess.run([*map(str, words)], check=True, capture_output=True, text=True).stdout
+    return time.perf_counter() - started, output
+
+
+def avalanche(name: str, method: str, seed: int, options: Any) -> dict[str, float]:
+    seconds, output = timed(options.peer_python, PEER, method, seed, options.data_dir)
+    return {"accuracy": float(output), "seconds": seconds}
+
+
+def ours(name: str, method: str, seed: int, options: Any) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as out:
+        where = ("--seeds", seed, "--data-dir", options.data_dir, "--out", out)
+        seconds, _ = timed(sys.executable, "run.py", "--method", method, *JOB, *where, "--set", *SHARED, *METHODS[method])
+        return {"accuracy": read_json(Path(out, "results.json"))["runs"][0]["pooled_accuracy"], "seconds": seconds}
+
+
+if __name__ == "__main__":
+    arguments = parser(__doc__)
+    arguments.add_argument("--peer-python", required=True, help="the Python of Avalanche's environment")
+    arguments.add_argument("--sides", nargs="+", default=["avalanche", "cl_jax"], choices=["avalanche", "cl_jax"])
+    arguments.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
+    arguments.add_argument("--methods", nargs="+", default=list(METHODS), choices=list(METHODS))
+    options = arguments.parse_args()
+    experiment, rows = Experiment("online"), []
+    for method in options.methods:
+        for side in options.sides:
+            measure = avalanche if side == "avalanche" else ours
+            cells = [experiment.cell(f"{side}/{method}/{seed}", measure, method, seed, options) for seed in options.seeds]
+            seconds = ", ".join(f"{cell['seconds']:.0f}" for cell in cells)
+            rows.append([method, side, percent([cell["accuracy"] for cell in cells]), seconds])
+    print(Table(["method", "library", "final accuracy", "each seed's seconds"], rows).markdown())
