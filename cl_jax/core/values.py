@@ -161,12 +161,14 @@ class View:
         activate: maps a site's number and its pre-activations to the activations and a note.
         gates: each holds one factor a site, `[units]` or `[examples, units]`, that multiplies the activations.
         route: maps the notes to each layer's guess at the task, and the task whose head predicts.
+        inputs: what the model gets in place of the batch's.
     """
 
     shared: Params
     activate: Activate = lambda site, z: (jax.nn.relu(z), None)
     gates: tuple[list[jax.Array], ...] = ()
     route: Callable[[list[Any]], tuple[jax.Array, jax.Array]] | None = None
+    inputs: Any = None
 
 
 class Layout(NamedTuple):

@@ -40,7 +40,7 @@ class Finding(Growing, abstract=True):
     features: Literal["auto", "inputs"] = setting("auto", "auto takes patches for convolutions", ("auto", "inputs"))
     shrinkage: float = setting(0.1, "of the features' covariance, towards the identity", "(0, 1]")
     temperature: float = setting(3.0, "divides the statistics' scores", POSITIVE, on_model={"alexnet": 10.0})
-    vote: float = setting(0.5, "weight of the statistics beside the network, among a context's classes", AT_LEAST_ZERO)
+    vote: float = setting(0.25, "weight of the statistics beside the network, among a context's classes", AT_LEAST_ZERO)
     candidates: int = setting(3, "likeliest contexts that the network runs an example in", "[1, 64]")
     shortlist: int = setting(4, "contexts whose classes are scored, among 16 times as many or more; 0: all", "[0, 64]")
     threshold: float = setting(15.0, "in a stream, the evidence that makes a change", POSITIVE)

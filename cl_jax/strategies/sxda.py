@@ -18,19 +18,20 @@ from cl_jax.settings.setting import AT_LEAST_ZERO
 from cl_jax.strategies.finding import Finding
 
 
-@stored_as("units", "affine")
+@stored_as("units", "affine", "centre")
 class Contexts(NamedTuple):
-    """Per site. The optimiser trains a copy of the current context's `affine`, in `own`."""
+    """The optimiser trains a copy of the current context's `affine`, in `own`."""
 
-    units: list[jax.Array]  # [contexts, open]: indices
-    affine: list[jax.Array]  # [contexts, 2, open]: gains and biases
+    units: list[jax.Array]  # per site, [contexts, open]: indices
+    affine: list[jax.Array]  # per site, [contexts, 2, open]: gains and biases
+    centre: jax.Array | None  # an MLP's first batch's mean input. Left in, it would dominate the first layer's gradient
 
 
 class SXdA(Finding):
-    shares: tuple[float, ...] = setting((0.2,), "of each layer that a context opens; the last repeats", "(0, 1]")
+    shares: tuple[float, ...] = setting((0.1, 0.2), "of each layer that a context opens; the last repeats", "(0, 1]")
     choice: str = setting("least_used", "of the units to open", ("least_used", "random"))
     sharing: float = setting(0.0, "uses that a unit is excused for each deviation of its response", AT_LEAST_ZERO)
-    normalise: bool = setting(True, "layer norm over the open units, with the context's gain and bias")
+    normalise: bool = setting(True, "centre an MLP's input; layer norm over the open units, with a gain and a bias")
 
     name = "sxda"
     summary = "sparse XdA, which finds the task itself"
@@ -46,7 +47,10 @@ class SXdA(Finding):
     def blank_contexts(self, room: int, problem: Problem) -> Contexts:
         shares = [*self.shares, *self.shares[-1:] * len(problem.sites)]
         counts = [opened_count(site[-1], share) for site, share in zip(problem.sites, shares, strict=False)]
-        return tree_repeat(Contexts([*map(jnp.arange, counts)], [jnp.eye(2, 1).repeat(n, axis=1) for n in counts]), room)
+        affine = [jnp.stack([jnp.ones(count), jnp.zeros(count)]) for count in counts]
+        centres = self.normalise and not problem.own_model and len(problem.sites[0]) == 1
+        centre = jnp.zeros(problem.input_shape) if centres else None
+        return tree_repeat(Contexts([*map(jnp.arange, counts)], affine, centre), room)
 
     def open(self, me: Learner, batch: Batch, ctx: Context) -> Contexts:
         """Layer after layer, since a unit's response depends on which units are open below it."""
@@ -62,7 +66,8 @@ class SXdA(Finding):
             return self._gate(z, units, contexts.affine[site][current]), units
 
         units = ctx.forward(batch.replace(task=current), mode="measure", activate=choose).notes
-        return contexts._replace(units=tree_set_row(contexts.units, current, units))
+        centre = None if contexts.centre is None else contexts.centre.at[current].set(batch.mean(batch.inputs))
+        return contexts._replace(units=tree_set_row(contexts.units, current, units), centre=centre)
 
     def enter(self, me: Learner) -> Learner:
         return me.replace(own=tree_row(me.state.contexts.affine, me.state.current))
@@ -72,7 +77,7 @@ class SXdA(Finding):
         return None if ctx.problem.stream else tree_row(me.state.contexts.units, me.state.current)
 
     def view(self, view: View, me: Learner, batch: Batch, ctx: Context) -> View:
-        units, affine = tree_row(me.state.contexts, batch.task)
+        units, affine, centre = tree_row(me.state.contexts, batch.task)
         learns = jnp.asarray(batch.task == me.state.current)[..., None, None]
 
         def activate(site: int, z: jax.Array) -> tuple[jax.Array, None]:
@@ -81,7 +86,8 @@ class SXdA(Finding):
         def among_own_classes(notes: list[Any]) -> tuple[Any, jax.Array]:
             return None, batch.task
 
-        return replace(view, activate=activate, route=view.route if ctx.problem.stream else among_own_classes)
+        view = replace(view, activate=activate, inputs=None if centre is None else batch.inputs - centre)
+        return view if ctx.problem.stream else replace(view, route=among_own_classes)
 
     def observe(self, me: Learner, step: Step, ctx: Context) -> Learner:
         contexts = me.state.contexts._replace(affine=tree_set_row(me.state.contexts.affine, me.state.current, me.own))

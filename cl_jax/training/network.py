@@ -95,10 +95,9 @@ class Network:
             return h
 
         key = ctx.key if batch.axis_name is None else jax.random.fold_in(ctx.key, jax.lax.axis_index(batch.axis_name))
+        inputs = batch.inputs if view.inputs is None else view.inputs
         with sites_running(site, hold_stats):
-            features, stats = self.model.apply(
-                view.shared["body"], learner.stats, batch.inputs, batch.weight, key, train
-            )
+            features, stats = self.model.apply(view.shared["body"], learner.stats, inputs, batch.weight, key, train)
         features = features.reshape(features.shape[0], -1).astype(jnp.float32)
         layer_tasks, task = view.route(notes) if view.route else (None, batch.task)
         if learner.heads is None:
