@@ -40,7 +40,9 @@ def avalanche(name: str, method: str, seed: int, options: Any) -> dict[str, floa
 def ours(name: str, method: str, seed: int, options: Any) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as out:
         where = ("--seeds", seed, "--data-dir", options.data_dir, "--out", out)
-        seconds, _ = timed(sys.executable, "run.py", "--method", method, *JOB, *where, "--set", *SHARED, *METHODS[method])
+        seconds, _ = timed(
+            sys.executable, "run.py", "--method", method, *JOB, *where, "--set", *SHARED, *METHODS[method]
+        )
         return {"accuracy": read_json(Path(out, "results.json"))["runs"][0]["pooled_accuracy"], "seconds": seconds}
 
 
@@ -55,7 +57,9 @@ if __name__ == "__main__":
     for method in options.methods:
         for side in options.sides:
             measure = avalanche if side == "avalanche" else ours
-            cells = [experiment.cell(f"{side}/{method}/{seed}", measure, method, seed, options) for seed in options.seeds]
+            cells = [
+                experiment.cell(f"{side}/{method}/{seed}", measure, method, seed, options) for seed in options.seeds
+            ]
             seconds = ", ".join(f"{cell['seconds']:.0f}" for cell in cells)
             rows.append([method, side, percent([cell["accuracy"] for cell in cells]), seconds])
     print(Table(["method", "library", "final accuracy", "each seed's seconds"], rows).markdown())

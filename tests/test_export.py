@@ -93,9 +93,10 @@ def test_a_trained_convolutional_network_with_its_task(cli, exported, method):
 
 
 @slow
-def test_features_with_an_inferred_task(exported):
+@pytest.mark.parametrize("method", ["si_cos_axda", "si_sxda"])
+def test_features_with_an_inferred_task(exported, method):
     data = {key: x.reshape(len(x), -1) * 1.0 if x.ndim > 1 else x for key, x in digit_arrays(range(4)).items()}
-    cl_jax.run("si_cos_axda", data=data, tasks=2, scenario="class", settings=SMALL, out="run")
+    cl_jax.run(method, data=data, tasks=2, scenario="class", settings=SMALL, out="run")
     x = data["x_test"].astype(np.float32)
     assert_allclose(exported()[0](features=x), cl_jax.load("run")(x).probabilities, atol=1e-4)
 

@@ -91,3 +91,28 @@ def test_an_nnx_model_learns_two_tasks_with_its_optimizer():
     before = flat(nnx.state(model))
     assert min(np.mean(model(x, task).argmax(-1) == y) for task, x in enumerate(tasks)) > 0.75
     assert (flat(nnx.state(model)) == before).all() and np.abs(model.xda.offset[...]).max(axis=1).min() > 0
+
+
+def test_a_sparse_layer_opens_the_least_used_units_and_keeps_finished_tasks():
+    z = np.random.default_rng(0).normal(size=(6, 20)).astype(np.float32)
+    layer = layers.SparseXdA(tasks=5, share=0.2)
+    variables = layer.init(jax.random.key(0), z, 0)
+    is_open = np.asarray(variables["xda"]["open"], bool)
+    assert (is_open.sum(axis=0) == 1).all() and (is_open.sum(axis=1) == 4).all()
+
+    variables["params"]["affine"] += 0.5
+    trained, changed = layer.apply(variables, z, 1, True, mutable=["xda"])
+    own = z[:, is_open[1]]
+    standard = (own - own.mean(1, keepdims=True)) / own.std(1, keepdims=True)
+    assert_allclose(trained[:, is_open[1]], np.maximum(1.5 * standard + 0.5, 0), atol=1e-3)
+    assert not trained[:, ~is_open[1]].any()
+
+    decayed = {"params": {"affine": 0 * variables["params"]["affine"]}, **changed}
+    assert_allclose(layer.apply(decayed, z, np.array([1, 1, 1, 0, 0, 0]))[:3], trained[:3], rtol=1e-6)
+
+    twin = layers.NnxSparseXdA(20, tasks=5, rngs=nnx.Rngs(0))
+    twin.open[...], twin.affine[...] = variables["xda"]["open"], variables["params"]["affine"]
+    assert_allclose(twin(z, 1), trained, rtol=1e-6)
+    twin.affine[...] *= 0
+    twin.eval()
+    assert_allclose(twin(z, 1), trained, rtol=1e-6)

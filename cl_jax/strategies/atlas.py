@@ -41,7 +41,7 @@ class Atlas(NamedTuple):
         overall = jnp.where(counts.any(), sums.sum(axis=0) / counts.sum().clip(1), self.glimpses[context])
         return overall, jnp.where(counts > 0, sums / counts.clip(1), overall)
 
-    def index(self, shrinkage: Scalar) -> "Index":
+    def solved(self, shrinkage: Scalar) -> "Index":
         (contexts, classes, width), total = self.sums.shape, self.counts.sum()
         covariance = within_classes(self.counts.ravel(), self.sums.reshape(-1, width), self.gram, shrinkage)
         overall, means = jax.vmap(self.means)(jnp.arange(contexts))

@@ -18,12 +18,12 @@ from cl_jax.settings.declared import setting
 from cl_jax.settings.setting import AT_LEAST_ZERO, POSITIVE
 from cl_jax.strategies.atlas import ABSENT, Atlas, Index
 from cl_jax.strategies.fixed_features import draw_filters, fixed_features, suits_patches
-from cl_jax.strategies.watch import SETTLED, Watch
+from cl_jax.strategies.watch import FITS, SETTLED, Watch
 
 BATCH_SIZE = 256  # each batch costs a pass over the Gram matrix
 
 
-@stored_as("contexts", "current", "opened", "filters", "atlas", "watch", "index")
+@stored_as("contexts", "current", "opened", "filters", "atlas", "watch", "solution")
 class State(NamedTuple):
     contexts: Params  # the subclass's, with a row for each
     current: jax.Array
@@ -31,7 +31,7 @@ class State(NamedTuple):
     filters: Params
     atlas: Atlas
     watch: Watch
-    index: Index | None = None  # once deployed
+    solution: Index | None = None  # once deployed
 
 
 class Finding(Growing, abstract=True):
@@ -39,8 +39,8 @@ class Finding(Growing, abstract=True):
 
     features: Literal["auto", "inputs"] = setting("auto", "auto takes patches for convolutions", ("auto", "inputs"))
     shrinkage: float = setting(0.1, "of the features' covariance, towards the identity", "(0, 1]")
-    temperature: float = setting(3.0, "divides the statistics' scores", POSITIVE, on_model={"alexnet": 10.0})
-    vote: float = setting(0.25, "weight of the statistics beside the network, among a context's classes", AT_LEAST_ZERO)
+    temperature: float = setting(10.0, "divides the statistics' scores", POSITIVE)
+    vote: float = setting(1.0, "weight of the statistics beside the network, among a context's classes", AT_LEAST_ZERO)
     candidates: int = setting(3, "likeliest contexts that the network runs an example in", "[1, 64]")
     shortlist: int = setting(4, "contexts whose classes are scored, among 16 times as many or more; 0: all", "[0, 64]")
     threshold: float = setting(15.0, "in a stream, the evidence that makes a change", POSITIVE)
@@ -73,7 +73,9 @@ class Finding(Growing, abstract=True):
             filters = optax.tree.zeros_like(jax.eval_shape(draw_filters, batch, ctx.key))
         atlas = Atlas.blank(room, _members(batch, ctx).shape[1], jax.eval_shape(fixed_features, filters, batch).size)
         watch = Watch(jnp.zeros((room, 2)), jnp.zeros(()))
-        return self.enter(me.replace(state=State(self.blank_contexts(room, problem), zero, zero, filters, atlas, watch)))
+        return self.enter(
+            me.replace(state=State(self.blank_contexts(room, problem), zero, zero, filters, atlas, watch))
+        )
 
     def plan(self, task: int, problem: Problem) -> Plan:
         if problem.stream:
@@ -103,7 +105,7 @@ class Finding(Growing, abstract=True):
             """To the old context that fits best, if it fits or there is no room for a new one."""
             surprises = jax.lax.map(lambda old: watch.surprise(atlas, old, *examples), jnp.arange(self.most))
             surprises = jnp.where(atlas.counts.sum(axis=1) >= SETTLED, surprises, jnp.inf)
-            returns = (surprises.min() < 0) | (me.state.opened == self.most)
+            returns = (surprises.min() < FITS) | (me.state.opened == self.most)
             old = me.with_state(current=surprises.argmin())
             return jax.lax.cond(returns, lambda: self.enter(old), lambda: self.begin(me, batch, ctx))
 
@@ -120,13 +122,13 @@ class Finding(Growing, abstract=True):
         return me.with_state(watch=state.watch.follow(state.atlas, *examples), atlas=state.atlas.add(*examples))
 
     def deploy(self, me: Learner, ctx: Context) -> Learner:
-        return me.with_state(index=me.state.atlas.index(self.shrinkage))
+        return me.with_state(solution=me.state.atlas.solved(self.shrinkage))
 
     def infer(self, me: Learner, batch: Batch, ctx: Context) -> Outputs | None:
         """`log p(context) + vote * log p(class | context)` by the statistics, plus the network's `log p(class)`."""
         problem, classifies = ctx.problem, ctx.problem.objective == CLASSIFICATION
         given = not problem.stream and (problem.scenario == "task" if self.task_given is None else self.task_given)
-        if me.state.index is None or (given and not classifies):
+        if me.state.solution is None or (given and not classifies):
             return None
         contexts, scores = self._likeliest(me, batch, ctx, given)
         runs = jax.vmap(lambda task: ctx.forward(batch.replace(task=task), mode="measure"), 1)(contexts)
@@ -143,7 +145,9 @@ class Finding(Growing, abstract=True):
         if problem.scenario == "task":  # each head has classes of its own
             joint = jnp.where(best[..., None], joint, ABSENT)
         logits = jax.nn.logsumexp(joint, axis=1)
-        return outputs.replace(logits=jnp.where(logits > ABSENT / 2, jax.nn.log_softmax(logits), problem.objective._absent))
+        return outputs.replace(
+            logits=jnp.where(logits > ABSENT / 2, jax.nn.log_softmax(logits), problem.objective._absent)
+        )
 
     def _likeliest(self, me: Learner, batch: Batch, ctx: Context, given: bool) -> tuple[jax.Array, jax.Array]:
         """`[examples, candidates]` of contexts, and the statistics' scores of their classes."""
@@ -153,9 +157,11 @@ class Finding(Growing, abstract=True):
             allowed = ctx.classes if classifies else jnp.ones_like(allowed)
         if given:
             contexts = jnp.broadcast_to(batch.task, batch.weight.shape)[:, None]
-            return contexts, state.index.scores(features, allowed, contexts if batch.task.ndim else contexts[:1])
+            return contexts, state.solution.scores(features, allowed, contexts if batch.task.ndim else contexts[:1])
         allowed &= jnp.arange(len(allowed))[:, None] < state.opened.clip(1)
-        contexts, scores = state.index.search(features, allowed, self.shortlist and max(self.shortlist, self.candidates))
+        contexts, scores = state.solution.search(
+            features, allowed, self.shortlist and max(self.shortlist, self.candidates)
+        )
         count = min(self.candidates, len(allowed)) if classifies else 1
         chosen = jnp.arange(features.shape[0])[:, None], largest(jax.nn.logsumexp(scores / self.temperature, 2), count)
         return contexts[chosen], scores[chosen]
@@ -169,7 +175,9 @@ class Finding(Growing, abstract=True):
             variants |= {"network_alone": {"vote": 0.0}, "statistics_alone": {"trusts_network": False}}
             variants |= {"exact_search": {"shortlist": 0}} if problem.scenario != "task" else {}
         if problem.scenario == "task":
-            variants |= {f"task_inferred_{name}".rstrip("_"): own | {"task_given": False} for name, own in variants.items()}
+            variants |= {
+                f"task_inferred_{name}".rstrip("_"): own | {"task_given": False} for name, own in variants.items()
+            }
         return {name: replace(self, **changes) for name, changes in variants.items() if name}
 
     @property

@@ -28,7 +28,12 @@ class Contexts(NamedTuple):
 
 
 class SXdA(Finding):
-    shares: tuple[float, ...] = setting((0.1, 0.2), "of each layer that a context opens; the last repeats", "(0, 1]")
+    shares: tuple[float, ...] = setting(
+        (0.1, 0.2),
+        "of each layer that a context opens; the last repeats",
+        "(0, 1]",
+        on_model={"alexnet": (1.0, 1.0, 0.5, 0.25)} | dict.fromkeys(("resnet18", "resnet18_reduced"), (0.5,)),
+    )
     choice: str = setting("least_used", "of the units to open", ("least_used", "random"))
     sharing: float = setting(0.0, "uses that a unit is excused for each deviation of its response", AT_LEAST_ZERO)
     normalise: bool = setting(True, "centre an MLP's input; layer norm over the open units, with a gain and a bias")

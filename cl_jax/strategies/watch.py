@@ -11,6 +11,7 @@ from cl_jax.strategies.atlas import Atlas
 SETTLED = 100  # examples that a context needs before it can find any unusual
 MEMORY = 500  # examples that its usual range follows
 CAP = 4.0  # deviations; so one outlier is never a change
+FITS = 2.0  # the surprise below which a batch returns to an old context, with room for a batch of one
 SLACK = 1.0  # deviations that count as no evidence
 
 

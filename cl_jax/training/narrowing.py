@@ -59,7 +59,7 @@ def _cuts(fitting: Fitting, method: Method, state: TrainState, clock: Clock) -> 
     sources = [(None, 1), *((own, layer.width) for own, layer in zip(units, model.layers, strict=True))]
     body = {layer_name(i): {"kernel": Cut(own, *sources[i]), "bias": Cut(own)} for i, own in enumerate(units)}
     head = {"kernel": Cut(None, *sources[-1]), "bias": Cut()}
-    known = [(_shapes(learner.shared), {"body": body} | ({} if learner.heads else {"head": head}))]
+    known: list[Any] = [(_shapes(learner.shared), {"body": body} | ({} if learner.heads else {"head": head}))]
     known += [(_shapes(learner.heads), head)] if learner.heads else []
 
     def cuts_of(node: Any) -> Any:

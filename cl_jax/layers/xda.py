@@ -1,4 +1,4 @@
-"""XdA as a Flax layer, Linen or NNX, for your own training loop."""
+"""XdA as a layer."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -13,8 +13,6 @@ from flax import nnx
 from cl_jax import ops
 from cl_jax.ops.trees import tree_row, tree_set_row
 from cl_jax.settings.methods import METHOD_SETTINGS
-
-__all__ = ["NnxXdA", "XdA", "total_penalty"]
 
 STRENGTH, GAMMA, MOMENTUM = (METHOD_SETTINGS[f"xda.{name}"].default for name in ("strength", "gamma", "momentum"))
 
@@ -52,7 +50,7 @@ class XdA(nn.Module):
             self.sow("xda_penalty", "value", penalty)
             for variable, value in zip(variables, contexts, strict=True):
                 variable.value = value
-        return ops.xda(h, contexts.phi[_checked(task, self.tasks)])
+        return ops.xda(h, contexts.phi[checked(task, self.tasks)])
 
 
 class XdAStat(nnx.Variable):
@@ -94,7 +92,7 @@ class NnxXdA(nnx.Module):
             contexts, self.penalty[...] = _learn(self, contexts, self.offset[...], h, task)
             for variable, value in zip(variables, contexts, strict=True):
                 variable[...] = value
-        return ops.xda(h, contexts.phi[_checked(task, self.tasks)])
+        return ops.xda(h, contexts.phi[checked(task, self.tasks)])
 
 
 def total_penalty(variables: Any, strength: float = STRENGTH) -> jax.Array:
@@ -132,7 +130,7 @@ def _learn(
     layer: XdA | NnxXdA, old: _Contexts, offset: jax.Array, h: jax.Array, task: int | jax.Array
 ) -> tuple[_Contexts, jax.Array]:
     """The contexts after a batch, and its penalty."""
-    h, tasks = jax.lax.stop_gradient(h), _checked(task, layer.tasks)
+    h, tasks = jax.lax.stop_gradient(h), checked(task, layer.tasks)
     if jnp.ndim(tasks) or layer.axis_name:
         rows: Any = jnp.arange(layer.tasks)
         members = jax.nn.one_hot(jnp.broadcast_to(tasks, len(h)), layer.tasks) / len(h)
@@ -154,7 +152,7 @@ def _learn(
     return tree_set_row(old, rows, changed), penalties.sum()
 
 
-def _checked(task: int | jax.Array, tasks: int) -> int | jax.Array:
+def checked(task: int | jax.Array, tasks: int) -> int | jax.Array:
     if not isinstance(task, jax.core.Tracer) and not 0 <= np.min(task) <= np.max(task) < tasks:
         raise ValueError(f"task must be from 0 to {tasks - 1}, not {task}")
     return task
