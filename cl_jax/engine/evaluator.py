@@ -16,7 +16,7 @@ from cl_jax.engine.job import Job
 from cl_jax.training.clock import Clock
 from cl_jax.training.network import Network
 
-MAX_ACTIVATIONS = 2**25
+ON_CPU, ON_ACCELERATOR = (256, 2**21), (2048, 2**25)  # the most examples, and activations, of a dispatch
 
 
 @partial(jax.jit, static_argnums=0)
@@ -69,9 +69,9 @@ def count_hits(
 
 
 def lanes_per_dispatch(network: Network) -> int:
-    """Wide enough to fill the device, but never needing much more memory than a training step."""
-    examples = min(256 if jax.default_backend() == "cpu" else 2048, MAX_ACTIVATIONS // network.activations)
-    return max(1, examples // network.problem.batch_size)
+    """Wide enough to fill the device, but within a CPU's cache, and never far above a training step's memory."""
+    examples, activations = ON_CPU if jax.default_backend() == "cpu" else ON_ACCELERATOR
+    return max(1, min(examples, activations // network.activations) // network.problem.batch_size)
 
 
 def evaluate(job: Job, method: Method, learner: Learner, seen: int, tasks: Any, split: str = "test") -> dict[str, Any]:

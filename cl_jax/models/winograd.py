@@ -12,7 +12,7 @@ import numpy as np
 
 from cl_jax.models.fusion import unfused
 
-POINTS = (0, 0.6, -0.6, 1.5, -1.5)  # and infinity; these round less than the usual 1 and 2
+POINTS = (0, 0.6, -0.6, 1.5, -1.5)  # and infinity
 SIDE, TILE, STEP = 3, 6, 4
 FEWEST_CHANNELS = 16
 
