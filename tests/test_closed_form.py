@@ -91,3 +91,12 @@ def test_a_compensated_sum_keeps_what_float32_drops():
     values = jnp.full(10_000, 1e-4)
     assert jax.lax.scan(add, (jnp.float32(1e4), jnp.float32(0)), values)[0][0] == pytest.approx(10_001, abs=2e-3)
     assert jax.lax.scan(lambda total, value: (total + value, None), jnp.float32(1e4), values)[0] == 1e4
+
+
+@pytest.mark.parametrize("method", ["slda", pytest.param("si_sxda", marks=pytest.mark.slow)])
+def test_it_exports_with_any_number_of_examples(method):
+    cl_jax.run(method, benchmark="split_digits", scenario="class", tasks=2, epochs=1, reference="none", out="run")
+    predict, x = cl_jax.load("run"), np.arange(3 * 64, dtype=np.float32).reshape(3, 8, 8) % 16
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 8, 8"), np.float32)
+    exported = jax.export.export(jax.jit(lambda x: predict(x).probabilities))(shape)
+    np.testing.assert_allclose(exported.call(x), predict(x).probabilities, atol=1e-4)

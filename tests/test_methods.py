@@ -7,11 +7,12 @@ import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from cl_jax import InputError, Strategy, ops
+from cl_jax import InputError, Learner, Strategy, ops
 from cl_jax.engine import scheduler
 from cl_jax.engine.batches import index_batches
 from cl_jax.engine.evaluator import deploy
 from cl_jax.runs.custom import Custom
+from cl_jax.strategies import si
 from tests.helpers import Trained, digit_arrays, flat, make_job, unequal_tasks
 
 ONE_STEP = {"train__batch_size": 512, "epochs": 1, "train__schedule": "fixed"}
@@ -349,3 +350,12 @@ def test_a_part_that_does_nothing_changes_nothing(sgd):
         pass
 
     assert train("sgd", custom=Custom(strategies=(Idle(),))).record == sgd.record
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, 6 + 2 / 10), ({"averaged": True}, (6 + 2 / 10) / 2), ({"over_integral": True}, 6 + 2 / 5)],
+)
+def test_si_consolidates_by_the_equations_or_as_the_authors_code_does(options, expected):
+    me = Learner(shared=np.float32(4), state=si.State(*np.float32([2, 6, 1])))
+    assert si.SI(damping=1.0, **options).consolidate(me, None).state.importance == pytest.approx(expected)

@@ -28,7 +28,7 @@ from cl_jax.errors import InputError
 from cl_jax.report.tables import spreadsheet_text
 from cl_jax.runs.custom import Custom
 from cl_jax.runs.loading import load_predictor
-from cl_jax.runs.predictor import Predictor
+from cl_jax.runs.predictor import Prediction, Predictor
 from cl_jax.settings.setting import Settings
 
 BATCH_SIZE = 64
@@ -44,16 +44,21 @@ def print_predictions(options: argparse.Namespace, changes: Settings) -> None:
     learned, task, objective = len(predictor._names), options.task, predictor._network.problem.objective
     if task is not None and not 0 <= task < learned:
         raise InputError(f"--task must be from 0 to {learned - 1}, not {task}")
-    predict, rows, notes = jax.jit(Predictor._on_values), [], list[str]()
-    novelty = jax.jit(Predictor._novelty)
+    rows, notes = [], list[str]()
+
+    @jax.jit
+    def predict(predictor: Predictor, x: jax.Array, task: int | None) -> tuple[Prediction, jax.Array | None]:
+        """One program, in which the two share their pass."""
+        return predictor._on_values(x, task), predictor._novelty(x, task) if options.unknown else None
+
     class_names = {number: predictor.class_names(number) for number in range(-1, learned)}
     examples = (example for path in options.inputs for example in _examples(path, predictor, notes))
     while batch := list(itertools.islice(examples, BATCH_SIZE)):
         padded = np.resize(
             np.stack([x for _, x in batch], dtype=predictor._tables.mean.dtype), (BATCH_SIZE, *batch[0][1].shape)
         )
-        probabilities, tasks = map(np.asarray, predict(predictor, padded, task))
-        novelties = np.asarray(novelty(predictor, padded, task)) if options.unknown else [None] * BATCH_SIZE
+        (probabilities, tasks), novelties = jax.device_get(predict(predictor, padded, task))
+        novelties = [None] * BATCH_SIZE if novelties is None else novelties
         for (name, _), shares, number, excess in zip(batch, probabilities, tasks.tolist(), novelties, strict=False):
             row = {"file": spreadsheet_text(name), **_columns(objective, shares, class_names[number])}
             row |= {"task": str(number)} if task is None and number >= 0 else {}

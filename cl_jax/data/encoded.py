@@ -17,8 +17,6 @@ from cl_jax.settings.setting import Settings
 
 
 class Encoder(Protocol):
-    reads_text: bool
-
     @property
     def is_drawn(self) -> bool: ...
 

@@ -21,6 +21,7 @@ with suppress(ImportError):
 
     pi_heif.register_heif_opener()
 
+LUMA = np.array([[0.299], [0.587], [0.114]])  # Pillow's grey
 # A fixed list, because Pillow would hand some other formats to outside programs.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "HEIF")
 EXTENSIONS = {suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS}
@@ -117,7 +118,7 @@ def conform(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     for row, image in enumerate(x):
         image = resize(image, (shape[0], shape[1]))
         if image.shape[-1] > conformed.shape[-1]:
-            image = image @ np.array([[0.299], [0.587], [0.114]])
+            image = image @ LUMA
         conformed[row] = image.round() if x.dtype == np.uint8 else image
     return conformed.reshape(-1, *shape)
 

@@ -27,7 +27,7 @@ def learn_sequence(session: Session) -> Training:
     while (task := session.cursor.task) < count:
         session.make_room(task)
         job = session.job
-        if job.test_every > 1:  # which leaves the forward transfer unmeasured
+        if job.test_every > 1 or job.stream:  # no forward transfer: a stream has no moment before a task
             for row in (untrained, before):
                 row += [None] * (task + 1 - len(row))
         elif unmeasured := range(len(untrained), job.problem.tasks):

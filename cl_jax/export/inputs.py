@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from cl_jax.backbones.preprocessing import Preprocessing
+from cl_jax.backbones.tokeniser import PADDING
 from cl_jax.data.columns import Column
 from cl_jax.data.contract import Contract
+from cl_jax.data.images import LUMA
 from cl_jax.export.graph import Graph, described
 from cl_jax.runs.predictor import Predictor
-
-LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)  # Pillow's grey
 
 
 class Inputs(NamedTuple):
@@ -51,7 +51,7 @@ def _plain_images(contract: Contract, graph: Graph) -> Inputs:
     """Grey or RGB, whichever the run has."""
     size, colour = contract.shape[:2], contract.shape[2:] == (3,)
     pixels = graph.add("Expand", graph.cast("images", np.float32), [1, 1, 1, 3])
-    pixels = pixels if colour else graph.add("Round", graph.add("MatMul", pixels, LUMA))
+    pixels = pixels if colour else graph.add("Round", graph.add("MatMul", pixels, LUMA.astype(np.float32)))
     resized = _resized(pixels, size, "bilinear", graph)
     return _images(resized, (*size, 3 if colour else 1), lambda _, x: x.reshape(1, *contract.shape), "C")
 
@@ -81,8 +81,8 @@ def _resized(pixels: str, sides: Any, filter: str, graph: Graph) -> str:
 
 def _tokens(length: int, graph: Graph) -> Inputs:
     add = graph.add
-    ids = add("Where", graph.cast("attention_mask", bool), "input_ids", np.int64(-1))
-    padded = add("Slice", add("Pad", ids, [0, 0, 0, length], np.int64(-1)), [0], [length], [1])
+    ids = add("Where", graph.cast("attention_mask", bool), "input_ids", np.int64(PADDING))
+    padded = add("Slice", add("Pad", ids, [0, 0, 0, length], np.int64(PADDING)), [0], [length], [1])
     declared = [described(name, np.int64, ["N", "L"]) for name in ("input_ids", "attention_mask")]
     batches = {graph.cast(padded, np.int32): jax.ShapeDtypeStruct((length,), np.int32)}
     return Inputs(declared, batches, Predictor._values_of_fitted)

@@ -24,6 +24,8 @@ class State(NamedTuple):
 class SI(Growing):
     strength: float = setting(0.1, "weight of the penalty", AT_LEAST_ZERO)
     damping: float = setting(1e-3, "xi, added to the squared displacement", POSITIVE)
+    averaged: bool = setting(False, "average the old Omega and a task's, as the thesis's code does", before=False)
+    over_integral: bool = setting(False, "divide by the squared integral, not displacement, as it does", before=False)
 
     name = "si"
     summary = "Synaptic Intelligence"
@@ -44,7 +46,8 @@ class SI(Growing):
         return me.with_state(path_integral=ops.si_accumulate(me.state.path_integral, step.grads, step.update))
 
     def consolidate(self, me: Learner, ctx: Context) -> Learner:
-        gained = ops.si_importance(me.state.path_integral, optax.tree.sub(me.shared, me.state.anchor), self.damping)
-        return me.replace(
-            state=State(optax.tree.zeros_like(me.shared), optax.tree.add(me.state.importance, gained), me.shared)
-        )
+        integral, importance, anchor = me.state
+        displacement = integral if self.over_integral else optax.tree.sub(me.shared, anchor)
+        importance = optax.tree.add(importance, ops.si_importance(integral, displacement, self.damping))
+        importance = optax.tree.scale(0.5, importance) if self.averaged else importance
+        return me.replace(state=State(optax.tree.zeros_like(me.shared), importance, me.shared))
