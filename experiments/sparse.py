@@ -19,11 +19,12 @@ PERMUTED = MNIST | {"benchmark": "permuted_mnist", "tasks": 100}
 ROTATED = MNIST | {"benchmark": "rotated_mnist", "tasks": 20}
 STREAM = PERMUTED | {"tasks": 20}
 CIFAR = {"benchmark": "cifar", "model.widths": [16, 32, 64, 512, 512], "epochs": 40, "data.test_every": 10}
+WIDE = {"model.widths": [4000, 400], "sxda.shares": [0.008, 0.16], "sxda.candidates": 1, "si.strength": 0.01}
 LONG = {
     # Two passes over the 54,000 training images are 844 batches.
-    250: {"data.train_per_task": 0, "data.test_per_task": 2000, "epochs": 2, "model.widths": [12_000, 400]}
-    | {"sxda.shares": [0.004, 0.16], "sxda.vote": 0.3, "si.strength": 0.01},
-    1000: {"data.test_per_task": 256, "model.widths": [4000, 400], "sxda.shares": [0.008, 0.16], "si.strength": 0.01},
+    250: {"data.train_per_task": 0, "data.test_per_task": 2000, "epochs": 2, "sxda.vote": 0.3}
+    | {"train.learning_rate": 0.3, "train.schedule": "step", "train.milestones": [1], "train.rate_divisor": 5},
+    1000: {"data.test_per_task": 256},
 }
 AS_XDG = {"sxda.choice": "random", "sxda.normalise": False, "sxda.shares": [0.2]}
 
@@ -74,7 +75,7 @@ def stream(experiment: Experiment) -> None:
 
 
 def long(experiment: Experiment, tasks: int) -> None:
-    settings = PERMUTED | {"data.test_every": tasks, "sxda.candidates": 1} | LONG[tasks]
+    settings = PERMUTED | WIDE | {"data.test_every": tasks} | LONG[tasks]
     experiment.cell(f"{tasks}/si_sxda/0", measure, experiment, "si_sxda", 0, settings | {"tasks": tasks})
     if tasks == 1000:
         experiment.cell("1000/predicting", predicting, experiment, settings)

@@ -41,6 +41,11 @@ class Atlas(NamedTuple):
         overall = jnp.where(counts.any(), sums.sum(axis=0) / counts.sum().clip(1), self.glimpses[context])
         return overall, jnp.where(counts > 0, sums / counts.clip(1), overall)
 
+    def priors(self) -> jax.Array:
+        """The log of each class's count, or of the usual count where it has no examples yet."""
+        known = self.counts > 0
+        return jnp.log(jnp.where(known, self.counts, self.counts.sum().clip(1) / known.sum().clip(1)))
+
     def solved(self, shrinkage: Scalar) -> "Index":
         (contexts, classes, width), total = self.sums.shape, self.counts.sum()
         covariance = within_classes(self.counts.ravel(), self.sums.reshape(-1, width), self.gram, shrinkage)

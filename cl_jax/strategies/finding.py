@@ -39,7 +39,7 @@ class Finding(Growing, abstract=True):
 
     features: Literal["auto", "inputs"] = setting("auto", "auto takes patches for convolutions", ("auto", "inputs"))
     shrinkage: float = setting(0.1, "of the features' covariance, towards the identity", "(0, 1]")
-    temperature: float = setting(10.0, "divides the statistics' scores", POSITIVE)
+    temperature: float = setting(0.0, "divides the statistics' scores; 0: 1 for patches, else 10", AT_LEAST_ZERO)
     vote: float = setting(1.0, "weight of the statistics beside the network, among a context's classes", AT_LEAST_ZERO)
     candidates: int = setting(3, "likeliest contexts that the network runs an example in", "[1, 64]")
     shortlist: int = setting(4, "contexts whose classes are scored, among 16 times as many or more; 0: all", "[0, 64]")
@@ -136,8 +136,8 @@ class Finding(Growing, abstract=True):
         if not classifies:
             return outputs
         possible = (scores > ABSENT) & (runs.logits.swapaxes(0, 1) > ABSENT)
-        network, votes = (_log_shares(own, possible) for own in (runs.logits.swapaxes(0, 1), scores / self.temperature))
-        joint = jax.nn.logsumexp(scores / self.temperature, axis=2, keepdims=True)
+        network, votes = (_log_shares(own, possible) for own in (runs.logits.swapaxes(0, 1), scores))
+        joint = jax.nn.logsumexp(scores, axis=2, keepdims=True)
         joint = jnp.where(possible, joint + (network + self.vote * votes if self.trusts_network else votes), ABSENT)
         best = jax.nn.one_hot(joint.max(axis=2).argmax(axis=1), contexts.shape[1], dtype=bool)
         if not (given or problem.stream):
@@ -150,20 +150,23 @@ class Finding(Growing, abstract=True):
         )
 
     def _likeliest(self, me: Learner, batch: Batch, ctx: Context, given: bool) -> tuple[jax.Array, jax.Array]:
-        """`[examples, candidates]` of contexts, and the statistics' scores of their classes."""
+        """`[examples, candidates]` of contexts, and the statistics' log-probabilities of their classes, unscaled."""
         state, classifies = me.state, ctx.problem.objective == CLASSIFICATION
         features, allowed = fixed_features(state.filters, batch), state.atlas.counts > 0
         if not ctx.problem.stream:
             allowed = ctx.classes if classifies else jnp.ones_like(allowed)
         if given:
             contexts = jnp.broadcast_to(batch.task, batch.weight.shape)[:, None]
-            return contexts, state.solution.scores(features, allowed, contexts if batch.task.ndim else contexts[:1])
-        allowed &= jnp.arange(len(allowed))[:, None] < state.opened.clip(1)
-        contexts, scores = state.solution.search(
-            features, allowed, self.shortlist and max(self.shortlist, self.candidates)
-        )
-        count = min(self.candidates, len(allowed)) if classifies else 1
-        chosen = jnp.arange(features.shape[0])[:, None], largest(jax.nn.logsumexp(scores / self.temperature, 2), count)
+            scores = state.solution.scores(features, allowed, contexts if batch.task.ndim else contexts[:1])
+        else:
+            allowed &= jnp.arange(len(allowed))[:, None] < state.opened.clip(1)
+            shortlist = self.shortlist and max(self.shortlist, self.candidates)
+            contexts, scores = state.solution.search(features, allowed, shortlist)
+        # A Gaussian is far too sure of raw inputs, and about right for patch features.
+        temperature = jnp.where(self.temperature > 0, self.temperature, 10 if state.filters is None else 1)
+        scores = jnp.where(scores > ABSENT, scores / temperature + state.atlas.priors()[contexts], ABSENT)
+        count = min(self.candidates, contexts.shape[1]) if classifies else 1
+        chosen = jnp.arange(features.shape[0])[:, None], largest(jax.nn.logsumexp(scores, axis=2), count)
         return contexts[chosen], scores[chosen]
 
     def for_serving(self, task_given: bool) -> Strategy:
