@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 
 import cl_jax
 from cl_jax.cli.process import tune_process
+from cl_jax.errors import RunError
 from cl_jax.files import read_json, write_json
 from cl_jax.report.style import styled
 from cl_jax.report.tables import Number, number
@@ -22,6 +23,7 @@ from cl_jax.report.tables import Number, number
 RESULTS = Path(__file__).parent / "results"
 FIGURES = Path(__file__).parent.parent / "docs" / "figures"
 TUNING_SEED = 100  # no reported figure uses it
+FURTHER = 4
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -42,10 +44,12 @@ class Experiment:
     def cell(self, name: str, measure: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """`measure(name, ...)`, unless it is stored."""
         if name not in self.cells:
-            value = measure(name, *arguments, **options)
-            write_json(self.path, {"cells": self.cells | {name: value}})
-            jax.clear_caches()  # thousands of compiled programs would exhaust the process's memory maps
+            self._store(name, measure(name, *arguments, **options))
         return self.cells[name]
+
+    def _store(self, name: str, value: Any) -> None:
+        write_json(self.path, {"cells": self.cells | {name: value}})
+        jax.clear_caches()  # thousands of compiled programs would exhaust the process's memory maps
 
     def run(self, name: str, method: str, **options: Any) -> dict[str, Any]:
         return cl_jax.run(method, out=self.runs / name, data_dir=self.data_dir, **{"reference": "none"} | options)
@@ -55,6 +59,32 @@ class Experiment:
         results = self.run(name, method, seeds=[TUNING_SEED], **options | {key: values})
         scores = [candidate["validation_accuracy"] for candidate in results["sweep"]]
         return {"setting": key, "values": values, "validation_accuracy": scores, "chosen": results["config"][key]}
+
+    def tuned(self, name: str, method: str, key: str, values: list[float], **options: Any) -> float:
+        """The best of the values, and of up to `FURTHER` beyond the end at which it lies. A tie keeps the earlier."""
+        cell = self.cell(name, self.tune, method, key, values, **options)
+        while len(cell["values"]) < len(values) + FURTHER and (value := _beyond(key, cell["chosen"], cell["values"])):
+            try:
+                (run,) = self.run(f"{name}-{value}", method, seeds=[TUNING_SEED], **options | {key: value})["runs"]
+                score = run["validation_accuracy"]
+            except RunError:  # it diverged
+                score = None
+            cell["chosen"] = value if (score or 0) > max(filter(None, cell["validation_accuracy"])) else cell["chosen"]
+            cell["values"].append(value)
+            cell["validation_accuracy"].append(score)
+            self._store(name, cell)
+        return cell["chosen"]
+
+
+def _beyond(key: str, chosen: float, values: list[float]) -> float | None:
+    """A step of the grid's mean ratio past the end that was chosen; for a share, halfway to its limit."""
+    low, high = min(values), max(values)
+    if low < chosen < high:
+        return None
+    if key.endswith((".share", ".prune")):
+        return round(chosen / 2 if chosen == low else (1 + chosen) / 2, 4)
+    ratio = (high / low) ** (1 / (len(values) - 1))
+    return float(f"{chosen / ratio if chosen == low else chosen * ratio:.1g}")
 
 
 def per_seed(results: dict[str, Any], key: str) -> list[Any]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from cl_jax.core.strategy import Strategy
 from cl_jax.core.values import Batch, Context, Learner, Outputs
+from cl_jax.models.stack import within_pytorch_bound
 from cl_jax.ops.trees import Scalar
 from cl_jax.report.tables import Table
 from cl_jax.strategies.lwf import LwF
@@ -50,13 +51,10 @@ class ClassMeanLwF(LwF):
 
 
 class SmallStart(Strategy):
-    """Rescales Xavier's uniform weights to PyTorch's default bound, 1 / sqrt(inputs)."""
+    """Unlike `model.init=pytorch`, it leaves the tasks' own heads alone."""
 
     def init(self, me: Learner, ctx: Context) -> Learner:
-        def rescale(weight: jax.Array) -> jax.Array:
-            return weight * (sum(weight.shape) / (6 * len(weight))) ** 0.5 if weight.ndim == 2 else weight
-
-        return me.replace(shared=jax.tree.map(rescale, me.shared))
+        return me.replace(shared=jax.tree.map(lambda w: within_pytorch_bound(w) if w.ndim == 2 else w, me.shared))
 
 
 # Where the shipped defaults land outside the tolerance: the same row, with the published run's own choices.

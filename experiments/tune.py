@@ -1,6 +1,7 @@
 """Chooses the defaults that ship with the digit and MNIST benchmarks, and writes cl_jax/settings/tuned.toml.
 
-Every method gets the same budget: five values of its main setting, on one seed, judged by validation accuracy.
+Every method gets the same budget: five values of its main setting, on one seed, judged by validation accuracy. While
+the best lies at an end of the grid, the next value beyond is tried too.
 """
 
 from pathlib import Path
@@ -20,6 +21,8 @@ GRIDS = {
     "lwf.strength": [0.1, 0.3, 1, 3, 10],
     "er.strength": [0.3, 1, 3, 10, 30],
     "derpp.alpha": [0.01, 0.03, 0.1, 0.3, 1],
+    "mas.strength": [0.001, 0.01, 0.1, 1, 10],
+    "icarl.strength": [0.1, 0.3, 1, 3, 10],
 }
 # The better a task is solved, the smaller its Fisher, and the larger the strength must be.
 BENCHMARKS = {
@@ -34,7 +37,7 @@ BENCHMARKS = {
     ),
     "split_digits": ({"ewc.strength": [10, 1e2, 1e3, 1e4, 1e5], "si.strength": [0.1, 1, 10, 100, 1e3]}, {}),
 }
-EVERYWHERE = ["ewc", "si", "lfl", "lwf", "er", "derpp"]
+EVERYWHERE = ["ewc", "si", "lfl", "lwf", "er", "derpp", "mas", "icarl"]
 WITH_TASK = [f"{base}_{suffix}" for suffix in ("xda", "ln", "1xda", "xdg") for base in ("ewc", "si")]
 WITH_TASK += ["xda", "xdg", "hat", "packnet"]
 WITHOUT_TASK = ["ewc_cos_axda", "si_cos_axda"]
@@ -51,10 +54,10 @@ def tune(benchmark: str, data_dir: str, only: list[str] | None) -> None:
                 item for item in (grids | GRIDS).items() if item[0].startswith(f"{parts_of(method)[0]}.")
             )
             options = {"benchmark": benchmark, "scenario": scenario, **sample}
-            experiment.cell(f"{scenario}/{method}", experiment.tune, method, key, values, **options)
+            experiment.tuned(f"{scenario}/{method}", method, key, values, **options)
     if benchmark == "permuted_digits":
         # A baseline, and not a default: all methods share one rate, so that they share their joint references.
-        experiment.cell("baseline/sgd", experiment.tune, "sgd", "train.learning_rate", SGD_RATES, benchmark=benchmark)
+        experiment.tuned("baseline/sgd", "sgd", "train.learning_rate", SGD_RATES, benchmark=benchmark)
 
 
 def write_defaults() -> None:

@@ -122,3 +122,11 @@ def test_alexnet_learns_and_keeps_two_tasks(method, precision):
     trained = Trained(make_job(method, [digit_pictures([0, 1]), digit_pictures([3, 4])], **settings))
     assert min(trained.accuracy[1]) > 0.8
     assert all(leaf.dtype == np.float32 for leaf in jax.tree.leaves(trained.learners[1].shared))
+
+
+def test_pytorchs_first_weights_lie_within_one_over_the_root_of_the_inputs():
+    images = {key: np.kron(own, np.ones((3, 3), "uint8")) if "x" in key else own for key, own in digit_arrays().items()}
+    job = make_job("sgd", [images], model__kind="alexnet", model__widths=[16, 32, 8, 48], model__init="pytorch")
+    learner = kernels.initialise(job.network, job.optimizer, job.method, job.tables, job.clock(0)).learner
+    weights = [*(layer["kernel"] for layer in learner.shared["body"].values()), learner.heads["kernel"][0]]
+    assert_allclose([abs(kernel).max() * kernel[..., 0].size ** 0.5 for kernel in weights], 0.98, atol=0.02)

@@ -10,6 +10,8 @@ import pytest
 import cl_jax
 from cl_jax.engine.checkpoints import Checkpoints
 from cl_jax.files import read_json, replacing, write_json
+from cl_jax.runs.folder import MIGRATIONS
+from cl_jax.settings import resolve
 from tests.helpers import ROOT, results_in, snapshot
 
 # Written once by the first release, from the .npz files beside its runs. Never make it anew.
@@ -141,3 +143,25 @@ def test_each_migration_runs_in_turn_from_the_files_own_format():
     for written, expected in enumerate([[2, 3], [3], []]):
         write_json(Path("file.json"), {"steps": []}, steps[:written])
         assert read_json(Path("file.json"), steps)["steps"] == expected
+
+
+@pytest.mark.parametrize("knows_what_was_given", [True, False])
+def test_a_run_keeps_its_defaults_and_its_folder_when_a_release_tunes_them_anew(cli, monkeypatch, knows_what_was_given):
+    command = ["--method", "si", "--epochs", "1", "--reference", "none", "--set", "model.widths=[8]", "--tasks"]
+    assert cli(*command, "1")[0] == 0
+    (folder,) = Path("runs").iterdir()
+    began = results_in(folder)["config"]["si.strength"]
+    if not knows_what_was_given:
+        manifest = read_json(folder / "run.json", MIGRATIONS)
+        del manifest["given"]
+        write_json(folder / "run.json", manifest, MIGRATIONS)
+    monkeypatch.setattr(resolve, "_tuned", lambda: {"permuted_digits": {"task": {"si": {"si.strength": 77.0}}}})
+    assert cli(*command, "2")[0] == 0 and list(Path("runs").iterdir()) == [folder]
+    assert results_in(folder)["config"]["si.strength"] == began != 77 and results_in(folder)["config"]["tasks"] == 2
+    assert cli(*command, "1", "--out", "new")[0] == 0 and results_in("new")["config"]["si.strength"] == 77
+
+
+def test_a_setting_that_was_given_must_be_given_again(cli):
+    command = ["--method", "si", "--epochs", "1", "--reference", "none", "--tasks", "1", "--out", "given", "--set"]
+    assert cli(*command, "model.widths=[8]", "si.strength=5")[0] == 0
+    assert "si.strength was 5" in cli(*command, "model.widths=[8]")[2]

@@ -215,6 +215,7 @@ class Problem:
     own_model: bool = False
     stream: bool = False
     augment: Callable[[jax.Array, Any], Any] | None = None
+    _init: str = "xavier"
 
     @property
     def heads(self) -> int:

@@ -14,6 +14,12 @@ from cl_jax.ops.trees import Params
 xavier = nn.initializers.xavier_uniform()
 
 
+def within_pytorch_bound(kernel: jax.Array) -> jax.Array:
+    """Rescales Xavier's uniform weights to PyTorch's default bound, 1 / sqrt(inputs)."""
+    inputs, outputs = kernel.shape[-2:]
+    return kernel * ((inputs + outputs) / (6 * inputs)) ** 0.5
+
+
 @dataclasses.dataclass(frozen=True)
 class Layer:
     """A dense layer, or a convolution with 2x2 max-pooling."""

@@ -37,9 +37,8 @@ def build_problem(
     inputs = jax.ShapeDtypeStruct((1, *shape), "int32" if contract.kind == "tokens" else "float32")
     sizes = (settings["tasks"], outputs, shape, settings["train.batch_size"])
     layout = Layout.of(inputs, blank_targets(objective, outputs))
-    problem = Problem(
-        settings["scenario"], *sizes, objective=objective, _layout=layout, stream=settings["stream"] != "none"
-    )
+    stream, init = settings["stream"] != "none", settings["model.init"]
+    problem = Problem(settings["scenario"], *sizes, objective=objective, _layout=layout, stream=stream, _init=init)
     layers = (settings[f"model.{key}"] for key in ("kind", "widths", "dropout", "precision"))
     model = custom.with_named(settings).model or built_in(*layers)
     method.check_problem(problem)

@@ -20,6 +20,7 @@ from cl_jax.runs import kept
 from cl_jax.settings.general import EXECUTION
 from cl_jax.settings.methods import parts_of
 from cl_jax.settings.request import ALL, BEFORE, Choices, Request, parse_settings
+from cl_jax.settings.resolve import tuned_settings
 from cl_jax.settings.setting import Settings
 from cl_jax.settings.writing import plain, settings_toml, typed
 
@@ -57,7 +58,7 @@ MIGRATIONS = (_with_settings_and_contract,)
 class RunFolder:
     def __init__(self, path: Path, request: Request | None = None) -> None:
         """The `request` tells the settings of the user's own code."""
-        self.path = path
+        self.path, self.request = path, request
         check_place(path)
         try:
             if any(part.is_file() for part in (path, *path.parents)):
@@ -83,6 +84,19 @@ class RunFolder:
             return {}
         known = {key for method in self.stored.methods for key in self.stored.choices(method)}
         return {key: value for key, value in BEFORE.items() if key not in known or key in self.manifest["predates"]}
+
+    def defaults_of(self, method: str) -> Settings:
+        """Those that the method began with, which a later release may have changed."""
+        stored = self.stored
+        name = stored and next((name for name in stored.methods if parts_of(name) == parts_of(method)), None)
+        if not (stored and name):
+            return self.earlier_defaults
+        began = stored.choices(name)
+        if "given" in self.manifest:
+            keys = began.keys() - self.manifest["given"].get(name, began)
+        else:  # until it was recorded, only the tuned defaults changed
+            keys = set(tuned_settings(stored.get("benchmark"), stored.get("scenario"), parts_of(name)))
+        return self.earlier_defaults | {key: began[key][0] for key in keys if len(began.get(key, ())) == 1}
 
     def check_settings(self, choices: dict[str, Choices], custom: dict[str, str]) -> None:
         if not self.stored:
@@ -155,6 +169,10 @@ class RunFolder:
             "format_1_sources": self.manifest.get("format_1_sources", 0),
             "tasks": {str(seed): [task.fingerprint for task in plan.tasks] for seed, plan in curricula.items()},
         }
+        if "given" in self.manifest:
+            manifest["given"] = self.manifest["given"]
+        elif self.request and not self.manifest:
+            manifest["given"] = {method: sorted(self.request.choices(method)) for method in choices}
         if changed := any(self.manifest.get(key) != manifest[key] for key in ("sources", "tasks")):
             write_json(self.path / MANIFEST, manifest, MIGRATIONS)
         text, copy = (manifest if changed else self.manifest)["settings"], self.path / SETTINGS

@@ -76,12 +76,12 @@ def prepare(request: Request, custom: Custom, origins: Sequence[Any] | None = No
         if custom != Custom() or not all(isinstance(origin, str) for origin in origins or ()):
             raise InputError("other processes can only take data from files, and code that is named as module:Name")
         check_spreading(request)
-    earlier = folder.earlier_defaults
-    common = data_settings(request, earlier)
+    common = data_settings(request, folder.earlier_defaults)
+    earlier = {method: folder.defaults_of(method) for method in request.methods}
     shared = {key: [value] for key, value in common.items()}
     folder.check_settings(dict.fromkeys(request.methods, shared), custom.describe())
     for method in request.methods:  # before the data, which may take long to read
-        first = {key: values[0] for key, values in method_choices(request, method, common, (), earlier).items()}
+        first = {key: own[0] for key, own in method_choices(request, method, common, (), earlier[method]).items()}
         if not folder.stored:  # a stored run goes on, even as a combination that is refused by now
             build_method(method, first, custom.strategies).check(common["scenario"])
     custom = custom.with_named(first, request.get("metric"))
@@ -95,7 +95,7 @@ def prepare(request: Request, custom: Custom, origins: Sequence[Any] | None = No
         common["tasks"] = task_count(corpus.sources, common)
     shape = corpus.contract.padded_shape
     image_shape = shape if corpus.contract.kind == "images" else ()
-    choices = {method: method_choices(request, method, common, image_shape, earlier) for method in request.methods}
+    choices = {method: method_choices(request, method, common, image_shape, own) for method, own in earlier.items()}
     folder.check_settings(choices, custom.describe())
     if folder.stored:  # `ewc+xda` continues `ewc_xda`, in the same folders
         choices = dict(zip(folder.stored.methods, choices.values(), strict=True))

@@ -103,6 +103,12 @@ TRAINING = {
     "model.kind": Setting("mlp", "by default alexnet for CIFAR and your own images", tuple(MODELS)),
     "model.widths": Setting((256, 256), "units or channels of each hidden layer", "[1, 65536]", int),
     "model.dropout": Setting((0.0,), "rate of each hidden layer; the last repeats", SHARE, float),
+    "model.init": Setting(
+        "xavier",
+        "the first weights of heads, mlp and alexnet; pytorch is uniform within 1 / sqrt(inputs)",
+        ("xavier", "pytorch"),
+        before="xavier",
+    ),
     "model.precision": Setting("float32", "of the products while training", ("float32", "bfloat16")),
     "train.optimizer": Setting("sgd", "the optimiser", ("sgd", "adam")),
     "train.learning_rate": Setting(0.05, "at the start of each task", POSITIVE),

@@ -12,7 +12,7 @@ from cl_jax.core.composition import Method
 from cl_jax.core.model import Model, sites_running
 from cl_jax.core.values import Activate, Batch, Context, Learner, Mode, Outputs, Problem
 from cl_jax.errors import InputError
-from cl_jax.models.stack import Stack
+from cl_jax.models.stack import Stack, within_pytorch_bound
 from cl_jax.ops.trees import Params, tree_row
 from cl_jax.training.clock import Clock, wrap
 
@@ -36,13 +36,16 @@ class Network:
     def initial(self, clock: Clock, index: int | jax.Array) -> Learner:
         body_key, head_key = jax.random.split(jax.random.fold_in(wrap(clock.seed), index))
         body, stats = self.model.init(body_key, self.problem.blank_batch().inputs)
-        classes = jnp.sum(clock.classes, axis=1)
+        classes, small = jnp.sum(clock.classes, axis=1), self.problem._init == "pytorch"
+        if small and isinstance(self.model, Stack):
+            body = {name: layer | {"kernel": within_pytorch_bound(layer["kernel"])} for name, layer in body.items()}
 
         def head(task: jax.Array) -> Params:
-            """Xavier uniform. Each output has its own key, so adding tasks or classes leaves the others alone."""
+            """Uniform. Each output has its own key, so adding tasks or classes leaves the others alone."""
             keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(head_key, task), jnp.arange(outputs))
             uniform = jax.vmap(lambda key: jax.random.uniform(key, (self.features,), minval=-1), out_axes=1)(keys)
-            return {"kernel": uniform * jnp.sqrt(6 / (self.features + classes[task])), "bias": jnp.zeros(outputs)}
+            bound = self.features**-0.5 if small else jnp.sqrt(6 / (self.features + classes[task]))
+            return {"kernel": uniform * bound, "bias": jnp.zeros(outputs)}
 
         outputs = self.problem.outputs
         if self.problem.scenario == "task":
