@@ -18,7 +18,7 @@ def cells(name):
 @pytest.mark.slow
 def test_the_default_run_gives_the_documented_figure():
     (documented,) = cells("methods_all")["digits/ewc_xda"]["average_accuracy"]
-    assert f"| ewc_xda | {100 * documented:.1f} |" in (ROOT / "docs" / "results.md").read_text()
+    assert f"| ewc_xda | {100 * documented:.1f} |" in (ROOT / "docs" / "results" / "digits.md").read_text()
     command = [*COMMAND, "--method", "ewc_xda", "--reference", "none", "--out", "run"]
     subprocess.run(command, env=os.environ | {"XLA_FLAGS": ""}, check=True, capture_output=True, timeout=400)
     # Another processor or JAX rounds differently, and ten tasks amplify that.
