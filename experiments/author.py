@@ -1,0 +1,70 @@
+"""The thesis's CIFAR tasks at full width, in the order of its author's one public run.
+
+`eight` trains eight epochs a task, and changes one thing at a time. `full` has his whole schedule, for all of CIFAR: it
+takes hours, and stores its figures as each task ends.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cl_jax.report.tables import Table
+from cl_jax.settings.request import read_settings_file
+from experiments.harness import Experiment, parser, percent
+
+FILE = read_settings_file(Path(__file__).with_name("protocols") / "dinu2019.toml")
+HIS = {key: FILE.get(key) for key in FILE.common if key != "method"}
+ORDER = {key: HIS[key] for key in ("benchmark", "class_order", "task_order")}
+WITHOUT_XDA = {key: value for key, value in HIS.items() if not key.startswith("xda.")}
+EIGHT: dict[str, tuple[str, dict[str, Any]]] = {
+    "si_xda, his settings": ("si_xda", HIS),
+    "ewc_xda": ("ewc_xda", ORDER),
+    "ewc_xda, strength 1000": ("ewc_xda", ORDER | {"ewc.strength": 1000}),
+    "ewc_xda, pooled penalty": ("ewc_xda", ORDER | {"xda.pooled": True}),
+    "ewc_xda, PyTorch's first weights": ("ewc_xda", ORDER | {"model.init": "pytorch"}),
+    "ewc_ln": ("ewc_ln", ORDER),
+    "ewc": ("ewc", ORDER),
+}
+FULL = {
+    "si_xda": ("si_xda", HIS),
+    "si_ln": ("si_ln", WITHOUT_XDA),
+    "si_sxda": ("si_sxda", WITHOUT_XDA),
+    "slda": ("slda", ORDER | {"backbone": "patches", "scenario": "task"}),
+}
+
+
+def measure(name: str, experiment: Experiment, folder: str, method: str, settings: dict[str, Any]) -> dict[str, Any]:
+    (run,) = experiment.run(folder, method, **settings)["runs"]
+    accuracy = np.array(run["accuracy"], float)
+    return {"learned": accuracy.diagonal().tolist(), "final": accuracy[-1].tolist()}
+
+
+def eight(experiment: Experiment, label: str) -> None:
+    method, settings = EIGHT[label]
+    experiment.cell(f"eight/{label}", measure, experiment, f"eight/{label}", method, settings | {"epochs": 8})
+
+
+def full(experiment: Experiment, label: str) -> None:
+    """A longer task order continues the run."""
+    method, settings = FULL[label]
+    for tasks in range(1, len(HIS["task_order"]) + 1):
+        so_far = settings | {"task_order": HIS["task_order"][:tasks]}
+        experiment.cell(f"full/{label}/{tasks}", measure, experiment, f"full/{label}", method, so_far)
+
+
+if __name__ == "__main__":
+    arguments = parser(__doc__)
+    arguments.add_argument("part", choices=["eight", "full"])
+    arguments.add_argument("--only", nargs="*", help="these rows; none prints what is stored")
+    options = arguments.parse_args()
+    experiment = Experiment("author", options.data_dir)
+    part, labels = (eight, EIGHT) if options.part == "eight" else (full, FULL)
+    for label in labels if options.only is None else options.only:
+        part(experiment, label)
+    rows: list[Any] = [
+        [name, *(percent([np.mean(cell[key])]) for key in ("learned", "final"))]
+        for name, cell in experiment.cells.items()
+        if name.startswith(options.part)
+    ]
+    print(Table(["run", "just learned", "at the end"], rows).markdown())
