@@ -1,4 +1,4 @@
-"""What brings XdA's gain? EWC with five kinds of activation on permuted MNIST, with equal tuning and paired seeds."""
+"""What brings XdA's gain? EWC with several kinds of activation on permuted images, with equal tuning and paired seeds."""
 
 from typing import Any
 
@@ -15,8 +15,10 @@ VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "XdA without its penalty": ("ewc_xda", {"xda.strength": 0}),
     "full XdA": ("ewc_xda", {}),
 }
-GRIDS, SAMPLE = BENCHMARKS["permuted_mnist"]
-PROTOCOL, STRENGTHS = {"benchmark": "permuted_mnist", **SAMPLE}, GRIDS["ewc.strength"]
+FURTHER_ON_DIGITS: dict[str, tuple[str, dict[str, Any]]] = {
+    "XdA, shifted gate": ("ewc_xda", {"xda.shifted": True}),
+}
+FORMS = {"mnist": ("ablation", VARIANTS), "digits": ("ablation_digits", VARIANTS | FURTHER_ON_DIGITS)}
 
 
 def measure(name: str, experiment: Experiment, method: str, **options: Any) -> dict[str, Any]:
@@ -25,23 +27,31 @@ def measure(name: str, experiment: Experiment, method: str, **options: Any) -> d
     overlaps = [np.array(found["overlap"]) for found in diagnostics]
     return {
         "accuracy": per_seed(results, "average_accuracy"),
+        "learned": [np.diagonal(np.array(one, float)).mean() for one in per_seed(results, "accuracy")],
+        "validation": per_seed(results, "validation_accuracy"),
         "active": [np.mean(found["share_active"]) for found in diagnostics],
         "overlap": [overlap[np.triu_indices_from(overlap, 1)].mean() for overlap in overlaps],
     }
 
 
 if __name__ == "__main__":
-    experiment, cells, strengths = Experiment("ablation", parser(__doc__).parse_args().data_dir), {}, {}
-    for variant, (method, own) in VARIANTS.items():
-        tuning = experiment.cell(
-            f"tuning/{variant}", experiment.tune, method, "ewc.strength", STRENGTHS, **PROTOCOL | own
+    arguments = parser(__doc__)
+    arguments.add_argument("images", choices=list(FORMS))
+    options = arguments.parse_args()
+    (name, variants), benchmark = FORMS[options.images], f"permuted_{options.images}"
+    experiment, (grids, sample), cells, strengths = Experiment(name, options.data_dir), BENCHMARKS[benchmark], {}, {}
+    for variant, (method, own) in variants.items():
+        settings = {"benchmark": benchmark} | sample | own
+        strengths[variant] = experiment.tuned(
+            f"tuning/{variant}", method, "ewc.strength", grids["ewc.strength"], **settings
         )
-        strengths[variant] = {"ewc.strength": tuning["chosen"]}
-        cells[variant] = experiment.cell(variant, measure, experiment, method, **PROTOCOL | own | strengths[variant])
+        cells[variant] = experiment.cell(
+            variant, measure, experiment, method, **settings | {"ewc.strength": strengths[variant]}
+        )
     rows = []
     for variant, cell in cells.items():
         gains = [percent(np.subtract(cell["accuracy"], cells[other]["accuracy"])) for other in ("none", "layer norm")]
         units = percent(cell["active"]), percent(cell["overlap"])
-        rows.append([variant, f"{strengths[variant]['ewc.strength']:g}", percent(cell["accuracy"]), *gains, *units])
+        rows.append([variant, f"{strengths[variant]:g}", percent(cell["accuracy"]), *gains, *units])
     header = ["activation", "strength", "accuracy", "over none", "over layer norm", "units active", "overlap"]
     print(Table(header, rows).markdown())

@@ -1,0 +1,56 @@
+"""Three shuffled MNIST tasks at the protocol of IMM's authors (Lee et al., 2017). A run takes over 20 minutes."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen as nn
+
+import cl_jax
+from cl_jax.report.tables import Table
+from experiments import imm
+from experiments.harness import Experiment, parser, percent
+
+PROTOCOL = imm.PROTOCOLS["shuffled"] | {"epochs": 60, "data.valid_share": 0, "imm.l2_strength": 1e-4}
+PROTOCOL |= {"train.learning_rate": 0.1, "train.batch_size": 50}
+MNIST_MEAN, MNIST_DEVIATION = 0.1307, 0.3081
+
+
+class TheirNetwork(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        x = nn.Dropout(0.2)(x.reshape(len(x), -1) * MNIST_DEVIATION + MNIST_MEAN, not train)  # pixels from 0 to 1
+        for _ in range(2):
+            x = nn.Dense(
+                800, kernel_init=nn.initializers.truncated_normal(0.1), bias_init=nn.initializers.constant(0.1)
+            )(x)
+            x = nn.Dropout(0.5)(nn.relu(x), not train)
+        return x
+
+
+def measure(name: str, experiment: Experiment, transfer: str, seed: int) -> dict[str, float]:
+    experiment.run(name, "imm_mode", model=TheirNetwork(), seeds=[seed], **PROTOCOL | imm.TRANSFERS[transfer])
+
+    def mode(ratios: Any) -> Any:
+        return cl_jax.load(experiment.runs / name, model=TheirNetwork(), settings={"imm.alphas": ratios})
+
+    solutions, test = [mode(corner) for corner in np.eye(3).tolist()], imm.mnist_test(experiment.data_dir)
+    merges = {"last": solutions[-1], "mean": imm.averaged(solutions, jnp.full(3, 1 / 3)), "mode": mode([1.0] * 3)}
+    return {merge: float(imm.accuracy_and_loss(one, *test, jnp.arange(3))[0]) for merge, one in merges.items()}
+
+
+if __name__ == "__main__":
+    arguments = parser(__doc__)
+    arguments.add_argument("--transfers", nargs="*", default=list(imm.TRANSFERS), choices=list(imm.TRANSFERS))
+    arguments.add_argument("--seeds", nargs="+", type=int, default=imm.SEEDS)
+    options = arguments.parse_args()
+    experiment = Experiment("imm_paper", options.data_dir)
+    for seed in options.seeds:
+        for transfer in options.transfers:
+            experiment.cell(f"{transfer}/{seed}", measure, experiment, transfer, seed)
+    rows: list[Any] = []
+    for transfer in imm.TRANSFERS:
+        if cells := [cell for name, cell in experiment.cells.items() if name.partition("/")[0] == transfer]:
+            rows.append([transfer, str(len(cells)), *(percent([cell[merge] for cell in cells]) for merge in cells[0])])
+    print(Table(["transfer", "seeds", "last task's weights", "mean-IMM", "mode-IMM"], rows).markdown())
