@@ -94,13 +94,13 @@ def predicting(name: str, experiment: Experiment, settings: dict[str, Any]) -> d
         chosen = orders[np.random.default_rng(0).integers(len(orders), size=2560)]
         return np.take_along_axis(digits[:2560], chosen, 1).reshape(10, 256, 28, 28)
 
-    inputs, predict = {key: batches(model) for key, model in models.items()}, jax.jit(lambda model, x: model(x).task)
+    inputs, predict = {key: batches(model) for key, model in models.items()}, jax.jit(lambda model, x: model(x))
     seconds: dict[str, list[float]] = {key: [] for key in models}
     found: dict[str, list[np.ndarray]] = {key: [] for key in models}
     for turn in range(10):
         for key, model in models.items():
             started = time.perf_counter()
-            found[key].append(np.asarray(predict(model, inputs[key][turn])))
+            found[key].append(jax.device_get(predict(model, inputs[key][turn])).task)
             seconds[key] += [time.perf_counter() - started] * (turn > 0)
     return seconds | {"agreement": float(np.mean(np.equal(found["1000"], found["exact"])))}
 

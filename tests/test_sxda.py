@@ -195,3 +195,13 @@ def test_patch_features_find_a_texture_wherever_it_lies():
     )
     found = [Trained(own).record["readouts"]["task_inferred"]["task_identification"][-1] for own in (job, on_pixels)]
     assert found[0] == 1 and found[1] < 0.8
+
+
+@pytest.mark.slow
+def test_classes_compete_within_a_context_without_changing_its_probability():
+    job = {"benchmark": "split_digits", "scenario": "class", "task_sizes": [2, 8], "epochs": 1, "reference": "none"}
+    cl_jax.run("si_sxda", out="run", settings=job | WIDE | {"sxda.temperature": 50})
+    raw = (X[:50].reshape(-1, 8, 8) + 0.6) * 8
+    alone, voting = (cl_jax.load("run", settings={"sxda.vote": vote})(raw).probabilities for vote in (0, 3))
+    assert np.abs(alone - voting).max() > 0.1
+    assert_allclose(alone[:, :2].sum(axis=1), voting[:, :2].sum(axis=1), atol=1e-4)

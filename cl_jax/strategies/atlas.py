@@ -79,5 +79,7 @@ class Index(NamedTuple):
 
     def scores(self, features: jax.Array, allowed: jax.Array, contexts: jax.Array) -> jax.Array:
         """For `contexts` of `[examples or 1, some]`."""
-        scores = jnp.sum(features[:, None, None] * self.weights[contexts], axis=-1) + self.biases[contexts]
+        scores = (
+            jnp.einsum("bf,btcf->btc", features, self.weights[contexts], precision="highest") + self.biases[contexts]
+        )
         return jnp.where(allowed[contexts], scores, ABSENT)

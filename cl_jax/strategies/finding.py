@@ -125,7 +125,7 @@ class Finding(Growing, abstract=True):
         return me.with_state(solution=me.state.atlas.solved(self.shrinkage))
 
     def infer(self, me: Learner, batch: Batch, ctx: Context) -> Outputs | None:
-        """`log p(context) + vote * log p(class | context)` by the statistics, plus the network's `log p(class)`."""
+        """The statistics choose among contexts, and they and the network together among a context's classes."""
         problem, classifies = ctx.problem, ctx.problem.objective == CLASSIFICATION
         given = not problem.stream and (problem.scenario == "task" if self.task_given is None else self.task_given)
         if me.state.solution is None or (given and not classifies):
@@ -137,8 +137,10 @@ class Finding(Growing, abstract=True):
             return outputs
         possible = (scores > ABSENT) & (runs.logits.swapaxes(0, 1) > ABSENT)
         network, votes = (_log_shares(own, possible) for own in (runs.logits.swapaxes(0, 1), scores))
-        joint = jax.nn.logsumexp(scores, axis=2, keepdims=True)
-        joint = jnp.where(possible, joint + (network + self.vote * votes if self.trusts_network else votes), ABSENT)
+        within = network + self.vote * votes if self.trusts_network else votes
+        if problem.scenario != "domain":  # or a context of many classes would lose to one of few for being less sure
+            within = _log_shares(within, possible)
+        joint = jnp.where(possible, jax.nn.logsumexp(scores, axis=2, keepdims=True) + within, ABSENT)
         best = jax.nn.one_hot(joint.max(axis=2).argmax(axis=1), contexts.shape[1], dtype=bool)
         if not (given or problem.stream):
             outputs = outputs.replace(task=jnp.sum(contexts * best, axis=1))
