@@ -1,5 +1,6 @@
 """Sparse XdA and its rivals, with no task label at test time. Name the parts to run; the tables show what is stored."""
 
+import itertools
 import time
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ LONG = {
     | {"train.learning_rate": 0.3, "train.schedule": "step", "train.milestones": [1], "train.rate_divisor": 5},
     1000: {"data.test_per_task": 256},
 }
+READOUTS = ("accuracy", "network_alone", "statistics_alone")
+COSTS = ("training_seconds", "evaluation_seconds", "seconds", "state_bytes")
 AS_XDG = {"sxda.choice": "random", "sxda.normalise": False, "sxda.shares": [0.2]}
 
 
@@ -108,26 +111,28 @@ def predicting(name: str, experiment: Experiment, settings: dict[str, Any]) -> d
 def tables(experiment: Experiment) -> None:
     groups: dict[str, list[dict[str, Any]]] = {}
     for name, cell in experiment.cells.items():
-        if name.rpartition("/")[2].isdecimal():
-            groups.setdefault(name.rpartition("/")[0], []).append(cell)
-    shares = ("accuracy", "network_alone", "statistics_alone", "identified")
+        group, _, seed = name.rpartition("/")
+        if seed.isdecimal():
+            groups.setdefault(group, []).append(cell)
+            if "task_inferred" in cell:
+                inferred = {key: cell[f"task_inferred_{key}".removesuffix("_accuracy")] for key in READOUTS}
+                groups.setdefault(f"{group}, task inferred", []).append(cell | inferred)
     rows: list[Any] = []
     for name, cells in sorted(groups.items()):
-        tuning = experiment.cells.get(f"{name}/tuning", {})
-        costs = [np.mean([cell[key] for cell in cells]) for key in ("training_seconds", "seconds", "state_bytes")]
-        for prefix in ("", "task_inferred")[: 1 + ("task_inferred" in cells[0])]:
-            keys = [
-                key if not prefix or key == "identified" else f"{prefix}_{key}".removesuffix("_accuracy")
-                for key in shares
-            ]
-            figures = [percent([cell.get(key) for cell in cells]) for key in keys]
-            described = [f"{name} {prefix}".strip(), str(len(cells)), str(tuning.get("chosen", ""))]
-            contexts = " ".join(str(cell.get("contexts", "")) for cell in cells).strip()
-            rows.append([*described, *figures, contexts, Number(costs[0]), Number(costs[1]), Number(costs[2] / 1e6)])
-    print(
-        Table(["run", "seeds", "strength", *shares, "contexts", "steps (s)", "all (s)", "state (MB)"], rows).markdown()
-    )
-    if cell := experiment.cells.get("1000/predicting"):
+        strength = experiment.cells.get(f"{name}/tuning", {}).get("chosen", "")
+        shares = [percent([cell.get(key) for cell in cells]) for key in (*READOUTS, "identified")]
+        contexts = " ".join(str(cell.get("contexts", "")) for cell in cells).strip()
+        steps, testing, whole, size = (np.mean([cell[key] for cell in cells]) for key in COSTS)
+        learning = whole - testing if whole > steps + testing else np.nan  # a resumed run timed only its last piece
+        rows.append([name, str(strength), *shares, contexts, *map(Number, (steps, learning, testing, size / 1e6))])
+    costs = ["steps (s)", "all but testing (s)", "testing (s)", "state (MB)"]
+    print(Table(["run", "strength", *READOUTS, "identified", "contexts", *costs], rows).markdown())
+    cells, thesis = experiment.cells, Experiment("thesis_small").cells
+    seeds = [seed for seed in SEEDS if f"cifar/si_sxda/{seed}" in cells]
+    for readout, rival in itertools.product(READOUTS[:2], ("si_ln", "hat")):
+        gaps = [cells[f"cifar/si_sxda/{seed}"][readout] - thesis[f"{rival}/{seed}"][rival]["final"] for seed in seeds]
+        print(f"CIFAR, task given, {readout} over {rival}: {percent(gaps or [None])}")
+    if cell := cells.get("1000/predicting"):
         print({key: float(np.median(values)) for key, values in cell.items()})
 
 
