@@ -21,7 +21,7 @@ SHARED = ("model.kind=resnet18_reduced", "data.valid_share=0", "stream.evaluatio
 # Avalanche averages the new and the replayed batch's losses, where we add them: so half its rate is the same step.
 METHODS = {
     "er": ("er.capacity=1000", "er.balanced=true", "train.learning_rate=0.05"),
-    "er_ace": ("er_ace.capacity=1000", "er_ace.balanced=true", "train.learning_rate=0.05"),
+    "er_ace": ("er_ace.capacity=1000", "er_ace.balanced=true", "er_ace.only_present=true", "train.learning_rate=0.05"),
     "gdumb": ("gdumb.capacity=1000", "gdumb.epochs=5", "train.learning_rate=0.1"),
 }
 

@@ -202,18 +202,20 @@ def test_mas_matches_each_examples_gradient():
 
 
 def test_er_aces_new_examples_leave_the_old_outputs_alone():
-    def old_outputs_moved(method):
-        trainer = cl_jax.trainer(method, cl_jax.models.mlp([8]), optax.sgd(0.1), outputs=4, scenario="class")
+    def outputs_moved(method, **settings):
+        model = cl_jax.models.mlp([8])
+        trainer = cl_jax.trainer(method, model, optax.sgd(0.1), outputs=5, scenario="class", settings=settings)
         # The stored inputs are 0, and so are their features: replay cannot move the head's kernel.
         old, new = (jnp.zeros((2, 3)), jnp.array([0, 1])), (jnp.eye(3)[:2], jnp.array([2, 3]))
         state = trainer.end_task(
             trainer.begin_task(trainer.init(jax.random.key(0), old[0]), old, classes=[0, 1]), [old]
         )
-        state = trainer.begin_task(state, new, classes=[2, 3])
+        state = trainer.begin_task(state, new, classes=[2, 3, 4])
         before, after = (own.learner.shared["head"]["kernel"] for own in (state, jax.jit(trainer.step)(state, new)[0]))
         return (np.abs(after - before).max(axis=0) > 1e-7).tolist()
 
-    assert old_outputs_moved("er_ace") == [False, False, True, True] and old_outputs_moved("er") == [True] * 4
+    assert outputs_moved("er_ace") == [False, False, True, True, True] and outputs_moved("er") == [True] * 5
+    assert outputs_moved("er_ace", **{"er_ace.only_present": True}) == [False, False, True, True, False]
 
 
 def test_icarl_shares_its_room_and_predicts_by_the_nearest_mean_of_exemplars():

@@ -4,10 +4,13 @@ import jax
 import jax.numpy as jnp
 
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, Rehearsal
+from cl_jax.settings.declared import setting
 from cl_jax.strategies.replay import Replay, check_classes, class_of
 
 
 class ERACE(Replay):
+    only_present: bool = setting(False, "as in Avalanche: classes not yet stored do not compete either", before=False)
+
     name = "er_ace"
     summary = "replay in which new examples compete only among themselves"
 
@@ -23,5 +26,6 @@ class ERACE(Replay):
         known = stored.reshape(problem.heads, -1)[ctx.task * (problem.scenario == "task")]
         present = batch.mean(jax.nn.one_hot(batch.labels, problem.outputs)) > 0
         # The cross-entropy among some classes is that among all, plus the log of their probability.
-        share = jax.nn.logsumexp(jax.nn.log_softmax(outputs.logits), axis=1, where=present | ~known)
+        competing = present if self.only_present else present | ~known
+        share = jax.nn.logsumexp(jax.nn.log_softmax(outputs.logits), axis=1, where=competing)
         return batch.mean(share) + outputs.rehearsed[0].loss(ctx)
