@@ -27,8 +27,6 @@ def measure(name: str, experiment: Experiment, method: str, **options: Any) -> d
     overlaps = [np.array(found["overlap"]) for found in diagnostics]
     return {
         "accuracy": per_seed(results, "average_accuracy"),
-        "learned": [np.diagonal(np.array(one, float)).mean() for one in per_seed(results, "accuracy")],
-        "validation": per_seed(results, "validation_accuracy"),
         "active": [np.mean(found["share_active"]) for found in diagnostics],
         "overlap": [overlap[np.triu_indices_from(overlap, 1)].mean() for overlap in overlaps],
     }
@@ -36,7 +34,7 @@ def measure(name: str, experiment: Experiment, method: str, **options: Any) -> d
 
 if __name__ == "__main__":
     arguments = parser(__doc__)
-    arguments.add_argument("images", choices=list(FORMS))
+    arguments.add_argument("images", nargs="?", default="mnist", choices=list(FORMS))
     options = arguments.parse_args()
     (name, variants), benchmark = FORMS[options.images], f"permuted_{options.images}"
     experiment, (grids, sample), cells, strengths = Experiment(name, options.data_dir), BENCHMARKS[benchmark], {}, {}

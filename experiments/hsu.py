@@ -64,6 +64,7 @@ THEIR_SI = UnclippedSI(strength=3000.0, damping=0.1)
 AS_REPLAY = {"lwf.as_replay": True, "lwf.strength": 4, "lwf.warm_up": 0, "lwf.weight_decay": 0}  # 4 is temperature^2
 THEIR_LWF = ClassMeanLwF(strength=4.0, temperature=2.0, weight_decay=0.0, warm_up=0.0, as_replay=True)
 CONTROLS: dict[str, tuple[str, dict[str, Any], tuple[str, ...]]] = {
+    "EWC, their strength": ("EWC", {"ewc.strength": 200}, ("domain",)),  # theirs is 100
     "online EWC, their strength": ("online EWC", THEIR_EWC, ("domain",)),
     "online EWC, their strength, Adam never reset": ("online EWC", THEIR_EWC | KEEP_ADAM, ("domain",)),
     "SI, their strength": ("SI", {"si.strength": 3000}, ("domain",)),

@@ -11,7 +11,7 @@ from experiments.harness import Experiment, parser, per_seed, percent, save_figu
 
 # The suffixes that are no methods of their own in the thesis appear with ewc and si. Closed forms train no network.
 CLOSED_FORMS = {"ncm", "slda", "fecam", "ranpac"}
-UNTUNED = {"mas", "er_ace", "icarl", "gdumb"}
+UNTUNED = {"er_ace", "gdumb"}
 COMPARED = [name for name in METHODS if name not in CLOSED_FORMS | UNTUNED | set(SUFFIXES) - {"xda", "xdg"}]
 KEPT = ("average_accuracy", "forgetting", "parameters")
 
