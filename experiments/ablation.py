@@ -1,4 +1,4 @@
-"""What brings XdA's gain? EWC with several kinds of activation on permuted images, with equal tuning and paired seeds."""
+"""What brings XdA's gain? EWC with several activations on permuted images, with equal tuning and paired seeds."""
 
 from typing import Any
 
