@@ -105,6 +105,8 @@ def images(classes, side=32):
 def test_sized_for_the_ten_task_comparison(method):
     job = make_job(method, [images(2), images(20)] * 5, model__widths=[64, 128, 256, 2048, 2048])
     state = kernels.initialise.eval_shape(job.network, job.optimizer, job.method, job.tables, job.clock(0))
+    if method == "sxda":  # it counts the contexts that it has opened
+        state.learner.state["sxda"] = state.learner.state["sxda"]._replace(opened=10)
     assert 6.7e6 <= _count_parameters(job, state.learner) <= 7.6e6
     if method == "xda":
         assert sum(leaf.size for leaf in state.learner.own["xda"]) == 82_752

@@ -164,6 +164,17 @@ def test_what_is_read_without_importing_is_what_the_class_declares(name):
     assert declared[0] == declared[1]
 
 
+def test_strategies_with_equal_settings_never_share_compiled_code():
+    class One(cl_jax.Strategy):
+        strength: float = 1.0
+
+    class Other(cl_jax.Strategy):
+        strength: float = 1.0
+
+    assert jax.tree.structure(One()) != jax.tree.structure(Other())
+    assert jax.tree.structure(One()) == jax.tree.structure(One(strength=2.0))
+
+
 def test_the_stored_names_are_those_of_the_first_release():
     expected = json.loads((Path(__file__).parent / "fixtures" / "format-1" / "array-names.json").read_text())
     for method, names in expected.items():

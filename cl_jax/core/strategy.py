@@ -42,6 +42,24 @@ class Step(NamedTuple):
     update: Params
 
 
+def _register(cls: Any) -> None:
+    """As `register_dataclass`, but with the class in the tree's structure.
+
+    JAX takes two dataclasses with equal fields for one structure, and may then run one's compiled code for the other.
+    """
+    traced = [field.name for field in dataclasses.fields(cls) if field.type in (float, "float")]
+    static = [field.name for field in dataclasses.fields(cls) if field.name not in traced]
+
+    def flatten(strategy: Any) -> tuple[list[Any], Any]:
+        leaves = [(jax.tree_util.GetAttrKey(name), getattr(strategy, name)) for name in traced]
+        return leaves, (cls, *(getattr(strategy, name) for name in static))
+
+    def unflatten(structure: Any, leaves: Iterable[Any]) -> Any:
+        return cls(**dict(zip(static + traced, (*structure[1:], *leaves), strict=True)))
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+
 class Strategy(Declared, abstract=True):
     """A method: its settings as fields, and pure hooks that each do nothing by default.
 
@@ -86,9 +104,7 @@ class Strategy(Declared, abstract=True):
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
         super().__init_subclass__(abstract)
-        fields = dataclasses.fields(cls)
-        traced = [field.name for field in fields if field.type in (float, "float")]
-        jax.tree_util.register_dataclass(cls, traced, [field.name for field in fields if field.name not in traced])
+        _register(cls)
 
     # Training
 
