@@ -19,6 +19,8 @@ ORDER = {key: HIS[key] for key in ("benchmark", "class_order", "task_order")}
 WITHOUT_XDA = {key: value for key, value in HIS.items() if not key.startswith("xda.")}
 EIGHT: dict[str, tuple[str, dict[str, Any]]] = {
     "si_xda, his settings": ("si_xda", HIS),
+    **{f"si_xda, his settings, seed {seed}": ("si_xda", HIS | {"seeds": [seed]}) for seed in (1, 2)},
+    "sgd, his settings": ("sgd", {key: value for key, value in WITHOUT_XDA.items() if not key.startswith("si.")}),
     "ewc_xda": ("ewc_xda", ORDER),
     "ewc_xda, strength 1000": ("ewc_xda", ORDER | {"ewc.strength": 1000}),
     "ewc_xda, pooled penalty": ("ewc_xda", ORDER | {"xda.pooled": True}),

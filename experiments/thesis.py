@@ -1,7 +1,8 @@
 """Chapter 6 of the thesis: ten CIFAR tasks, and a verdict on each of its eight claims.
 
 `full` is the thesis's own scale, and needs a GPU. `small` has a quarter of the width, up to 40 epochs a task, fewer
-seeds and no joint references. Several processes may share the work through --variants and --seeds.
+seeds and no joint references. `tuned` is as small, with six seeds and each strength chosen on validation data. Several
+processes may share the work through --variants and --seeds.
 """
 
 import dataclasses
@@ -37,6 +38,7 @@ VARIANTS |= {name: (name, {}) for name in FULL_ONLY}
 class Form:
     settings: dict[str, Any]
     seeds: dict[str, int]  # how many each variant gets
+    tuned: bool = False
 
 
 FORMS = {
@@ -47,6 +49,9 @@ FORMS = {
         | dict.fromkeys(("si", "si_ln", "si_xda", "hat", "hat_released"), 3),
     ),
 }
+FORMS["tuned"] = Form(FORMS["small"].settings, dict.fromkeys(FORMS["small"].seeds, 6), tuned=True)
+# The general default and a weaker one. The search goes on past the better of the two, until it has turned.
+STRENGTHS = {"si": [0.01, 0.1], "ewc": [10.0, 100.0], "hat": [0.25, 0.75]}
 
 LEVEL = 2.0  # points within which two methods count as level
 # Each claim is some comparisons, all of which must hold: > is better, ~ is level.
@@ -64,9 +69,20 @@ HALF = (40.0, 60.0)  # what counts as "about half", in percent
 Rows = dict[str, dict[int, dict[str, Any]]]  # row -> seed -> figures
 
 
+def chosen_strength(variant: str, form: Form, data_dir: str) -> dict[str, float]:
+    """HAT's variants keep HAT's strength, so that only their capacity differs."""
+    stem = variant.partition("_")[0]
+    if not form.tuned or stem not in STRENGTHS:
+        return {}
+    method, key = stem if stem == "hat" else variant, f"{stem}.strength"
+    tuning = Experiment("tuning_cifar_small", data_dir)
+    return {key: tuning.tuned(method, method, key, STRENGTHS[stem], benchmark="cifar", **form.settings)}
+
+
 def measure(name: str, experiment: Experiment, variant: str, seed: int, form: Form) -> dict[str, dict[str, Any]]:
     method, own = VARIANTS[variant]
-    (run,) = experiment.run(name, method, benchmark="cifar", seeds=[seed], **form.settings | own)["runs"]
+    settings = form.settings | own | chosen_strength(variant, form, experiment.data_dir)
+    (run,) = experiment.run(name, method, benchmark="cifar", seeds=[seed], **settings)["runs"]
     rows = {}
     for row, readout in (READOUTS if variant == "si_xda" else {variant: ""}).items():
         figures = run["readouts"][readout] if readout else run
