@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from jax import lax
 
 from cl_jax.export.graph import Graph
 
@@ -58,6 +59,8 @@ def translated(graph: Graph, equation: Any, operands: list[Any]) -> Any:
     match name:
         case "ne":
             return add("Not", add("Equal", *operands))
+        case "is_finite":
+            return add("Less", add("Abs", x), np.array(np.inf, equation.invars[0].aval.dtype))
         case "rsqrt":
             return add("Reciprocal", add("Sqrt", x))
         case "square":
@@ -104,6 +107,8 @@ def translated(graph: Graph, equation: Any, operands: list[Any]) -> Any:
             return add("Gather", graph.reshape(x, [-1]), places)
         case "gather":
             return _take(graph, x, rest[0], shapes, result.shape, options)
+        case "scatter" if isinstance(rest[0], str):
+            return _scattered(graph, operands, shapes, options["dimension_numbers"])
         case "dynamic_update_slice" | "scatter":
             return _overwritten(graph, equation, operands, 2 if name == "scatter" else 1)
         case "dot_general":
@@ -128,6 +133,21 @@ def _overwritten(graph: Graph, equation: Any, operands: list[Any], update: int) 
         return None
     both = graph.add("Concat", *(graph.reshape(operands[index], [-1]) for index in marks), axis=0)
     return graph.add("Gather", both, equation.primitive.bind(*given, **equation.params))
+
+
+def _scattered(graph: Graph, operands: list[Any], shapes: list[Any], numbers: Any) -> str:
+    """At computed indices, which must be in bounds: each shifts its window from where an index of 0 would put it."""
+    (x, indices, updates), (shape, of_indices, of_updates) = operands, shapes
+    windows, single = numbers.update_window_dims, numbers.inserted_window_dims + numbers.operand_batching_dims
+    lengths = (of_updates[axis] for axis in windows)
+    sizes = [1 if axis in single else next(lengths) for axis in range(len(shape))]
+    places = np.arange(math.prod(shape)).reshape(shape)
+    unshifted = lax.gather(places, np.zeros(of_indices, np.int32), lax.GatherDimensionNumbers(*numbers), sizes)
+    strides = np.array([math.prod(shape[axis + 1 :]) for axis in numbers.scatter_dims_to_operand_dims], np.int32)
+    shifts = graph.add("ReduceSum", graph.add("Mul", graph.cast(indices, np.int32), strides), [-1], keepdims=0)
+    shifts = graph.reshape(shifts, [1 if axis in windows else length for axis, length in enumerate(of_updates)])
+    flat = (graph.reshape(own, [-1]) for own in (x, graph.add("Add", unshifted, shifts), updates))
+    return graph.reshape(graph.add("ScatterElements", *flat), shape)
 
 
 def _take(graph: Graph, x: Any, indices: str, shapes: list[Any], shape: tuple[int, ...], options: Any) -> str | None:

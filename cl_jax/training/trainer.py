@@ -176,7 +176,7 @@ def _on_any_mesh(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
-        leaves, structure = jax.tree.flatten((arguments, options))
+        leaves, structure = jax.tree.flatten((arguments, options), lambda node: isinstance(node, Iterator))
         arrays = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
         explicit = {place: x for place, x in arrays.items() if jax.typeof(x).sharding.mesh.explicit_axes}
         if not explicit:
