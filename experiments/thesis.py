@@ -75,7 +75,7 @@ def chosen_strength(variant: str, form: Form, data_dir: str) -> dict[str, float]
     if not form.tuned or stem not in STRENGTHS:
         return {}
     method, key = stem if stem == "hat" else variant, f"{stem}.strength"
-    tuning = Experiment("tuning_cifar_small", data_dir)
+    tuning = Experiment("thesis_strengths", data_dir)
     return {key: tuning.tuned(method, method, key, STRENGTHS[stem], benchmark="cifar", **form.settings)}
 
 
