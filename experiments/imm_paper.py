@@ -1,5 +1,6 @@
 """Three shuffled MNIST tasks at the protocol of IMM's authors (Lee et al., 2017). A run takes over 20 minutes."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,32 +9,48 @@ import numpy as np
 from flax import linen as nn
 
 import cl_jax
+from cl_jax.models.primitives import dropout
 from cl_jax.report.tables import Table
 from experiments import imm
 from experiments.harness import Experiment, parser, percent
 
 PROTOCOL = imm.PROTOCOLS["shuffled"] | {"epochs": 60, "data.valid_share": 0, "imm.l2_strength": 1e-4}
 PROTOCOL |= {"train.learning_rate": 0.1, "train.batch_size": 50}
-MNIST_MEAN, MNIST_DEVIATION = 0.1307, 0.3081
+INPUT_DROPOUT, HIDDEN_DROPOUT = 0.2, 0.5
 
 
 class TheirNetwork(nn.Module):
     @nn.compact
-    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        x = nn.Dropout(0.2)(x.reshape(len(x), -1) * MNIST_DEVIATION + MNIST_MEAN, not train)  # pixels from 0 to 1
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x.reshape(len(x), -1)
+        x = cl_jax.activation((x - x.min(1, keepdims=True)) / jnp.ptp(x, 1, keepdims=True))  # pixels from 0 to 1
+        first = {"kernel_init": nn.initializers.truncated_normal(0.1), "bias_init": nn.initializers.constant(0.1)}
         for _ in range(2):
-            x = nn.Dense(
-                800, kernel_init=nn.initializers.truncated_normal(0.1), bias_init=nn.initializers.constant(0.1)
-            )(x)
-            x = nn.Dropout(0.5)(nn.relu(x), not train)
+            x = cl_jax.activation(nn.Dense(800, **first)(x))
         return x
 
 
+class Dropout(cl_jax.Strategy):
+    """Drop-transfer is dropout towards the last task's weights, so it takes this one's place after the first task."""
+
+    first_task_only: bool = False
+
+    def view(self, view: cl_jax.View, me: cl_jax.Learner, batch: cl_jax.Batch, ctx: cl_jax.Context) -> cl_jax.View:
+        def activate(site: int, z: jax.Array) -> tuple[jax.Array, None]:
+            h = nn.relu(z)
+            dropped = dropout(jax.random.fold_in(ctx.key, site), h, HIDDEN_DROPOUT if site else INPUT_DROPOUT)
+            return jnp.where(self.first_task_only & (ctx.task > 0), h, dropped), None
+
+        return replace(view, activate=activate) if ctx.mode == "train" else view
+
+
 def measure(name: str, experiment: Experiment, transfer: str, seed: int) -> dict[str, float]:
-    experiment.run(name, "imm_mode", model=TheirNetwork(), seeds=[seed], **PROTOCOL | imm.TRANSFERS[transfer])
+    settings = PROTOCOL | imm.TRANSFERS[transfer]
+    own: dict[str, Any] = {"model": TheirNetwork(), "strategies": [Dropout("imm.drop_transfer" in settings)]}
+    experiment.run(name, "imm_mode", seeds=[seed], **own, **settings)
 
     def mode(ratios: Any) -> Any:
-        return cl_jax.load(experiment.runs / name, model=TheirNetwork(), settings={"imm.alphas": ratios})
+        return cl_jax.load(experiment.runs / name, **own, settings={"imm.alphas": ratios})
 
     solutions, test = [mode(corner) for corner in np.eye(3).tolist()], imm.mnist_test(experiment.data_dir)
     merges = {"last": solutions[-1], "mean": imm.averaged(solutions, jnp.full(3, 1 / 3)), "mode": mode([1.0] * 3)}

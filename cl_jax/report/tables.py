@@ -38,7 +38,7 @@ class Table:
         return Table([self.header[i] for i in kept], [[row[i] for i in kept] for row in self.rows])
 
     def numeric(self) -> list[bool]:
-        return [isinstance(cell, Number) for cell in self.rows[0]]
+        return [isinstance(cell, Number) for cell in (self.rows[0] if self.rows else self.header)]
 
     def text(self) -> str:
         lines = self._lines(lambda text: text)
