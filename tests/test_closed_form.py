@@ -4,11 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen as nn
 from numpy.testing import assert_allclose
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import cl_jax
 from cl_jax import ops
+from cl_jax.models.adapters import adapt
+from cl_jax.runs.custom import Custom
 from tests.helpers import Trained, digits, make_job
 
 X, Y = digits()[0].reshape(-1, 64).astype(np.float64), digits()[1]
@@ -100,3 +103,9 @@ def test_it_exports_with_any_number_of_examples(method):
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 8, 8"), np.float32)
     exported = jax.export.export(jax.jit(lambda x: predict(x).probabilities))(shape)
     np.testing.assert_allclose(exported.call(x), predict(x).probabilities, atol=1e-4)
+
+
+@pytest.mark.parametrize(("given", "size"), [(0, 8), (512, 512)])
+def test_under_a_model_a_few_examples_are_not_padded_to_a_large_batch(given, size):
+    job = make_job("slda", custom=Custom(adapt(nn.Dense(4))), train__batch_size=8, slda__batch_size=given)
+    assert {stage.batch_size for stage in job.plan(1)} == {size}

@@ -22,10 +22,11 @@ from cl_jax.errors import InputError
 from cl_jax.files import stored_as
 from cl_jax.ops.calibration import SHARPNESSES, platt_fit, right_and_wrong
 from cl_jax.ops.trees import Params, tree_repeat, tree_row
+from cl_jax.settings.declared import setting
 from cl_jax.strategies.scorer import Scorer
 
 ADAPT = "adapt"
-BATCH_SIZE = 512  # each batch costs a pass over a Gram matrix
+BATCH_SIZE = 512  # each batch costs a pass over a Gram matrix; under a model, its memory and padding cost more
 
 
 @stored_as("sums", "lost", "held_out", "candidates", "choice", "spread")
@@ -40,6 +41,8 @@ class State(NamedTuple):
 
 class ClosedForm(Growing, abstract=True):
     """A subclass says what is summed and solved. Each array about classes begins with the axes `[heads, outputs]`."""
+
+    batch_size: int = setting(0, "of its passes; 0 is 512, or the run's under a model", "[0, 1e5]", before=512)
 
     runs_alone = "it takes no gradient steps, and already forgets nothing"
     takes_raw_inputs = True
@@ -98,8 +101,9 @@ class ClosedForm(Growing, abstract=True):
         return me.replace(heads=tree_repeat(head, ctx.problem.heads))
 
     def plan(self, task: int, problem: Problem) -> Plan:
-        held_out: dict[str, Any] = {"split": "valid", "batch_size": BATCH_SIZE}
-        add = [Sweep(self.add, batch_size=BATCH_SIZE), Sweep(self.add_held_out, **held_out)]
+        size = self.batch_size or (problem.batch_size if problem.own_model else BATCH_SIZE)
+        held_out: dict[str, Any] = {"split": "valid", "batch_size": size}
+        add = [Sweep(self.add, batch_size=size), Sweep(self.add_held_out, **held_out)]
         propose = Average(self.mean_moments, self.propose, all_tasks=True, **held_out)
         adapt: list[Stage] = [Fit(ADAPT), Apply(self.pass_scores_on)] if task == 0 and problem.own_model else []
         return Plan(fit=[*adapt, *add, propose, Average(self.judge, self.choose, all_tasks=True, **held_out)])
