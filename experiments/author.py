@@ -34,6 +34,7 @@ FULL = {
     "si_sxda": ("si_sxda", WITHOUT_XDA),
     "slda": ("slda", ORDER | {"backbone": "patches", "scenario": "task"}),
 }
+MOMENTS = {"learned": "just learned", "final": "at the end"}
 
 
 def measure(name: str, experiment: Experiment, folder: str, method: str, settings: dict[str, Any]) -> dict[str, Any]:
@@ -55,6 +56,23 @@ def full(experiment: Experiment, label: str) -> None:
         experiment.cell(f"full/{label}/{tasks}", measure, experiment, f"full/{label}", method, so_far)
 
 
+def eight_table(cells: dict[str, Any]) -> Table:
+    stored = {label: cells[f"eight/{label}"] for label in EIGHT if f"eight/{label}" in cells}
+    rows: Any = [[label, *(percent([np.mean(cell[key])]) for key in MOMENTS)] for label, cell in stored.items()]
+    return Table(["run", *MOMENTS.values()], rows)
+
+
+def full_table(cells: dict[str, Any]) -> Table:
+    """Each run as far as it came. The cells are in the order of their ending."""
+    latest = {name.split("/")[1]: cell for name, cell in cells.items() if name.startswith("full/")}
+    count, rows = len(HIS["task_order"]), list[Any]()
+    for label, cell in latest.items():
+        for key, moment in MOMENTS.items():
+            each = [*cell[key], *[None] * (count - len(cell[key])), np.mean(cell[key])]
+            rows.append([f"{label}, {moment}", *(percent([value]) for value in each)])
+    return Table(["position", *map(str, range(1, count + 1)), "mean"], rows)
+
+
 if __name__ == "__main__":
     arguments = parser(__doc__)
     arguments.add_argument("part", choices=["eight", "full"])
@@ -64,9 +82,4 @@ if __name__ == "__main__":
     part, labels = (eight, EIGHT) if options.part == "eight" else (full, FULL)
     for label in labels if options.only is None else options.only:
         part(experiment, label)
-    rows: list[Any] = [
-        [name, *(percent([np.mean(cell[key])]) for key in ("learned", "final"))]
-        for name, cell in experiment.cells.items()
-        if name.startswith(options.part)
-    ]
-    print(Table(["run", "just learned", "at the end"], rows).markdown())
+    print((eight_table if options.part == "eight" else full_table)(experiment.cells).markdown())
