@@ -11,31 +11,25 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from peer_cifar import read_task
 from torch import Tensor, nn
 from torch.nn import functional
 
 ORDER, EPOCHS, BATCH, PATIENCE = (2, 8, 4, 9, 1, 6, 7, 3, 0, 5), 8, 64, 5
 RATE, STRENGTH, DAMPING = 0.05, 0.1, 1e-3
 DROPOUT, SCALES = (0.2, 0.2, 0.5, 0.5, 0.5), (1, 1 / 2, 1 / 4, 1 / 32, 1 / 32)
-MEAN, DEVIATION = torch.tensor([[125.3, 123.0, 113.9], [63.0, 62.1, 66.7]])[..., None, None]
-Examples = tuple[Tensor, Tensor]
 
 
 class Task:
     def __init__(self, number: int, data_dir: Path) -> None:
-        self.classes, self.number = 2 if number < 5 else 20, number % 5
+        self.classes, label_bytes = (2, 1) if number < 5 else (20, 2)
         patterns = ("cifar-10-*/data_*", "cifar-10-*/test_*") if number < 5 else ("cifar-100-*/tr*", "cifar-100-*/te*")
-        (x, y), self.test = (self.read(sorted(data_dir.glob(f"{pattern}.bin"))) for pattern in patterns)
+        splits = (read_task(data_dir, f"{pattern}.bin", number % 5, self.classes, label_bytes) for pattern in patterns)
+        (x, y), self.test = ((images, labels % self.classes) for images, labels in splits)
         held, rest = torch.randperm(len(x)).tensor_split([len(x) // 10])
         self.valid, self.train = (x[held], y[held]), (x[rest], y[rest])
         self.phi: list[Tensor] = []
         self.mu: list[Tensor] = []
-
-    def read(self, files: list[Path]) -> Examples:
-        start = 1 if self.classes == 2 else 2
-        records = torch.tensor(np.concatenate([np.fromfile(file, np.uint8) for file in files])).view(-1, start + 3072)
-        own = records[records[:, start - 1] // self.classes == self.number]
-        return (own[:, start:].reshape(-1, 3, 32, 32) - MEAN) / DEVIATION, own[:, start - 1].long() % self.classes
 
     def penalty(self) -> Tensor:
         sites = zip(SCALES, self.phi, self.mu, strict=True)

@@ -9,7 +9,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from avalanche.benchmarks import benchmark_from_datasets
 from avalanche.benchmarks.scenarios.online import split_online_stream
@@ -18,9 +17,9 @@ from avalanche.core import SupervisedPlugin
 from avalanche.models import SlimResNet18
 from avalanche.training import ER_ACE, ClassBalancedBuffer, GDumb, Naive
 from avalanche.training.plugins import EvaluationPlugin, ReplayPlugin
+from peer_cifar import Examples, read_task
 
 BATCH, CAPACITY, RATE, GDUMB_EPOCHS = 10, 1000, 0.1, 5
-MEAN, DEVIATION = torch.tensor([[125.3, 123.0, 113.9], [63.0, 62.1, 66.7]])[..., None, None]
 
 
 class Cosine(SupervisedPlugin):
@@ -32,11 +31,8 @@ class Cosine(SupervisedPlugin):
         strategy.optimizer.param_groups[0]["lr"] = RATE * (1 + math.cos(math.pi * progress)) / 2
 
 
-def read(data_dir: Path, pattern: str) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    files = sorted(data_dir.glob(f"cifar-10-batches-bin/{pattern}"))
-    records = torch.tensor(np.concatenate([np.fromfile(file, np.uint8) for file in files]).reshape(-1, 3073))
-    images, labels = (records[:, 1:].reshape(-1, 3, 32, 32) - MEAN) / DEVIATION, records[:, 0].long()
-    return [(images[labels // 2 == task], labels[labels // 2 == task]) for task in range(5)]
+def read(data_dir: Path, pattern: str) -> list[Examples]:
+    return [read_task(data_dir, f"cifar-10-batches-bin/{pattern}", task, 2) for task in range(5)]
 
 
 def learner(method: str) -> Any:
@@ -51,7 +47,7 @@ def learner(method: str) -> Any:
 
 
 @torch.inference_mode()
-def accuracy(model: torch.nn.Module, tests: list[tuple[torch.Tensor, torch.Tensor]]) -> float:
+def accuracy(model: torch.nn.Module, tests: list[Examples]) -> float:
     images, labels = map(torch.cat, zip(*tests, strict=True))
     predicted = torch.cat([model.eval()(batch).argmax(1) for batch in images.split(100)])
     return (predicted == labels).float().mean().item()
