@@ -165,3 +165,15 @@ def test_a_setting_that_was_given_must_be_given_again(cli):
     command = ["--method", "si", "--epochs", "1", "--reference", "none", "--tasks", "1", "--out", "given", "--set"]
     assert cli(*command, "model.widths=[8]", "si.strength=5")[0] == 0
     assert "si.strength was 5" in cli(*command, "model.widths=[8]")[2]
+
+
+def test_a_run_from_before_a_methods_setting_existed_keeps_what_it_did(cli):
+    command = ["--method", "slda", "--reference", "none", "--data", "first.npz"]
+    assert cli(*command)[0] == 0
+    (folder,) = Path("runs").iterdir()
+    manifest = read_json(folder / "run.json", MIGRATIONS)
+    assert manifest["settings"].count("batch_size = 0\n") == 1
+    manifest["settings"] = manifest["settings"].replace("batch_size = 0\n", "")
+    write_json(folder / "run.json", manifest, MIGRATIONS)
+    assert cli(*command, "second.npz")[0] == 0 and list(Path("runs").iterdir()) == [folder]
+    assert results_in(folder)["config"]["slda.batch_size"] == 512
