@@ -19,7 +19,7 @@ ORDER = {key: HIS[key] for key in ("benchmark", "class_order", "task_order")}
 WITHOUT_XDA = {key: value for key, value in HIS.items() if not key.startswith("xda.")}
 EIGHT: dict[str, tuple[str, dict[str, Any]]] = {
     "si_xda, his settings": ("si_xda", HIS),
-    **{f"si_xda, his settings, seed {seed}": ("si_xda", HIS | {"seeds": [seed]}) for seed in (1, 2)},
+    **{f"si_xda, his settings, seed {seed}": ("si_xda", HIS | {"seeds": [seed]}) for seed in (1, 2, 3, 4)},
     "sgd, his settings": ("sgd", {key: value for key, value in WITHOUT_XDA.items() if not key.startswith("si.")}),
     "ewc_xda": ("ewc_xda", ORDER),
     "ewc_xda, strength 1000": ("ewc_xda", ORDER | {"ewc.strength": 1000}),
@@ -40,7 +40,8 @@ MOMENTS = {"learned": "just learned", "final": "at the end"}
 def measure(name: str, experiment: Experiment, folder: str, method: str, settings: dict[str, Any]) -> dict[str, Any]:
     (run,) = experiment.run(folder, method, **settings)["runs"]
     accuracy = np.array(run["accuracy"], float)
-    return {"learned": accuracy.diagonal().tolist(), "final": accuracy[-1].tolist()}
+    figures = {"learned": accuracy.diagonal(), "final": accuracy[-1], "curve": np.nanmean(accuracy, axis=1)}
+    return {key: values.tolist() for key, values in figures.items()}
 
 
 def eight(experiment: Experiment, label: str) -> None:
@@ -58,8 +59,11 @@ def full(experiment: Experiment, label: str) -> None:
 
 def eight_table(cells: dict[str, Any]) -> Table:
     stored = {label: cells[f"eight/{label}"] for label in EIGHT if f"eight/{label}" in cells}
-    rows: Any = [[label, *(percent([np.mean(cell[key])]) for key in MOMENTS)] for label, cell in stored.items()]
-    return Table(["run", *MOMENTS.values()], rows)
+    columns = MOMENTS | {"curve": "throughout"}
+    rows: Any = [
+        [label, *(percent([np.mean(cell.get(key, np.nan))]) for key in columns)] for label, cell in stored.items()
+    ]
+    return Table(["run", *columns.values()], rows)
 
 
 def full_table(cells: dict[str, Any]) -> Table:

@@ -3,7 +3,7 @@
 It runs in the peers' environment, and never imports cl_jax. Beyond `dinu2019.toml`, the penalty is an explicit step,
 and the path integral takes in the penalty's gradient and the epochs after the best.
 
-author_peer.py SEED DATA_DIR    prints the mean accuracy just learned and at the end, after eight epochs a task
+author_peer.py SEED DATA_DIR    prints the mean accuracy just learned, at the end and throughout, at eight epochs a task
 """
 
 import sys
@@ -96,9 +96,9 @@ if __name__ == "__main__":
     torch.set_num_threads(1)  # so that a seed repeats
     torch.set_flush_denormal(True)
     tasks = [Task(number, Path(sys.argv[2])) for number in ORDER]
-    learner, learned = Learner(tasks), []
-    for task in tasks:
+    learner, rows = Learner(tasks), []
+    for count, task in enumerate(tasks, 1):
         learner.learn(task)
-        learned.append(learner.loss_and_accuracy(task, *task.test)[1])
-        print(f"task {len(learned)}: {learned[-1]:.4f}", file=sys.stderr)
-    print(np.mean(learned), np.mean([learner.loss_and_accuracy(task, *task.test)[1] for task in tasks]))
+        rows.append([learner.loss_and_accuracy(seen, *seen.test)[1] for seen in tasks[:count]])
+        print(f"task {count}: {np.round(rows[-1], 3)}", file=sys.stderr)
+    print(np.mean([row[-1] for row in rows]), np.mean(rows[-1]), np.mean([np.mean(row) for row in rows]))

@@ -12,6 +12,7 @@ import numpy as np
 
 from cl_jax.report.figures import curves_figure
 from cl_jax.report.tables import Number, Table, number
+from cl_jax.settings.methods import METHOD_SETTINGS
 from experiments.harness import Experiment, parser, percent, save_figure
 
 # The self-predicting variants train exactly as si_xda does, so one run with several readouts gives them all.
@@ -81,7 +82,10 @@ def chosen_strength(variant: str, form: Form, data_dir: str) -> dict[str, float]
 
 def measure(name: str, experiment: Experiment, variant: str, seed: int, form: Form) -> dict[str, dict[str, Any]]:
     method, own = VARIANTS[variant]
-    settings = form.settings | own | chosen_strength(variant, form, experiment.data_dir)
+    chosen, untuned = chosen_strength(variant, form, experiment.data_dir), Experiment("thesis_small").cells
+    if form.tuned and name in untuned and all(METHOD_SETTINGS[key].default == chosen[key] for key in chosen):
+        return untuned[name]  # the same run
+    settings = form.settings | own | chosen
     (run,) = experiment.run(name, method, benchmark="cifar", seeds=[seed], **settings)["runs"]
     rows = {}
     for row, readout in (READOUTS if variant == "si_xda" else {variant: ""}).items():
