@@ -20,6 +20,7 @@ WITHOUT_XDA = {key: value for key, value in HIS.items() if not key.startswith("x
 EIGHT: dict[str, tuple[str, dict[str, Any]]] = {
     "si_xda, his settings": ("si_xda", HIS),
     **{f"si_xda, his settings, seed {seed}": ("si_xda", HIS | {"seeds": [seed]}) for seed in (1, 2, 3, 4)},
+    "si_xda, his settings, twice the strength": ("si_xda", HIS | {"si.strength": 0.2}),
     "sgd, his settings": ("sgd", {key: value for key, value in WITHOUT_XDA.items() if not key.startswith("si.")}),
     "ewc_xda": ("ewc_xda", ORDER),
     "ewc_xda, strength 1000": ("ewc_xda", ORDER | {"ewc.strength": 1000}),
