@@ -41,8 +41,8 @@ MOMENTS = {"learned": "just learned", "final": "at the end"}
 def measure(name: str, experiment: Experiment, folder: str, method: str, settings: dict[str, Any]) -> dict[str, Any]:
     (run,) = experiment.run(folder, method, **settings)["runs"]
     accuracy = np.array(run["accuracy"], float)
-    figures = {"learned": accuracy.diagonal(), "final": accuracy[-1], "curve": np.nanmean(accuracy, axis=1)}
-    return {key: values.tolist() for key, values in figures.items()}
+    throughout = run["average_incremental_accuracy"]
+    return {"learned": accuracy.diagonal().tolist(), "final": accuracy[-1].tolist(), "throughout": throughout}
 
 
 def eight(experiment: Experiment, label: str) -> None:
@@ -60,7 +60,7 @@ def full(experiment: Experiment, label: str) -> None:
 
 def eight_table(cells: dict[str, Any]) -> Table:
     stored = {label: cells[f"eight/{label}"] for label in EIGHT if f"eight/{label}" in cells}
-    columns = MOMENTS | {"curve": "throughout"}
+    columns = MOMENTS | {"throughout": "throughout"}
     rows: Any = [
         [label, *(percent([np.mean(cell.get(key, np.nan))]) for key in columns)] for label, cell in stored.items()
     ]
