@@ -1,11 +1,10 @@
 """SI+XdA in plain PyTorch, with every choice of the thesis's author: a check on `experiments.author eight`.
 
-It runs in the peers' environment, and never imports cl_jax. Beyond `dinu2019.toml`, the penalty is an explicit step,
-and the path integral takes in the penalty's gradient and the epochs after the best.
-
-author_peer.py SEED DATA_DIR    prints the mean accuracy just learned, at the end and throughout, at eight epochs a task
+It runs in the peers' environment, and never imports cl_jax. It prints the mean accuracy just learned, at the end and
+throughout, at eight epochs a task. Each option replaces one of his choices that `dinu2019.toml` lacks with cl_jax's.
 """
 
+import argparse
 import sys
 from pathlib import Path
 
@@ -18,6 +17,12 @@ from torch.nn import functional
 ORDER, EPOCHS, BATCH, PATIENCE = (2, 8, 4, 9, 1, 6, 7, 3, 0, 5), 8, 64, 5
 RATE, STRENGTH, DAMPING = 0.05, 0.1, 1e-3
 DROPOUT, SCALES = (0.2, 0.2, 0.5, 0.5, 0.5), (1, 1 / 2, 1 / 4, 1 / 32, 1 / 32)
+OPTIONS = {
+    "--implicit": "take the penalty as an implicit step",
+    "--task-gradient": "leave the penalty's gradient out of the path integral",
+    "--until-best": "leave the epochs after the best out of it",
+    "--zero-biases": "start the biases at 0",
+}
 
 
 class Task:
@@ -37,11 +42,13 @@ class Task:
 
 
 class Learner:
-    def __init__(self, tasks: list[Task]) -> None:
+    def __init__(self, tasks: list[Task], options: argparse.Namespace) -> None:
         convolutions = [nn.Conv2d(3, 64, 4), nn.Conv2d(64, 128, 3), nn.Conv2d(128, 256, 2)]
         self.body = nn.ModuleList([*convolutions, nn.Linear(1024, 2048), nn.Linear(2048, 2048)])
         self.heads = {task: nn.Linear(2048, task.classes) for task in tasks}
-        self.weights = list(self.body.parameters())
+        self.weights, self.options = list(self.body.parameters()), options
+        for layer in [*self.body, *self.heads.values()] if options.zero_biases else []:
+            nn.init.zeros_(layer.bias)
         self.importance = [torch.zeros_like(weight) for weight in self.weights]
 
     def logits(self, x: Tensor, task: Task, train: bool) -> Tensor:
@@ -75,28 +82,38 @@ class Learner:
                 gradients = torch.autograd.grad(loss, trained)
                 with torch.no_grad():
                     for (weight, omega, anchor), gradient, integral in zip(held, gradients, integrals, strict=False):
+                        along = gradient.clone() if self.options.task_gradient else gradient
                         gradient.addcmul_(omega, weight - anchor, value=2 * STRENGTH)
-                        integral.addcmul_(gradient, gradient, value=rate)
+                        if self.options.implicit:
+                            gradient.div_(1 + 2 * rate * STRENGTH * omega)
+                        integral.addcmul_(along, gradient, value=rate)
                     for value, gradient in zip(trained, gradients, strict=True):
                         value.sub_(gradient, alpha=rate)
             drift = sum((omega * (weight - anchor) ** 2).sum().item() for weight, omega, anchor in held)
             objective = self.loss_and_accuracy(task, *task.valid)[0] + task.penalty().item() + STRENGTH * drift
             if objective < best:
                 best, kept, stale = objective, [value.detach().clone() for value in trained], 0
+                counted = [integral.clone() for integral in integrals] if self.options.until_best else integrals
             elif (stale := stale + 1) == PATIENCE:
                 rate, stale = rate / 3, 0
         for value, at_best in zip(trained, kept, strict=True):
             value.data.copy_(at_best)
-        pairs = zip(self.importance, integrals, strict=True)
-        self.importance = [0.5 * old + 0.5 * integral / (integral * integral + DAMPING) for old, integral in pairs]
+        pairs = zip(self.importance, counted, strict=True)
+        self.importance = [0.5 * old + 0.5 * path.relu() / (path * path + DAMPING) for old, path in pairs]
 
 
 if __name__ == "__main__":
-    torch.manual_seed(int(sys.argv[1]))
+    arguments = argparse.ArgumentParser(description=__doc__)
+    arguments.add_argument("seed", type=int)
+    arguments.add_argument("data_dir", type=Path)
+    for option, meaning in OPTIONS.items():
+        arguments.add_argument(option, action="store_true", help=meaning)
+    options = arguments.parse_args()
+    torch.manual_seed(options.seed)
     torch.set_num_threads(1)  # so that a seed repeats
     torch.set_flush_denormal(True)
-    tasks = [Task(number, Path(sys.argv[2])) for number in ORDER]
-    learner, rows = Learner(tasks), []
+    tasks = [Task(number, options.data_dir) for number in ORDER]
+    learner, rows = Learner(tasks, options), []
     for count, task in enumerate(tasks, 1):
         learner.learn(task)
         rows.append([learner.loss_and_accuracy(seen, *seen.test)[1] for seen in tasks[:count]])
