@@ -31,6 +31,7 @@ EIGHT: dict[str, tuple[str, dict[str, Any]]] = {
 }
 FULL = {
     "si_xda": ("si_xda", HIS),
+    "si_xda, four rates": ("si_xda", HIS | {"train.min_rate": 1e-3}),  # without the last two of his six
     "si_ln": ("si_ln", WITHOUT_XDA),
     "si_sxda": ("si_sxda", WITHOUT_XDA),
     "slda": ("slda", ORDER | {"backbone": "patches", "scenario": "task"}),
