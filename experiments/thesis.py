@@ -50,9 +50,12 @@ FORMS = {
         | dict.fromkeys(("si", "si_ln", "si_xda", "hat", "hat_released"), 3),
     ),
 }
-FORMS["tuned"] = Form(FORMS["small"].settings, dict.fromkeys(FORMS["small"].seeds, 6), tuned=True)
+VARIANTS["si_xda_matched"] = ("si_xda", {})  # only the tuned form gives it another strength than si_xda's
+FORMS["tuned"] = Form(FORMS["small"].settings, dict.fromkeys([*FORMS["small"].seeds, "si_xda_matched"], 6), tuned=True)
 # The general default and a weaker one. The search goes on past the better of the two, until it has turned.
 STRENGTHS = {"si": [0.01, 0.1], "ewc": [10.0, 100.0], "hat": [0.25, 0.75]}
+# These keep another method's strength, so that they differ from it in one thing only.
+TAKES_STRENGTH_OF = {"hat_exhausted": "hat", "hat_released": "hat", "si_xda_matched": "si"}
 
 LEVEL = 2.0  # points within which two methods count as level
 # Each claim is some comparisons, all of which must hold: > is better, ~ is level.
@@ -65,17 +68,18 @@ CLAIMS = {
     "1-XdA is better than XdA": ["si_1xda > si_xda"],
     "Cosine is best and squared error worst": ["si_cos_axda > si_axda", "si_axda > si_mse_axda"],
 }
+# No claims of the thesis: they tell the gate's effect from that of layer norm, and of the chosen strength.
+CONTROLS = [("si_ln", "si"), ("si_xda_matched", "si"), ("si_xda_matched", "si_ln"), ("si_1xda", "si_xda_matched")]
 HALF = (40.0, 60.0)  # what counts as "about half", in percent
 
 Rows = dict[str, dict[int, dict[str, Any]]]  # row -> seed -> figures
 
 
 def chosen_strength(variant: str, form: Form, data_dir: str) -> dict[str, float]:
-    """HAT's variants keep HAT's strength, so that only their capacity differs."""
     stem = variant.partition("_")[0]
     if not form.tuned or stem not in STRENGTHS:
         return {}
-    method, key = stem if stem == "hat" else variant, f"{stem}.strength"
+    method, key = TAKES_STRENGTH_OF.get(variant, variant), f"{stem}.strength"
     tuning = Experiment("thesis_strengths", data_dir)
     return {key: tuning.tuned(method, method, key, STRENGTHS[stem], benchmark="cifar", **form.settings)}
 
@@ -135,13 +139,17 @@ def verdict(estimate: Number, low: float, high: float) -> str:
     return "held" if low < least and most < high else "not held" if most <= low or least >= high else "undecided"
 
 
+def paired_gap(rows: Rows, one: str, other: str) -> Number:
+    paired = sorted(rows.get(one, {}).keys() & rows.get(other, {}).keys())
+    return percent([rows[one][seed]["final"] - rows[other][seed]["final"] for seed in paired] or [None])
+
+
 def claims_table(rows: Rows) -> Table:
     lines: list[list[str | Number]] = []
     for claim, comparisons in CLAIMS.items():
         evidence, verdicts = [], set()
         for one, relation, other in map(str.split, comparisons):
-            paired = sorted(rows.get(one, {}).keys() & rows.get(other, {}).keys())
-            gap = percent([rows[one][seed]["final"] - rows[other][seed]["final"] for seed in paired] or [None])
+            gap = paired_gap(rows, one, other)
             evidence.append(f"{one} − {other}: {gap}")
             verdicts.add(verdict(gap, *((0, np.inf) if relation == ">" else (-LEVEL, LEVEL))))
         lines.append([claim, "; ".join(evidence), min(verdicts, key=["not held", "undecided", "held"].index)])
@@ -165,3 +173,6 @@ if __name__ == "__main__":
     curves = {row: 100 * np.array([seeds[0]["curve"]]) for row, seeds in rows.items() if row in VARIANTS and 0 in seeds}
     save_figure(f"thesis_{options.form}", curves_figure, curves, "accuracy on all tasks so far, seed 0 (%)")
     print(methods_table(rows).markdown(), claims_table(rows).markdown(), sep="\n")
+    if form.tuned:
+        gaps: Any = [[f"{one} − {other}", paired_gap(rows, one, other)] for one, other in CONTROLS]
+        print(Table(["control", "paired difference, in points"], gaps).markdown())
