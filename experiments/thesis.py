@@ -33,6 +33,8 @@ READOUTS = {
 }
 FULL_ONLY = ("lfl", "lwf", "imm_mean", "imm_mode", "packnet", "pnn", "pathnet", "xda", "xdg", "ewc_ln", "joint")
 VARIANTS |= {name: (name, {}) for name in FULL_ONLY}
+TUNED_ONLY = {"si_xda_matched": ("si_xda", {})}  # in the other forms it would have si_xda's own strength
+VARIANTS |= TUNED_ONLY
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,15 +45,14 @@ class Form:
 
 
 FORMS = {
-    "full": Form({"reference": "all"}, dict.fromkeys(VARIANTS, 6)),
+    "full": Form({"reference": "all"}, {name: 6 for name in VARIANTS if name not in TUNED_ONLY}),
     "small": Form(
         {"model.widths": [16, 32, 64, 512, 512], "epochs": 40},
-        {name: 1 for name in VARIANTS if name not in FULL_ONLY}
+        {name: 1 for name in VARIANTS if name not in (*FULL_ONLY, *TUNED_ONLY)}
         | dict.fromkeys(("si", "si_ln", "si_xda", "hat", "hat_released"), 3),
     ),
 }
-VARIANTS["si_xda_matched"] = ("si_xda", {})  # only the tuned form gives it another strength than si_xda's
-FORMS["tuned"] = Form(FORMS["small"].settings, dict.fromkeys([*FORMS["small"].seeds, "si_xda_matched"], 6), tuned=True)
+FORMS["tuned"] = Form(FORMS["small"].settings, dict.fromkeys([*FORMS["small"].seeds, *TUNED_ONLY], 6), tuned=True)
 # The general default and a weaker one. The search goes on past the better of the two, until it has turned.
 STRENGTHS = {"si": [0.01, 0.1], "ewc": [10.0, 100.0], "hat": [0.25, 0.75]}
 # These keep another method's strength, so that they differ from it in one thing only.
@@ -158,6 +159,11 @@ def claims_table(rows: Rows) -> Table:
     return Table(["claim", "paired differences, in points", "verdict"], lines)
 
 
+def controls_table(rows: Rows) -> Table:
+    header = ["control", "paired difference, in points"]
+    return Table(header, [[f"{one} − {other}", paired_gap(rows, one, other)] for one, other in CONTROLS])
+
+
 if __name__ == "__main__":
     arguments = parser(__doc__)
     arguments.add_argument("form", choices=list(FORMS))
@@ -174,5 +180,4 @@ if __name__ == "__main__":
     save_figure(f"thesis_{options.form}", curves_figure, curves, "accuracy on all tasks so far, seed 0 (%)")
     print(methods_table(rows).markdown(), claims_table(rows).markdown(), sep="\n")
     if form.tuned:
-        gaps: Any = [[f"{one} − {other}", paired_gap(rows, one, other)] for one, other in CONTROLS]
-        print(Table(["control", "paired difference, in points"], gaps).markdown())
+        print(controls_table(rows).markdown())

@@ -12,17 +12,13 @@ import numpy as np
 from cl_jax.report.tables import Table
 from experiments.harness import Experiment, parser
 from experiments.speed import backbones, processes, steps
+from experiments.speed.steps import ratio
 
 PEERS = {
     "ewc": ["avalanche", "eager", "compiled"],
     "si": ["avalanche", "eager", "compiled", "autocast"],
     "si_xda": ["eager", "compiled"],
 }
-
-
-def ratio(numerators: Any, denominators: Any) -> str:
-    ratios = np.divide(numerators, denominators)
-    return f"{np.median(ratios):.2f}× ({ratios.min():.2f} to {ratios.max():.2f})"
 
 
 def rows(experiment: Experiment, peer_python: str, rounds: int) -> Any:

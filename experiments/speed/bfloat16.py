@@ -4,8 +4,7 @@ import numpy as np
 
 from cl_jax.report.tables import Table
 from experiments.harness import Experiment, parser
-from experiments.speed.__main__ import ratio
-from experiments.speed.steps import Stepper, alternate
+from experiments.speed.steps import Stepper, alternate, ratio
 
 ROUNDS = 6
 

@@ -70,6 +70,11 @@ def alternate(rounds: int, **measures: Callable[[], float]) -> dict[str, list[fl
     return dict(zip(measures, np.transpose(timings).tolist(), strict=True))
 
 
+def ratio(numerators: Any, denominators: Any) -> str:
+    ratios = np.divide(numerators, denominators)
+    return f"{np.median(ratios):.2f}× ({ratios.min():.2f} to {ratios.max():.2f})"
+
+
 @contextmanager
 def peer_measure(peer_python: str, *arguments: str) -> Iterator[Callable[[], float]]:
     command = [peer_python, str(PEERS), *arguments]
