@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cl_jax.data.mnist import read_mnist
+from cl_jax.data.readers.mnist import read_mnist
 from cl_jax.files import cache_folder
 from cl_jax.report.tables import Table
 from experiments.harness import Experiment, parser, percent

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 import cl_jax
 from cl_jax import ops
-from cl_jax.data.mnist import read_mnist
+from cl_jax.data.readers.mnist import read_mnist
 from cl_jax.files import cache_folder
 from cl_jax.report.style import line_style, new_figure
 from cl_jax.report.tables import Table

@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegressionCV
 from sklearn.metrics import roc_auc_score
 
 import cl_jax
-from cl_jax.data.cifar import read_cifar
+from cl_jax.data.readers.cifar import read_cifar
 from cl_jax.files import cache_folder
 from cl_jax.report.tables import Number, Table
 from cl_jax.runs.custom import Custom

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import cl_jax
-from cl_jax.data.mnist import read_mnist
+from cl_jax.data.readers.mnist import read_mnist
 from cl_jax.files import cache_folder
 from cl_jax.report.tables import Number, Table
 from experiments.harness import Experiment, parser, percent

@@ -16,14 +16,14 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from cl_jax import InputError
-from cl_jax.data import cifar, mnist
-from cl_jax.data.corpus import benchmark_corpus
-from cl_jax.data.download import Remote
-from cl_jax.data.mnist import read_digits
-from cl_jax.data.tasks import make_curriculum
+from cl_jax.data.readers import cifar, mnist
+from cl_jax.data.readers.mnist import read_digits
+from cl_jax.data.tasks.curriculum import make_curriculum
+from cl_jax.runs.sources import benchmark_corpus
 from cl_jax.settings.benchmarks import BENCHMARKS
 from cl_jax.settings.request import make_request
 from cl_jax.settings.resolve import data_settings
+from cl_jax.storage.download import Remote
 from tests.helpers import digits
 
 IMAGES = np.random.default_rng(0).integers(256, size=(300, 32, 32, 3), dtype=np.uint8)

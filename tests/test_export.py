@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from flax import linen as nn
 from numpy.testing import assert_allclose
@@ -110,6 +111,17 @@ def test_a_table(exported):
         for name, kind in [("features", "f"), ("categories", object)]
     }
     assert_allclose(run(**inputs), cl_jax.load("run")(frame).probabilities, atol=1e-4)
+
+
+def test_a_table_takes_raw_categories_and_unix_times(exported):
+    random, kinds = np.random.default_rng(0), ["iPhone", "Straße", "ÉCOLE x", " spaced", ""]
+    frame = pd.DataFrame({"time": 1.7e9 + random.uniform(0, 200, 200), "kind": random.choice(kinds, 200)})
+    frame["team"] = frame.kind.str.len() + 10 * (frame.time > 1.7e9 + 100)
+    cl_jax.run("slda", data=frame, label="team", reference="none", out="run")
+    frame.loc[:5, "kind"] = ["IPHONE", "iphonE", "STRASSE", "école X", "spaced", "N/A"]
+    shares = exported()[0](features=frame[["time"]].to_numpy(), categories=frame[["kind"]].to_numpy(object))
+    assert_allclose(shares, cl_jax.load("run")(frame).probabilities, atol=1e-3)
+    assert len(set(shares.argmax(1))) == 6
 
 
 @slow

@@ -14,6 +14,8 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
+from cl_jax.data.readers.limits import Limits
+from cl_jax.data.readers.records import as_arrays
 from tests.helpers import COMMAND, QUICK, ROOT, python, results_in
 
 PICTURE = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)
@@ -137,14 +139,35 @@ def test_splits_that_cannot_be_told_are_refused_or_pointed_out(cli):
     assert "every class has the folders cat, dog" in cli("--data", "unknown", "--dry-run")[1]
 
 
-@pytest.mark.parametrize(("merge", "count"), [("true", 2), ("false", 4)])
+@pytest.mark.parametrize(("merge", "count"), [("true", 2), ("false", 3)])
 def test_another_months_spelling_is_the_same_class(cli, merge, count):
     write_classes("jan", ("Cat", "dog "))
     write_classes("feb", ("cat", "dog"))
     job = ["--method", "sgd", "--scenario", "class", "--out", "run", *QUICK, f"data.merge_names={merge}"]
     errors = cli(*job, "--data", "jan", "feb")[2]
-    assert "'cat' is" in errors and "'Cat'" in errors and "'dog '" in errors
+    assert ("'cat' is taken as 'Cat'" in errors) == (merge == "true") and "'dog ' is taken as 'dog'" in errors
     assert len({name for task in results_in("run")["runs"][0]["tasks"] for name in task["classes"]}) == count
+
+
+def test_folders_that_spell_one_class_are_one_class_but_letters_keep_their_case(cli):
+    write_classes("photos", ("cat", "Cat", "cat ", "\uff43\uff41\uff54", "a", "A"))
+    output = cli("--data", "photos", "--dry-run")[1]
+    assert "3 classes (training+test): A (4+1), a (4+1), Cat (16+4)" in output
+
+
+def test_float_files_share_one_range(cli):
+    Image.fromarray(PICTURE[..., 0].astype(np.float32)).save("bright.tiff")
+    Image.fromarray(PICTURE[..., 0].astype(np.float32) / 255).save("dark.tiff")
+    bright, dark = as_trained(cli, "bright.tiff", "dark.tiff")
+    assert_array_equal(bright[..., 0], PICTURE[..., 0])
+    assert dark.max() == 1
+
+
+@pytest.mark.parametrize("mode", ["P", "CMYK"])
+def test_pillow_images_in_records_give_their_colours(mode):
+    images = [Image.fromarray(np.roll(PICTURE, index)).convert(mode) for index in range(10)]
+    arrays = as_arrays("records", {"train": [{"image": image, "label": 0} for image in images]}, Limits())
+    assert_array_equal(arrays["x_train"], [np.asarray(image.convert("RGB")) for image in images])
 
 
 def test_a_link_back_to_the_root_adds_no_other_classs_images(cli):

@@ -13,9 +13,9 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 
 from cl_jax import InputError
-from cl_jax.data.corpus import own_corpus
-from cl_jax.data.images import Decoder
-from cl_jax.data.tasks import make_curriculum
+from cl_jax.data.readers.images import Decoder
+from cl_jax.data.tasks.curriculum import make_curriculum
+from cl_jax.runs.sources import own_corpus
 from cl_jax.settings.request import make_request
 from cl_jax.settings.resolve import data_settings
 from tests.helpers import QUICK, digit_arrays, results_in, snapshot
@@ -38,7 +38,7 @@ def save(x=X, y=Y, name="data.npz", **others):
 def what_training_sees(path):
     corpus, tasks = load(path, tasks=2)
     splits = [[part.tolist() for split in (task.train, task.valid, task.test) for part in split] for task in tasks]
-    return corpus.pool.dtype, corpus.pool.tolist(), corpus.contract.standardisation()[0].tolist(), splits
+    return corpus.pool.dtype, corpus.pool.tolist(), corpus.spec.standardisation()[0].tolist(), splits
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_grey_images_vectors_and_upper_case_keys():
     assert what_training_sees(save(X[..., 0])) == what_training_sees(save(X[..., :1]))
     np.savez_compressed("vectors.npz", X_train=X[:, 0, :, 0] * [0, 1, 1, 1, 1, 1, 1e3] - 0.5, Y_train=Y, notes=[None])
     corpus, _ = load("vectors.npz")
-    assert corpus.pool.shape == (60, 7) and corpus.contract.deviation[0] == 0 < corpus.contract.deviation[6]
+    assert corpus.pool.shape == (60, 7) and corpus.spec.deviation[0] == 0 < corpus.spec.deviation[6]
 
 
 def test_a_missing_test_split_is_made_seeded_and_stratified(cli):
@@ -87,6 +87,14 @@ def test_a_missing_test_split_is_made_seeded_and_stratified(cli):
         "data.npz has no test split: holding out a stratified 20%"
         in cli("--method", "sgd", "--data", "data.npz", *QUICK)[2]
     )
+
+
+@pytest.mark.parametrize("resident_gb", [1, 0])
+def test_equal_examples_stay_on_one_side_of_both_splits(resident_gb):
+    np.savez("data.npz", x_train=np.tile(X, (3, 1, 1, 1)), y_train=np.tile(Y, 3))
+    corpus, (task,) = load("data.npz", **{"data.resident_gb": resident_gb})
+    sides = [{row.tobytes() for row in corpus.pool[split.rows]} for split in (task.train, task.valid, task.test)]
+    assert [*map(len, sides)] == [44, 4, 12] and len(set.union(*sides)) == 60
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 
 import cl_jax
-from cl_jax.data import disk
 from cl_jax.engine import feed
+from cl_jax.storage import disk
 from tests.helpers import SMALL, Trained, digit_arrays, make_job, results_in
 
 ARRAYS = digit_arrays([0, 1, 2, 3], 300)

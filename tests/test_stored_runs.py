@@ -1,17 +1,19 @@
 """A stored run opens in every later release, and survives damage."""
 
+import io
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import cl_jax
 from cl_jax.engine.checkpoints import Checkpoints
 from cl_jax.files import read_json, replacing, write_json
-from cl_jax.runs.folder import MIGRATIONS
 from cl_jax.settings import resolve
+from cl_jax.storage.migrations.manifest import STEPS
 from tests.helpers import ROOT, results_in, snapshot
 
 # Written once by the first release, from the .npz files beside its runs. Never make it anew.
@@ -53,6 +55,38 @@ def test_format_2_opens_predicts_and_continues(cli):
     again = ["--config", "second-format/settings.toml", "--out", "second-format"]
     assert cli(*again, "--data", "first.npz", "second.npz", "third.npz")[0] == 0
     assert [row[:2] for row in results_in("second-format")["runs"][0]["accuracy"][:2]] == stored["accuracy"]
+
+
+PREDICTED_ON = {
+    "table-slda": "feb.csv",
+    "table-er": "feb.csv",
+    "texts-fecam": "texts.csv",
+    "pictures-ncm": "pictures.npy",
+    "vectors-ranpac": "vectors.npz",
+    "vectors-by-task": "vectors.npz --task 1",
+}
+
+
+@pytest.mark.parametrize("name", PREDICTED_ON)
+def test_format_2_predicts_as_its_release_did_and_knows_its_sources(cli, name):
+    if name.startswith("texts"):
+        pytest.importorskip("tokenizers")
+    shutil.copytree(FORMAT_1.with_name("format-2"), ".", dirs_exist_ok=True)
+    status, output, errors = cli("predict", name, *PREDICTED_ON[name].split(), "--unknown")
+    assert status == 0, errors
+    expected, accuracy = pd.read_csv(f"predicted/{name}.csv"), results_in(name)["runs"][0]["accuracy"]
+    pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(output))[expected.columns], expected, rtol=1e-3, atol=2e-3)
+    assert cli("--config", f"{name}/settings.toml", "--out", name)[0] == 0
+    assert results_in(name)["runs"][0]["accuracy"] == accuracy
+
+
+def test_a_format_2_table_goes_on_and_still_notices_a_changed_source(cli):
+    shutil.copytree(FORMAT_1.with_name("format-2"), ".", dirs_exist_ok=True)
+    assert cli("learn", "table-er", "feb.csv")[0] == 0 and read_json(Path("table-er/run.json"), STEPS)["format"] == 3
+    again = ["--config", "table-er/settings.toml", "--out", "table-er"]
+    assert cli(*again)[0] == 0
+    pd.read_csv("jan.csv").eval("amount = amount + 50").to_csv("jan.csv", index=False)
+    assert "the content of jan.csv has changed" in cli(*again)[2]
 
 
 def zero_some_bytes(folder):
@@ -152,9 +186,9 @@ def test_a_run_keeps_its_defaults_and_its_folder_when_a_release_tunes_them_anew(
     (folder,) = Path("runs").iterdir()
     began = results_in(folder)["config"]["si.strength"]
     if not knows_what_was_given:
-        manifest = read_json(folder / "run.json", MIGRATIONS)
+        manifest = read_json(folder / "run.json", STEPS)
         del manifest["given"]
-        write_json(folder / "run.json", manifest, MIGRATIONS)
+        write_json(folder / "run.json", manifest, STEPS)
     monkeypatch.setattr(resolve, "_tuned", lambda: {"permuted_digits": {"task": {"si": {"si.strength": 77.0}}}})
     assert cli(*command, "2")[0] == 0 and list(Path("runs").iterdir()) == [folder]
     assert results_in(folder)["config"]["si.strength"] == began != 77 and results_in(folder)["config"]["tasks"] == 2
@@ -171,9 +205,9 @@ def test_a_run_from_before_a_methods_setting_existed_keeps_what_it_did(cli):
     command = ["--method", "slda", "--reference", "none", "--data", "first.npz"]
     assert cli(*command)[0] == 0
     (folder,) = Path("runs").iterdir()
-    manifest = read_json(folder / "run.json", MIGRATIONS)
+    manifest = read_json(folder / "run.json", STEPS)
     assert manifest["settings"].count("batch_size = 0\n") == 1
     manifest["settings"] = manifest["settings"].replace("batch_size = 0\n", "")
-    write_json(folder / "run.json", manifest, MIGRATIONS)
+    write_json(folder / "run.json", manifest, STEPS)
     assert cli(*command, "second.npz")[0] == 0 and list(Path("runs").iterdir()) == [folder]
     assert results_in(folder)["config"]["slda.batch_size"] == 512

@@ -10,8 +10,8 @@ from scipy.spatial.distance import cdist
 from sklearn.metrics import confusion_matrix, log_loss, roc_auc_score
 
 import cl_jax
-from cl_jax.data.source import held_out
-from cl_jax.data.splits import SPLIT_STREAM
+from cl_jax.data.tasks.holdout import held_out
+from cl_jax.data.tasks.splits import SPLIT_STREAM
 from cl_jax.report.classes import class_table
 from tests.helpers import ROOT, SMALL, digit_arrays
 
@@ -73,4 +73,4 @@ def test_a_trained_network_is_calibrated_on_request_and_its_confusions_are_those
 def test_a_run_without_a_threshold_says_so():
     predict = cl_jax.load(ROOT / "tests" / "fixtures" / "format-1" / "run")
     with pytest.raises(cl_jax.InputError, match="no threshold"):
-        predict.novelty(np.zeros((1, *predict._contract.shape)), 0)
+        predict.novelty(np.zeros((1, *predict._spec.shape)), 0)

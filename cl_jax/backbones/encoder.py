@@ -14,16 +14,15 @@ from tqdm import tqdm
 from cl_jax.backbones import patches
 from cl_jax.backbones.backbone import Backbone
 from cl_jax.backbones.cache import feature_cache
-from cl_jax.data.contract import Contract
-from cl_jax.data.disk import Rows, gathered
-from cl_jax.data.images import Decoder
-from cl_jax.data.source import check_size
+from cl_jax.data.preprocessing.input_spec import InputSpec
+from cl_jax.data.readers.images import Decoder
+from cl_jax.data.readers.limits import Limits
 from cl_jax.errors import InputError
-from cl_jax.settings.setting import Settings
+from cl_jax.storage.disk import Rows, gathered
 
 THREADS = 8
 IMAGES_DRAWN_FROM = 5000
-NO_LIMITS = {"data.max_gb": math.inf, "data.resident_gb": math.inf}
+NO_LIMITS = Limits(math.inf, math.inf)
 
 
 class Encoder:
@@ -43,27 +42,27 @@ class Encoder:
             patches.drawn_filters(np.stack([*self._fitted(images, some, decoder)]))
         )
 
-    def contract(self) -> Contract:
+    def spec(self) -> InputSpec:
         """Of what `encode` gives."""
         backbone, preprocessing = self.backbone, self.backbone.preprocessing
         identity = (backbone.revision, backbone.checksum)
         if not backbone.rank:
-            return Contract("features", (backbone.width,), backbone=identity)
+            return InputSpec("features", (backbone.width,), backbone=identity)
         if self.reads_text:
-            return Contract("tokens", preprocessing.shape, backbone=identity)
+            return InputSpec("tokens", preprocessing.shape, backbone=identity)
         mean, deviation = (
             tuple(255.0 * value for value in own) for own in (preprocessing.mean, preprocessing.deviation)
         )
-        return Contract(
+        return InputSpec(
             "images", preprocessing.shape, pixel_range=255, mean=mean, deviation=deviation, backbone=identity
         )
 
-    def encode(self, name: str, examples: Rows, decoder: Decoder, limits: Settings = NO_LIMITS) -> tuple[Rows, str]:
+    def encode(self, name: str, examples: Rows, decoder: Decoder, limits: Limits = NO_LIMITS) -> tuple[Rows, str]:
         """It also gives a fingerprint of their content."""
         backbone, count = self.backbone, len(examples)
-        size = count * math.prod(shape := self.contract().shape) * (1 if len(shape) == 3 else 4)
-        on_disk = bool(backbone.rank) and size > limits["data.resident_gb"] * 1e9
-        check_size(name, count, 0 if on_disk else size, limits)
+        size = count * math.prod(shape := self.spec().shape) * (1 if len(shape) == 3 else 4)
+        on_disk = bool(backbone.rank) and size > limits.resident_gb * 1e9
+        limits.check(name, count, 0 if on_disk else size)
         keys = [_content_key(examples[row]) for row in range(count)]
         fingerprint = hashlib.sha256(b"".join(keys)).hexdigest()
         if backbone.rank:
@@ -72,7 +71,7 @@ class Encoder:
                 name, lambda: (pad(x)[None] for x in self._fitted(examples, range(count), decoder)), count, on_disk
             ), fingerprint
         features, first = np.empty((count, *shape), np.float32), {key: row for row, key in reversed([*enumerate(keys)])}
-        with feature_cache(backbone.checksum, backbone.preprocessing, backbone.precision, decoder.file_range) as cache:
+        with feature_cache(backbone.checksum, backbone.preprocessing, backbone.precision, decoder) as cache:
             missing = []
             for key, row in first.items():
                 if (found := cache.get(key)) is None:

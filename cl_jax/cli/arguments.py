@@ -28,7 +28,7 @@ The same command resumes a run, or prints its results. More --tasks or --data co
 """
 METAVARS = {"data": "SRC", "data_dir": "DIR", "out": "DIR", "checkpoint_every": "S", "task_order": "I", "seeds": "S"}
 METAVARS |= {"model": "NAME", "backbone": "NAME", "metric": "NAME", "label": "COLUMN", "text": "COLUMN"}
-METAVARS |= {"task_sizes": "N", "augment": "NAME", "slurm": "KEY=VALUE"}
+METAVARS |= {"task_sizes": "N", "augment": "NAME", "slurm": "KEY=VALUE", "encoding": "NAME"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -93,6 +93,7 @@ def learn_parser(prog: str) -> Parser:
     parser = _parser(f"{prog} learn", "Add data to a run, and print each class's accuracy before and after.")
     parser.add_argument("run", type=Path, metavar="RUN_DIR")
     parser.add_argument("sources", nargs="+", metavar="SRC", help="one task each; the earlier ones may be gone")
+    parser.add_argument("--encoding", metavar="NAME", help=RUN["encoding"].help)
     parser.add_argument("--augment", nargs="+", metavar="NAME", help="as before, if it names your own code")
     _add_code(parser)
     return parser
@@ -102,6 +103,10 @@ def predict_parser(prog: str) -> Parser:
     parser = _parser(f"{prog} predict", "Predict with a run's last finished task, and print a CSV.")
     parser.add_argument("run", type=Path, metavar="RUN_DIR")
     parser.add_argument("inputs", nargs="+", type=Path, metavar="INPUT", help="images, folders, tables, .npy or .npz")
+    parser.add_argument(
+        "--keep", nargs="+", action="extend", default=[], metavar="COLUMN", help="copy these of a table to the output"
+    )
+    parser.add_argument("--encoding", metavar="NAME", help=RUN["encoding"].help)
     parser.add_argument("--unknown", action="store_true", help="decline inputs that are unlike every known class")
     return _of_a_model(parser)
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from cl_jax.cli.process import tune_process
-from cl_jax.data.corpus import Corpus
+from cl_jax.data.tasks.corpus import Corpus
 from cl_jax.errors import InputError
 from cl_jax.files import read_json
 from cl_jax.report.tables import Number, Table
@@ -33,7 +33,7 @@ def learn(options: argparse.Namespace) -> None:
     learned = read_json(run / RESULTS)["config"]["tasks"]
     pending = earlier[learned:]  # of a `learn` that was stopped
     sources = [*earlier, *(source for source in options.sources if source not in pending)]
-    named = {flag: name for flag in ("method", "model", "augment") if (name := getattr(options, flag))}
+    named = {flag: name for flag in ("method", "model", "augment", "encoding") if (name := getattr(options, flag))}
     request = make_request({"data": sources, "out": run, **named}, run / SETTINGS)
     tune_process()
     study = prepare(request, Custom(), [*[None] * learned, *sources[learned:]])

@@ -1,1 +1,1 @@
-"""Readers, task splits and benchmarks, in NumPy."""
+"""Reading files, preprocessing their values, and splitting them into tasks. Nothing here imports JAX."""

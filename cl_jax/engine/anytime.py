@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from cl_jax.data.tasks import Examples
+from cl_jax.data.tasks.curriculum import Examples
 from cl_jax.engine.evaluator import deploy, evaluate_on
 from cl_jax.engine.job import Job
 from cl_jax.engine.session import Session

@@ -9,8 +9,8 @@ import numpy as np
 from flax import struct
 
 from cl_jax.core.values import Batch
-from cl_jax.data.contract import Contract
-from cl_jax.data.tasks import Curriculum, Examples
+from cl_jax.data.preprocessing.input_spec import InputSpec
+from cl_jax.data.tasks.curriculum import Curriculum, Examples
 from cl_jax.engine.devices import Devices
 from cl_jax.files import stored_as
 
@@ -66,7 +66,7 @@ class Tables(struct.PyTreeNode):
         return Batch(inputs, labels, jnp.int32(0) if self.hides_task else task, index[:, WEIGHT].astype(jnp.float32))
 
 
-def make_tables(curriculum: Curriculum, contract: Contract, devices: Devices) -> Tables:
+def make_tables(curriculum: Curriculum, spec: InputSpec, devices: Devices) -> Tables:
     """Of NumPy arrays."""
     tasks, ids = curriculum.tasks, dict[str, int]()
     class_ids = np.full((len(tasks), curriculum.outputs), -1, np.int32)
@@ -75,7 +75,7 @@ def make_tables(curriculum: Curriculum, contract: Contract, devices: Devices) ->
     permutations = None if tasks[0].permutation is None else np.array([task.permutation for task in tasks], np.int32)
     scales = [task.target_scale for task in tasks if task.target_scale is not None]
     target_scale = np.stack(scales, axis=1) if scales else None
-    arrays: Any = (*contract.standardisation(), permutations, class_ids, target_scale)
+    arrays: Any = (*spec.standardisation(), permutations, class_ids, target_scale)
     return Tables(*arrays, devices=devices)  # type: ignore[misc]
 
 

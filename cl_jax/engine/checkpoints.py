@@ -20,6 +20,7 @@ from cl_jax.engine.hosts import is_leader, together
 from cl_jax.engine.stored_arrays import Arrays
 from cl_jax.errors import InputError, RunError
 from cl_jax.files import Content, NewerFormat, read_json, write_json
+from cl_jax.storage.migrations import checkpoint as migrations
 
 RECORD = Path("record", "metadata")
 
@@ -76,7 +77,7 @@ class Checkpoints:
         draft = target.with_suffix(".tmp")
         try:
             shutil.rmtree(draft, ignore_errors=True)
-            write_json(draft / RECORD, {"arrays": checksums, **checkpoint.record}, MIGRATIONS)
+            write_json(draft / RECORD, {"arrays": checksums, **checkpoint.record}, migrations.STEPS)
             with _checkpointer() as checkpointer:
                 checkpointer.save(
                     draft / "arrays", {str(i): array for i, array in enumerate(checkpoint.arrays.values())}
@@ -123,17 +124,6 @@ def check_place(folder: Path) -> None:
         raise InputError(f"checkpoints cannot lie in {str(folder.absolute())!r}, since that path {cause}")
 
 
-def _mark_finished_tasks(record: Content, path: Path) -> Content:
-    """Format 1 has no checksum either, so only a figure that cannot be shows damage."""
-    if not all(0 <= share <= 1 for row in record["record"].get("accuracy", []) for share in np.ravel(row)):
-        raise ValueError("an accuracy is not between 0 and 1")
-    at = record["cursor"]
-    return record | {"serves": at["task"] > 0 and at["stage"] == at["batch"] == 0 and not at["plateau"], "about": None}
-
-
-MIGRATIONS = (_mark_finished_tasks,)
-
-
 @contextmanager
 def _checkpointer() -> Iterator[ocp.Checkpointer]:
     """For this host alone. Merging an OCDBT store would glob the path, and so fail on a name such as `a[1]`."""
@@ -145,7 +135,7 @@ def _checkpointer() -> Iterator[ocp.Checkpointer]:
 
 
 def _read_record(path: Path) -> Content:
-    return read_json(path / RECORD, MIGRATIONS)
+    return read_json(path / RECORD, migrations.STEPS)
 
 
 def _serves(path: Path) -> bool:

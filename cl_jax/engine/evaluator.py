@@ -10,7 +10,7 @@ import numpy as np
 from cl_jax.core.composition import Method
 from cl_jax.core.objectives import CLASSIFICATION, PerExample
 from cl_jax.core.values import Learner
-from cl_jax.data.tasks import Examples
+from cl_jax.data.tasks.curriculum import Examples
 from cl_jax.engine.batches import WEIGHT, Pool, Tables, index_batches
 from cl_jax.engine.job import Job
 from cl_jax.training.clock import Clock

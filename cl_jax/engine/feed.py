@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from cl_jax.data.disk import Joined
 from cl_jax.engine.batches import ROW, Pool, filled
 from cl_jax.engine.devices import Devices
 from cl_jax.errors import InputError
+from cl_jax.storage.disk import Joined
 
 PART_BYTES = 2**25
 

@@ -15,7 +15,7 @@ from cl_jax.core.model import Model
 from cl_jax.core.objectives import PerExample
 from cl_jax.core.stages import Stage
 from cl_jax.core.values import Problem
-from cl_jax.data.tasks import Task
+from cl_jax.data.tasks.curriculum import Task
 from cl_jax.engine.batches import Tables
 from cl_jax.engine.devices import Devices
 from cl_jax.engine.feed import Feed

@@ -1,6 +1,6 @@
 """An exported model's inputs, and the steps on whole batches that JAX's fixed shapes cannot hold."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +9,11 @@ import numpy as np
 
 from cl_jax.backbones.preprocessing import Preprocessing
 from cl_jax.backbones.tokeniser import PADDING
-from cl_jax.data.columns import Column
-from cl_jax.data.contract import Contract
-from cl_jax.data.images import LUMA
+from cl_jax.data.preprocessing.columns import Column
+from cl_jax.data.preprocessing.fitting import PRECISION_LOST
+from cl_jax.data.preprocessing.input_spec import InputSpec
+from cl_jax.data.preprocessing.values import NO_CATEGORY
+from cl_jax.data.readers.images import LUMA
 from cl_jax.export.graph import Graph, described
 from cl_jax.runs.predictor import Predictor
 
@@ -23,23 +25,23 @@ class Inputs(NamedTuple):
 
 
 def inputs_of(predictor: Predictor, graph: Graph) -> Inputs:
-    contract, backbone = predictor._contract, predictor._backbone
-    if contract.columns:
-        return _columns([Column(*fields) for fields in contract.columns], graph)
+    spec, backbone = predictor._spec, predictor._backbone
+    if spec.columns:
+        return _columns(spec, graph)
     if backbone and backbone.reads_text:
         return _tokens(backbone.preprocessing.length, graph)
     if backbone:
         pixels = _fitted(graph.cast("images", np.float32), backbone.preprocessing, graph)
         return _images(pixels, backbone.preprocessing.shape, Predictor._values_of_fitted)
-    if contract.pixel_range == 255 and contract.resizes and contract.shape[2:] in ((), (1,), (3,)):
-        return _plain_images(contract, graph)
-    name, dtype = ("tokens", np.int32) if contract.kind == "tokens" else ("features", np.float32)
-    if contract.needs_64_bits:
-        offset = np.resize(contract.offset, contract.shape)
-        centred = {graph.cast(graph.add("Sub", name, offset), dtype): jax.ShapeDtypeStruct(contract.shape, dtype)}
-        return Inputs([described(name, np.float64, ["N", *contract.shape])], centred, lambda _, x: x)
-    batches = {name: jax.ShapeDtypeStruct(contract.shape, dtype)}
-    return Inputs([described(name, dtype, ["N", *contract.shape])], batches, lambda _, x: contract.values(x))
+    if spec.pixel_range == 255 and spec.resizes and spec.shape[2:] in ((), (1,), (3,)):
+        return _plain_images(spec, graph)
+    name, dtype = ("tokens", np.int32) if spec.kind == "tokens" else ("features", np.float32)
+    if spec.needs_64_bits:
+        offset = np.resize(spec.offset, spec.shape)
+        centred = {graph.cast(graph.add("Sub", name, offset), dtype): jax.ShapeDtypeStruct(spec.shape, dtype)}
+        return Inputs([described(name, np.float64, ["N", *spec.shape])], centred, lambda _, x: x)
+    batches = {name: jax.ShapeDtypeStruct(spec.shape, dtype)}
+    return Inputs([described(name, dtype, ["N", *spec.shape])], batches, lambda _, x: spec.values(x))
 
 
 def _images(pixels: str, shape: tuple[int, ...], values: Callable[..., jax.Array], channels: Any = 3) -> Inputs:
@@ -47,13 +49,13 @@ def _images(pixels: str, shape: tuple[int, ...], values: Callable[..., jax.Array
     return Inputs([declared], {pixels: jax.ShapeDtypeStruct(shape, np.float32)}, values)
 
 
-def _plain_images(contract: Contract, graph: Graph) -> Inputs:
+def _plain_images(spec: InputSpec, graph: Graph) -> Inputs:
     """Grey or RGB, whichever the run has."""
-    size, colour = contract.shape[:2], contract.shape[2:] == (3,)
+    size, colour = spec.shape[:2], spec.shape[2:] == (3,)
     pixels = graph.add("Expand", graph.cast("images", np.float32), [1, 1, 1, 3])
     pixels = pixels if colour else graph.add("Round", graph.add("MatMul", pixels, LUMA.astype(np.float32)))
     resized = _resized(pixels, size, "bilinear", graph)
-    return _images(resized, (*size, 3 if colour else 1), lambda _, x: x.reshape(1, *contract.shape), "C")
+    return _images(resized, (*size, 3 if colour else 1), lambda _, x: x.reshape(1, *spec.shape), "C")
 
 
 def _fitted(pixels: str, preprocessing: Preprocessing, graph: Graph) -> str:
@@ -88,26 +90,44 @@ def _tokens(length: int, graph: Graph) -> Inputs:
     return Inputs(declared, batches, Predictor._values_of_fitted)
 
 
-def _columns(columns: list[Column], graph: Graph) -> Inputs:
+def in_table_order(spec: InputSpec) -> list[Column]:
+    columns = {column.name: column for column in spec.columns}
+    return [columns[name] for field in spec.schema for name in field.inputs]
+
+
+def _columns(spec: InputSpec, graph: Graph) -> Inputs:
     """The columns of numbers are one input, and those of categories another."""
-    numeric, categorical = ([column for column in columns if bool(column.slots) == kind] for kind in (False, True))
+    numeric, categorical = ([own for own in in_table_order(spec) if bool(own.slots) == kind] for kind in (False, True))
     declared, parts = [], []
     if numeric:
-        declared.append(described("features", np.float32, ["N", len(numeric)]))
-        parts.append("features")
+        # Such values as Unix times differ only in digits that float32 would drop, until they are centred.
+        dtype = np.float64 if any(abs(own.centre) > PRECISION_LOST * own.scale for own in numeric) else np.float32
+        declared.append(described("features", dtype, ["N", len(numeric)]))
+        centred = graph.add("Sub", graph.cast("features", np.float64), np.array([own.centre for own in numeric]))
+        parts.append(graph.cast(centred, np.float32))
     if categorical:
         declared.append(described("categories", object, ["N", len(categorical)]))
     for index, column in enumerate(categorical):
-        cases = (str.capitalize, str.title, str.upper, str)
-        places = {case(name): float(place) for case in cases for place, name in enumerate(column.categories)}
-        table: dict[str, Any] = {"keys_strings": [*places], "values_floats": [*places.values()], "default_float": -1.0}
-        parts.append(
-            graph.add("LabelEncoder", graph.add("Gather", "categories", [index], axis=1), domain="ai.onnx.ml", **table)
-        )  # type: ignore[arg-type]
+        texts = [*column.spellings, *column.categories]
+        parts.append(category_places(graph, index, texts, column.places))
 
     def values(_: Predictor, x: jax.Array) -> jax.Array:
-        return jnp.concatenate([column.features(x[:, (numeric + categorical).index(column)]) for column in columns], 1)
+        own = {column.name: x[:, place] for place, column in enumerate(numeric + categorical)}
+        return jnp.concatenate([c._replace(centre=0.0).features(own[c.name]) for c in spec.columns], 1)
 
-    return Inputs(
-        declared, {graph.add("Concat", *parts, axis=1): jax.ShapeDtypeStruct((len(columns),), np.float32)}, values
-    )
+    example = jax.ShapeDtypeStruct((len(spec.columns),), np.float32)
+    return Inputs(declared, {graph.add("Concat", *parts, axis=1): example}, values)
+
+
+def category_places(graph: Graph, index: int, texts: Sequence[str], places: Callable[[list[str]], Any]) -> str:
+    """Look a column of the input `categories` up among the `texts`, in any letter case. The unknown gives -1.
+
+    Only the C locale exists on every machine, and it lowers only ASCII, so other letters are listed in each case.
+    """
+    cases = (str, str.strip, str.lower, str.upper, str.title, str.capitalize)
+    spelled = [case(text) for text in (*texts, "", *NO_CATEGORY) for case in cases]
+    known = {text.encode().lower().decode(): float(place) for text, place in zip(spelled, places(spelled), strict=True)}
+    cells = graph.add("Gather", "categories", np.int64(index), axis=1)
+    lowered = graph.add("StringNormalizer", cells, case_change_action="LOWER", is_case_sensitive=1, locale="C")
+    table: dict[str, Any] = {"keys_strings": [*known], "values_floats": [*known.values()], "default_float": -1.0}
+    return graph.add("Unsqueeze", graph.add("LabelEncoder", lowered, domain="ai.onnx.ml", **table), [1])

@@ -10,10 +10,9 @@ from onnx import helper
 
 from cl_jax import __version__
 from cl_jax.core.objectives import OBJECTIVES
-from cl_jax.data.columns import Column
 from cl_jax.errors import InputError
 from cl_jax.export.graph import Graph, described
-from cl_jax.export.inputs import inputs_of
+from cl_jax.export.inputs import in_table_order, inputs_of
 from cl_jax.export.tracing import trace
 from cl_jax.runs.predictor import Predictor
 
@@ -53,6 +52,6 @@ def onnx_model(predictor: Predictor, task: int | None) -> Any:
 def _input_facts(predictor: Predictor) -> dict[str, str]:
     if predictor._backbone and predictor._backbone.reads_text:
         return {"tokenizer": predictor._backbone.preprocessing.definition}
-    columns = [Column(*fields) for fields in predictor._contract.columns]
+    columns = in_table_order(predictor._spec)
     kinds = {"features": [c.name for c in columns if not c.slots], "categories": [c.name for c in columns if c.slots]}
     return {name: json.dumps(own) for name, own in kinds.items() if own}

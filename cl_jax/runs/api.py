@@ -10,8 +10,8 @@ import optax
 
 from cl_jax.core.objectives import PerExample
 from cl_jax.core.strategy import Strategy
-from cl_jax.data.records import is_records
-from cl_jax.data.sheets import is_sheet
+from cl_jax.data.readers.records import is_records
+from cl_jax.data.readers.tables import is_table
 from cl_jax.errors import InputError
 from cl_jax.runs.custom import Custom
 from cl_jax.runs.loading import load_predictor
@@ -73,7 +73,7 @@ def run(
         sources: list[Any] = list(data) if several else [data]  # type: ignore[call-overload]
         sources = [{"train": source} if is_records(source) else source for source in sources]
         if not sources or not all(
-            isinstance(source, str | os.PathLike | Mapping | None) or is_sheet(source) for source in sources
+            isinstance(source, str | os.PathLike | Mapping | None) or is_table(source) for source in sources
         ):
             raise InputError(
                 "data must be a path, a mapping of x_train and y_train, a data frame or source, or a list of these"

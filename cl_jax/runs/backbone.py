@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from cl_jax.backbones.backbone import Backbone, load_backbone, transformer_width
-from cl_jax.data.contract import Contract
-from cl_jax.data.npz import read_npz, write_npz
+from cl_jax.data.preprocessing.input_spec import InputSpec
+from cl_jax.data.readers.npz import read_npz
 from cl_jax.errors import InputError
 from cl_jax.files import NewerFormat, check_format
 from cl_jax.runs.kept import LIMITS
@@ -17,6 +17,7 @@ from cl_jax.settings.benchmarks import FOR_NARROW_BACKBONE, NARROW_BACKBONE, WIT
 from cl_jax.settings.methods import METHOD_SETTINGS
 from cl_jax.settings.request import Request
 from cl_jax.settings.setting import Settings
+from cl_jax.storage.disk import write_npz
 
 FILTERS, FORMAT = Path("kept", "patches.npz"), 1
 ARRAYS = ("filters.weight", "filters.bias")
@@ -31,7 +32,7 @@ def with_default_head(request: Request) -> Request:
     return dataclasses.replace(request, common=request.common | {"method": [FOR_NARROW_BACKBONE]})
 
 
-def backbone_of(settings: Settings, stored: Contract | None, folder: Path) -> Backbone | None:
+def backbone_of(settings: Settings, stored: InputSpec | None, folder: Path) -> Backbone | None:
     """`folder` is the run's, or that of one of its methods. Filters that are not there are left to be drawn."""
     if not settings["backbone"]:
         return None
@@ -52,7 +53,7 @@ def backbone_of(settings: Settings, stored: Contract | None, folder: Path) -> Ba
     return backbone
 
 
-def check_filters(backbone: Backbone | None, stored: Contract | None, folder: Path) -> None:
+def check_filters(backbone: Backbone | None, stored: InputSpec | None, folder: Path) -> None:
     if backbone and stored and backbone.checksum != stored.backbone[1]:
         raise InputError(
             f"{folder / FILTERS} is missing or damaged: run the training command again, with its first source"

@@ -9,8 +9,8 @@ from cl_jax.core.composition import Method
 from cl_jax.core.model import Model
 from cl_jax.core.objectives import OBJECTIVES, PerExample, blank_targets
 from cl_jax.core.values import Layout, Learner, Problem
-from cl_jax.data.contract import Contract
-from cl_jax.data.tasks import Curriculum
+from cl_jax.data.preprocessing.input_spec import InputSpec
+from cl_jax.data.tasks.curriculum import Curriculum
 from cl_jax.engine import kernels
 from cl_jax.engine.batches import make_tables
 from cl_jax.engine.devices import Devices
@@ -18,7 +18,6 @@ from cl_jax.engine.feed import Feed
 from cl_jax.engine.job import Job, Stream
 from cl_jax.engine.schedule import First, Schedule
 from cl_jax.errors import InputError
-from cl_jax.files import to_stored
 from cl_jax.models import built_in
 from cl_jax.models.stack import Stack
 from cl_jax.runs.custom import Custom
@@ -30,11 +29,11 @@ from cl_jax.training.state import TrainState
 
 
 def build_problem(
-    method: Method, settings: Settings, custom: Custom, outputs: int, contract: Contract
+    method: Method, settings: Settings, custom: Custom, outputs: int, spec: InputSpec
 ) -> tuple[Model, Problem]:
     """With room for all tasks."""
-    objective, shape = OBJECTIVES[settings["objective"]], contract.padded_shape
-    inputs = jax.ShapeDtypeStruct((1, *shape), "int32" if contract.kind == "tokens" else "float32")
+    objective, shape = OBJECTIVES[settings["objective"]], spec.padded_shape
+    inputs = jax.ShapeDtypeStruct((1, *shape), "int32" if spec.kind == "tokens" else "float32")
     sizes = (settings["tasks"], outputs, shape, settings["train.batch_size"])
     layout = Layout.of(inputs, blank_targets(objective, outputs))
     stream, init = settings["stream"] != "none", settings["model.init"]
@@ -53,7 +52,7 @@ def build_job(
     seed: int,
     curriculum: Curriculum,
     feed: Feed,
-    contract: Contract,
+    spec: InputSpec,
     devices: Devices,
 ) -> Job:
     train = {key.removeprefix("train."): value for key, value in settings.items() if key.startswith("train.")}
@@ -73,19 +72,19 @@ def build_job(
         first=First(train["first_epochs"], train["first_learning_rate"] / unit, train["first_milestones"]),
     )
     optimizer = Optimizer(train["optimizer"], train["momentum"], train["weight_decay"], custom.optimizer)
-    model, problem = build_problem(method, settings, custom, curriculum.outputs, contract)
+    model, problem = build_problem(method, settings, custom, curriculum.outputs, spec)
     changes = (*settings["augment"], *filter(None, [custom.augment]))
     problem = dataclasses.replace(
         problem, augment=augmentation(changes, problem.blank_batch().inputs) if changes else None
     )
-    tables = make_tables(curriculum, contract, devices).replace(hides_task=problem.stream)
+    tables = make_tables(curriculum, spec, devices).replace(hides_task=problem.stream)
     stream = Stream(*(settings[f"stream.{key}"] for key in ("visits", "evaluations", "test_examples")))
     if any(part.takes_raw_inputs for part in method.parts) and isinstance(model, Stack):
         tables = tables.replace(mean=np.zeros_like(tables.mean), deviation=np.ones_like(tables.deviation))
     about = {
         "config": settings,
         "custom": custom.describe(),
-        "preprocessing": to_stored(contract),
+        "preprocessing": spec.to_stored(),
         "tasks": [{"classes": task.classes, "outputs": task.outputs} for task in curriculum.tasks],
     }
     calibrates = settings["data.calibrate"] and not any(part.calibrates_itself for part in method.parts)

@@ -1,6 +1,7 @@
 """A run's folder: what it holds, and whether a request continues that."""
 
 import hashlib
+import itertools
 import logging
 import re
 from contextlib import suppress
@@ -9,50 +10,25 @@ from typing import Any
 
 import numpy as np
 
-from cl_jax.data import format_1
-from cl_jax.data.contract import Contract
-from cl_jax.data.corpus import Corpus
-from cl_jax.data.tasks import Curriculum
+from cl_jax.data.preprocessing.input_spec import InputSpec
+from cl_jax.data.tasks.corpus import Corpus
+from cl_jax.data.tasks.curriculum import Curriculum
 from cl_jax.engine.checkpoints import check_place
 from cl_jax.errors import InputError
-from cl_jax.files import Content, from_stored, read_json, replacing, to_stored, write_json
-from cl_jax.runs import kept
+from cl_jax.files import read_json, replacing, write_json
 from cl_jax.settings.general import EXECUTION
 from cl_jax.settings.methods import parts_of
 from cl_jax.settings.request import ALL, BEFORE, Choices, Request, parse_settings
 from cl_jax.settings.resolve import tuned_settings
 from cl_jax.settings.setting import Settings
 from cl_jax.settings.writing import plain, settings_toml, typed
+from cl_jax.storage.migrations import manifest as migrations
 
 SETTINGS, MANIFEST = "settings.toml", "run.json"
 # These may change as long as the earlier tasks stay the same, which their fingerprints tell.
-JUDGED_BY_CONTENT = {"tasks", "task_order", "data", "data.reader", "data.max_gb", "data.resident_gb"}
+JUDGED_BY_CONTENT = {"tasks", "task_order", "data", "data.reader", "data.max_gb", "data.resident_gb", "encoding"}
 
 log = logging.getLogger("cl_jax")
-
-
-def stored_contract(stored: dict[str, Any], folder: Path) -> Contract:
-    """`folder` is the run's, or that of one of its methods."""
-    if "kind" in stored:
-        return from_stored(Contract, stored)
-    for place in (folder, folder.parent)[: 2 - (folder / MANIFEST).exists()]:
-        with suppress(InputError):
-            source = kept.read_source(place, 0, "")
-            return format_1.contract_of(stored, np.concatenate([source.x_train[:], source.x_test[:]]))
-    return format_1.contract_of(stored, None)
-
-
-def _with_settings_and_contract(manifest: Content, path: Path) -> Content:
-    return manifest | {
-        "settings": path.with_name(SETTINGS).read_text("utf-8-sig"),
-        "predates": [],
-        "measured": {},
-        "preprocessing": to_stored(stored_contract(manifest["preprocessing"], path.parent)),
-        "format_1_sources": len(manifest["sources"]),
-    }
-
-
-MIGRATIONS = (_with_settings_and_contract,)
 
 
 class RunFolder:
@@ -67,15 +43,15 @@ class RunFolder:
                 path.stat()  # since Python 3.14, `is_file` hides such errors as a name that is too long
         except OSError as error:
             raise InputError(f"cannot use --out {path}: {error.strerror}") from error
-        self.manifest = read_json(path / MANIFEST, MIGRATIONS) if (path / MANIFEST).exists() else {}
+        self.manifest = read_json(path / MANIFEST, migrations.STEPS) if (path / MANIFEST).exists() else {}
         known = ALL | {k: s for m in request.methods for k, s in request.own_settings(m).items()} if request else ALL
         self.stored = parse_settings(self.manifest["settings"], path / SETTINGS, known) if self.manifest else None
         if not self.manifest and any((path / name).exists() for name in ("results.json", "checkpoints")):
             raise InputError(f"{path} holds results or checkpoints, but no {MANIFEST}: give another --out")
 
     @property
-    def contract(self) -> Contract | None:
-        return from_stored(Contract, self.manifest["preprocessing"]) if self.manifest else None
+    def spec(self) -> InputSpec | None:
+        return InputSpec.from_stored(self.manifest["preprocessing"]) if self.manifest else None
 
     @property
     def earlier_defaults(self) -> Settings:
@@ -158,15 +134,15 @@ class RunFolder:
         curricula: dict[int, Curriculum],
     ) -> None:
         """The manifest decides. The settings file is a copy of its settings, for `--config`."""
-        sources = zip(corpus.sources, corpus.fingerprints, strict=True)
-        manifest = {
+        exact = itertools.chain((entry["exact"] for entry in self.manifest.get("sources", [])), itertools.repeat(True))
+        sources = zip((source.name for source in corpus.sources), corpus.fingerprints, exact, strict=False)
+        manifest: dict[str, Any] = {
             "settings": settings_toml(choices),
             "predates": list(self.earlier_defaults),
             "custom": custom,
             "measured": measured,
-            "preprocessing": to_stored(corpus.contract),
-            "sources": [{"name": source.name, "fingerprint": fingerprint} for source, fingerprint in sources],
-            "format_1_sources": self.manifest.get("format_1_sources", 0),
+            "preprocessing": corpus.spec.to_stored(),
+            "sources": [dict(zip(("name", "fingerprint", "exact"), own, strict=True)) for own in sources],
             "tasks": {str(seed): [task.fingerprint for task in plan.tasks] for seed, plan in curricula.items()},
         }
         if "given" in self.manifest:
@@ -174,7 +150,7 @@ class RunFolder:
         elif self.request and not self.manifest:
             manifest["given"] = {method: sorted(self.request.choices(method)) for method in choices}
         if changed := any(self.manifest.get(key) != manifest[key] for key in ("sources", "tasks")):
-            write_json(self.path / MANIFEST, manifest, MIGRATIONS)
+            write_json(self.path / MANIFEST, manifest, migrations.STEPS)
         text, copy = (manifest if changed else self.manifest)["settings"], self.path / SETTINGS
         if not copy.exists() or copy.read_text("utf-8-sig", "replace") != text:
             if not changed:

@@ -12,20 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from cl_jax.data.corpus import Corpus
-from cl_jax.data.disk import selected
-from cl_jax.data.npz import read_npz, write_npz
-from cl_jax.data.previews import previews
-from cl_jax.data.source import Source
-from cl_jax.data.tasks import validation_rows
+from cl_jax.data.readers.limits import Limits
+from cl_jax.data.readers.npz import read_npz
+from cl_jax.data.tasks.corpus import Corpus
+from cl_jax.data.tasks.curriculum import validation_rows
+from cl_jax.data.tasks.source import Source
 from cl_jax.errors import InputError
 from cl_jax.files import NewerFormat, check_format
-from cl_jax.settings.general import DATA
+from cl_jax.runs.previews import previews
 from cl_jax.settings.setting import Settings
+from cl_jax.storage.disk import chunks, selected, write_npz
 
 FORMAT = 1
 ARRAYS = ("x_train", "y_train", "x_test", "y_test", "kept_rows")
-LIMITS = {"data.resident_gb": DATA["data.resident_gb"].default / 4, "data.max_gb": math.inf}
+LIMITS = Limits(math.inf, Limits().resident_gb / 4)
 
 log = logging.getLogger("cl_jax")
 
@@ -37,8 +37,10 @@ def keep_sources(folder: Path, corpus: Corpus, settings: Settings) -> None:
             rows = np.unique(np.concatenate([validation_rows(source, settings, seed) for seed in settings["seeds"]]))
             arrays = (selected(source.x_train, rows), source.y_train, source.x_test, source.y_test, rows)
             about = {"format": np.array(FORMAT), "classes": np.array(source.classes)}
+            if source.groups is not None:
+                about["groups"] = source.groups
             if source.shown is not None:
-                about["shown"] = previews(source.shown, range(len(source.shown)), corpus.contract)
+                about["shown"] = previews(source.shown, range(len(source.shown)), corpus.spec)
             write_npz(path, about | dict(zip(ARRAYS, arrays, strict=True)))
 
 
@@ -56,6 +58,27 @@ def with_kept_sources(
                 log.info(f"{name} is gone: using its test and validation examples that the run kept")
             found[index] = (read_source(folder, index, stored[index]["name"]), stored[index]["fingerprint"])
     return found
+
+
+def recognised(folder: Path, stored: list[dict[str, Any]], corpus: Corpus) -> Corpus:
+    """Know the sources that have no exact fingerprint by what the run kept of them.
+
+    An earlier release may have rounded their values, or spelled their classes, in another way.
+    """
+    sources, fingerprints = list(corpus.sources), list(corpus.fingerprints)
+    for index, (source, entry) in enumerate(zip(corpus.sources, stored, strict=False)):
+        if not entry["exact"] and _is_intact(folder, index):
+            kept = read_source(folder, index, "")
+            labels = [(source.y_train, kept.y_train), (source.y_test, kept.y_test)]
+            values = zip(chunks(source.x_test), chunks(kept.x_test), strict=True)
+            if (
+                source.x_test.shape == kept.x_test.shape
+                and all(np.array_equal(new, old) for new, old in labels)
+                and all(np.allclose(new, old, 1e-3, 1e-3) for new, old in values)
+            ):
+                sources[index] = dataclasses.replace(source, classes=kept.classes)
+                fingerprints[index] = entry["fingerprint"]
+    return dataclasses.replace(corpus, sources=sources, fingerprints=fingerprints)
 
 
 def _is_gone(origin: Any) -> bool:
@@ -79,9 +102,9 @@ def read_source(folder: Path, index: int, name: str) -> Source:
     """Reading an array checks it against the archive's checksum."""
     path = _path(folder, index)
     try:
-        file = read_npz(path, LIMITS, ("format", "classes", "shown", *ARRAYS))
-        version, classes, arrays = file["format"].item(), file["classes"].tolist(), [file[key] for key in ARRAYS]
+        file = read_npz(path, LIMITS, ("format", "classes", "shown", "groups", *ARRAYS))
+        version, classes, arrays = file["format"].item(), file["classes"].tolist(), {key: file[key] for key in ARRAYS}
     except (InputError, KeyError) as error:
         raise InputError(f"{name} is gone, and {path}, which stands in for it, is missing or damaged") from error
     check_format(version, FORMAT, path)
-    return dataclasses.replace(Source(name, tuple(classes), *arrays), shown=file.get("shown"))
+    return Source(name, tuple(classes), **arrays, groups=file.get("groups"), shown=file.get("shown"))

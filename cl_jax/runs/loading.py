@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from cl_jax.data.preprocessing.input_spec import InputSpec
 from cl_jax.engine import kernels
 from cl_jax.engine.batches import Tables
 from cl_jax.engine.checkpoints import Checkpoint, Checkpoints, check_place
@@ -18,13 +19,14 @@ from cl_jax.files import NewerFormat, from_stored, read_json
 from cl_jax.runs.backbone import backbone_of, check_filters
 from cl_jax.runs.build import build_problem
 from cl_jax.runs.custom import Custom
-from cl_jax.runs.folder import MANIFEST, RunFolder, stored_contract
+from cl_jax.runs.folder import MANIFEST, RunFolder
 from cl_jax.runs.predictor import Calibration, Predictor, clock_after
 from cl_jax.settings.code import is_code, model_settings
 from cl_jax.settings.methods import method_name, parts_of, settings_of
 from cl_jax.settings.request import ALL, BEFORE, parse_choices
 from cl_jax.settings.resolve import check_candidate
 from cl_jax.settings.setting import Settings
+from cl_jax.storage.migrations.input_spec import current_input_spec
 from cl_jax.training.building import build_method
 from cl_jax.training.network import make_network
 from cl_jax.training.optimizer import Optimizer
@@ -42,28 +44,30 @@ def load_predictor(
 ) -> Predictor:
     about, stored = _last_finished(folder, seed)
     learned, arrays = stored.record["cursor"]["task"], stored.arrays
-    config, contract = about["config"], stored_contract(about["preprocessing"], folder)
+    config, spec = about["config"], InputSpec.from_stored(current_input_spec(about["preprocessing"], folder))
     _check_named(folder, about, custom, method_named, model_named)
     settings = _settings(config | {"model": model_named}, changes)
     if learned < settings["tasks"]:
         log.warning(f"{folder} has finished {learned} of its {settings['tasks']} tasks, and predicts with those")
 
     tables = jax.device_put(from_stored(Tables, {name: arrays.get(f"tables/{name}") for name in Tables._stored}))  # type: ignore[attr-defined]
-    check_candidate(settings, contract.padded_shape)
+    check_candidate(settings, spec.padded_shape)
     method = build_method(config["method"], settings, custom.strategies)
     (room, outputs), clock = tables.class_ids.shape, clock_after(learned, tables)
-    backbone = backbone_of(settings, contract, folder)
-    check_filters(backbone, contract, folder)
-    model, problem = build_problem(method, settings, custom.with_adapters(backbone), outputs, contract)
+    backbone = backbone_of(settings, spec, folder)
+    check_filters(backbone, spec, folder)
+    model, problem = build_problem(method, settings, custom.with_adapters(backbone), outputs, spec)
     network = make_network(model, method, dataclasses.replace(problem, tasks=room))
     template = kernels.initialise.eval_shape(network, Optimizer(), method, tables, clock).learner
     learner = jax.device_put(overlay({"run": {"learner": template}}, arrays, fixed=(BODY,))["run"]["learner"])
     by_unit = [dict(zip(task["outputs"], task["classes"], strict=True)) for task in about["tasks"][:learned]]
     names = tuple(tuple(units.get(unit, "") for unit in range(outputs)) for units in by_unit)
     deployed = deploy(network, method, tables, learner, clock)
-    reading = tuple((key, settings[key]) for key in ("data.max_gb", "data.channels", "data.pixel_range", "text"))
+    reading = tuple(
+        (key, settings[key]) for key in ("data.max_gb", "data.channels", "data.pixel_range", "text", "encoding")
+    )
     calibration = Calibration(**{} if changes else stored.record["record"].get("calibration", {}))
-    return Predictor(method, tables, deployed, network, contract, names, reading, backbone, calibration)
+    return Predictor(method, tables, deployed, network, spec, names, reading, backbone, calibration)
 
 
 def _last_finished(folder: Path, seed: int | None) -> tuple[dict[str, Any], Checkpoint]:

@@ -10,16 +10,18 @@ import numpy as np
 
 from cl_jax.backbones.backbone import Backbone
 from cl_jax.backbones.encoder import Encoder
+from cl_jax.backbones.sources import picture_spec
 from cl_jax.core.composition import Method
 from cl_jax.core.values import Learner
-from cl_jax.data.columns import Column, table_features
-from cl_jax.data.contract import Contract
-from cl_jax.data.encoded import picture_contract
-from cl_jax.data.images import Decoder
-from cl_jax.data.sheets import Sheet, is_sheet, read_sheet
+from cl_jax.data.preprocessing.columns import table_features
+from cl_jax.data.preprocessing.input_spec import InputSpec
+from cl_jax.data.preprocessing.values import table_texts, table_values
+from cl_jax.data.readers.images import Decoder, as_array
+from cl_jax.data.readers.tables import Table, is_table
 from cl_jax.engine.batches import Tables
 from cl_jax.errors import InputError
 from cl_jax.ops.calibration import sharpened
+from cl_jax.runs.table_source import read_inputs
 from cl_jax.training.clock import Clock
 from cl_jax.training.keys import seed_pool
 from cl_jax.training.network import Network
@@ -63,7 +65,7 @@ class Predictor:
     _tables: Tables
     _learner: Learner
     _network: Network = dataclasses.field(metadata={"static": True})
-    _contract: Contract = dataclasses.field(metadata={"static": True})
+    _spec: InputSpec = dataclasses.field(metadata={"static": True})
     _names: tuple[tuple[str, ...], ...] = dataclasses.field(metadata={"static": True})  # [finished task][output]
     _reading: tuple[tuple[str, Any], ...] = dataclasses.field(metadata={"static": True})  # the settings for inputs
     _backbone: Backbone | None
@@ -81,36 +83,40 @@ class Predictor:
         return self._novelty(self._values(inputs), task)
 
     def _values(self, inputs: Any) -> Any:
-        contract, settings = self._contract, dict(self._reading)
-        if is_sheet(inputs) and (contract.columns or settings["text"]):
-            return self._values_of_sheet(read_sheet("the batch", inputs, settings), [])
+        spec, settings = self._spec, dict(self._reading)
+        if is_table(inputs) and (spec.columns or settings["text"]):
+            return self._values_of_table(read_inputs("the batch", inputs, spec.schema, settings), [])
         if settings["text"]:
             if isinstance(inputs, str) or not all(isinstance(text, str) for text in inputs):
                 raise InputError("the inputs must be a list of texts, or a data frame")
-            return self._values_of_sheet(Sheet("the batch", {settings["text"]: list(inputs)}), [])
-        if contract.columns:
+            return self._values_of_texts("the batch", list(inputs))
+        if spec.columns:
             raise InputError("this run matches columns by name: pass a data frame, or the path of a table")
         x: Any = inputs.toarray() if hasattr(inputs, "toarray") else inputs
-        x = x if isinstance(x, jax.Array) else np.asarray(x)
+        x = x if isinstance(x, jax.Array) else as_array(x)
         if x.dtype.kind in "OSUMmc":
             raise InputError(f"the inputs must be numbers, not {x.dtype}")
         if self._backbone:
-            pictures = picture_contract("the batch", x.shape, settings)
+            pictures = picture_spec("the batch", x.shape, settings)
             x = jnp.asarray(pictures.values(pictures.arrange("the batch", x))).round().clip(0, 255)
             return self._values_of_fitted(
                 self._backbone.preprocessing.fitted_in_jax(jnp.broadcast_to(x, (*x.shape[:3], 3)))
             )
-        if x.dtype == np.float32 and contract.needs_64_bits:
+        if x.dtype == np.float32 and spec.needs_64_bits:
             log.warning("float32 is too coarse for this run's inputs: pass 64-bit NumPy arrays, outside jit")
-        return contract.values(contract.arrange("the batch", x))
+        return spec.values(spec.arrange("the batch", x))
 
     def _values_of_fitted(self, x: jax.Array) -> jax.Array:
         return x if not self._backbone or self._backbone.rank else self._backbone.features(x)
 
-    def _values_of_sheet(self, sheet: Sheet, notes: list[str]) -> np.ndarray:
-        if not self._backbone:
-            return table_features([Column(*fields) for fields in self._contract.columns], sheet, notes)
-        return Encoder(self._backbone).encode(sheet.name, sheet.cells(dict(self._reading)["text"]), Decoder())[0]
+    def _values_of_table(self, table: Table, notes: list[str]) -> np.ndarray:
+        if self._backbone:
+            return self._values_of_texts(table.name, table_texts(table, dict(self._reading)["text"]))
+        return table_features(table.name, self._spec.columns, table_values(table, self._spec.schema), notes)
+
+    def _values_of_texts(self, name: str, texts: Any) -> np.ndarray:
+        assert self._backbone
+        return Encoder(self._backbone).encode(name, texts, Decoder())[0]
 
     def _on_values(self, values: Any, task: int | jax.Array | None) -> Prediction:
         outputs, tasks, _ = self._served(values, task)
@@ -130,7 +136,7 @@ class Predictor:
         if isinstance(task, int | np.integer) and not 0 <= task < learned:
             raise InputError(f"the run has learned tasks 0 to {learned - 1}, not {task}")
         given = None if task is None else jnp.asarray(task)
-        inputs = self._tables.normalise(self._contract.pad(jnp.asarray(values)), given)
+        inputs = self._tables.normalise(self._spec.pad(jnp.asarray(values)), given)
         return serve(
             self._network, self._method, self._learner, clock_after(learned, self._tables), inputs, given, learned
         )

@@ -9,10 +9,10 @@ from cl_jax.backbones.backbone import Backbone
 from cl_jax.backbones.encoder import Encoder
 from cl_jax.core.composition import Method
 from cl_jax.core.stages import Stage
-from cl_jax.data.corpus import Corpus, benchmark_corpus, own_corpus
-from cl_jax.data.splits import task_count
-from cl_jax.data.streams import streamed
-from cl_jax.data.tasks import Curriculum, make_curriculum
+from cl_jax.data.tasks.corpus import Corpus
+from cl_jax.data.tasks.curriculum import Curriculum, make_curriculum
+from cl_jax.data.tasks.splits import task_count
+from cl_jax.data.tasks.streams import streamed
 from cl_jax.engine.checkpoints import Checkpoints
 from cl_jax.engine.devices import Devices
 from cl_jax.engine.feed import Feed
@@ -25,7 +25,8 @@ from cl_jax.runs.backbone import backbone_of, check_filters, with_default_head
 from cl_jax.runs.build import build_job, check_job, trained_shapes
 from cl_jax.runs.custom import Custom
 from cl_jax.runs.folder import RunFolder, default_path
-from cl_jax.runs.kept import with_kept_sources
+from cl_jax.runs.kept import recognised, with_kept_sources
+from cl_jax.runs.sources import benchmark_corpus, own_corpus
 from cl_jax.runs.spreading import check_spreading
 from cl_jax.runs.understood import describe_data
 from cl_jax.settings.general import MAX_TASKS
@@ -52,8 +53,8 @@ class Study:
     backbone: Backbone | None
 
     def job(self, method: Method, settings: Settings, seed: int) -> Job:
-        curriculum, contract = self.curricula[seed], self.corpus.contract
-        return build_job(method, settings, self.custom, seed, curriculum, self.feed, contract, self.devices)
+        curriculum, spec = self.curricula[seed], self.corpus.spec
+        return build_job(method, settings, self.custom, seed, curriculum, self.feed, spec, self.devices)
 
     def describe(self) -> str:
         seed = self.common["seeds"][0]
@@ -86,15 +87,15 @@ def prepare(request: Request, custom: Custom, origins: Sequence[Any] | None = No
             build_method(method, first, custom.strategies).check(common["scenario"])
     custom = custom.with_named(first, request.get("metric"))
 
-    backbone = backbone_of(common, folder.contract, folder.path)
+    backbone = backbone_of(common, folder.spec, folder.path)
     encoder = Encoder(backbone) if backbone else None
     corpus = _read_corpus(request, common, custom, folder, origins, encoder)
-    check_filters(backbone := encoder.backbone if encoder else None, folder.contract, folder.path)
+    check_filters(backbone := encoder.backbone if encoder else None, folder.spec, folder.path)
     custom = custom.with_adapters(backbone)
     if common["task_sizes"] and common["tasks"] == MAX_TASKS:
         common["tasks"] = task_count(corpus.sources, common)
-    shape = corpus.contract.padded_shape
-    image_shape = shape if corpus.contract.kind == "images" else ()
+    shape = corpus.spec.padded_shape
+    image_shape = shape if corpus.spec.kind == "images" else ()
     choices = {method: method_choices(request, method, common, image_shape, own) for method, own in earlier.items()}
     folder.check_settings(choices, custom.describe())
     if folder.stored:  # `ewc+xda` continues `ewc_xda`, in the same folders
@@ -137,13 +138,13 @@ def _read_corpus(
     encoder: Encoder | None,
 ) -> Corpus:
     if "data" not in common:
-        return benchmark_corpus(common, request.get("data_dir"), cache_folder(), folder.contract, encoder)
-    names, manifest = common["data"], folder.manifest
-    origins = with_kept_sources(folder.path, manifest.get("sources", []), names, origins or names)
+        return benchmark_corpus(common, request.get("data_dir"), cache_folder(), folder.spec, encoder)
+    names, stored = common["data"], folder.manifest.get("sources", [])
+    origins = with_kept_sources(folder.path, stored, names, origins or names)
     model = Probe(custom.model) if custom.model else None
-    return own_corpus(
-        origins, common, request.get("data_dir"), folder.contract, model, manifest.get("format_1_sources", 0), encoder
-    )
+    ungrouped = sum(not entry["exact"] for entry in stored)  # Their splits were drawn row by row, and must stay.
+    corpus = own_corpus(origins, common, request.get("data_dir"), folder.spec, model, ungrouped, encoder)
+    return recognised(folder.path, stored, corpus)
 
 
 def _check_against_checkpoint(folder: Path, job: Job) -> None:

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from cl_jax import __version__, ops
-from cl_jax.data.corpus import Corpus
-from cl_jax.data.previews import preview
-from cl_jax.data.tasks import Task
+from cl_jax.data.tasks.corpus import Corpus
+from cl_jax.data.tasks.curriculum import Task
+from cl_jax.runs.previews import preview
 from cl_jax.settings.setting import Settings
 
 log = logging.getLogger("cl_jax")
@@ -64,7 +64,7 @@ def shown_mistakes(record: dict[str, Any], tasks: list[Task], corpus: Corpus) ->
 
     def shown(task: Task, example: int) -> dict[str, str]:
         row = task.test.rows[example] - corpus.starts[task.source][1]
-        return preview(corpus.sources[task.source], row, corpus.contract)
+        return preview(corpus.sources[task.source], row, corpus.spec)
 
     return [own | shown(tasks[own["task"]], own["example"]) for own in record.get("classes", {}).get("mistakes", [])]
 

@@ -21,7 +21,7 @@ from cl_jax.engine.scheduler import Training
 from cl_jax.engine.sequence import learn_prefix, learn_sequence
 from cl_jax.engine.session import Diverged, Session
 from cl_jax.errors import InputError, RunError
-from cl_jax.files import sealed, to_stored
+from cl_jax.files import sealed
 from cl_jax.runs.backbone import keep_filters
 from cl_jax.runs.custom import Custom
 from cl_jax.runs.folder import RunFolder
@@ -150,7 +150,7 @@ class _Runner:
             "charts": [chart._asdict() for part in trials[best][0].job.method.parts for chart in part.charts],
             "mistakes": shown_mistakes(trials[best][0].record, trials[best][0].job.tasks, study.corpus),
             "custom": study.custom.describe(),
-            "preprocessing": to_stored(study.corpus.contract),
+            "preprocessing": study.corpus.spec.to_stored(),
             "sources": study.corpus.fingerprints,
             "checkpoints": [trial.place.as_posix() for trial in trials[best]],
             "cost": [trial.record["cost"] for trial in trials[best]],

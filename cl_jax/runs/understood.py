@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from cl_jax.data.columns import Column, describe_columns
-from cl_jax.data.contract import Contract, as_size
-from cl_jax.data.corpus import Corpus
-from cl_jax.data.disk import is_on_disk
-from cl_jax.data.source import Source
-from cl_jax.data.tasks import Task
+from cl_jax.data.preprocessing.input_spec import InputSpec, as_size
+from cl_jax.data.preprocessing.schema import describe_schema
+from cl_jax.data.tasks.corpus import Corpus
+from cl_jax.data.tasks.curriculum import Task
+from cl_jax.data.tasks.source import Source
+from cl_jax.storage.disk import is_on_disk
 
 CLASSES_SHOWN, TASKS_SHOWN = 1000, 12
 
@@ -15,9 +15,10 @@ CLASSES_SHOWN, TASKS_SHOWN = 1000, 12
 def describe_data(corpus: Corpus, tasks: list[Task], seed: int, raw: list[str]) -> str:
     """`raw` names the methods that take the inputs as they are."""
     lines = [
-        f"Input: {_describe_contract(corpus.contract)}"
-        + (f" (not for {', '.join(raw)})" if raw and not corpus.contract.columns else "")
+        f"Input: {_describe_spec(corpus.spec)}"
+        + (f" (not for {', '.join(raw)})" if raw and not corpus.spec.columns else "")
     ]
+    lines += [f"  {line}" for line in describe_schema(corpus.spec.schema)]
     for source in corpus.sources:
         lines += _describe_source(source)
     lines.append(f"Tasks of seed {seed} (training / validation / test examples):")
@@ -28,27 +29,29 @@ def describe_data(corpus: Corpus, tasks: list[Task], seed: int, raw: list[str]) 
     return "\n".join(line if line.isprintable() else repr(line)[1:-1] for line in lines)
 
 
-def _describe_contract(contract: Contract) -> str:
-    parts = [f"{contract.kind} of shape {as_size(contract.shape)}"]
-    if contract.backbone:
+def _describe_spec(spec: InputSpec) -> str:
+    parts = [f"{spec.kind} of shape {as_size(spec.shape)}"]
+    if spec.backbone:
         parts.append(
-            f"{'from' if contract.kind == 'features' else 'for'} the backbone with checksum {contract.backbone[1][:12]}"
+            f"{'from' if spec.kind == 'features' else 'for'} the backbone with checksum {spec.backbone[1][:12]}"
         )
-    if contract.columns:
-        return f"{parts[0]}, from the columns {describe_columns([Column(*fields) for fields in contract.columns])}"
-    if contract.channels_first:
+    if spec.columns:
+        return f"{parts[0]}, from a table"
+    if spec.channels_first:
         parts.append("with the channels moved last")
-    if contract.padding:
-        parts.append(f"padded to {as_size(contract.padded_shape)}")
-    if contract.pixel_range:
-        parts.append(f"pixels from 0 to {contract.pixel_range}")
-    if contract.file_range:
-        parts.append(f"16-bit files from 0 to {contract.file_range}")
-    if contract.kind == "tokens":
+    if spec.padding:
+        parts.append(f"padded to {as_size(spec.padded_shape)}")
+    if spec.pixel_range:
+        parts.append(f"pixels from 0 to {spec.pixel_range}")
+    if spec.decoder.file_range:
+        parts.append(f"16-bit files from 0 to {spec.decoder.file_range}")
+    if spec.decoder.wide_range:
+        parts.append(f"32-bit files from 0 to {spec.decoder.wide_range}")
+    if spec.kind == "tokens":
         return f"{parts[0]}, passed unchanged"
-    unit = "channel" if contract.kind == "images" else "feature"
-    scaling = "standardised as a whole" if len(contract.mean) == 1 else f"standardised for each {unit}"
-    if constant := contract.deviation.count(0):
+    unit = "channel" if spec.kind == "images" else "feature"
+    scaling = "standardised as a whole" if len(spec.mean) == 1 else f"standardised for each {unit}"
+    if constant := spec.deviation.count(0):
         scaling += f" ({constant} never varied)"
     return ", ".join([*parts, scaling])
 

@@ -63,7 +63,7 @@ def _check_inputs(request: "Request", flags: "Choices") -> None:
                 )
             if key.startswith("backbone.") and not backbone:
                 raise InputError(f"{key} has no effect without --backbone")
-            if key in ("data.ignore", "data.categorical") and (text or not label):
+            if key in ("data.ignore", "data.categorical", "data.numeric") and (text or not label):
                 raise InputError(f"{key} has an effect only on a table that is read without --text")
             if key.startswith("model.") and request.get("backbone.rank"):
                 raise InputError(f"{key} has no effect with backbone.rank, where the backbone is the model")

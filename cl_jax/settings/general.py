@@ -27,8 +27,9 @@ RUN = {
     "backbone": Setting(
         "", "a network whose features are learned from: a Hugging Face id, a folder, or patches", before=""
     ),
-    "label": Setting("", "of a CSV or Parquet table: the column to predict", before=""),
+    "label": Setting("", "of a table: the column to predict", before=""),
     "text": Setting("", "of a table: the column that a text backbone reads", before=""),
+    "encoding": Setting("", "of a table that is neither Unicode nor Windows-1252, such as cp1251", before=""),
     "tasks": Setting(1, "the number of tasks", f"[1, {MAX_TASKS}]"),
     "epochs": Setting(200, "the most epochs that a task gets", COUNT),
     "class_order": Setting(
@@ -67,7 +68,7 @@ DATA = {
     ),
     "data.kind": Setting("auto", "what arrays hold", ("auto", "images", "series", "features", "tokens"), before="auto"),
     "data.pixel_range": Setting(0, "the value of white in all image arrays; 0: 1, 255 or 65535", "[0, 1e9]", before=0),
-    "data.merge_names": Setting(True, "class names that differ in case or spaces are one across sources", before=False),
+    "data.merge_names": Setting(True, "class names that differ only in their spelling are one", before=False),
     "data.channels": Setting("auto", "the channel axis of image arrays", ("auto", "first", "last")),
     "backbone.crop": Setting(
         False, "cut out the centre, as the backbone's files say; else resize the whole", before=False
@@ -83,6 +84,8 @@ DATA = {
     "data.categorical": Setting(
         (), "a table's columns that hold categories, whatever they look like", item=str, before=()
     ),
+    "data.numeric": Setting((), "a table's columns that hold numbers, whatever they look like", item=str, before=()),
+    "data.decimal": Setting("auto", "the decimal mark of a table's numbers", ("auto", "point", "comma"), before="auto"),
     "data.calibrate": Setting(
         False, "scale the confidences on validation data; on for backbones and tables", before=False
     ),

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 import cl_jax
-from cl_jax.data.cifar import LAYOUTS
+from cl_jax.data.readers.cifar import LAYOUTS
 from cl_jax.files import read_json
 from experiments.speed.steps import PEERS, alternate
 

@@ -1,0 +1,167 @@
+"""What a run's inputs mean. The first source decides it for every split, later source and prediction."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from cl_jax.data.preprocessing import pixels
+from cl_jax.data.preprocessing.columns import Column
+from cl_jax.data.preprocessing.pixels import BYTE, Array
+from cl_jax.data.preprocessing.schema import Field
+from cl_jax.data.readers.images import Decoder, conform
+from cl_jax.errors import InputError
+from cl_jax.storage.disk import CHUNK_VALUES, Rows, converted
+
+MAX_CHANNELS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class InputSpec:
+    kind: str  # images, series, features or tokens
+    shape: tuple[int, ...]  # of one example as the model gets it, before padding
+    padding: int = 0
+    channels_first: bool = False  # in the arrays that the user gave
+    resizes: bool = False  # whether images of another size are brought to this one
+    pixel_range: int = 0  # the value of white; 0 where the values are not pixels
+    either_range: bool = False  # whether a source that is plainly in another range of pixels is read in that one
+    binary: bool = False  # see `pixels.source_range`
+    decoder: Decoder = Decoder()
+    # These repeat along the flattened example: they hold one entry for each channel, feature, or all values.
+    offset: tuple[float, ...] = (0.0,)  # subtracted before rounding to float32
+    mean: tuple[float, ...] = (0.0,)
+    deviation: tuple[float, ...] = (1.0,)  # 0 for a value that has not varied yet
+    backbone: tuple[str, ...] = ()  # the revision and checksum of that through which the inputs go
+    schema: tuple[Field, ...] = ()  # of a table
+    columns: tuple[Column, ...] = ()  # and how its values become features
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "InputSpec":
+        fields = {key: _frozen(value) for key, value in stored.items()}
+        fields["schema"] = tuple(Field(*own) for own in fields["schema"])
+        fields["columns"] = tuple(Column(*own) for own in fields["columns"])
+        fields["decoder"] = Decoder(**stored["decoder"])
+        return cls(**fields)
+
+    def to_stored(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @property
+    def padded_shape(self) -> tuple[int, ...]:
+        return self.pad(np.empty((0, *self.shape))).shape[1:]
+
+    @property
+    def needs_64_bits(self) -> bool:
+        """Whether float32 would round some value by more than a hundredth of its deviation."""
+        return bool(np.any(1e-5 * np.abs(self.offset) > np.array([value or np.inf for value in self.deviation])))
+
+    def standardisation(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the deviation, in the shape and dtype of the model's input."""
+        dtype = np.int32 if self.kind == "tokens" else np.float32
+        # No weight has learned what a value means that never varied, so it is shown as 0.
+        deviation = [value or 1e38 for value in self.deviation]
+        mean, deviation_ = (np.resize(np.array(v, dtype), self.padded_shape) for v in (self.mean, deviation))
+        return mean, deviation_
+
+    def arrange(self, name: str, x: Array, resizing: bool = False) -> Array:
+        """The batch with its axes as the model takes them. With `resizing`, images may still differ in size."""
+        xp, given = x.__array_namespace__(), x.shape[1:]
+        images = self.kind == "images"
+        layouts = [x, *([x[..., None]] if self.shape[-1] == 1 else []), *([x[..., 0]] if given[-1:] == (1,) else [])]
+        if images and x.ndim == 4:
+            layouts.insert(0 if self.channels_first else 1, xp.moveaxis(x, 1, -1))
+        if fitting := [layout for layout in layouts if layout.ndim and layout.shape[1:] == self.shape]:
+            return fitting[0]
+        if resizing and self.resizes and x.ndim in (3, 4):
+            channels = self.shape[2] if len(self.shape) == 3 else 1
+            alike = {1, 3} if channels in (1, 3) else {channels}
+            layouts = [x[..., None]] if x.ndim == 3 else layouts
+            if fitting := [layout for layout in layouts if layout.ndim == 4 and layout.shape[-1] in alike]:
+                return fitting[0]
+        advice = ", and resizes only if it began with data.image_size" if resizing and images and x.ndim > 2 else ""
+        raise InputError(f"{name} has examples of shape {given}, but the run takes shape {self.shape}{advice}")
+
+    def values(self, x: Array, white: int = 0) -> Array:
+        """Return an arranged batch in the run's units. `white` is that of its source, which by default is the batch."""
+        xp = x.__array_namespace__()
+        if self.kind == "tokens":
+            return x.astype(xp.int32)
+        if self.pixel_range:
+            scaled = pixels.as_bytes(x, white or self._white(x))
+            return scaled.clip(-BYTE, 2 * BYTE) if self.either_range else scaled
+        offset = np.resize(self.offset, x.shape[1:])
+        if xp is np:
+            return (x - offset).astype(np.float32)
+        if x.dtype == xp.int32:  # in two parts, each of which float32 holds exactly
+            return (x - x % 256).astype(xp.float32) - offset + x % 256
+        return (x - offset).astype(xp.float32)
+
+    def pad(self, x: Array) -> Array:
+        edges = [(0, 0), *[(self.padding, self.padding)] * 2, (0, 0)]
+        return x.__array_namespace__().pad(x, edges) if self.padding else x
+
+    def read(self, name: str, x: Rows, notes: list[str], decoded: bool = False) -> Rows:
+        """A user's array as the run holds it, in bytes where that loses nothing. `notes` gets all that was unusual.
+
+        `decoded` images come from files, and are bytes with their channels last.
+        """
+        spec, strays = self, dict[int, int]()
+        if decoded:
+            spec = dataclasses.replace(self, channels_first=False, resizes=self.kind == "images")
+        given = spec.arrange(name, x[:1], resizing=True).shape[1:]
+        white = BYTE if decoded else int(self._white(sample(x)))
+
+        def convert(number: int, part: np.ndarray) -> np.ndarray:
+            part = spec.arrange(name, part, resizing=True)
+            if self.kind == "tokens" and not (np.all(part % 1 == 0) and -(2**31) <= part.min() <= part.max() < 2**31):
+                raise InputError(f"{name} must hold token ids, which are whole numbers of up to 31 bits")
+            if not (part.dtype == np.uint8 and self.pixel_range and white == BYTE):
+                part = compact(self.values(part, white))
+                strays[number] = int(self.either_range and np.count_nonzero((part <= -BYTE) | (part >= 2 * BYTE)))
+            if given == self.shape:
+                return part
+            return np.concatenate([conform(compact(image[None]), self.shape) for image in part])
+
+        x = converted(name, x, convert)
+        if white != self.pixel_range and not decoded:
+            notes.append(f"{name}: the pixels are read as 0 to {white}")
+        if clipped := sum(strays.values()):
+            notes.append(f"{name}: {clipped:,} stray value(s) are clipped")
+        if given != self.shape and not decoded:
+            notes.append(f"{name}: images of {as_size(given)} are resized to {as_size(self.shape)}")
+        return x
+
+    def _white(self, x: Array) -> Array:
+        return pixels.source_range(x, self.pixel_range, self.binary) if self.either_range else self.pixel_range
+
+    def check_scale(self, name: str, x: Rows) -> None:
+        """Of what `read` gave. Standardised images beside raw ones have no common reading."""
+        if self.kind != "images":
+            return
+        some = sample(x)
+        centred = np.mean(some < -0.5) > 0.05 and -some.clip(-BYTE, 0).sum() > 0.2 * some.clip(0, 2 * BYTE).sum()
+        if self.either_range and centred:
+            raise InputError(f"{name} is scaled differently: the run takes pixels, but many of its values are negative")
+        reach = np.max(np.abs(np.add(self.mean, self.offset)) + 5 * np.array(self.deviation))
+        if not self.pixel_range and reach < 20 and np.mean(some > 50) > 0.05 > np.mean(some < -50):
+            raise InputError(f"{name} is scaled differently: it holds raw pixels, but the run's values were smaller")
+
+
+def compact(x: np.ndarray) -> np.ndarray:
+    """Bytes, where that loses nothing."""
+    if x.dtype != np.float32 or not 0 <= x.min() <= x.max() <= BYTE:
+        return x
+    return as_bytes if np.array_equal(as_bytes := x.astype(np.uint8), x) else x
+
+
+def sample(x: Rows, count: int = 0) -> np.ndarray:
+    """Evenly spaced examples: at least `count`, or about one chunk's worth."""
+    return x[:: max(1, len(x) // (count or max(100, CHUNK_VALUES // x[0].size)))]
+
+
+def as_size(shape: tuple[int, ...]) -> str:
+    return "×".join(map(str, shape))
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

@@ -1,0 +1,172 @@
+"""What each column of a table holds. It is decided once, and later tables are matched by the columns' names."""
+
+import dataclasses
+import datetime
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from cl_jax.data.names import folded, value_key
+from cl_jax.data.preprocessing.values import column_numbers, decimal_mark, typed_and_text
+from cl_jax.data.readers.limits import Limits
+from cl_jax.data.readers.numbers import is_number
+from cl_jax.data.readers.tables import Table, read_table
+from cl_jax.errors import InputError
+
+LEFT_OUT = {
+    "ignored": "as asked",
+    "empty": "it is empty",
+    "id": "it holds ids",
+    "date": "it holds dates",
+    "text": "it holds names or free text",
+    "nested": "its cells hold several values",
+}
+MAX_CATEGORIES, FEW_VALUES, SAMPLE_ROWS = 500, 20, 50_000
+ID_NAME = re.compile(r"\b(ids?|uuid|guid|key)$|^(id|index|row)\b|. (no|nr|number)\.?$")
+DATE_NAME = re.compile(r"\b(date|datum|fecha|day|timestamp)\b|. (at|on)$")
+MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+DATE = (
+    r"([a-z]{3,9},? )?(\d{1,4}[-/]\d\d?[-/]\d{1,4}|\d\d?\. ?\d\d?\. ?\d{4}|\d\d(\d\d)?\.\d\d\.\d\d|\d{4}年.*"
+    rf"|\d\d?(st|nd|rd|th)?[ -]{MONTH}(,?[ -]\d+)?|{MONTH}[ -]\d+[a-z]*(,? \d{{4}})?|\d\d?\.? \S{{3,10}} (19|20)\d\d"
+    r"|(19|20)\d\d[-/ ]?(q\d|w\d\d?)|(19|20)\d\d[-/](0\d|1[012])|q\d[- ]\d{4}|\d\d?/\d{4})([ t,].*\d:\d\d.*|z)?"
+    r"|\d\d?:\d\d(:\d\d\S*)?( ?[ap]m)?"
+)
+WITH_UNIT = r"[-(]?([$€£¥]|usd|eur|gbp) ?[-\d.,]+\)?|-?\d[\d.,]* ?[^\d\s.,]{1,4}|\([\d.,]+\)"
+SPREADSHEET_DAYS = (36_526, 54_789)  # Excel counts these for the years 2000 and 2050.
+
+
+class Field(NamedTuple):
+    """One column. It is stored as a list in this order."""
+
+    name: str
+    kind: str  # A number, a category, a vector, or a key of `LEFT_OUT`.
+    decimal: str = ""  # The mark by which a number such as 1,234 is read; empty until a table shows it.
+    length: int = 0  # A vector's.
+
+    @property
+    def inputs(self) -> list[str]:
+        """The names of its values. A vector has one for each entry, and a column that is left out has none."""
+        if self.kind == "vector":
+            return [f"{self.name}[{place}]" for place in range(self.length)]
+        return [] if self.kind in LEFT_OUT else [self.name]
+
+
+def read_with_schema(
+    name: str,
+    origin: Any,
+    schema: Sequence[Field],
+    texts: Sequence[str],
+    others: Sequence[str] = (),
+    encoding: str = "",
+    limits: Limits = Limits(),
+) -> Table:
+    """Read a table that has the schema's inputs, the columns of `texts`, and the `others`."""
+    texts = [*filter(None, texts), *(field.name for field in schema if field.kind == "category")]
+    expected = [*texts, *others, *(field.name for field in schema if field.inputs)]
+    return read_table(name, origin, expected, texts, encoding, limits)
+
+
+def infer_schema(
+    table: Table,
+    label: str = "",
+    known: Sequence[Field] = (),
+    kinds: dict[str, str] | None = None,
+    decimal: str = "",
+    grows: bool = True,
+) -> tuple[Field, ...]:
+    """Decide what the `known` fields leave open, and if the schema `grows`, the columns that are new or were empty.
+
+    `kinds` and `decimal` are the user's own decisions.
+    """
+    if len(table) > SAMPLE_ROWS:
+        table = dataclasses.replace(table, frame=table.frame.sample(SAMPLE_ROWS, random_state=0).sort_index())
+    given = {table.column(name).name: kind for name, kind in (kinds or {}).items()}
+    fields = {table.find(field.name) or field.name: field for field in known}
+    for name in table.frame.columns.drop(table.column(label).name if label else []):
+        field = fields.get(name, Field(name, "empty"))
+        if field.kind == "empty":
+            if not grows:
+                continue
+            field = field._replace(kind=given.get(name) or _kind(table, name, decimal))
+        if field.kind == "vector" and not field.length:
+            field = field._replace(length=len(table.frame[name].dropna().iloc[0]))
+        if field.kind == "number" and not field.decimal:
+            field = field._replace(decimal=decimal or decimal_mark(table, name))
+        fields[name] = field
+    return tuple(fields.values())
+
+
+def describe_schema(schema: Sequence[Field]) -> list[str]:
+    """Return a line for each kind of column."""
+    titles = {
+        ("number", ""): "numbers",
+        ("number", "."): "numbers with a decimal point",
+        ("number", ","): "numbers with a decimal comma",
+        ("category", ""): "categories",
+        ("vector", ""): "lists of numbers",
+    } | {(kind, ""): f"left out, {'since ' * (kind != 'ignored')}{reason}" for kind, reason in LEFT_OUT.items()}
+    groups = {title: [field.name for field in schema if field[1:3] == key] for key, title in titles.items()}
+    return [f"{title}: {', '.join(names)}" for title, names in groups.items() if names]
+
+
+def _kind(table: Table, name: str, decimal: str) -> str:
+    column, words = table.frame[name].dropna(), folded(re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", name))
+    objects = column.tolist() if column.dtype.kind == "O" else []
+    if any(isinstance(value, list | tuple | np.ndarray | dict) for value in objects):
+        return "vector" if _are_vectors(objects) else "nested"
+    if column.dtype.kind == "M" or 2 * sum(isinstance(value, _DATES) for value in objects) > len(column):
+        return "date"
+    numbers, cells = typed_and_text(column)
+    if not (count := len(numbers) + len(cells)):
+        return "empty"
+    if 2 * cells.str.fullmatch(DATE).sum() > count:
+        return "date"
+    strays, distinct = cells[~is_number(cells)], numbers.nunique() + len({*map(value_key, cells.unique())})
+    if ID_NAME.search(words) and (numbers % 1 == 0).all() and not cells.str.fullmatch(r"\d+[.,]\d*[1-9]").any():
+        return "id" if distinct > min(MAX_CATEGORIES, count / 3) else "category"
+    if column.dtype.kind == "b" or isinstance(column.dtype, pd.CategoricalDtype):
+        return "category" if distinct <= MAX_CATEGORIES else "text"
+    few_strays = len(strays) <= max(1, count / 20) or (strays.nunique() <= 3 and distinct > FEW_VALUES)
+    if few_strays and 2 * len(strays) < count:
+        return _kind_of_numbers(column_numbers(table, name, decimal), bool(DATE_NAME.search(words)))
+    is_text = distinct > min(MAX_CATEGORIES, max(count / 2, min(FEW_VALUES, max(9, 0.9 * count))))
+    with_unit = strays[strays.str.fullmatch(WITH_UNIT)]
+    if (is_text or distinct > FEW_VALUES) and len(with_unit) > 0.8 * len(strays):
+        raise InputError(
+            f"{table.name}: the column '{name}' has units or signs, as in '{column[with_unit.index[0]]}'. "
+            "Save the bare numbers, or name the column in data.categorical or data.ignore"
+        )
+    is_personal = cells.str.contains(r"\S@\S+\.").any() or (2 * distinct > count and cells.str.count(" ").mean() > 4)
+    return "text" if is_text or is_personal else "category"
+
+
+_DATES = (datetime.date, datetime.time, pd.Period)
+
+
+def _are_vectors(values: list[object]) -> bool:
+    try:
+        vectors = np.array(values[:100])
+    except ValueError:
+        return False
+    return vectors.ndim == 2 and vectors.size > 0 and vectors.dtype.kind in "biuf"
+
+
+def _kind_of_numbers(values: np.ndarray, named_as_date: bool) -> str:
+    values = np.sort(values[~np.isnan(values)])
+    low, high, whole, steps = values[0], values[-1], np.all(values % 1 == 0), np.diff(values)
+    if named_as_date and 20_000 < low <= high < 80_000:
+        return "date"
+    if not whole:
+        return "number"
+    # Measurements that lie so close would often be equal. Only a counter is always one apart, and never equal.
+    if np.sum(steps == 1) >= max(15, 10 * np.sum(steps == 0)):
+        return "id"
+    if len(values) >= 10 and SPREADSHEET_DAYS[0] <= low < high <= min(SPREADSHEET_DAYS[1], low + 3 * 366):
+        return "date"
+    if 19e6 < low <= high < 21e6:
+        days = pd.to_datetime(np.unique(values).astype(int).astype(str), format="%Y%m%d", errors="coerce")
+        return "date" if days.notna().all() else "number"
+    return "number"

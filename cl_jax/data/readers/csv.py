@@ -1,0 +1,143 @@
+"""Delimited text. Arrow parses it; where rows may have been lost, Python's strict reader names the line."""
+
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from cl_jax.data.names import column_key
+from cl_jax.data.readers.header import header_row, header_score
+from cl_jax.data.readers.limits import Limits
+from cl_jax.data.readers.numbers import MISSING, decimal_marks, filled_cells
+from cl_jax.data.readers.text import CELL_BYTES, read_utf8
+from cl_jax.errors import InputError
+
+SEPARATORS = "\x1f,;\t|"  # The first stands for none, as in a table of one column.
+HEAD_ROWS = 1000
+NULLS = [*{case(word) for word in MISSING for case in (str.lower, str.upper, str.title)}, "NaN"]
+
+
+def read_csv(
+    path: Path, expected: Sequence[str], as_text: Sequence[str], encoding: str, limits: Limits
+) -> tuple[pd.DataFrame, str, str]:
+    """Return the cells, the separator, and the decimal mark of the columns that were converted to floats.
+
+    A column is converted only if its numbers can be read in one way. The columns named in `as_text` never are.
+    """
+    content = read_utf8(path, encoding, limits)
+    with _long_cells():
+        separator, title_lines, header_lines, header, head = _layout(path, content, expected)
+        limits.check(str(path), 0, CELL_BYTES * len(header) * content.count(b"\n"))
+        types, decimal = _plain_numbers(header, head, as_text)
+        start = re.match(rb"(?:[^\r\n]*(?:\r\n?|\n|\Z)){%d}" % (title_lines + header_lines), content).end()  # type: ignore[union-attr]
+        body = pa.py_buffer(content)[start:]
+        table = _parsed(body, separator, types, decimal)
+        if table is None or _may_hide_rows(table):
+            body = _checked(path, body, separator, header, title_lines + header_lines)
+            table = _parsed(body, separator, types, decimal)
+    if table is None:
+        raise InputError(f"{path} needs a header, and a row for each example")
+    return table.to_pandas(types_mapper=pd.ArrowDtype).set_axis(header, axis=1), separator, decimal
+
+
+def _rows(content: Any, separator: str, strict: bool = False) -> Any:
+    lines = io.TextIOWrapper(pa.BufferReader(content), "utf-8", newline="")
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def _layout(path: Path, content: bytes, expected: Sequence[str]) -> tuple[str, int, int, list[str], list[list[str]]]:
+    """Return the separator, the lines above the header and in it, the header, and the first rows below it."""
+    layouts = []
+    for separator in SEPARATORS:
+        reader = _rows(content[: 2**20].decode(errors="ignore").encode(), separator)
+        if numbered := [(row, reader.line_num) for row in itertools.islice(reader, HEAD_ROWS)]:
+            rows, ends = zip(*numbered, strict=True)
+            at = header_row(rows, expected)
+            above = ends[at - 1] if at else 0
+            layout = (separator, above, ends[at] - above, rows[at], list(rows[at + 1 :]))
+            layouts.append(((header_score(rows[at], expected), -at, len(rows[at])), layout))
+    if not layouts:
+        raise InputError(f"{path} is empty")
+    return max(layouts, key=lambda pair: pair[0])[1]
+
+
+def _plain_numbers(header: list[str], head: list[list[str]], as_text: Sequence[str]) -> tuple[list[Any], str]:
+    """Return the type that each column's first rows show, and the decimal mark of those that are floats."""
+    texts, marks = set(map(column_key, as_text)), []
+    for place, name in enumerate(header):
+        cells = filled_cells(pd.Series([row[place] for row in head if len(row) == len(header)], dtype=object))
+        if column_key(name) in texts or cells.empty or not cells.str.fullmatch(r"-?\d+([.,]\d+)?(e[+-]?\d+)?").all():
+            marks.append("")
+        else:
+            marks.append("whole" if cells.str.fullmatch(r"-?\d{1,18}").all() else decimal_marks(cells))
+    counts = Counter(mark for mark in marks if mark in (".", ","))
+    decimal = max(counts, key=counts.__getitem__, default="")
+    kinds = {"whole": pa.int64(), decimal or None: pa.float64()}
+    return [kinds.get(mark, pa.string()) for mark in marks], decimal
+
+
+def _parsed(body: pa.Buffer, separator: str, types: list[Any], decimal: str) -> pa.Table | None:
+    """A later row may not fit the type of the first ones. Then every column is left as text."""
+    names = [str(place) for place in range(len(types))]
+    for attempt in (types, [pa.string()] * len(types)):
+        with suppress(pa.ArrowInvalid):
+            return pyarrow.csv.read_csv(
+                pa.BufferReader(body),
+                pyarrow.csv.ReadOptions(column_names=names, block_size=2**23),
+                pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
+                pyarrow.csv.ConvertOptions(
+                    column_types=dict(zip(names, attempt, strict=True)), null_values=NULLS, decimal_point=decimal or "."
+                ),
+            )
+    return None
+
+
+def _may_hide_rows(table: pa.Table) -> bool:
+    """An open quote swallows lines, and Arrow takes a quote after a space for part of the cell."""
+    texts = (column for column in table.columns if column.type == pa.string())
+    return any(pc.any(pc.match_substring_regex(pc.unique(column), r'[\r\n]|^ +"')).as_py() for column in texts)
+
+
+def _checked(path: Path, body: pa.Buffer, separator: str, header: list[str], lines_above: int) -> pa.Buffer:
+    """Write the rows again in a plain form, or name the first line that is not a row."""
+    reader, plain, width, end = _rows(body, separator, strict=True), io.StringIO(), len(header), lines_above
+    writer = csv.writer(plain, delimiter=separator)
+    try:
+        for row in reader:
+            inner = [line for cell in row if "\n" in cell for line in cell.splitlines()[1:-1]]
+            if width > 1 and len(inner) >= 5 and all(line.count(separator) == width - 1 for line in inner):
+                raise csv.Error("a cell holds whole rows")
+            if any(map(str.strip, row)) and (any(header[len(row) :]) or any(map(str.strip, row[width:]))):
+                raise InputError(
+                    f"{path}: line {end + 1} has {len(row)} cells, but the header has {width}. "
+                    "A cell with a separator or a quote in it needs double quotes"
+                )
+            if len(row) > 1 or "".join(row).strip():
+                writer.writerow([*row, *[""] * width][:width])
+            end = lines_above + reader.line_num
+    except csv.Error as error:
+        raise InputError(
+            f"{path}: line {end + 1} has a quote that does not close at the end of its cell. "
+            'Remove it, or write it as "" inside a quoted cell'
+        ) from error
+    return pa.py_buffer(plain.getvalue().encode())
+
+
+@contextmanager
+def _long_cells() -> Iterator[None]:
+    """Python's limit on a cell's length belongs to the whole process, so it is put back."""
+    limit = csv.field_size_limit(2**31 - 1)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(limit)

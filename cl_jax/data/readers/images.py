@@ -1,0 +1,176 @@
+"""Image files and Pillow images as arrays, and resizing them."""
+
+import dataclasses
+import io
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps
+
+from cl_jax.errors import InputError
+from cl_jax.settings.benchmarks import ALEXNET_SMALLEST_SIDE
+
+with suppress(ImportError):
+    import pi_heif
+
+    pi_heif.register_heif_opener()
+
+LUMA = np.array([[0.299], [0.587], [0.114]])  # Pillow's grey
+# A fixed list, because Pillow would hand some other formats to outside programs.
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "HEIF")
+EXTENSIONS = {suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS}
+HEIC = {".heic", ".heif", ".heics", ".heifs", ".hif"}
+HEIC_ADVICE = "HEIC photos need cl_jax's extra: pip install '.[heic]'"
+MAY_BE_DEEP = (".png", ".tif", ".tiff", ".pgm", ".pnm", ".pfm")
+DEPTHS = (255, 1023, 4095, 16383, 65535)  # sensors of 8 to 16 bits all write 16-bit files
+LARGEST_KEPT_SIDE, DEFAULT_SIDE = 64, 32
+
+Size = tuple[int, int]  # height, width
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoder:
+    """Gives upright sRGB bytes, with anything transparent laid over white."""
+
+    file_range: int = 0  # The value of white in 16-bit files, or 0 until a source has had one.
+    wide_range: int = 0  # The same for files of 32-bit whole numbers or floats.
+    colour_profiles: bool = True
+
+    def for_source(self, files: Iterable[Path | Image.Image]) -> "Decoder":
+        """Widen the ranges until they hold all these files, so that dark pictures stay darker than bright ones."""
+        ranges = [self.file_range, self.wide_range]
+        for own in (own for own in files if not isinstance(own, Path) or own.suffix.lower() in MAY_BE_DEEP):
+            with _opened(own) as file:
+                if _is_deep(file):
+                    is_wide = file.mode in ("I", "F")
+                    ranges[is_wide] = max(ranges[is_wide], _depth(_deep_values(own, file), file.mode == "F"))
+        return Decoder(ranges[0], ranges[1], self.colour_profiles)
+
+    def read(self, source: Path | Image.Image) -> np.ndarray:
+        with _opened(source) as file:
+            image: Image.Image = file
+            if _is_deep(file):
+                image = Image.fromarray(self._eight_bits(source, file))
+                image.info = file.info if file.format == "PNG" else {}  # Pillow has turned a TIFF upright already.
+            image.load()
+            with suppress(Exception):  # Damaged EXIF data raises many kinds, and the pixels are whole all the same.
+                ImageOps.exif_transpose(image, in_place=True)
+            alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+            image = _in_srgb(image) if self.colour_profiles else image.convert("RGB")
+        if alpha:
+            image.putalpha(alpha)
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+        return np.asarray(image)
+
+    def _eight_bits(self, source: Path | Image.Image, file: Any) -> np.ndarray:
+        """Pillow would clip grey values at 255, and drop the low byte of colours."""
+        if not np.isfinite(values := _deep_values(source, file)).all():
+            raise InputError(f"the image {source} holds NaN or infinity")
+        white = (self.wide_range if file.mode in ("I", "F") else self.file_range) or _depth(values, file.mode == "F")
+        if np.mean(np.abs(values / white - 0.5) > 0.75) > 0.05:
+            raise InputError(f"the image {source} holds values outside the range of its pixels")
+        scale = np.array([255 / white] * 3 + [1 / 257], np.float32)[: values.shape[2] if values.ndim == 3 else 1]
+        return (values * scale).round().clip(0, 255).astype(np.uint8)
+
+
+def as_array(x: Any) -> np.ndarray:
+    """Convert like `np.asarray`, which would give a palette's indices, or inks, in place of an image's colours."""
+    if isinstance(x, list | tuple) and x and isinstance(x[0], Image.Image):
+        return np.array([as_array(image) for image in x])
+    is_indirect = isinstance(x, Image.Image) and x.mode in ("P", "PA", "CMYK", "YCbCr", "HSV", "LAB")
+    return Decoder().read(x) if is_indirect else np.asarray(x)
+
+
+def working_size(sizes: Iterable[tuple[int, ...]], side: int, keep_large: bool, otherwise: int = DEFAULT_SIDE) -> Size:
+    """The size that a run brings all image files to. It reads `sizes` no further than it must."""
+    if side:
+        return side, side
+    remaining = iter(sizes)
+    height, width = next(remaining)
+    # Long, thin pictures hold signals rather than scenes.
+    small = max(height, width) <= LARGEST_KEPT_SIDE or min(height, width) < ALEXNET_SMALLEST_SIDE
+    if (small or keep_large) and all(size == (height, width) for size in remaining):
+        return height, width
+    return otherwise, otherwise
+
+
+def resize(image: np.ndarray, size: Size) -> np.ndarray:
+    """`[H, W, C]` of bytes or float32. Channels go one by one, so that any number of them works."""
+    if image.shape[:2] == size:
+        return image
+    planes = (Image.fromarray(image[..., channel]) for channel in range(image.shape[-1]))
+    return np.stack([np.asarray(plane.resize(size[::-1], Image.Resampling.BILINEAR)) for plane in planes], axis=-1)
+
+
+def conform(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """`[N, H, W, C]` in another shape: resized, and turned from grey to colour or back."""
+    if x.shape[1:] == shape:
+        return x
+    conformed = np.empty((len(x), *(*shape, 1)[:3]), x.dtype)
+    for row, image in enumerate(x):
+        image = resize(image, (shape[0], shape[1]))
+        if image.shape[-1] > conformed.shape[-1]:
+            image = image @ LUMA
+        conformed[row] = image.round() if x.dtype == np.uint8 else image
+    return conformed.reshape(-1, *shape)
+
+
+@contextmanager
+def _opened(path: Path | Image.Image) -> Iterator[Any]:
+    if isinstance(path, Image.Image):
+        yield path.copy()
+        return
+    if path.suffix.lower() in HEIC - EXTENSIONS:
+        raise InputError(f"cannot read the image {path}: {HEIC_ADVICE}")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of harmless metadata, and of sizes short of Pillow's limit
+            with Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN]) as file:
+                yield file
+    except InputError:
+        raise
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
+        raise InputError(f"cannot read the image {path}: {error}") from error
+
+
+def _is_deep(file: Any) -> bool:
+    return file.mode.startswith(("I", "F")) or _is_deep_colour(file)
+
+
+def _is_deep_colour(file: Any) -> bool:
+    return file.format == "PNG" and any(tile.args in ("RGB;16B", "RGBA;16B") for tile in file.tile)
+
+
+def _deep_values(path: Path | Image.Image, file: Any) -> np.ndarray:
+    if not _is_deep_colour(file):
+        return np.asarray(file, np.float32)
+    with _opened(path) as again:  # read in the other byte order, it gives the low bytes
+        again.tile = [tile._replace(args=tile.args.replace("16B", "16L")) for tile in again.tile]
+        return 256 * np.asarray(file, np.float32) + np.asarray(again)
+
+
+def _depth(values: np.ndarray, floats: bool) -> int:
+    """Return the least usual value of white that holds all but a few hot pixels."""
+    colours = (values[..., :3] if values.ndim == 3 else values).ravel()
+    rank = max(0, len(colours) - 2 - int(np.count_nonzero(colours)) // 1000)
+    peak = np.partition(colours, rank)[rank]
+    return 1 if floats and peak <= 1.5 else next((white for white in DEPTHS if peak <= white), DEPTHS[-1])
+
+
+def _in_srgb(image: Image.Image) -> Image.Image:
+    mode = image.mode if image.mode in ("L", "CMYK") else "RGB"
+    transform = _to_srgb(profile, mode) if (profile := image.info.get("icc_profile")) else None
+    return transform.apply(image.convert(mode)) if transform else image.convert("RGB")
+
+
+@lru_cache(16)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """Like a browser, it ignores a profile that is damaged or made for another mode."""
+    with suppress(ImageCms.PyCMSError, OSError, TypeError):
+        return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    return None

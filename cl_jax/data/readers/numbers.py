@@ -1,0 +1,30 @@
+"""Numbers that arrive as text, with a decimal point or comma, and with their digits in groups or not."""
+
+import numpy as np
+import pandas as pd
+
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n")
+PATTERNS = {
+    mark: rf"[+-]?((\d+|[1-9]\d{{0,2}}([{group} ']\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?|[+-]?inf(inity)?"
+    for mark, group in (".,", ",.")
+}
+
+
+def filled_cells(cells: pd.Series) -> pd.Series:
+    """Return the texts that hold a value, in lower case and in plain characters."""
+    cells = cells.dropna().astype("string[pyarrow]").str.normalize("NFKC").str.strip().str.lower()
+    return cells[~cells.isin(MISSING)].str.replace("−", "-").str.replace("’", "'")
+
+
+def is_number(cells: pd.Series, marks: str = ".,") -> pd.Series:
+    return cells.str.fullmatch("|".join(PATTERNS[mark] for mark in marks).join("()"))
+
+
+def decimal_marks(cells: pd.Series) -> str:
+    """Return the decimal marks under which all the cells are numbers. `7` and `1,234` allow both."""
+    return "".join(mark for mark in PATTERNS if is_number(cells, mark).all())
+
+
+def parse_numbers(cells: pd.Series, mark: str) -> np.ndarray:
+    plain = cells.str.replace(f"[{'.,'.replace(mark, '')} ']", "", regex=True).str.replace(mark, ".")
+    return plain.astype("double[pyarrow]").to_numpy(float)

@@ -1,0 +1,55 @@
+"""The content of a text file, which may be compressed."""
+
+import json
+import lzma
+import re
+import zipfile
+import zlib
+from pathlib import Path
+
+from pandas.io.common import get_handle
+
+from cl_jax.data.readers.limits import Limits
+from cl_jax.errors import InputError
+
+CELL_BYTES = 16
+# Text in another code page shows in Windows-1252 as runs of accents, or as symbols that Western words never hold.
+NOT_WESTERN = re.compile(r"[À-ÿ]{3}|[^\x00-\x7f\xa0]{4}|[\0ƒ¤¦¨¬¯¸ˆ˜Ÿ‚†‡]|[a-z][£¥³¹¿¼¾ŽŒ][a-z]|[£¥][à-ÿ]")
+
+
+def read_utf8(path: Path, encoding: str, limits: Limits) -> bytes:
+    """Return the file in UTF-8. `encoding` is that of a file that is not Unicode; by default Excel's Windows-1252."""
+    content = _unpacked(path, limits)
+    if (unicode := json.detect_encoding(content)) == "utf-8" and content.isascii():
+        return content
+    try:
+        return content.decode(unicode).encode()
+    except UnicodeDecodeError:
+        pass
+    try:
+        text = content.decode(encoding or "cp1252")
+    except LookupError as error:
+        raise InputError(f"--encoding {encoding} is unknown: give a name such as cp1251 or shift_jis") from error
+    except UnicodeDecodeError:
+        text = ""
+    if not text or (not encoding and NOT_WESTERN.search(text)):
+        raise InputError(
+            f"{path} is neither Unicode nor {encoding or 'Windows-1252'}: save it as UTF-8, "
+            "or name its encoding, as in --encoding cp1251"
+        )
+    return text.encode()
+
+
+def _unpacked(path: Path, limits: Limits) -> bytes:
+    """The limits are checked part by part, since a small archive may unpack to any size."""
+    limits.check(str(path), 0, 2 * path.stat().st_size)
+    content, lines = bytearray(), 0
+    try:
+        with get_handle(path, "rb", compression="infer", is_text=False) as file:
+            while part := file.handle.read(2**22):
+                content += part
+                lines += part.count(b"\n")
+                limits.check(str(path), lines - 1, 2 * len(content))
+    except (EOFError, ValueError, ImportError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        raise InputError(f"cannot unpack {path}: {error}") from error
+    return content  # type: ignore[return-value]

@@ -1,0 +1,67 @@
+"""One labelled data set with its test split, however it was stored."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from cl_jax.data.preprocessing.labels import encode_labels
+from cl_jax.data.tasks.holdout import held_out
+from cl_jax.errors import InputError
+from cl_jax.settings.setting import Settings
+from cl_jax.storage.disk import Rows, chunks, selected
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    name: str
+    classes: tuple[str, ...]
+    x_train: Rows
+    y_train: np.ndarray  # Indices into `classes`; or, for other objectives, a column of targets for each.
+    x_test: Rows
+    y_test: np.ndarray
+    kept_rows: np.ndarray | None = None  # Once the files are gone: the training examples that `x_train` still holds.
+    groups: np.ndarray | None = None  # Equal training examples share a number here.
+    notes: tuple[str, ...] = ()  # What the user should know of how it was read.
+    content: str = ""  # Where the inputs are a backbone's features: a fingerprint of the images or texts.
+    shown: Rows | None = None  # The test examples to look at, where `x_test` is not that: texts, files or images.
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(repr((self.classes, self.x_train.shape, self.x_test.shape)).encode())
+        labels = "<i4" if self.y_train.ndim == 1 else "<f4"
+        arrays = (self.x_train, self.y_train.astype(labels), self.x_test, self.y_test.astype(labels))
+        digest.update(self.content.encode())
+        for array in arrays[1::2] if self.content else arrays:
+            for part in chunks(array):
+                digest.update(np.ascontiguousarray(part).data)
+        return digest.hexdigest()
+
+
+def labelled_source(
+    name: str,
+    arrays: Mapping[str, Any],
+    settings: Settings,
+    groups: np.ndarray | None = None,
+    notes: Sequence[str] = (),
+) -> Source:
+    """Make a source from checked arrays. Without a test split, one is held out that keeps the `groups` whole."""
+    x, y, x_test, y_test = arrays["x_train"], arrays["y_train"], arrays.get("x_test"), arrays.get("y_test")
+    notes, merge = list(notes), settings["data.merge_names"]
+    if y.ndim == 2:
+        classes = tuple(map(str, range(y.shape[1])))
+    else:
+        classes, y = encode_labels(name, y, (), merge, notes)
+    if y_test is None:
+        share, seed = settings["data.test_share"], settings["data.split_seed"]
+        held = held_out(y, share, np.random.RandomState(seed).permutation(len(y)), groups)
+        train, test = np.flatnonzero(~held), np.flatnonzero(held)
+        x, y, x_test, y_test = selected(x, train), y[train], selected(x, test), y[test]
+        groups, kind = None if groups is None else groups[train], "stratified" if y.ndim == 1 else "random"
+        notes.append(f"{name} has no test split: holding out a {kind} {share:.0%} (data.split_seed={seed})")
+    elif y.ndim == 1:
+        tested, y_test = encode_labels(name, y_test, classes, True, notes)
+        if unknown := tested[len(classes) :]:
+            raise InputError(f"{name}: class '{unknown[0]}' occurs in the test data, but never in the training data")
+    return Source(name, classes, x, y, x_test, y_test, groups=groups, notes=tuple(notes))

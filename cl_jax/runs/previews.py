@@ -1,0 +1,47 @@
+"""Test examples as a person would look at them, for the report: small pictures, or the beginnings of texts."""
+
+import base64
+import io
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from cl_jax.data.preprocessing.input_spec import InputSpec
+from cl_jax.data.tasks.source import Source
+from cl_jax.storage.disk import Rows
+
+SIDE, TEXT_LENGTH = 48, 200
+
+
+def previews(shown: Rows, rows: range | list[int], spec: InputSpec) -> np.ndarray:
+    """Of texts, files, or arrays of images. Those of previews are the same again."""
+    decoder, small = spec.decoder, []
+    for example in (shown[row] for row in rows):
+        if isinstance(example, str):
+            small.append(np.array(example[:TEXT_LENGTH]))
+        elif isinstance(example, Path):
+            small.append(np.asarray(Image.fromarray(decoder.read(example)).resize((SIDE, SIDE), reducing_gap=2)))
+        else:
+            size = [min(side, SIDE) for side in example.shape[1::-1]]
+            small.append(np.asarray(_picture(example).resize((size[0], size[1]))))
+    return np.stack(small)
+
+
+def preview(source: Source, row: int, spec: InputSpec) -> dict[str, str]:
+    """A `text`, or a `png` in Base64."""
+    if source.shown is None and spec.kind != "images":
+        return {"text": f"test example {row} of {source.name}"}
+    (small,) = previews(source.x_test if source.shown is None else source.shown, [row], spec)
+    if isinstance(small, str):
+        return {"text": str(small)}
+    Image.fromarray(small).save(file := io.BytesIO(), "PNG")
+    return {"png": base64.b64encode(file.getvalue()).decode()}
+
+
+def _picture(x: np.ndarray) -> Image.Image:
+    x = x.reshape(*x.shape[:2], -1)
+    if x.shape[2] != 3 or x.dtype != np.uint8:  # stretched, since such values may have any range
+        x = x if x.shape[2] == 3 else x.mean(axis=2, keepdims=True).repeat(3, axis=2)
+        x = (255.0 * (x - x.min()) / (np.ptp(x) or 1)).astype(np.uint8)
+    return Image.fromarray(x)

@@ -1,0 +1,66 @@
+"""A table as an experiment's source: one column holds the labels, and the others, or one of texts, the inputs."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cl_jax.data.preprocessing.arrays import checked_targets
+from cl_jax.data.preprocessing.columns import fit_columns, table_features
+from cl_jax.data.preprocessing.input_spec import InputSpec
+from cl_jax.data.preprocessing.schema import Field, describe_schema, infer_schema, read_with_schema
+from cl_jax.data.preprocessing.values import table_labels, table_texts, table_values
+from cl_jax.data.readers.limits import Limits
+from cl_jax.data.readers.tables import Table, read_table
+from cl_jax.data.tasks.holdout import equal_groups
+from cl_jax.data.tasks.source import Source, labelled_source
+from cl_jax.errors import InputError
+from cl_jax.settings.setting import Settings
+
+KINDS = {"data.numeric": "number", "data.categorical": "category", "data.ignore": "ignored"}
+MARKS = {"auto": "", "point": ".", "comma": ","}
+
+
+def table_source(
+    name: str, origin: Any, settings: Settings, stored: InputSpec | None, grouped: bool = True
+) -> tuple[Source, InputSpec | None]:
+    """Return the source, and the spec with all that this table decides. With `--text` the inputs are the texts."""
+    label, limits, numeric = settings["label"], Limits.of(settings), settings["objective"] != "classification"
+    if not label:
+        header = read_table(name, origin, encoding=settings["encoding"], limits=limits).frame.columns
+        raise InputError(f"{name} is a table: give --label, one of {', '.join(header[:30])}")
+    known, decimal, notes = stored.schema if stored else (), MARKS[settings["data.decimal"]], list[str]()
+    texts = [settings["text"], *settings["data.categorical"], *[label] * (not numeric)]
+    table = read_with_schema(name, origin, known, texts, [label], settings["encoding"], limits)
+    labels = table_labels(table, label, numeric, decimal)
+    if numeric:
+        labels = checked_targets(f"{name}: the column '{label}'", labels, settings["objective"])
+    elif len(labels.categories) > max(20, len(labels) / 2):
+        raise InputError(f"{name}: most rows have a '{label}' of their own. For numbers, give --objective regression")
+
+    def split(inputs: Any) -> Source:
+        rows = {"x_train": np.arange(len(table)), "y_train": labels}
+        return labelled_source(name, rows, settings, equal_groups(inputs) if grouped else None)
+
+    if settings["text"]:
+        source, spec = split(x := table_texts(table, settings["text"])), stored
+        notes.append(f"only the column '{settings['text']}' is read")
+    else:
+        kinds = {column: kind for key, kind in KINDS.items() for column in settings[key] if not known}
+        schema = infer_schema(table, label, known, kinds, decimal, grows=not known)
+        if not (values := table_values(table, schema)):
+            raise InputError("; ".join([f"{name} has no column to learn from", *describe_schema(schema)]))
+        source = split(values)
+        columns = fit_columns(values, source.x_train, stored.columns if stored else ())
+        limits.check(name, len(table), 4 * len(table) * sum(column.width for column in columns))
+        x = table_features(name, columns, values, notes)
+        spec = dataclasses.replace(stored or InputSpec("features", x.shape[1:]), schema=schema, columns=columns)
+    changes: Any = {"x_train": x[source.x_train], "x_test": x[source.x_test], "notes": (*source.notes, *notes)}
+    return dataclasses.replace(source, **changes), spec
+
+
+def read_inputs(name: str, origin: Any, schema: Sequence[Field], settings: Settings, keep: Sequence[str] = ()) -> Table:
+    """Read a table to predict on."""
+    limits = Limits(settings["data.max_gb"])
+    return read_with_schema(name, origin, schema, [settings["text"], *keep], (), settings["encoding"], limits)

@@ -1,0 +1,1 @@
+"""What cl_jax keeps on disk."""

@@ -1,0 +1,210 @@
+"""Examples that stay on disk, and are read by row. Mapped pages would count as the process's memory, so none are."""
+
+import dataclasses
+import io
+import itertools
+import math
+import mmap
+import os
+import shutil
+import tempfile
+import threading
+import weakref
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from cl_jax.errors import InputError, RunError
+from cl_jax.files import cache_folder, replacing
+
+CHUNK_VALUES = 2**22
+ALIGNMENT = 64  # XLA takes such an array on a CPU without copying it
+
+_reading = threading.Lock()
+
+
+class _Lazy:
+    """As much of an array's interface as the readers use. Indexing reads."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        rows = np.arange(*index.indices(len(self))) if isinstance(index, slice) else np.asarray(index)
+        return self.read(rows.ravel()).reshape(*rows.shape, *self.shape[1:])
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+
+class _File:
+    """Stays open while any array reads it."""
+
+    def __init__(self, raw: Any) -> None:
+        self.raw = raw
+        weakref.finalize(self, raw.close)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DiskArray(_Lazy):
+    file: _File
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    chosen: np.ndarray | None = None  # the file's rows that it stands for; all by default
+
+    @classmethod
+    def of(cls, path: Any, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> "DiskArray":
+        return cls(_File(io.FileIO(path)), offset, shape, dtype)
+
+    def read(self, rows: np.ndarray, into: np.ndarray | None = None) -> np.ndarray:
+        out = np.empty((len(rows), *self.shape[1:]), self.dtype) if into is None else into
+        rows, width = rows if self.chosen is None else self.chosen[rows], self.nbytes // len(self)
+        firsts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)  # neighbouring rows take one read
+        places = self.offset + rows[firsts].astype(np.int64) * width
+        edges, view = (np.append(firsts, len(rows)) * width).tolist(), out.reshape(-1).view(np.uint8).data
+        seek, read_into = self.file.raw.seek, self.file.raw.readinto
+        with _reading:
+            for place, start, end in zip(places.tolist(), edges, edges[1:], strict=False):
+                seek(place)
+                while start < end:
+                    if not (count := read_into(view[start:end])):
+                        raise RunError(f"{self.file.raw.name} has become shorter while the run reads it")
+                    start += count
+        return out
+
+
+class Joined(_Lazy):
+    """Arrays of one shape, in memory or on disk, end to end."""
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        self._parts, self._edges = parts, np.cumsum([0, *map(len, parts)])
+        self.shape, self.dtype = (int(self._edges[-1]), *parts[0].shape[1:]), np.result_type(*(x.dtype for x in parts))
+
+    def read(self, rows: np.ndarray, room: int = 0) -> np.ndarray:
+        """With `room` for more rows after them, which are left undefined."""
+        shape = (max(room, len(rows)), *self.shape[1:])
+        raw = np.empty(math.prod(shape) * self.itemsize + ALIGNMENT, np.uint8)
+        out = raw[-raw.ctypes.data % ALIGNMENT :][: len(raw) - ALIGNMENT].view(self.dtype).reshape(shape)
+        homes = np.searchsorted(self._edges, rows, "right") - 1
+        for home in np.unique(homes):
+            part, places = self._parts[home], np.flatnonzero(homes == home)
+            if isinstance(part, DiskArray) and len(places) == len(rows) and part.dtype == self.dtype:
+                part.read(rows - self._edges[home], out[: len(rows)])
+            else:
+                out[places] = part[rows[places] - self._edges[home]]
+        return out
+
+
+Rows = Any  # a NumPy array or a DiskArray
+
+
+def chunks(x: Rows) -> Iterator[np.ndarray]:
+    step = max(1, CHUNK_VALUES // max(1, math.prod(x.shape[1:])))
+    return (np.asarray(x[start : start + step]) for start in range(0, len(x), step))
+
+
+def selected(x: Rows, rows: np.ndarray) -> Rows:
+    """`x[rows]`, which stays on disk if `x` does."""
+    if not isinstance(x, DiskArray):
+        return x[rows]
+    return dataclasses.replace(x, shape=(len(rows), *x.shape[1:]), chosen=rows if x.chosen is None else x.chosen[rows])
+
+
+def mapped_file(x: Any) -> tuple[str, int] | None:
+    """The file behind a memory-mapped array, and where its first value lies."""
+    root = x
+    while isinstance(getattr(root, "base", None), np.ndarray):
+        root = root.base
+    if not isinstance(root, np.memmap) or not isinstance(root.base, mmap.mmap):
+        return None
+    is_current = root.mode != "c" and root.filename and os.access(root.filename, os.R_OK)
+    return (str(root.filename) if is_current else ""), root.offset + x.ctypes.data - root.ctypes.data
+
+
+def left_on_disk(name: str, x: Any) -> DiskArray:
+    """A memory-mapped array in place if its rows lie one after another; otherwise a copy."""
+    if (place := mapped_file(x)) and place[0] and x.flags.c_contiguous:
+        return DiskArray.of(*place, x.shape, x.dtype)
+    return gathered(name, lambda: chunks(x), len(x), on_disk=True)
+
+
+def gathered(name: str, parts: Callable[[], Iterable[np.ndarray]], count: int, on_disk: bool) -> Rows:
+    """`count` rows that come in parts, in the dtype that holds them all. On disk, they lie in a file with no name."""
+    if not on_disk:
+        return np.concatenate(list(parts()))
+    dtype = np.result_type(next(iter(parts())))
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    file = _File(tempfile.TemporaryFile(buffering=0, dir=cache_folder()))  # noqa: SIM115
+    while True:
+        file.raw.seek(0)
+        for part in parts():
+            if (wider := np.result_type(dtype, part)) != dtype:
+                dtype = wider
+                break
+            if not file.raw.tell():
+                _check_space(name, count * part[0].size * dtype.itemsize)
+            try:
+                np.ascontiguousarray(part, dtype).tofile(file.raw)
+            except OSError as error:
+                raise RunError(f"cannot write {name} to {cache_folder()}: {error}") from error
+        else:
+            return DiskArray(file, 0, (count, *part.shape[1:]), dtype)
+
+
+def converted(name: str, x: Rows, convert: Callable[[int, np.ndarray], np.ndarray]) -> Rows:
+    """`convert(number, chunk)` of each chunk, on disk if `x` is. If that changes no value, nothing is copied."""
+    for number, old in enumerate(chunks(x)):
+        new = convert(number, old)
+        if new.flags.c_contiguous and new.dtype == old.dtype and np.may_share_memory(new, old):
+            break  # it did not look at the values
+        if new.dtype != old.dtype or not np.array_equal(new.ravel(), old.ravel()):
+            return gathered(name, lambda: itertools.starmap(convert, enumerate(chunks(x))), len(x), is_on_disk(x))
+    shape = (len(x), *new.shape[1:])
+    return dataclasses.replace(x, shape=shape) if is_on_disk(x) else np.ascontiguousarray(x).reshape(shape)
+
+
+def write_npz(path: Path, arrays: dict[str, Rows]) -> None:
+    """As `np.savez` does, but a part at a time."""
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for key, x in arrays.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                header = {"descr": npy.dtype_to_descr(x.dtype), "fortran_order": False, "shape": x.shape}
+                npy.write_array_header_1_0(member, header)
+                for part in chunks(x) if x.ndim else [x]:
+                    member.write(part.tobytes())
+
+
+def is_on_disk(x: Rows) -> bool:
+    return isinstance(x, DiskArray)
+
+
+def _check_space(name: str, size: int) -> None:
+    if size > (free := shutil.disk_usage(cache_folder()).free):
+        raise InputError(
+            f"{name} needs {size / 1e9:,.3g} GB in {cache_folder()} while the run lasts, but {free / 1e9:,.3g} GB "
+            "are free: point CL_JAX_CACHE to a larger disk"
+        )
