@@ -13,7 +13,6 @@ import pytest
 from numpy.testing import assert_allclose
 from PIL import Image
 from scipy.special import erf, softmax
-from sklearn.datasets import load_sample_image
 
 import cl_jax
 from cl_jax.backbones.backbone import Backbone, load_backbone
@@ -21,9 +20,8 @@ from cl_jax.backbones.patches import drawn_filters
 from cl_jax.files import cache_folder
 from cl_jax.runs.backbone import with_default_head
 from cl_jax.settings.request import make_request
-from experiments.publishers import TEXT
 from tests.helpers import flat, results_in
-from tests.tiny_backbones import CONFIG, VOCABULARY, WIDTH, pictures, write_bert, write_folder, write_texts, write_vit
+from tests.tiny_backbones import CONFIG, WIDTH, pictures, write_bert, write_folder, write_texts, write_vit
 
 
 @pytest.fixture(autouse=True)
@@ -60,32 +58,6 @@ def test_the_transformer_matches_a_calculation_by_hand(weights):
     z = dense("intermediate.dense", norm(x))
     x += dense("output.dense", z * (1 + erf(z / 2**0.5)) / 2)
     assert_allclose(load_backbone("tiny", False).features(image[None])[0], norm(x)[0], atol=1e-4)
-
-
-def test_bert_matches_a_calculation_by_hand_whatever_the_padding():
-    weights = write_bert()
-
-    def norm(x):
-        return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-6)
-
-    def dense(name, x):
-        return x @ weights[f"encoder.layer.0.{name}.weight"].T
-
-    words, places, kinds = (
-        weights[f"embeddings.{name}_embeddings.weight"] for name in ("word", "position", "token_type")
-    )
-    x = norm(words[[*map(VOCABULARY.index, ["[CLS]", "the", "owl", "[UNK]", "[SEP]"])]] + places[:5] + kinds[0])
-    q, k, v = (np.split(dense(f"attention.self.{name}", x), 2, 1) for name in ("query", "key", "value"))
-    x = norm(
-        x + dense("attention.output.dense", np.hstack([softmax(q[h] @ k[h].T / 24**0.5, 1) @ v[h] for h in (0, 1)]))
-    )
-    z = dense("intermediate.dense", x)
-    pooled = norm(x + dense("output.dense", z * (1 + erf(z / 2**0.5)) / 2)).mean(0)
-    backbone = load_backbone("bert", False)
-    ids = backbone.preprocessing.fitted("The OWL hoots")
-    for form in (ids, backbone.preprocessing.padded(ids)):
-        assert_allclose(backbone.features(form[None])[0], pooled / np.linalg.norm(pooled), atol=1e-5)
-    assert backbone.preprocessing.fitted("owl " * 99).tolist() == [2, *[VOCABULARY.index("owl")] * 22, 3]
 
 
 def test_patch_features_match_a_calculation_by_hand():
@@ -204,7 +176,7 @@ def test_a_trained_method_learns_from_arrays_and_the_loaded_run_takes_any_size_a
         (lambda: Path("tiny/config.json").write_text('{"model_type": "swin"}'), {}, "architecture is 'swin'"),
         (lambda: Path("tiny/model.safetensors").rename("tiny/pytorch_model.bin"), {}, "no .safetensors file"),
         (lambda: Path("tiny/model.safetensors").write_bytes(b"half"), {}, "damaged or incomplete"),
-        (lambda: None, {"backbone": "nowhere"}, "neither a folder nor"),
+        (lambda: None, {"backbone": "./nowhere"}, "neither a folder nor"),
         (lambda: None, {"data": {"x_train": np.eye(9), "y_train": np.arange(9) % 2}}, "a backbone takes images"),
         (lambda: None, {"data": None}, "needs pictures"),
     ],
@@ -223,34 +195,3 @@ def test_a_backbone_whose_features_are_too_wide_for_fecam_gets_slda():
     assert chosen(backbone="tiny") == ["fecam"] and chosen(backbone="tiny", method="slda") == ["slda"]
     Path("tiny/config.json").write_text(json.dumps(CONFIG | {"hidden_size": 768}))
     assert chosen(backbone="tiny") == chosen(backbone="patches") == ["slda"]
-
-
-def test_with_no_network_the_message_says_what_to_fetch_and_where_to_put_it(monkeypatch):
-    def offline(*arguments, **options):
-        raise ConnectionError("no route")
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
-    with pytest.raises(cl_jax.InputError, match=r"model\.safetensors .* into a folder maker/tiny here"):
-        load_backbone("maker/tiny", False)
-    shutil.copytree("tiny", "maker/tiny")
-    assert load_backbone("maker/tiny", False).checksum == load_backbone("tiny", False).checksum
-
-
-# The largest features of the publishers' own code, as `experiments/publishers.py` prints them.
-PUBLISHED = {
-    "facebook/dinov2-small": {61: 6.597, 170: 6.618, 29: 6.734, 88: 7.255},
-    "google/vit-base-patch16-224": {37: 2.383, 576: 2.613, 553: 2.76, 668: 2.87},
-    "microsoft/resnet-50": {946: 1.421, 1513: 1.628, 678: 1.706, 738: 2.742},
-    "timm/resnet18.a1_in1k": {369: 1.265, 466: 1.537, 248: 1.607, 231: 1.847},
-    "sentence-transformers/all-MiniLM-L6-v2": {310: 0.113, 164: 0.12, 24: 0.134, 196: 0.142},
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_each_real_family_gives_its_publishers_features(name):
-    backbone = load_backbone(name, crop=True)
-    example = TEXT if backbone.reads_text else load_sample_image("china.jpg")
-    features = np.asarray(backbone.features(backbone.preprocessing.fitted(example)[None]))[0]
-    assert_allclose(features[list(PUBLISHED[name])], list(PUBLISHED[name].values()), rtol=0.01)
-    assert len(backbone.revision) == 40

@@ -1,12 +1,14 @@
 """Backbones with random weights, in the publishers' layouts."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from cl_jax.backbones.backbone import load_backbone
 from tests.helpers import digit_arrays
 
 safetensors = pytest.importorskip("safetensors.numpy")
@@ -93,6 +95,71 @@ def write_bert():
     for name, content in files.items():
         Path("bert", name).write_text(json.dumps(content))
     return drawn
+
+
+def write_text_model(kind):
+    """Write an MPNet, a RoBERTa or an XLM-RoBERTa into `bert/`. Its weights are returned under BERT's names."""
+    drawn, random = write_bert(), np.random.default_rng(9)
+    drawn["embeddings.position_embeddings.weight"] = random.normal(0, 0.15, (162, WIDTH))
+    drawn |= {name.replace("weight", "bias"): random.normal(0, 0.15, WIDTH) for name in drawn if "layer.0" in name}
+    names = {name: f"roberta.{name}" for name in drawn}
+    if kind == "mpnet":
+        del drawn["embeddings.token_type_embeddings.weight"]
+        drawn["encoder.relative_attention_bias.weight"] = random.normal(size=(32, 2))
+        own = {"self.query": "attn.q", "self.key": "attn.k", "self.value": "attn.v", "output.dense": "attn.o"}
+        own |= {"output.LayerNorm": "LayerNorm"}
+        names = {name: re.sub(r"(?<=attention\.)\w+\.\w+", lambda part: own[part[0]], name) for name in drawn}
+    safetensors.save_file({names[name]: w.astype(np.float32) for name, w in drawn.items()}, "bert/model.safetensors")
+    edit("bert/config.json", model_type=kind, max_position_embeddings=162)
+    edit("bert/sentence_bert_config.json", max_seq_length=None)
+    return drawn
+
+
+def write_resnet(of_timm):
+    """Write a ResNet of two stages into `resnet/`, in the layout of timm or of transformers."""
+    if of_timm:
+        units = {"conv1": "bn1", "layer2.0.downsample.0": "layer2.0.downsample.1"}
+        units |= {f"layer{stage}.0.conv{index}": f"layer{stage}.0.bn{index}" for stage in (1, 2) for index in (1, 2)}
+        config = {"architecture": "resnet18", "model_args": {"layers": [1, 1]}}
+        config["pretrained_cfg"] = {"input_size": [3, 16, 16]}
+    else:
+        names = ["embedder.embedder", "encoder.stages.1.layers.0.shortcut"]
+        names += [f"encoder.stages.{stage}.layers.0.layer.{index}" for stage in (0, 1) for index in (0, 1)]
+        units = {f"{name}.convolution": f"{name}.normalization" for name in names}
+        config = {"model_type": "resnet", "depths": [1, 1]}
+    drawn, random = {}, np.random.default_rng(0)
+    for (convolution, norm), side in zip(units.items(), (7, 1, 3, 3, 3, 3), strict=True):
+        drawn[f"{convolution}.weight"] = random.normal(0, 0.2, (4, 3 if side == 7 else 4, side, side))
+        drawn |= {f"{norm}.{n}": random.uniform(0.5, 1, 4) for n in ("weight", "bias", "running_mean", "running_var")}
+        drawn[f"{norm}.num_batches_tracked"] = np.array(7)
+    Path("resnet").mkdir()
+    safetensors.save_file(drawn, "resnet/model.safetensors")
+    edit("resnet/config.json", **config)
+    if not of_timm:
+        edit("resnet/preprocessor_config.json", size=16)
+    return drawn
+
+
+def edit(file, **options):
+    """Set options in a JSON file, which is made if need be. None removes an option."""
+    options = (json.loads(Path(file).read_text()) if Path(file).exists() else {}) | options
+    Path(file).parent.mkdir(exist_ok=True)
+    Path(file).write_text(json.dumps({name: value for name, value in options.items() if value is not None}))
+
+
+def split_weights(folder):
+    """Replace model.safetensors with two shards and their index."""
+    weights = safetensors.load_file(f"{folder}/model.safetensors")
+    shards = {name: f"model-0000{1 + index % 2}-of-00002.safetensors" for index, name in enumerate(weights)}
+    for shard in set(shards.values()):
+        safetensors.save_file({name: w for name, w in weights.items() if shards[name] == shard}, f"{folder}/{shard}")
+    edit(f"{folder}/model.safetensors.index.json", weight_map=shards)
+    Path(folder, "model.safetensors").unlink()
+
+
+def features_of(name, example, **options):
+    backbone = load_backbone(name, **{"crop": True} | options)
+    return np.asarray(backbone.features(backbone.preprocessing.fitted(example)[None])[0])
 
 
 def write_texts(name, topics, count=60):

@@ -1,1 +1,1 @@
-"""Frozen, pretrained networks that turn images into features."""
+"""Pretrained networks that turn images or texts into features."""

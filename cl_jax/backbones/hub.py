@@ -1,32 +1,129 @@
 """Finding a backbone's files: in a folder, or on Hugging Face."""
 
+import json
 import re
-from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 from cl_jax.errors import InputError
 
+CONFIG = "config.json"
 
-def fetched(name: str, revision: str, files: Sequence[str], optional: Sequence[str] = ()) -> tuple[Path, str]:
-    """The folder with those files, and its revision."""
+
+class Unreachable(InputError):
+    """Neither Hugging Face nor its cache has a file, or can say that the model has no such file."""
+
+
+class ModelFolder:
+    """A model's files on disk. It remembers the JSON files that were read, because the checksum covers them."""
+
+    revision = ""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self.folder = name, folder
+        self.documents: dict[str, Any] = {}
+        self.unverified: Unreachable | None = None  # Set if a file was taken as absent without proof.
+
+    def has(self, file: str) -> bool:
+        return (self.folder / file).is_file()
+
+    def lists(self, file: str) -> bool:
+        """Return whether the model is known to have the file. This is for files that hardly any model has."""
+        return self.has(file)
+
+    def path(self, file: str) -> Path:
+        if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
+            raise InputError(f"the backbone {self.name} names the file {file}, which is outside its folder")
+        if not self.has(file):
+            raise self.unverified or InputError(f"the backbone {self.name} lacks the file {file}")
+        return self.folder / file
+
+    def read(self, file: str) -> Any:
+        if file not in self.documents:
+            try:
+                self.documents[file] = json.loads(self.path(file).read_bytes())
+            except (json.JSONDecodeError, UnicodeError) as error:
+                raise ValueError(f"{file}: {error}") from error
+        return self.documents[file]
+
+    def read_optional(self, file: str) -> Any:
+        """Return an empty dictionary if the model has no such file."""
+        return self.read(file) if self.has(file) else {}
+
+
+class HubModel(ModelFolder):
+    """One revision of a model on Hugging Face. Each file is downloaded when it is first needed.
+
+    A stored run gives its revision. It may do without the network, since its checksum shows if a file is missing.
+    """
+
+    def __init__(self, name: str, revision: str) -> None:
+        self.name, self.revision, self._has_checksum = name, revision, bool(revision)
+        super().__init__(name, self._download(CONFIG).parent)
+        self.revision = self.folder.name
+
+    def has(self, file: str) -> bool:
+        from huggingface_hub import try_to_load_from_cache
+
+        # The cache answers with a path, with a marker for a file that the hub said is absent, or with None.
+        if (cached := try_to_load_from_cache(self.name, file, revision=self.revision)) is not None:
+            return isinstance(cached, str)
+        if self._listing is not None:
+            return file in self._listing
+        error = self._unreachable(f"the cache has no {file}, and Hugging Face does not answer")
+        if not self._has_checksum:
+            raise error
+        self.unverified = self.unverified or error
+        return False
+
+    def lists(self, file: str) -> bool:
+        return super().has(file) or file in (self._listing or ())
+
+    def path(self, file: str) -> Path:
+        super().path(file)
+        return self._download(file)
+
+    @cached_property
+    def _listing(self) -> set[str] | None:
+        """The names of all files, or None if they cannot be had. A snapshot download keeps them in the cache."""
+        from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
+        from huggingface_hub.utils import disable_progress_bars
+
+        with suppress(errors.CachedRepoTreeNotFoundError, OSError), disable_progress_bars():
+            snapshot_download(self.name, revision=self.revision, allow_patterns=CONFIG)
+            return {file.path for file in get_cached_repo_tree(self.name, revision=self.revision)}
+        return None
+
+    def _download(self, file: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, file, revision=self.revision or None))
+        except Exception as error:  # The client raises its own kinds, and those of its HTTP library.
+            raise self._unreachable(f"{file}: {str(error).strip().splitlines()[0]}") from error
+
+    def _unreachable(self, reason: str) -> Unreachable:
+        return Unreachable(
+            f"the backbone {self.name} is neither a folder nor a model that can be fetched now ({reason}). To work "
+            "without a network, download its .json files, those in subfolders too, and model.safetensors from its "
+            f"page on Hugging Face into a folder {self.name} here"
+        )
+
+
+def open_model(name: str, revision: str = "") -> ModelFolder:
+    """Open the folder of that name, or else the model with that id."""
     if (folder := Path(name).expanduser()).is_dir():
-        return folder, ""
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+        return ModelFolder(name, folder)
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
         raise InputError(
             f"the backbone {name} is neither a folder nor a Hugging Face id such as facebook/dinov2-small, nor patches"
         )
     try:
-        from huggingface_hub import errors, hf_hub_download
-
-        for file in files:
-            folder = Path(hf_hub_download(name, file, revision=revision or None)).parent
-        for file in optional:
-            with suppress(errors.EntryNotFoundError):
-                hf_hub_download(name, file, revision=folder.name)
-    except Exception as error:  # the client raises its own kinds, and those of its HTTP library
-        raise InputError(
-            f"cannot fetch the backbone {name} ({str(error).strip().partition(chr(10))[0]}). Download its .json files, "
-            f"those in subfolders too, and model.safetensors from its page on Hugging Face into a folder {name} here"
-        ) from error
-    return folder, folder.name
+        return HubModel(name, revision)
+    except Unreachable:
+        if "/" not in name:  # sentence-transformers names its own models without their owner.
+            with suppress(Unreachable):
+                return HubModel(f"sentence-transformers/{name}", revision)
+        raise

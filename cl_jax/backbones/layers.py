@@ -41,13 +41,25 @@ class Layers:
         standard = jax.nn.standardize(x, variance=x.var(-1, keepdims=True), epsilon=epsilon)
         return standard * self.weights[f"{name}.weight"] + self.weights[f"{name}.bias"]
 
-    def attention(self, name: str, x: jax.Array, heads: int, queries: int, real: jax.Array | None = None) -> jax.Array:
-        """For the first so many tokens. `real`, `[examples, tokens]`, is false for padding."""
+    def attention(
+        self,
+        name: str,
+        x: jax.Array,
+        heads: int,
+        queries: int,
+        real: jax.Array | None = None,
+        bias: jax.Array | None = None,
+    ) -> jax.Array:
+        """Attend from the first `queries` tokens.
+
+        `real`, `[examples, tokens]`, is false for padding. `bias`, `[heads, queries, tokens]`, is added to the scores.
+        """
         q, k, v = (
             self.dense(f"{name}.{part}", own).reshape(*own.shape[:2], heads, -1).swapaxes(1, 2)
             for part, own in {"query": x[:, :queries], "key": x, "value": x}.items()
         )
         scores = (q * q.shape[-1] ** -0.5) @ k.mT
+        scores = scores if bias is None else scores + bias
         shares = jax.nn.softmax(scores if real is None else jnp.where(real[:, None, None], scores, -1e30))
         return (shares @ v).swapaxes(1, 2).reshape(x.shape[0], queries, -1)
 

@@ -1,15 +1,11 @@
-"""How a backbone wants its images, as its own files say."""
+"""Resizing, cropping and standardising images for a backbone."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from PIL import Image
-
-from cl_jax.errors import InputError
 
 FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 
@@ -22,24 +18,6 @@ class Preprocessing:
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
     rounds: bool  # timm rounds an odd margin's half to the even number; transformers rounds it down
-
-    @classmethod
-    def of(cls, config: Mapping[str, Any], processor: Mapping[str, Any], crop: bool) -> "Preprocessing":
-        if timm := config.get("pretrained_cfg"):
-            size, filter, mean, deviation = timm["input_size"][1:], timm["interpolation"], timm["mean"], timm["std"]
-            short_side = int(size[0] / timm["crop_pct"])
-        else:
-            size, short_side = _sides(processor["size"]), 0
-            if processor.get("do_center_crop"):
-                size, short_side = _sides(processor["crop_size"]), size[0]
-            elif processor.get("crop_pct") and size[0] < 384:  # from there on, ConvNeXt's processor cuts nothing
-                short_side = int(size[0] / processor["crop_pct"])
-            filter = Image.Resampling(processor.get("resample", 2)).name.lower()
-            normalised = processor.get("do_normalize", True)
-            mean, deviation = (processor["image_mean"], processor["image_std"]) if normalised else ([0], [1])
-        if filter not in FILTERS:
-            raise InputError(f"the backbone resizes with the filter '{filter}', and cl_jax has {' and '.join(FILTERS)}")
-        return cls((size[0], size[1]), short_side * crop, filter, tuple(mean), tuple(deviation), bool(timm))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -73,9 +51,3 @@ class Preprocessing:
         margins = (height - self.size[0], width - self.size[1])
         top, left = (round(margin / 2) if self.rounds else margin // 2 for margin in margins)
         return (height, width), (slice(top, top + self.size[0]), slice(left, left + self.size[1]))
-
-
-def _sides(size: int | Mapping[str, int]) -> list[int]:
-    if isinstance(size, int):
-        return [size, size]
-    return [size["shortest_edge"]] * 2 if "shortest_edge" in size else [size["height"], size["width"]]

@@ -1,7 +1,6 @@
 """ResNet (He et al., 2016), on the weights that transformers or timm publish."""
 
-import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -26,7 +25,7 @@ def pooled(config: Mapping[str, Any], layers: Layers, pixels: jax.Array) -> jax.
     of_timm = "conv1.weight" in weights
     stem = ("conv1", "bn1") if of_timm else _parts("embedder.embedder")
     x = nn.max_pool(jax.nn.relu(unit(stem, pixels, 2)), (3, 3), (2, 2), ((1, 1), (1, 1)))
-    for stage, block, units, shortcut in _blocks(weights, of_timm):
+    for stage, block, units, shortcut in _blocks(config["depths"], weights, of_timm):
         stride = 2 if block == 0 and (stage > 0 or config.get("downsample_in_first_stage")) else 1
         h, strided = x, 1 if len(units) == 3 and not config.get("downsample_in_bottleneck") else 0
         for index, names in enumerate(units):
@@ -35,9 +34,9 @@ def pooled(config: Mapping[str, Any], layers: Layers, pixels: jax.Array) -> jax.
     return x.mean(axis=(1, 2))
 
 
-def _blocks(weights: Weights, of_timm: bool) -> Iterator[tuple[int, int, list[Unit], Unit]]:
-    for stage in itertools.count():
-        for block in itertools.count():
+def _blocks(depths: Sequence[int], weights: Weights, of_timm: bool) -> Iterator[tuple[int, int, list[Unit], Unit]]:
+    for stage, depth in enumerate(depths):
+        for block in range(depth):
             if of_timm:
                 name = f"layer{stage + 1}.{block}"
                 units = [(f"{name}.conv{index}", f"{name}.bn{index}") for index in (1, 2, 3)]
@@ -45,11 +44,8 @@ def _blocks(weights: Weights, of_timm: bool) -> Iterator[tuple[int, int, list[Un
             else:
                 name = f"encoder.stages.{stage}.layers.{block}"
                 units, shortcut = [_parts(f"{name}.layer.{index}") for index in range(3)], _parts(f"{name}.shortcut")
-            if not (units := [names for names in units if f"{names[0]}.weight" in weights]):
-                break
-            yield stage, block, units, shortcut
-        if block == 0:
-            return
+            is_bottleneck = f"{units[2][0]}.weight" in weights
+            yield stage, block, units if is_bottleneck else units[:2], shortcut
 
 
 def _parts(name: str) -> Unit:

@@ -1,4 +1,4 @@
-"""How a backbone wants its texts, as its own files say."""
+"""Turning a text into the token ids that a backbone takes."""
 
 import dataclasses
 import json
@@ -17,15 +17,14 @@ CHARACTERS_A_TOKEN = 100  # WordPiece's longest word
 class Tokeniser:
     definition: str = dataclasses.field(repr=False)  # in the form of tokenizer.json
     length: int  # longer texts are cut
+    cuts_start: bool = False  # Longer texts lose their start, not their end.
+    prompt: str = ""  # It goes before every text.
 
     @classmethod
-    def of(cls, published: Mapping[str, Any], length: int, lower_case: bool) -> "Tokeniser":
-        cut = {"max_length": length, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
-        own = {**published, "truncation": cut, "padding": None}
-        if lower_case:
-            steps = [{"type": "Lowercase"}, *filter(None, [published["normalizer"]])]
-            own["normalizer"] = {"type": "Sequence", "normalizers": steps}
-        return cls(json.dumps(own), length)
+    def of(cls, definition: Mapping[str, Any], length: int, cuts_start: bool, prompt: str) -> "Tokeniser":
+        direction = "Left" if cuts_start else "Right"
+        cut = {"max_length": length, "strategy": "LongestFirst", "stride": 0, "direction": direction}
+        return cls(json.dumps({**definition, "truncation": cut, "padding": None}), length, cuts_start, prompt)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -33,7 +32,11 @@ class Tokeniser:
 
     def fitted(self, text: str) -> np.ndarray:
         """Ids, padded to one of a few lengths. The text alone decides which, so other texts cannot change a bit."""
-        ids = self._tokenizer.encode(text[: CHARACTERS_A_TOKEN * self.length].strip()).ids
+        text, enough = self.prompt + text, CHARACTERS_A_TOKEN * self.length
+        # Part of a huge text nearly always fills the model's input, and is much quicker to tokenise.
+        ids = self._tokenizer.encode(text[-enough:] if self.cuts_start else text[:enough]).ids
+        if len(ids) < self.length and len(text) > enough:
+            ids = self._tokenizer.encode(text).ids
         room = min(self.length, max(16, 1 << (len(ids) - 1).bit_length()))
         return np.array([*ids, *[PADDING] * (room - len(ids))], np.int32)
 

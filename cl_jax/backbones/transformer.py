@@ -22,7 +22,10 @@ def class_token(config: Mapping[str, Any], layers: Layers, pixels: jax.Array) ->
     x, depth, epsilon = _tokens(layers, pixels), config["num_hidden_layers"], config["layer_norm_eps"]
     for index in range(depth):
         block = f"encoder.layer.{index}"
-        first_scale, second_scale = (layers.weights.get(f"{block}.layer_scale{part}.lambda1", 1) for part in (1, 2))
+        first_scale, second_scale = (
+            layers.weights.get(f"{block}.layer_scale{part}.lambda1", config.get("layerscale_value", 1))
+            for part in (1, 2)
+        )
         kept = 1 if index == depth - 1 else x.shape[1]  # only the class token leaves the last block
         h = layers.norm(f"{block}.{first_norm}", x, epsilon)
         h = layers.attention(f"{block}.attention.attention", h, config["num_attention_heads"], kept)
