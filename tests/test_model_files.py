@@ -1,0 +1,216 @@
+"""Which of a pretrained model's files are read, from a folder or from a hub, and how a stored run recognises them."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.datasets import load_sample_image
+
+import cl_jax
+from cl_jax.backbones.backbone import load_backbone
+from experiments.publishers import IMAGE_MODELS, TEXT_MODELS, TEXTS
+from tests.helpers import ROOT
+from tests.tiny_backbones import (
+    edit,
+    features_of,
+    safetensors,
+    split_weights,
+    write_bert,
+    write_resnet,
+    write_texts,
+    write_vit,
+)
+from tests.tiny_hub import REVISION, serving
+
+huggingface_hub = pytest.importorskip("huggingface_hub")
+TEXT_FILES = ("tokenizer.json", "modules.json", "1_Pooling/config.json", "sentence_bert_config.json")
+SNAPSHOT = Path("cache/models--maker--bert/snapshots", REVISION)
+
+
+@pytest.fixture
+def go_offline(monkeypatch):
+    """Point the hub's client at a loopback server and an empty cache, and return a function that cuts it off."""
+    with serving("served") as address:
+        constants = {
+            "ENDPOINT": address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(Path("cache").absolute()),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }
+        for name, value in constants.items():
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        yield lambda: monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+def publish(name="maker/bert"):
+    shutil.copytree("bert", Path("served", name))
+
+
+def first_checksum(folder, files):
+    """Return the checksum that version 0.1.0 stored in its runs."""
+    config, *others = (json.loads(Path(folder, file).read_text()) for file in ("config.json", *files))
+    digest = hashlib.sha256(json.dumps([config, dict(zip(files, others, strict=True))], sort_keys=True).encode())
+    for path in sorted(Path(folder).glob("*.safetensors")):
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_stray_weight_file_is_ignored(sharded):
+    weights = write_bert()
+    expected = features_of("bert", "owl")
+    if sharded:
+        split_weights("bert")
+    checksum = load_backbone("bert", False).checksum
+    safetensors.save_file({name: 2 * w for name, w in weights.items()}, "bert/older.safetensors")
+    assert_array_equal(features_of("bert", "owl", stored=("", checksum)), expected)
+
+
+def test_weight_files_with_other_names_are_read_unless_they_overlap():
+    write_bert()
+    expected = features_of("bert", "owl")
+    Path("bert/model.safetensors").rename("bert/mine.safetensors")
+    assert_array_equal(features_of("bert", "owl"), expected)
+    shutil.copy("bert/mine.safetensors", "bert/yours.safetensors")
+    with pytest.raises(cl_jax.InputError, match="twice"):
+        load_backbone("bert", False)
+    edit("bert/config.json", transformers_weights="yours.safetensors")
+    assert_array_equal(features_of("bert", "owl"), expected)
+
+
+def test_a_missing_shard_is_named():
+    write_bert()
+    split_weights("bert")
+    Path("bert/model-00002-of-00002.safetensors").unlink()
+    with pytest.raises(cl_jax.InputError, match="lacks the file model-00002"):
+        load_backbone("bert", False)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_half_precision_weights_are_computed_in_float32(dtype):
+    halves = {name: w.astype(dtype) for name, w in write_bert().items()}
+    safetensors.save_file({name: w.astype(np.float32) for name, w in halves.items()}, "bert/model.safetensors")
+    expected = features_of("bert", "owl")
+    safetensors.save_file(halves | {"embeddings.position_ids": np.arange(40)}, "bert/model.safetensors")
+    assert_array_equal(features_of("bert", "owl"), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, ml_dtypes.float8_e4m3fn])
+def test_8_bit_weights_are_refused(dtype):
+    weights, name = write_bert(), "encoder.layer.0.output.dense.weight"
+    safetensors.save_file(weights | {name: np.abs(100 * weights[name]).astype(dtype)}, "bert/model.safetensors")
+    with pytest.raises(cl_jax.InputError, match=f"{name} as .*8.* quantized"):
+        load_backbone("bert", False)
+
+
+@pytest.mark.parametrize("file", ["config.json", *TEXT_FILES, "tokenizer_config.json"])
+@pytest.mark.parametrize("content", ["{", "[1]"])
+def test_a_damaged_json_file_is_one_error(file, content):
+    write_bert()
+    Path("bert", file).write_text(content)
+    with pytest.raises(cl_jax.InputError, match="damaged"):
+        load_backbone("bert", False)
+
+
+@pytest.mark.parametrize(
+    ("published", "name"), [("maker/bert", "maker/bert"), ("lone", "lone"), ("sentence-transformers/own", "own")]
+)
+def test_a_sharded_model_loads_from_the_hub_and_then_without_a_network(published, name, go_offline):
+    write_bert()
+    expected = features_of("bert", "owl")
+    split_weights("bert")
+    publish(published)
+    assert_array_equal(features_of(name, "owl"), expected)
+    go_offline()
+    assert_array_equal(features_of(name, "owl"), expected)
+    backbone = load_backbone(name, False)
+    assert (backbone.revision, backbone.checksum) == (REVISION, load_backbone("bert", False).checksum)
+
+
+@pytest.mark.parametrize("file", [*TEXT_FILES, "tokenizer_config.json", "config_sentence_transformers.json"])
+@pytest.mark.parametrize("listed", [True, False])
+def test_a_file_that_cannot_be_reached_is_not_taken_as_absent(file, listed, go_offline):
+    write_bert()
+    edit("bert/tokenizer_config.json", do_lower_case=False)
+    edit("bert/config_sentence_transformers.json", truncate_dim=4)
+    publish()
+    for published in Path("bert").rglob("*.*"):
+        huggingface_hub.hf_hub_download("maker/bert", published.relative_to("bert").as_posix())
+    if listed:
+        huggingface_hub.snapshot_download("maker/bert")
+    go_offline()
+    checksum = load_backbone("maker/bert", False).checksum
+    (SNAPSHOT / file).unlink()
+    for stored in [(), (REVISION, checksum)]:
+        with pytest.raises(cl_jax.InputError, match=f"fetched now .*{file}"):
+            load_backbone("maker/bert", False, stored)
+
+
+def test_with_no_network_the_message_says_what_to_fetch_and_where_to_put_it(go_offline):
+    write_bert()
+    go_offline()
+    with pytest.raises(cl_jax.InputError, match=r"model\.safetensors .* into a folder maker/bert here"):
+        load_backbone("maker/bert", False)
+    shutil.copytree("bert", "maker/bert")
+    assert load_backbone("maker/bert", False).checksum == load_backbone("bert", False).checksum
+
+
+def test_an_id_that_the_hub_does_not_know_is_refused(go_offline):
+    with pytest.raises(cl_jax.InputError, match="nowhere is neither a folder nor"):
+        load_backbone("nowhere", False)
+
+
+def test_the_checksum_covers_every_file_that_decides_the_features():
+    write_bert()
+    checksum = load_backbone("bert", False).checksum
+    edit("bert/tokenizer_config.json", strip_accents=False)
+    with pytest.raises(cl_jax.InputError, match="differ from those that the run began with"):
+        load_backbone("bert", False, ("", checksum))
+
+
+@pytest.mark.parametrize(
+    ("name", "files"), [("bert", TEXT_FILES), ("tiny", ["preprocessor_config.json"]), ("resnet", [])]
+)
+def test_a_checksum_of_the_first_version_is_accepted_until_a_file_changes(name, files):
+    write_bert()
+    write_vit()
+    write_resnet(of_timm=True)
+    edit("bert/tokenizer_config.json", do_lower_case=True)
+    safetensors.save_file({"head": np.ones(2)}, f"{name}/head.safetensors")
+    stored = ("", first_checksum(name, files))
+    assert load_backbone(name, False, stored).checksum == stored[1]
+    edit(f"{name}/config.json", note="changed")
+    with pytest.raises(cl_jax.InputError, match="differ from those that the run began with"):
+        load_backbone(name, False, stored)
+
+
+def test_a_run_of_the_first_version_opens_offline_with_the_files_that_it_fetched(go_offline, monkeypatch):
+    write_bert()
+    edit("bert/tokenizer_config.json", do_lower_case=True)
+    publish()
+    texts = [text for text, _ in write_texts("texts.csv", ["fruit", "tool"], 20)]
+    with monkeypatch.context() as patch:
+        patch.setattr("cl_jax.backbones.backbone.checksum_of", lambda *_: first_checksum("bert", TEXT_FILES))
+        cl_jax.run("ncm", data="texts.csv", label="team", text="body", backbone="maker/bert", out="run")
+        expected = cl_jax.load("run")(texts).probabilities
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("first").absolute()))
+    monkeypatch.setenv("CL_JAX_CACHE", "empty")
+    for file in ("config.json", "model.safetensors", *TEXT_FILES):
+        huggingface_hub.hf_hub_download("maker/bert", file)
+    go_offline()
+    assert_allclose(cl_jax.load("run")(texts).probabilities, expected, atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*IMAGE_MODELS, *TEXT_MODELS])
+def test_each_real_model_gives_its_publishers_features(name):
+    published = json.loads((ROOT / "experiments/results/publishers.json").read_text())["cells"][name]
+    largest = {int(index): value for index, value in published["their largest features"].items()}
+    features = features_of(name, TEXTS["short"] if name in TEXT_MODELS else load_sample_image("china.jpg"))
+    assert_allclose(features[[*largest]], [*largest.values()], rtol=0.01)
