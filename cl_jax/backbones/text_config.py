@@ -54,7 +54,12 @@ def read_text_setup(model: ModelFolder, config: Mapping[str, Any], size: int) ->
 
     is_causal = (config.get("architectures") or [""])[0].endswith("ForCausalLM") and config.get("is_causal", True)
     mode = "lasttoken" if is_causal else "mean"  # This is the pooling of a model without modules.json.
-    readout = {"modes": [mode], "skipped_tokens": 0, "steps": [], "truncate_dim": options.get("truncate_dim")}
+    readout: dict[str, Any] = {
+        "modes": [mode],
+        "skipped_tokens": 0,
+        "steps": [],
+        "truncate_dim": options.get("truncate_dim"),
+    }
     dense_files = {}
     for index, module in enumerate(modules):
         known = re.fullmatch(r"(?:sentence_transformers\.[\w.]+|models)\.(\w+)", module["type"])
