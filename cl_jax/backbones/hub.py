@@ -88,10 +88,11 @@ class HubModel(ModelFolder):
     @cached_property
     def _listing(self) -> set[str] | None:
         """The names of all files, or None if they cannot be had. A snapshot download keeps them in the cache."""
-        from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
+        from huggingface_hub import get_cached_repo_tree, snapshot_download
         from huggingface_hub.utils import disable_progress_bars
 
-        with suppress(errors.CachedRepoTreeNotFoundError, OSError), disable_progress_bars():
+        # The client raises its own kinds of error, and those of its HTTP library.
+        with suppress(Exception), disable_progress_bars():
             snapshot_download(self.name, revision=self.revision, allow_patterns=CONFIG)
             return {file.path for file in get_cached_repo_tree(self.name, revision=self.revision)}
         return None
@@ -102,7 +103,7 @@ class HubModel(ModelFolder):
         try:
             return Path(hf_hub_download(self.name, file, revision=self.revision or None))
         except Exception as error:  # The client raises its own kinds, and those of its HTTP library.
-            raise self._unreachable(f"{file}: {str(error).strip().splitlines()[0]}") from error
+            raise self._unreachable(f"{file}: " + str(error).strip().partition("\n")[0]) from error
 
     def _unreachable(self, reason: str) -> Unreachable:
         return Unreachable(
