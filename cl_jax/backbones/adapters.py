@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from cl_jax.backbones.backbone import Backbone
+from cl_jax.backbones.layers import without_kernels
 from cl_jax.ops.trees import Params
 
 
@@ -25,7 +26,7 @@ class Adapted:
         return False  # a step takes long enough to be a dispatch of its own
 
     def init(self, key: jax.Array, inputs: jax.Array) -> tuple[Params, Params]:
-        published, rank, adapters = dict(self.backbone.weights), self.backbone.rank, {}
+        published, rank, adapters = without_kernels(self.backbone.weights), self.backbone.rank, {}
         names = sorted(
             n for n, w in published.items() if re.search(r"(query|value)\.weight$", n) or w.shape[2:] == (3, 3)
         )

@@ -17,7 +17,7 @@ from cl_jax.backbones.architectures import forward_pass, read_config
 from cl_jax.backbones.checksum import checksum_of
 from cl_jax.backbones.hub import ModelFolder, open_model
 from cl_jax.backbones.image_config import read_preprocessing
-from cl_jax.backbones.layers import Layers, Weights
+from cl_jax.backbones.layers import Layers, Weights, with_kernels
 from cl_jax.backbones.preprocessing import Preprocessing
 from cl_jax.backbones.text_config import read_text_setup
 from cl_jax.backbones.tokeniser import Tokeniser
@@ -111,6 +111,8 @@ def _pretrained(model: ModelFolder, crop: bool, stored_checksum: str, size: int)
     weights = read_weights(files)
     for prefix, path in dense.items():
         weights |= read_weights([path], prefix)
-    if isinstance(preprocessing, Preprocessing) and not config.get("qkv_bias", True):
+    if isinstance(preprocessing, Tokeniser):
+        weights = with_kernels(weights)
+    elif not config.get("qkv_bias", True):
         weights = {name: array for name, array in weights.items() if not name.endswith(QKV_BIASES)}
     return Backbone(weights, json.dumps(config), preprocessing, model.revision, checksum)

@@ -26,7 +26,9 @@ class Layers:
         def apply(kernel: jax.Array) -> jax.Array:
             return self.product(x, kernel.T)
 
-        return self._adapted(name, apply) + self.weights.get(f"{name}.bias", 0)
+        kernel = self.weights.get(f"{name}.kernel")
+        z = self._adapted(name, apply) if kernel is None else self.product(x, kernel)
+        return z + self.weights.get(f"{name}.bias", 0)
 
     def convolution(self, name: str, x: jax.Array, stride: int) -> jax.Array:
         """Padded to keep the size."""
@@ -66,6 +68,25 @@ class Layers:
     def _adapted(self, name: str, apply: Callable[[jax.Array], jax.Array]) -> jax.Array:
         z, down = apply(self.weights[f"{name}.weight"]), self.weights.get(f"{name}.down")
         return z if down is None else z + self.product(apply(down), self.weights[f"{name}.up"])
+
+
+def with_kernels(weights: Weights) -> dict[str, jax.Array]:
+    """Replace each block's dense `weight` by its transpose, `kernel`.
+
+    A product would otherwise transpose it on every call, which is much of the work for one short text.
+    """
+    dense = {name for name, w in weights.items() if name.startswith("encoder.layer.") and w.ndim == 2}
+    return _transposed(weights, dense, "kernel")
+
+
+def without_kernels(weights: Weights) -> dict[str, jax.Array]:
+    """Undo `with_kernels`. Adapters and their checkpoints use the published layout."""
+    return _transposed(weights, {name for name in weights if name.endswith(".kernel")}, "weight")
+
+
+def _transposed(weights: Weights, names: set[str], suffix: str) -> dict[str, jax.Array]:
+    others = {name: w for name, w in weights.items() if name not in names}
+    return others | {f"{name.rpartition('.')[0]}.{suffix}": weights[name].T for name in names}
 
 
 def gelu(x: jax.Array) -> jax.Array:
