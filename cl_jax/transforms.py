@@ -7,6 +7,8 @@ when a task ends.
 With SGD a stiff penalty diverges once rate times stiffness exceeds 2. Pass `sgd_rate`, the wrapped SGD's learning rate,
 to divide each weight's whole gradient by `1 + rate * stiffness`. For plain SGD that is an implicit step, which is
 stable at any strength; momentum and accumulation still lead to the optimum of loss plus penalty.
+
+A line search must be wrapped, as in `ewc(optax.lbfgs())`, because a chain cannot add the penalty to its `value_fn`.
 """
 
 from collections.abc import Callable
@@ -14,6 +16,7 @@ from functools import partial, wraps
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from cl_jax import ops
@@ -27,6 +30,11 @@ Holder = TypeVar("Holder")
 
 EWC_STRENGTH, SI_STRENGTH, DAMPING = (METHOD_SETTINGS[k].default for k in ("ewc.strength", "si.strength", "si.damping"))
 UNCHANGED = optax.identity()
+LINE_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
+UNWRAPPED_SEARCH = (
+    "a line search would not see the penalty from elsewhere in a chain. Wrap the optimiser that takes value_fn, "
+    "as in transforms.ewc(optax.lbfgs()) or transforms.si(optax.lbfgs())"
+)
 
 
 class EWCState(NamedTuple):
@@ -173,30 +181,45 @@ def _within(state: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     if hasattr(state, "opt_state") and hasattr(state, "wrt"):
         state.opt_state = _within(state.opt_state, kind, change)
         return state
-    found = []
-
-    def visit(node: Any) -> Any:
-        if not isinstance(node, EWCState | SIState):
-            return node
-        node = node._replace(inner=jax.tree.map(visit, node.inner, is_leaf=_is_ours))
-        if not isinstance(node, kind):
-            return node
-        found.append(node)
-        return change(node)
-
-    changed = jax.tree.map(visit, state, is_leaf=_is_ours)
+    found = _nodes(state, kind)
     if not found:
         raise ValueError(f"this optimiser state holds no {kind.__name__}")
-    return changed
+    if any(len(_nodes(own, LINE_SEARCHES)) < len(_nodes(state, LINE_SEARCHES)) for own in found):
+        raise ValueError(UNWRAPPED_SEARCH)
+
+    def visit(node: Any) -> Any:
+        return change(node._replace(inner=_map_nodes(visit, node.inner, kind)))
+
+    return _restart_search(_map_nodes(visit, state, kind))
 
 
-def _is_ours(node: Any) -> bool:
-    return isinstance(node, EWCState | SIState)
+def _nodes(state: Any, kind: Any) -> list[Any]:
+    return [node for node in jax.tree.leaves(state, lambda node: isinstance(node, kind)) if isinstance(node, kind)]
+
+
+def _map_nodes(change: Callable[[Any], Any], state: Any, kind: Any) -> Any:
+    return jax.tree.map(
+        lambda node: change(node) if isinstance(node, kind) else node, state, is_leaf=lambda n: isinstance(n, kind)
+    )
+
+
+def _restart_search(state: Any) -> Any:
+    """Drops the curvature and the step size of the finished task, which can stall a search on the next one."""
+    state = _map_nodes(optax.tree.zeros_like, state, optax.ScaleByLBFGSState)
+    return _map_nodes(lambda s: s._replace(learning_rate=optax.tree.ones_like(s.learning_rate)), state, LINE_SEARCHES)
 
 
 def _like(template: Params, tree: Params) -> Params:
-    """NNX wraps the same arrays in other kinds of variable inside its optimiser."""
-    return jax.tree.unflatten(jax.tree.structure(template), jax.tree.leaves(tree))
+    """Returns the arrays of `tree` that `template` has too, in its structure. A mask leaves some of them out."""
+
+    def name(path: Any) -> str:  # NNX wraps an array in a variable, whose kind differs inside its optimiser
+        keys = tuple(key for key in path if key != jax.tree_util.GetAttrKey("value"))
+        return jax.tree_util.keystr(keys, simple=True, separator="/")
+
+    arrays = {name(path): array for path, array in jax.tree.leaves_with_path(tree)}
+    if missing := [name(path) for path, _ in jax.tree.leaves_with_path(template) if name(path) not in arrays]:
+        raise ValueError(f"give trees like the optimiser's parameters: this one has no array at '{missing[0]}'")
+    return jax.tree.map_with_path(lambda path, _: arrays[name(path)], template)
 
 
 def _penalised(
@@ -210,20 +233,31 @@ def _penalised(
 ) -> tuple[Params, optax.OptState]:
     if params is None:
         raise ValueError("the penalty needs the parameters: call update(grads, state, params)")
-    total = jax.tree.map(lambda g, k, w, anchor: g + k * (w - anchor), grads, stiffness, params, state.anchor)
-    if sgd_rate is not None:  # the weights too, so that a decay term shrinks with the rest of the gradient
-        total, params = (jax.tree.map(lambda x, k: x / (1 + sgd_rate * k), tree, stiffness) for tree in (total, params))
+    if "value_fn" in extra and optimizer is UNCHANGED:
+        raise ValueError(UNWRAPPED_SEARCH)
+    if sgd_rate is not None and _nodes(state.inner, LINE_SEARCHES):
+        raise ValueError("a line search finds its own step size: leave out sgd_rate")
+
+    def with_pull(grads: Params) -> Params:
+        return jax.tree.map(lambda g, k, w, anchor: g + k * (w - anchor), grads, stiffness, params, state.anchor)
+
+    def penalty(weights: Params) -> jax.Array:
+        return ops.ewc_penalty(weights, state.anchor, stiffness, 1.0)
+
+    total = with_pull(grads)
     if "value_fn" in extra:  # a line search must see the penalty that the gradient includes
-
-        def penalty(weights: Params) -> jax.Array:
-            return ops.ewc_penalty(weights, state.anchor, stiffness, 1.0)
-
         loss = extra["value_fn"]
         with_penalty = wraps(loss)(lambda weights, **options: loss(weights, **options) + penalty(weights))
-        extra = extra | {"value_fn": with_penalty, "value": extra["value"] + penalty(params), "grad": total}
-    return optax.with_extra_args_support(optimizer).update(total, state.inner, params, **extra)
+        grad = with_pull(extra.get("grad", grads))
+        extra = extra | {"value_fn": with_penalty, "value": extra["value"] + penalty(params), "grad": grad}
+    if sgd_rate is not None:  # the weights too, so that a decay term shrinks with the rest of the gradient
+        total, params = (jax.tree.map(lambda x, k: x / (1 + sgd_rate * k), tree, stiffness) for tree in (total, params))
+    updates, inner = optax.with_extra_args_support(optimizer).update(total, state.inner, params, **extra)
+    # The search's last value and gradient include the penalty, which the next step would add a second time.
+    # An infinite value tells `optax.value_and_grad_from_state` to evaluate the task's loss instead.
+    return updates, _map_nodes(lambda s: s._replace(value=optax.tree.full_like(s.value, jnp.inf)), inner, LINE_SEARCHES)
 
 
 def _copy(params: Params) -> Params:
     """A step that donates the parameters would take a shared anchor with them."""
-    return jax.tree.map(jax.numpy.array, params)
+    return jax.tree.map(jnp.array, params)

@@ -73,6 +73,83 @@ def test_a_line_search_sees_the_penalty():
     assert optimum(transforms.ewc(optax.lbfgs(), 1.0), steps=5, line_search=True) == pytest.approx(0.5, rel=1e-3)
 
 
+BACKTRACKING = optax.scale_by_backtracking_linesearch(20, store_grad=True)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        transforms.ewc(optax.lbfgs(), 1.0),
+        transforms.si(optax.lbfgs(linesearch=BACKTRACKING), 0.5),
+        optax.chain(optax.clip(10), transforms.si(transforms.ewc(optax.chain(optax.sgd(1), BACKTRACKING), 1.0), 0.5)),
+    ],
+)
+def test_a_line_search_that_reuses_its_values_finds_the_second_tasks_optimum(optimizer):
+    def step(_, carry):
+        w, state, target = carry
+
+        def task_loss(w):
+            return (w - target) ** 2 / 2
+
+        value, grad = optax.value_and_grad_from_state(task_loss)(w, state=state)
+        update, state = optimizer.update(grad, state, w, value=value, grad=grad, value_fn=task_loss)
+        return w + update, state, target
+
+    train = jax.jit(lambda *carry: jax.lax.fori_loop(0, 60, step, carry)[:2])
+    w, state = train(jnp.float32(-2), optimizer.init(jnp.float32(-2)), 0.0)
+    stiffness = 0
+    if optax.tree.get(state, "fisher") is not None:
+        state, stiffness = transforms.consolidate_ewc(state, w, jnp.ones(())), 1
+    if optax.tree.get(state, "importance") is not None:
+        state = transforms.consolidate_si(state, w)
+        stiffness += float(optax.tree.get(state, "importance"))
+    assert stiffness > 0.4 and train(w, state, 1.0)[0] == pytest.approx(1 / (1 + stiffness), rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "message"),
+    [
+        (optax.chain(transforms.ewc(strength=1.0), optax.lbfgs()), "Wrap the optimiser"),
+        (optax.chain(transforms.ewc(optax.sgd(1.0), 1.0), BACKTRACKING), "Wrap the optimiser"),
+        (transforms.ewc(optax.lbfgs(), 1.0, sgd_rate=0.1), "leave out sgd_rate"),
+    ],
+)
+def test_a_line_search_that_would_miss_the_optimum_is_refused(optimizer, message):
+    with pytest.raises(ValueError, match=message):
+        optimum(optimizer, steps=1, line_search=True)
+
+
+@pytest.mark.parametrize("part", ["masked", "partition"])
+@pytest.mark.parametrize("method", ["ewc", "si"])
+def test_only_the_masked_weights_are_consolidated(method, part):
+    protected, plain = getattr(transforms, method)(optax.sgd(0.1), 1.0), optax.sgd(0.1)
+    masks = [optax.masked(own, {"a": own is plain, "b": own is protected}) for own in (plain, protected)]
+    groups = optax.partition({"a": plain, "b": protected}, {"a": "a", "b": "b"})
+
+    def two_tasks(optimizer, params):
+        state = optimizer.init(params)
+        for target in (1, -1):
+            for _ in range(3):
+                updates, state = optimizer.update(jax.tree.map(lambda w, t=target: w - t, params), state, params)
+                params = optax.apply_updates(params, updates)
+            fisher = [jax.tree.map(jnp.square, params)] if method == "ewc" else []
+            state = getattr(transforms, f"consolidate_{method}")(state, params, *fisher)
+        return params
+
+    start = {"a": {"x": jnp.float32(5), "y": jnp.float32(3)}, "b": jnp.float32(2)}
+    both = two_tasks(optax.chain(*masks) if part == "masked" else groups, start)
+    assert both["b"] == two_tasks(protected, start["b"])
+    assert both["a"]["x"] == pytest.approx(-1 + (2 + 4 * 0.9**3) * 0.9**3)
+
+
+def test_a_masked_nnx_optimizer_consolidates():
+    model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+    kernels = optax.masked(transforms.ewc(optax.sgd(0.1)), lambda params: jax.tree.map(lambda w: w.ndim > 1, params))
+    optimizer, params = nnx.Optimizer(model, kernels, wrt=nnx.Param), nnx.state(model, nnx.Param)
+    transforms.consolidate_ewc(optimizer, params, jax.tree.map(lambda w: jnp.full_like(w, w.ndim), params))
+    assert jax.tree.leaves(optimizer.opt_state.inner_state.fisher) == [2]
+
+
 def test_a_state_without_the_transformation_is_refused():
     with pytest.raises(ValueError, match="holds no SIState"):
         transforms.consolidate_si(transforms.ewc(optax.sgd(0.1), 1.0).init(jnp.zeros(())), jnp.zeros(()))
