@@ -2,14 +2,17 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.extend.core import Var
 
 from cl_jax.core.values import Learner
 from cl_jax.errors import InputError
+from cl_jax.ops.trees import Params
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +36,22 @@ class Optimizer:
     def update(
         self, grads: Any, state: optax.OptState, trained: Learner, loss: jax.Array
     ) -> tuple[Any, optax.OptState]:
-        return optax.with_extra_args_support(self._transformation()).update(grads, state, _weights(trained), value=loss)
+        """Steps the weights, and a strategy's own parameters, such as thresholds, which must not decay.
+
+        The optimiser sees the latter as 0. That would halt one that sizes its steps by a parameter's norm, as Adafactor
+        does, so it steps from their values and from their negatives. Both have the same norm, and decay cancels in the
+        mean.
+        """
+        transformation = optax.with_extra_args_support(self._transformation())
+
+        def step_from(own: Params) -> tuple[Any, optax.OptState]:
+            return transformation.update(grads, state, trained.replace(own=own), value=loss)
+
+        from_zero = step_from(_weights(trained).own)
+        if not jax.tree.leaves(trained.own) or not _takes_norms(step_from, trained.own):
+            return from_zero
+        mirrored = step_from(trained.own), step_from(jax.tree.map(jnp.negative, trained.own))
+        return jax.tree.map(_with_mean_own, from_zero, *mirrored, is_leaf=lambda node: isinstance(node, Learner))
 
     def _transformation(self) -> optax.GradientTransformation:
         if self.custom is not None:
@@ -58,3 +76,26 @@ def check_plain_sgd(optimizer: optax.GradientTransformation, rate: float) -> Non
 def _weights(trained: Learner) -> Any:
     """Thresholds and embeddings are no weights. The optimiser sees them as 0, so that no kind of decay moves them."""
     return trained.replace(own=optax.tree.zeros_like(trained.own))
+
+
+def _takes_norms(function: Callable[[Params], Any], params: Params) -> bool:
+    """Whether `function` reduces anything that depends on `params` to fewer values, and so is not elementwise."""
+    jaxpr = jax.make_jaxpr(function)(params).jaxpr
+    dependent: set[Any] = set(jaxpr.invars)
+    for equation in jaxpr.eqns:
+        if sizes := [_size(var) for var in equation.invars if isinstance(var, Var) and var in dependent]:
+            if any(_size(var) < max(sizes) for var in equation.outvars):
+                return True
+            dependent.update(equation.outvars)
+    return False
+
+
+def _size(var: Any) -> int:
+    return var.aval.size
+
+
+def _with_mean_own(node: Any, first: Any, second: Any) -> Any:
+    """The updates, and momenta and the like in an optimiser's state, are trees like the parameters."""
+    if not isinstance(node, Learner):
+        return node
+    return node.replace(own=jax.tree.map(lambda a, b: ((a + b) / 2).astype(a.dtype), first.own, second.own))
