@@ -99,6 +99,7 @@ class NnxModel(_Adapter):
         for _, layer in nnx.iter_graph(module):
             if type(layer) is nnx.BatchNorm:
                 object.__setattr__(layer, "__class__", _PaddedBatchNorm)
+        self._frozen = _frozen_layers(module)
         self._graph, self._params, self._streams, self._stats = _split(module)
 
     def init(self, key: jax.Array, inputs: jax.Array) -> tuple[Params, Params]:
@@ -117,12 +118,28 @@ class NnxModel(_Adapter):
         states = [(self._params, params), (self._streams, streams), (self._stats, stats)]
         module = nnx.merge(self._graph, *(_refill(state, values) for state, values in states))
         module.train() if train else module.eval()
+        for path, layer in nnx.iter_graph(module):
+            for flag in self._frozen.get(path, ()):
+                setattr(layer, flag, True)
         token = _example_weights.set(weight)
         try:
-            features = module(inputs, **_mode_flags(module, train))  # type: ignore[operator]
+            # Flax warns of `sow` outside a capture. This one asks for no kind of variable, so it keeps nothing.
+            features: Any = nnx.capture(module)(inputs, **_mode_flags(module, train))
         finally:
             _example_weights.reset(token)
         return features, _updated(stats, nnx.to_pure_dict(_split(module)[3])) if train else stats
+
+
+def _frozen_layers(module: nnx.Module) -> dict[Any, list[str]]:
+    """Returns each layer's flags that the user has set to evaluation, which `train()` would switch back.
+
+    `SpectralNorm` is left out, because it starts that way.
+    """
+    return {
+        path: [flag for flag in ("use_running_average", "deterministic") if vars(layer).get(flag) is True]
+        for path, layer in nnx.iter_graph(module)
+        if isinstance(layer, nnx.Module) and not isinstance(layer, nnx.SpectralNorm)
+    }
 
 
 class _PaddedBatchNorm(nnx.BatchNorm):
