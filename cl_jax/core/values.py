@@ -51,10 +51,12 @@ class Learner(struct.PyTreeNode):
 
     def all_logits(self, features: jax.Array) -> jax.Array:
         """Every head's unmasked outputs for `features`, `[heads, examples, outputs]`."""
-        if self.heads is None:
-            return (features @ self.shared["head"]["kernel"] + self.shared["head"]["bias"])[None]
+
+        def logits(head: Params) -> jax.Array:
+            return jnp.matmul(features, head["kernel"], precision="highest") + head["bias"]
+
         # Head after head, so that the number of heads cannot change the rounding.
-        return jax.lax.map(lambda head: features @ head["kernel"] + head["bias"], self.heads)
+        return logits(self.shared["head"])[None] if self.heads is None else jax.lax.map(logits, self.heads)
 
 
 class Batch(struct.PyTreeNode):

@@ -13,6 +13,8 @@ SIDE, FILTERS, GRID, DRAWN = 6, 256, 3, 50_000
 CONTRAST_FLOOR, EIGENVALUE_FLOOR, THRESHOLD = 10, 0.1, 0.5
 
 
+# A patch's variance is a small difference of large sums, which TF32 or bfloat16 products would make negative.
+@jax.default_matmul_precision("highest")
 def pooled_responses(
     pixels: jax.Array, weight: jax.Array, bias: jax.Array, product: Callable[..., jax.Array] = jnp.matmul
 ) -> jax.Array:
@@ -31,6 +33,7 @@ def pooled_responses(
     return jnp.sqrt(jnp.concatenate(means, axis=-1)).reshape(count, -1)
 
 
+@jax.default_matmul_precision("highest")
 def whitened_filters(patches: Any) -> tuple[Any, Any]:
     """From flat patches, in NumPy or JAX: a dense layer that whitens one, and takes its products with the first."""
     xp, centred = patches.__array_namespace__(), patches - patches.mean(axis=-1, keepdims=True)

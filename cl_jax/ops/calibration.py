@@ -21,7 +21,7 @@ def platt_fit(means: jax.Array, count: int | jax.Array) -> jax.Array:
     As in Platt's scaling, no label is taken as certain, or examples without a mistake would ask for certainty.
     """
     doubt = 1 / (count + 2)
-    return jnp.nan_to_num(means @ jnp.array([1 - doubt, doubt]), nan=-jnp.inf)
+    return jnp.nan_to_num(jnp.matmul(means, jnp.array([1 - doubt, doubt]), precision="highest"), nan=-jnp.inf)
 
 
 def sharpened(logits: jax.Array, sharpness: float) -> jax.Array:

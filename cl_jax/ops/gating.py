@@ -100,7 +100,8 @@ def context_scores(h: jax.Array, mus: jax.Array, metric: Metric) -> jax.Array:
     h, mus = h.reshape(h.shape[0], -1), mus.reshape(len(mus), -1)
     if metric == "abs":
         return -jax.lax.map(lambda mu: jnp.abs(h - mu).mean(-1), mus).T
-    products, h_squares, mu_squares = h @ mus.T, jnp.sum(h**2, -1)[:, None], jnp.sum(mus**2, -1)
+    products = jnp.matmul(h, mus.T, precision="highest")  # the tasks' scores differ only in their later digits
+    h_squares, mu_squares = jnp.sum(h**2, -1)[:, None], jnp.sum(mus**2, -1)
     if metric == "cos":
         return products * jax.lax.rsqrt(h_squares * mu_squares + 1e-12)
     if metric == "mse":

@@ -20,6 +20,7 @@ class Watch(NamedTuple):
     usual: jax.Array  # [contexts, 2]: the mean and mean square of the distance from an example to its class's mean
     evidence: jax.Array
 
+    @jax.default_matmul_precision("highest")
     def surprise(self, atlas: Atlas, context: jax.Array, features: jax.Array, members: jax.Array) -> jax.Array:
         """The sum over a batch of the deviations beyond the slack. A class that is new to the context gets the cap."""
         (mean, square), counts = self.usual[context], atlas.counts[context]
@@ -28,6 +29,7 @@ class Watch(NamedTuple):
         total = members.sum(axis=1) @ (jnp.where(members @ counts > 0, unusual, CAP) - SLACK)
         return jnp.where(counts.sum() >= SETTLED, total, 0)
 
+    @jax.default_matmul_precision("highest")  # the deviation is a small difference of these moments
     def follow(self, atlas: Atlas, context: jax.Array, features: jax.Array, members: jax.Array) -> "Watch":
         """With a batch that the atlas does not hold yet."""
         distances, real = _distances(atlas, context, features, members), members.sum(axis=1)

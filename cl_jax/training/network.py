@@ -108,11 +108,10 @@ class Network:
             allowed = ctx.classes[task] if view.route else ctx.outputs_through(ctx.task)[0]
         else:  # a step that needs no old head is handed only the current one
             head, allowed = tree_row(learner.heads, task if len(learner.heads["bias"]) > 1 else 0), ctx.classes[task]
-        product = (
-            features @ head["kernel"]
-            if head["kernel"].ndim == 2
-            else jnp.einsum("bf,bfc->bc", features, head["kernel"])
-        )
+        # A closed-form head's scores pass through this product, and an accelerator's default would round them.
+        with jax.default_matmul_precision("highest"):
+            kernel = head["kernel"]
+            product = features @ kernel if kernel.ndim == 2 else jnp.einsum("bf,bfc->bc", features, kernel)
         logits = jnp.where(allowed, product + head["bias"], self.problem.objective._absent)
         return Outputs(logits, features, task, activations, notes, stats, layer_tasks)
 
