@@ -14,7 +14,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_image
 
 import cl_jax
-from tests.helpers import SMALL, digit_arrays
+from tests.helpers import ROOT, SMALL, digit_arrays
 from tests.test_tables import tickets
 from tests.tiny_backbones import pictures, write_bert, write_texts, write_vit
 
@@ -113,17 +113,14 @@ def test_a_table(exported):
 
 
 @slow
-def test_texts_with_the_tokeniser_in_the_file(cli, exported):
-    from tokenizers import Tokenizer
-
+def test_the_documented_example_classifies_texts_with_the_tokeniser_in_the_file(cli, exported):
     write_bert()
     texts = [text for text, _ in write_texts("texts.csv", ["fruit", "tool"], 20)]
     cl_jax.run("slda", data="texts.csv", label="team", text="body", backbone="bert", out="run")
-    run, facts = exported()
-    tokenizer = Tokenizer.from_str(facts["tokenizer"])
-    ids = [(tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer).encode(text).ids for text in texts]
-    padded = np.array([[*own, *[0] * (30 - len(own))] for own in ids])
-    assert_as_predicted(cli, "texts.csv", run(input_ids=padded, attention_mask=(padded > 0) * 1), facts)
+    _, facts = exported()
+    example, names = (ROOT / "docs" / "export.md").read_text().split("## Texts")[1].split("```")[1], {}
+    exec(example.removeprefix("python"), names)
+    assert_as_predicted(cli, "texts.csv", names["classify"](texts), facts)
 
 
 class Own(nn.Module):
@@ -131,7 +128,7 @@ class Own(nn.Module):
 
     @nn.compact
     def __call__(self, x, train=False):
-        x = nn.gelu(nn.BatchNorm(use_running_average=not train)(nn.Conv(4, (3, 3))(x)))
+        x = nn.gelu(nn.BatchNorm(use_running_average=not train)(nn.remat(nn.Conv)(4, (3, 3))(x)))
         x = nn.avg_pool(nn.max_pool(x, (2, 2), (2, 2)), (2, 2))
         return jnp.sort(x) if self.sorts else nn.LayerNorm()(x)
 

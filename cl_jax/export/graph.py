@@ -24,6 +24,11 @@ class Graph:
         self.nodes.append(helper.make_node(operator, [*map(self.named, inputs)], [output], **attributes))
         return output
 
+    def add_several(self, operator: str, count: int, *inputs: Any, **attributes: Any) -> list[str]:
+        outputs = [self.name() for _ in range(count)]
+        self.nodes.append(helper.make_node(operator, [*map(self.named, inputs)], outputs, **attributes))
+        return outputs
+
     def named(self, value: Any) -> str:
         if isinstance(value, str):
             return value
@@ -35,6 +40,12 @@ class Graph:
 
     def cast(self, value: Any, dtype: Any) -> str:
         return self.add("Cast", value, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def where(self, condition: Any, chosen: Any, other: Any, dtype: Any) -> str:
+        if np.dtype(dtype).kind != "b":
+            return self.add("Where", condition, chosen, other)
+        numbers = (self.cast(value, np.int32) for value in (chosen, other))  # ONNX Runtime cannot choose between truths
+        return self.cast(self.add("Where", condition, *numbers), bool)
 
     def reshape(self, value: Any, shape: Any) -> str:
         return self.add("Reshape", value, tuple(shape))

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from onnx import helper
+from onnx import checker, helper, shape_inference
 
 from cl_jax import __version__
 from cl_jax.core.objectives import OBJECTIVES
@@ -47,6 +47,10 @@ def onnx_model(predictor: Predictor, task: int | None) -> Any:
         graph, opset_imports=opsets, ir_version=8, producer_name="cl_jax", producer_version=__version__
     )
     helper.set_model_props(model, {"format": str(FORMAT), "classes": json.dumps(names)} | _input_facts(predictor))
+    try:
+        checker.check_model(model, full_check=True)
+    except (checker.ValidationError, shape_inference.InferenceError) as error:
+        raise InputError(f"export cannot write this model as valid ONNX ({error}). Use cl_jax.load") from error
     return model
 
 

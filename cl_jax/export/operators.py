@@ -7,81 +7,64 @@ from typing import Any
 import numpy as np
 from jax import lax
 
+from cl_jax.errors import InputError
+from cl_jax.export import indexing
 from cl_jax.export.graph import Graph
+from cl_jax.export.operation import Operation
 
-SAME = {
-    name.lower(): name
-    for name in [
-        "Add",
-        "Sub",
-        "Mul",
-        "Div",
-        "Max",
-        "Min",
-        "Neg",
-        "Abs",
-        "Sign",
-        "Exp",
-        "Log",
-        "Sqrt",
-        "Erf",
-        "Tanh",
-        "Pow",
-        "And",
-        "Or",
-        "Not",
-    ]
-}
-SAME |= {
-    "logistic": "Sigmoid",
-    "eq": "Equal",
-    "lt": "Less",
-    "le": "LessOrEqual",
-    "gt": "Greater",
-    "ge": "GreaterOrEqual",
-}
-SAME |= {"floor": "Floor", "sin": "Sin", "cos": "Cos", "stop_gradient": "Identity", "copy": "Identity"}
-REDUCTIONS = {"reduce_sum": "ReduceSum", "reduce_max": "ReduceMax", "reduce_min": "ReduceMin"}
-REDUCTIONS |= {"reduce_or": "ReduceMax", "reduce_and": "ReduceMin"}
+ARITHMETIC = ("add", "sub", "mul", "div", "max", "min", "neg", "abs", "sign", "floor", "ceil", "pow", "sqrt")
+ANALYTIC = ("exp", "log", "erf", "sin", "cos", "tan", "asin", "acos", "atan")
+HYPERBOLIC = ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
+ELEMENTWISE = {name: name.title() for name in ARITHMETIC + ANALYTIC + HYPERBOLIC}
+ELEMENTWISE |= {"add_any": "Add", "logistic": "Sigmoid"}
+ELEMENTWISE |= {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
+REDUCTIONS = {f"reduce_{name}": f"Reduce{name.title()}" for name in ("sum", "prod", "max", "min")}
+LOGICAL_REDUCTIONS = {"reduce_or": "ReduceMax", "reduce_and": "ReduceMin"}
 
 
-def translated(graph: Graph, equation: Any, operands: list[Any]) -> Any:
-    """None where there is no translation."""
-    name, options, add = equation.primitive.name, equation.params, graph.add
-    (x, *rest), shapes, result = operands, [var.aval.shape for var in equation.invars], equation.outvars[0].aval
-    if name in SAME:
-        return add(SAME[name], *operands)
-    if name in REDUCTIONS:
-        numbers = graph.cast(x, np.int32) if result.dtype == bool else x
-        return graph.cast(
-            add(REDUCTIONS[name], numbers, options["axes"], keepdims=0, noop_with_empty_axes=1), result.dtype
-        )
+def translated(graph: Graph, operation: Operation) -> Any:
+    """Returns the result's name, or a list of names, or None where no operator matches."""
+    name, options, operands, add = operation.primitive.name, operation.options, operation.operands, graph.add
+    (x, *rest), shapes, result = operands, operation.shapes, operation.result
+    is_bool = operation.types[0].dtype == bool
+    constant = [not isinstance(operand, str) for operand in operands]
+
+    def number(value: Any) -> Any:
+        return graph.cast(value, np.int32) if is_bool else value
+
+    if name in ELEMENTWISE:
+        value = add(ELEMENTWISE[name], *map(number, operands))
+        return graph.cast(value, result.dtype) if is_bool else value
+    if reduction := (REDUCTIONS | LOGICAL_REDUCTIONS if is_bool else REDUCTIONS).get(name):
+        return graph.cast(add(reduction, number(x), options["axes"], keepdims=0, noop_with_empty_axes=1), result.dtype)
+    if name in indexing.SCATTERS and (name != "scatter" or options["update_jaxpr"] is None):
+        return indexing.scatter(graph, operation)
     match name:
-        case "ne":
-            return add("Not", add("Equal", *operands))
-        case "is_finite":
-            return add("Less", add("Abs", x), np.array(np.inf, equation.invars[0].aval.dtype))
+        case "and" | "or" | "xor" | "not":
+            return add(name.title() if is_bool else f"Bitwise{name.title()}", *operands)
+        case "rem":
+            return add("Mod", *operands, fmod=1)
+        case "round" if options["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN:
+            return add("Round", x)
         case "rsqrt":
             return add("Reciprocal", add("Sqrt", x))
-        case "square":
-            return add("Mul", x, x)
         case "integer_pow":
             return add("Pow", x, np.array(options["y"], result.dtype))
-        case "erfc":
-            return add("Sub", np.float32(1), add("Erf", x))
-        case "log1p":
-            return add("Log", add("Add", x, np.float32(1)))
-        case "expm1":
-            return add("Sub", add("Exp", x), np.float32(1))
         case "convert_element_type":
             return graph.cast(x, result.dtype)
-        case "select_n" if len(rest) == 2:
-            sides = [graph.cast(side, np.int32) if result.dtype.itemsize < 4 else side for side in rest[::-1]]
-            return graph.cast(add("Where", x, *sides), result.dtype)
+        case "select_n" if is_bool and len(rest) == 2:
+            return graph.where(x, rest[1], rest[0], result.dtype)
         case "argmax" | "argmin":
-            return graph.cast(add(f"Arg{name[3:].title()}", x, axis=options["axes"][0], keepdims=0), result.dtype)
-        case "reshape" | "squeeze" if not (name == "reshape" and options["dimensions"]):
-            return graph.reshape(x, result.shape)
+            found = add(f"Arg{name[3:].title()}", number(x), axis=options["axes"][0], keepdims=0)
+            return graph.cast(found, result.dtype)
+        case "top_k":
+            values, places = graph.add_several("TopK", 2, number(x), [options["k"]], axis=options["axis"])
+            return [graph.cast(values, result.dtype), graph.cast(places, np.int32)]
+        case "cumsum":
+            return add("CumSum", x, np.int64(options["axis"]), reverse=int(options["reverse"]))
+        case "reshape" | "squeeze":
+            order = options["dimensions"] if name == "reshape" else None
+            return graph.reshape(graph.transpose(x, order or ()), result.shape)
         case "transpose":
             return graph.transpose(x, options["permutation"])
         case "broadcast_in_dim":
@@ -91,97 +74,70 @@ def translated(graph: Graph, equation: Any, operands: list[Any]) -> Any:
             return add("Concat", *operands, axis=options["dimension"])
         case "stack":
             return add("Concat", *(add("Unsqueeze", own, [options["axis"]]) for own in operands), axis=options["axis"])
+        case "tile":
+            return add("Tile", x, options["reps"])
         case "split":
             edges = np.cumsum([0, *options["sizes"]]).tolist()
             return [add("Slice", x, [start], [end], [options["axis"]]) for start, end in pairwise(edges)]
         case "slice":
             steps = options["strides"] or (1,) * result.ndim
             return add("Slice", x, options["start_indices"], options["limit_indices"], [*range(result.ndim)], steps)
-        case "pad" if not any(between for *_, between in options["padding_config"]):
+        case "pad" if all(min(before, after) >= 0 == inner for before, after, inner in options["padding_config"]):
             before, after, _ = zip(*options["padding_config"], strict=True)
             return add("Pad", x, before + after, rest[0])
-        case "gather" | "dynamic_slice" | "rev" if not any(isinstance(index, str) for index in rest):
-            places = equation.primitive.bind(
-                np.arange(math.prod(shapes[0])).reshape(shapes[0]), *rest, **_clipping(options)
-            )
-            return add("Gather", graph.reshape(x, [-1]), places)
+        case "pad" | "dynamic_update_slice" if all(constant[2:]):
+            return indexing.rearranged(graph, operation, moved=2)
+        case "gather" | "rev" if all(constant[1:]):
+            return indexing.rearranged(graph, operation)
         case "gather":
-            return _take(graph, x, rest[0], shapes, result.shape, options)
-        case "scatter" if isinstance(rest[0], str):
-            return _scattered(graph, operands, shapes, options["dimension_numbers"])
-        case "dynamic_update_slice" | "scatter":
-            return _overwritten(graph, equation, operands, 2 if name == "scatter" else 1)
+            return indexing.gather(graph, operation)
+        case "dynamic_slice":
+            return indexing.dynamic_slice(graph, operation)
+        case "dynamic_update_slice":
+            return indexing.dynamic_update_slice(graph, operation)
         case "dot_general":
-            return graph.reshape(_product(graph, operands, shapes, options), result.shape)
-        case "conv_general_dilated" if set(options["lhs_dilation"]) == {1}:
-            return _convolution(graph, operands, options)
-        case "reduce_window_max" | "reduce_window_sum":
+            return _product(graph, operation)
+        case "conv_general_dilated":
+            return _convolution(graph, operation)
+        case "reduce_window_max" | "reduce_window_sum" if result.dtype == np.float32:
             return _pool(graph, x, name.endswith("max"), options)
     return None
 
 
-def _clipping(options: dict[str, Any]) -> dict[str, Any]:
-    return options | {"fill_value": 0} if "fill_value" in options else options
-
-
-def _overwritten(graph: Graph, equation: Any, operands: list[Any], update: int) -> str | None:
-    """The primitive itself tells where each value goes, when it is run on the values' places."""
-    old, new = (equation.invars[index].aval for index in (0, update))
-    marks = {0: np.arange(old.size).reshape(old.shape), update: old.size + np.arange(new.size).reshape(new.shape)}
-    given = [marks.get(index, operand) for index, operand in enumerate(operands)]
-    if any(isinstance(operand, str) for operand in given):
-        return None
-    both = graph.add("Concat", *(graph.reshape(operands[index], [-1]) for index in marks), axis=0)
-    return graph.add("Gather", both, equation.primitive.bind(*given, **equation.params))
-
-
-def _scattered(graph: Graph, operands: list[Any], shapes: list[Any], numbers: Any) -> str:
-    """At computed indices, which must be in bounds: each shifts its window from where an index of 0 would put it."""
-    (x, indices, updates), (shape, of_indices, of_updates) = operands, shapes
-    windows, single = numbers.update_window_dims, numbers.inserted_window_dims + numbers.operand_batching_dims
-    lengths = (of_updates[axis] for axis in windows)
-    sizes = [1 if axis in single else next(lengths) for axis in range(len(shape))]
-    places = np.arange(math.prod(shape)).reshape(shape)
-    unshifted = lax.gather(places, np.zeros(of_indices, np.int32), lax.GatherDimensionNumbers(*numbers), sizes)
-    strides = np.array([math.prod(shape[axis + 1 :]) for axis in numbers.scatter_dims_to_operand_dims], np.int32)
-    shifts = graph.add("ReduceSum", graph.add("Mul", graph.cast(indices, np.int32), strides), [-1], keepdims=0)
-    shifts = graph.reshape(shifts, [1 if axis in windows else length for axis, length in enumerate(of_updates)])
-    flat = (graph.reshape(own, [-1]) for own in (x, graph.add("Add", unshifted, shifts), updates))
-    return graph.reshape(graph.add("ScatterElements", *flat), shape)
-
-
-def _take(graph: Graph, x: Any, indices: str, shapes: list[Any], shape: tuple[int, ...], options: Any) -> str | None:
-    """Whole slices at indices into the leading axes, as of an embedding."""
-    numbers, count = options["dimension_numbers"], shapes[1][-1]
-    leading, whole = tuple(range(count)), (*[1] * count, *shapes[0][count:])
-    if tuple(numbers.start_index_map) != leading or tuple(options["slice_sizes"]) != whole:
-        return None
-    return graph.reshape(graph.add("GatherND", x, graph.cast(indices, np.int64)), shape)
-
-
-def _product(graph: Graph, operands: list[Any], shapes: list[Any], options: Any) -> str:
-    matrices = []
-    for side, (x, shape, summed, batch) in enumerate(zip(operands, shapes, *options["dimension_numbers"], strict=True)):
-        free = [axis for axis in range(len(shape)) if axis not in (*summed, *batch)]
+def _product(graph: Graph, operation: Operation) -> str:
+    result, matrices = operation.result, []
+    dtype = np.dtype(np.int32) if result.dtype == bool else result.dtype
+    sides = zip(operation.operands, operation.types, *operation.options["dimension_numbers"], strict=True)
+    for side, (x, own, summed, batch) in enumerate(sides):
+        free = [axis for axis in range(own.ndim) if axis not in (*summed, *batch)]
         groups = (batch, summed, free) if side else (batch, free, summed)
         ordered = graph.transpose(x, [axis for group in groups for axis in group])
-        sides = [math.prod(shape[axis] for axis in group) for group in groups][not batch :]
-        matrices.append(graph.reshape(ordered, sides) if isinstance(x, str) else np.reshape(ordered, sides))
-    return graph.add("MatMul", *matrices)
+        shape = [math.prod(own.shape[axis] for axis in group) for group in groups][not batch :]
+        matrix = graph.reshape(ordered, shape) if isinstance(x, str) else np.reshape(ordered, shape)
+        matrices.append(matrix if own.dtype == dtype else graph.cast(matrix, dtype))
+    product = graph.reshape(graph.add("MatMul", *matrices), result.shape)
+    return product if result.dtype == dtype else graph.cast(product, result.dtype)
 
 
-def _convolution(graph: Graph, operands: list[Any], options: Any) -> str:
+def _convolution(graph: Graph, operation: Operation) -> str | None:
+    options, operands = operation.options, operation.operands
+    if options["batch_group_count"] > 1 or not options["padding"] or operation.types[0].dtype != np.float32:
+        raise InputError("export writes only convolutions of floats, without batch groups. Use cl_jax.load")
     *orders, order = options["dimension_numbers"]
     before, after = zip(*options["padding"], strict=True)
+    if min(before + after) < 0 or max(options["lhs_dilation"]) > 1:
+        return None
     shape = {"strides": options["window_strides"], "pads": before + after, "dilations": options["rhs_dilation"]}
     z = graph.add("Conv", *map(graph.transpose, operands, orders), group=options["feature_group_count"], **shape)
     return graph.transpose(z, np.argsort(order).tolist())
 
 
 def _pool(graph: Graph, x: str, largest: bool, options: Any) -> str | None:
-    """Over the axes between the examples and the channels."""
+    """Pools over the axes between the examples and the channels, with less padding than a window."""
     window, strides, padding = (options[key] for key in ("window_dimensions", "window_strides", "padding"))
-    if len(window) < 3 or {window[0], window[-1], *options["base_dilation"], *options["window_dilation"]} != {1}:
+    steps = {window[0], window[-1], strides[0], strides[-1], *options["base_dilation"], *options["window_dilation"]}
+    fits = all(0 <= edge < length for edges, length in zip(padding, window, strict=True) for edge in edges)
+    if not 3 <= len(window) <= 5 or steps != {1} or not fits:
         return None
     order, (before, after) = [0, len(window) - 1, *range(1, len(window) - 1)], zip(*padding[1:-1], strict=True)
     shape = {"kernel_shape": window[1:-1], "strides": strides[1:-1], "pads": before + after}
