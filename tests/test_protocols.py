@@ -1,7 +1,6 @@
 """Today's papers' splits, schedules, metrics, network and methods."""
 
 import itertools
-from importlib.util import find_spec
 
 import jax
 import jax.numpy as jnp
@@ -239,7 +238,6 @@ def test_icarl_shares_its_room_and_predicts_by_the_nearest_mean_of_exemplars():
 
 
 @slow
-@pytest.mark.skipif(not find_spec("submitit"), reason="needs the cluster extra")  # importing it closes pytest's logs
 def test_trials_in_other_processes_give_the_serial_results(cli):
     np.savez("digits.npz", **digit_arrays(range(4)))
     job = ["--method", "sgd", "si", "--data", "digits.npz", "--tasks", 2, "--seeds", 0, 1, "--epochs", 2]

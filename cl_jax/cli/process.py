@@ -27,6 +27,11 @@ def tune_process() -> None:
     quieten_orbax()
 
 
+def share_gpu_memory() -> None:
+    """JAX reserves most of a GPU's memory when it starts, which would leave little to this process's workers."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
 def quieten_orbax() -> None:
     """A failed save reaches the user as one error. Orbax would add a traceback for each write still under way."""
     for name in ("absl", "asyncio"):

@@ -1,6 +1,6 @@
 """The main command: run the study, then print its results."""
 
-from cl_jax.cli.process import join_hosts, tune_process
+from cl_jax.cli.process import join_hosts, share_gpu_memory, tune_process
 from cl_jax.cli.summary import print_summary
 from cl_jax.engine.hosts import is_leader, together
 from cl_jax.errors import InputError
@@ -15,6 +15,8 @@ def train(request: Request, distributed: list[str] | None) -> None:
         print(prepare(request, Custom()).describe())
         return
     tune_process()
+    if request.get("jobs") and not request.get("slurm"):
+        share_gpu_memory()
     if distributed is not None:
         if request.get("jobs") or request.get("slurm"):
             raise InputError("--distributed shares one job between hosts, so it takes no --jobs or --slurm")

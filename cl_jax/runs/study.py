@@ -59,7 +59,7 @@ class Trial:
     failure: Diverged | None = None
 
 
-def run_study(study: Study, tune_process: Callable[[], None] = lambda: None) -> list[dict[str, Any]]:
+def run_study(study: Study, tune_process: Callable[[], None] | None = None) -> list[dict[str, Any]]:
     """Each method's results, which are also written to its folder. Any process that it starts calls `tune_process`."""
     try:
         with ExitStack() as held, deferring_signals() as stop, progress_bars() as bars:
@@ -79,9 +79,10 @@ def run_study(study: Study, tune_process: Callable[[], None] = lambda: None) -> 
         ) from error
 
 
-def train_cells(tune_process: Callable[[], None], request: Request, cells: list[Cell]) -> None:
+def train_cells(tune_process: Callable[[], None] | None, request: Request, cells: list[Cell]) -> None:
     """One job of `spread`. The process that started it holds the folder's lock, and reports divergence."""
-    tune_process()
+    if tune_process:
+        tune_process()
     study = prepare(request, Custom())
     with deferring_signals() as stop, progress_bars() as bars:
         for cell in cells:
