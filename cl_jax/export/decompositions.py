@@ -70,7 +70,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "cummax": partial(_cumulative, lax.max),
     "cummin": partial(_cumulative, lax.min),
     "cumprod": partial(_cumulative, lax.mul),
-    "erfc": lambda x: 1 - lax.erf(x),
+    "erfc": lambda x, **_: 1 - lax.erf(x),
     "exp2": lambda x, **_: 2**x,
     # The next two round once, since exp(x) or 1 + x in 16 bits would lose a small x.
     "expm1": lambda x, **_: (jnp.exp(x.astype(jnp.float32)) - 1).astype(x.dtype),
@@ -82,6 +82,6 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "reduce_window_sum": partial(_window, lax.add),
     "round": lambda x, **_: jnp.sign(x) * jnp.floor(jnp.abs(x) + 0.5),  # halves go away from zero
     "select_n": _select,
-    "square": lambda x: x * x,
+    "square": lambda x, **_: x * x,
     "unstack": lambda x, axis: [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])],
 }
