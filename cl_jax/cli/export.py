@@ -14,6 +14,8 @@ def export(options: argparse.Namespace, changes: Settings) -> None:
     if options.file.suffix.lower() != ".onnx":
         raise InputError(f"export writes ONNX, so the file's name must end in .onnx, unlike {options.file}")
     try:
+        from onnx import TensorProto
+
         from cl_jax.export.model import onnx_model
     except ModuleNotFoundError as error:
         raise InputError("export needs cl_jax's extra: pip install '.[onnx]'") from error
@@ -28,5 +30,6 @@ def export(options: argparse.Namespace, changes: Settings) -> None:
     for kind, values in {"Input": model.graph.input, "Output": model.graph.output}.items():
         for value in values:
             sides = (str(side.dim_param or side.dim_value) for side in value.type.tensor_type.shape.dim)
-            print(f"{kind}: {value.name} [{', '.join(sides)}]")
+            dtype = TensorProto.DataType.Name(value.type.tensor_type.elem_type).lower()
+            print(f"{kind}: {value.name} [{', '.join(sides)}], {dtype}")
     print(f"Model: {options.file}")

@@ -55,7 +55,8 @@ def onnx_model(predictor: Predictor, task: int | None) -> Any:
 
 def _input_facts(predictor: Predictor) -> dict[str, str]:
     if predictor._backbone and predictor._backbone.reads_text:
-        return {"tokenizer": predictor._backbone.preprocessing.definition}
+        tokeniser = predictor._backbone.preprocessing
+        return {"tokenizer": tokeniser.definition, "prompt": tokeniser.prompt}
     columns = in_table_order(predictor._spec)
     kinds = {"features": [c.name for c in columns if not c.slots], "categories": [c.name for c in columns if c.slots]}
     return {name: json.dumps(own) for name, own in kinds.items() if own}

@@ -154,11 +154,10 @@ def _conformed(source: Source, spec: InputSpec, first: bool, decoded: bool, limi
     if not spec.columns:
         splits = {split: spec.read(f"{name}: {split}", x, notes, decoded) for split, x in splits.items()}
     spec = (fitting.measured if first else fitting.extended)(spec, splits["x_train"])
-    names = [column.name for column in spec.columns for _ in range(column.width)]
     for split, x in splits.items():
         if not first or split == "x_test":
             spec.check_scale(f"{name}: {split}", x)
-        if far := [names[place] if names else place for place in fitting.far_off(spec, x)]:
+        if not spec.columns and (far := fitting.far_off(spec, x)):
             notes.append(f"{name}: {split} lies far outside the values that the run began with, in column(s) {far[:5]}")
     return dataclasses.replace(source, **splits, notes=tuple(notes)), spec
 

@@ -45,6 +45,7 @@ def table_source(
 
     if settings["text"]:
         source, spec = split(x := table_texts(table, settings["text"])), stored
+        x_train, x_test = x[source.x_train], x[source.x_test]
         notes.append(f"only the column '{settings['text']}' is read")
     else:
         kinds = {column: kind for key, kind in KINDS.items() for column in settings[key] if not known}
@@ -54,10 +55,10 @@ def table_source(
         source = split(values)
         columns = fit_columns(values, source.x_train, stored.columns if stored else ())
         limits.check(name, len(table), 4 * len(table) * sum(column.width for column in columns))
-        x = table_features(name, columns, values, notes)
-        spec = dataclasses.replace(stored or InputSpec("features", x.shape[1:]), schema=schema, columns=columns)
-    changes: Any = {"x_train": x[source.x_train], "x_test": x[source.x_test], "notes": (*source.notes, *notes)}
-    return dataclasses.replace(source, **changes), spec
+        x_train = table_features(name, columns, values, notes if stored else [], source.x_train)
+        x_test = table_features(name, columns, values, [], source.x_test)
+        spec = dataclasses.replace(stored or InputSpec("features", x_train.shape[1:]), schema=schema, columns=columns)
+    return dataclasses.replace(source, x_train=x_train, x_test=x_test, notes=(*source.notes, *notes)), spec
 
 
 def read_inputs(name: str, origin: Any, schema: Sequence[Field], settings: Settings, keep: Sequence[str] = ()) -> Table:

@@ -18,7 +18,8 @@ from cl_jax.data.preprocessing.values import table_labels, table_values
 from cl_jax.runs.table_source import table_source
 from cl_jax.settings.request import ALL
 
-ROWS, TURNS = 1_000_000, 3
+ROWS, TURNS = 1_000_000, 5
+SIDES = {"pandas": "pandas", "frame": "read", "values": "and typed", "all": "and split, and encoded for a network"}
 FORMS: dict[str, dict[str, str]] = {"numbers": {}, "mixed": {}, "mixed, decimal commas": {"sep": ";", "decimal": ","}}
 
 
@@ -37,6 +38,8 @@ def write_table(path: Path, form: str) -> None:
 def read(side: str, path: str, form: str) -> None:
     if side == "pandas":
         pd.read_csv(path, **FORMS[form])
+    elif side == "frame":
+        read_with_schema(path, path, (), ["y"])
     elif side == "values":
         table = read_with_schema(path, path, (), ["y"])
         table_values(table, infer_schema(table, "y")), table_labels(table, "y")
@@ -55,11 +58,11 @@ def measure(side: str, path: str, form: str) -> None:
 
 
 def main() -> None:
-    print("| table | pandas | read, typed and checked | also split, and encoded for a network |\n|---|---|---|---|")
+    print(f"| table | {' | '.join(SIDES.values())} |\n|{' --- |' * 5}")
     with tempfile.TemporaryDirectory() as folder:
         for form in FORMS:
             write_table(path := Path(folder, "table.csv"), form)
-            commands = [[sys.executable, "-m", __spec__.name, side, path, form] for side in ("pandas", "values", "all")]
+            commands = [[sys.executable, "-m", __spec__.name, side, path, form] for side in SIDES]
             turns = [[json.loads(subprocess.check_output(command)) for command in commands] for _ in range(TURNS)]
             cells = [f"{seconds:.2f} s, {memory:.0f} MB" for seconds, memory in np.median(turns, axis=0)]
             print(f"| {form} | {' | '.join(cells)} |", flush=True)

@@ -51,18 +51,35 @@ def fit_columns(values: Values, training: np.ndarray, known: Sequence[Column] = 
     return tuple(_with_categories(column, values[column.name]) if column.slots else column for column in columns)
 
 
-def table_features(name: str, columns: Sequence[Column], values: Values, notes: list[str]) -> np.ndarray:
+def table_features(
+    name: str, columns: Sequence[Column], values: Values, notes: list[str], rows: np.ndarray | None = None
+) -> np.ndarray:
+    """Return the features of these `rows`, or of all. `notes` gets a line for each column that looks unfamiliar."""
     inputs = dict(values)
-    for column in (column for column in columns if column.slots):
-        places = column.places(texts := values[column.name].categories)
-        inputs[column.name] = places[values[column.name].codes]
-        if unknown := sorted(texts[places < 0]):
-            notes.append(f"{name}: the run knows no category {unknown[:5]} in the column '{column.name}'")
-    x = np.empty((len(inputs[columns[0].name]), sum(column.width for column in columns)), np.float32)
-    for start in range(0, len(x), 2**13):  # A block of rows fits the processor's cache.
-        rows = slice(start, start + 2**13)
-        np.concatenate([column.features(inputs[column.name][rows]) for column in columns], axis=1, out=x[rows])
+    for column in columns:
+        if column.slots:
+            places = column.places(texts := values[column.name].categories)
+            inputs[column.name] = places[values[column.name].codes]
+            if unknown := sorted(texts[places < 0]):
+                notes.append(f"{name}: the run knows no category {unknown[:5]} in the column '{column.name}'")
+        else:
+            notes += other_units(name, column.name, (values[column.name][:10_000] - column.centre) / column.scale)
+    rows = np.arange(len(inputs[columns[0].name])) if rows is None else rows
+    x = np.empty((len(rows), sum(column.width for column in columns)), np.float32)
+    for start in range(0, len(x), 2**12):  # A block of rows fits the processor's cache.
+        block = slice(start, start + 2**12)
+        np.concatenate([column.features(inputs[column.name][rows[block]]) for column in columns], 1, out=x[block])
     return x
+
+
+def other_units(name: str, column: str, standardised: np.ndarray, far: float = 30) -> list[str]:
+    """Return a note if a column's values vary far less than those that were learned, or lie `far` from them."""
+    if len(known := standardised[~np.isnan(standardised)]) == 0:
+        return []
+    is_narrow = len(np.unique(known)) >= 5 and np.ptp(known) < 0.05
+    if is_narrow or np.median(np.abs(known)) > far:
+        return [f"{name}: the column '{column}' is on another scale than what was learned. Is it in other units?"]
+    return []
 
 
 def _column(name: str, values: Any, training: np.ndarray) -> Column:

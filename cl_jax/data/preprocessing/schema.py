@@ -1,6 +1,5 @@
 """What each column of a table holds. It is decided once, and later tables are matched by the columns' names."""
 
-import dataclasses
 import datetime
 import re
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from cl_jax.data.names import folded, value_key
-from cl_jax.data.preprocessing.values import column_numbers, decimal_mark, typed_and_text
+from cl_jax.data.preprocessing.values import column_numbers, decimal_marks_of, typed_and_text
 from cl_jax.data.readers.limits import Limits
 from cl_jax.data.readers.numbers import is_number
 from cl_jax.data.readers.tables import Table, read_table
@@ -24,7 +23,8 @@ LEFT_OUT = {
     "text": "it holds names or free text",
     "nested": "its cells hold several values",
 }
-MAX_CATEGORIES, FEW_VALUES, SAMPLE_ROWS = 500, 20, 50_000
+MAX_CATEGORIES, FEW_VALUES = 500, 20
+CELLS_SAMPLED, NUMBERS_SAMPLED = 3000, 100_000
 ID_NAME = re.compile(r"\b(ids?|uuid|guid|key)$|^(id|index|row)\b|. (no|nr|number)\.?$")
 DATE_NAME = re.compile(r"\b(date|datum|fecha|day|timestamp)\b|. (at|on)$")
 MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -81,8 +81,6 @@ def infer_schema(
 
     `kinds` and `decimal` are the user's own decisions.
     """
-    if len(table) > SAMPLE_ROWS:
-        table = dataclasses.replace(table, frame=table.frame.sample(SAMPLE_ROWS, random_state=0).sort_index())
     given = {table.column(name).name: kind for name, kind in (kinds or {}).items()}
     fields = {table.find(field.name) or field.name: field for field in known}
     for name in table.frame.columns.drop(table.column(label).name if label else []):
@@ -93,10 +91,10 @@ def infer_schema(
             field = field._replace(kind=given.get(name) or _kind(table, name, decimal))
         if field.kind == "vector" and not field.length:
             field = field._replace(length=len(table.frame[name].dropna().iloc[0]))
-        if field.kind == "number" and not field.decimal:
-            field = field._replace(decimal=decimal or decimal_mark(table, name))
         fields[name] = field
-    return tuple(fields.values())
+    undecided = [name for name in table.frame if name in fields and fields[name][1:3] == ("number", "")]
+    marks = dict.fromkeys(undecided, decimal) if decimal else decimal_marks_of(table, undecided)
+    return tuple(field._replace(decimal=marks.get(name, field.decimal)) for name, field in fields.items())
 
 
 def describe_schema(schema: Sequence[Field]) -> list[str]:
@@ -113,7 +111,13 @@ def describe_schema(schema: Sequence[Field]) -> list[str]:
 
 
 def _kind(table: Table, name: str, decimal: str) -> str:
-    column, words = table.frame[name].dropna(), folded(re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", name))
+    """The decision rests on a sample of the filled cells."""
+    column, words = table.frame[name], folded(re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", name))
+    column = column.dropna() if column.hasnans else column
+    if column.dtype.kind in "iuf" and len(column) and not ID_NAME.search(words):
+        return _kind_of_numbers(column.iloc[:NUMBERS_SAMPLED].to_numpy(float), words)
+    if len(column) > CELLS_SAMPLED:
+        column = column.iloc[np.sort(np.random.default_rng(0).choice(len(column), CELLS_SAMPLED, replace=False))]
     objects = column.tolist() if column.dtype.kind == "O" else []
     if any(isinstance(value, list | tuple | np.ndarray | dict) for value in objects):
         return "vector" if _are_vectors(objects) else "nested"
@@ -127,11 +131,11 @@ def _kind(table: Table, name: str, decimal: str) -> str:
     strays, distinct = cells[~is_number(cells)], numbers.nunique() + len({*map(value_key, cells.unique())})
     if ID_NAME.search(words) and (numbers % 1 == 0).all() and not cells.str.fullmatch(r"\d+[.,]\d*[1-9]").any():
         return "id" if distinct > min(MAX_CATEGORIES, count / 3) else "category"
-    if column.dtype.kind == "b" or isinstance(column.dtype, pd.CategoricalDtype):
+    if column.dtype.kind == "b" or (isinstance(column.dtype, pd.CategoricalDtype) and not table.separator):
         return "category" if distinct <= MAX_CATEGORIES else "text"
     few_strays = len(strays) <= max(1, count / 20) or (strays.nunique() <= 3 and distinct > FEW_VALUES)
     if few_strays and 2 * len(strays) < count:
-        return _kind_of_numbers(column_numbers(table, name, decimal), bool(DATE_NAME.search(words)))
+        return _kind_of_numbers(column_numbers(table, name, decimal), words)
     is_text = distinct > min(MAX_CATEGORIES, max(count / 2, min(FEW_VALUES, max(9, 0.9 * count))))
     with_unit = strays[strays.str.fullmatch(WITH_UNIT)]
     if (is_text or distinct > FEW_VALUES) and len(with_unit) > 0.8 * len(strays):
@@ -154,13 +158,13 @@ def _are_vectors(values: list[object]) -> bool:
     return vectors.ndim == 2 and vectors.size > 0 and vectors.dtype.kind in "biuf"
 
 
-def _kind_of_numbers(values: np.ndarray, named_as_date: bool) -> str:
-    values = np.sort(values[~np.isnan(values)])
-    low, high, whole, steps = values[0], values[-1], np.all(values % 1 == 0), np.diff(values)
-    if named_as_date and 20_000 < low <= high < 80_000:
+def _kind_of_numbers(values: np.ndarray, words: str) -> str:
+    low, high = np.nanmin(values), np.nanmax(values)
+    if DATE_NAME.search(words) and 20_000 < low <= high < 80_000:
         return "date"
-    if not whole:
+    if low % 1 or high % 1 or np.any(np.floor(values) < values):
         return "number"
+    steps = np.diff(values := np.sort(values[~np.isnan(values)]))
     # Measurements that lie so close would often be equal. Only a counter is always one apart, and never equal.
     if np.sum(steps == 1) >= max(15, 10 * np.sum(steps == 0)):
         return "id"

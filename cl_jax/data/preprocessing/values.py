@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from cl_jax.data.names import TRUTHS, column_key, folded, value_key
 from cl_jax.data.readers.numbers import decimal_marks, filled_cells, is_number, parse_numbers
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 Values = dict[str, Any]  # For each input, an array of floats with NaN where one is missing, or a `pd.Categorical`.
 
 NO_CATEGORY = ("na", "n/a", "#n/a", "nan", "null", "\\n")
+NO_TEXTS = pd.Series([], dtype="string[pyarrow]")
 TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt")
 
 
@@ -68,9 +70,9 @@ def typed_and_text(column: pd.Series) -> tuple[pd.Series, pd.Series]:
     if column.dtype.kind == "m":
         column = column.dt.total_seconds()
     if column.dtype.kind in "biuf":
-        return column.astype(float), filled_cells(pd.Series([], dtype=object))
-    if column.dtype.kind == "U" or isinstance(column.dtype, pd.StringDtype):
-        return column[:0].astype(object).astype(float), filled_cells(column)
+        return column.astype(float), NO_TEXTS
+    if pd.api.types.is_string_dtype(getattr(column.dtype, "categories", column)):
+        return pd.Series([], dtype=float), filled_cells(column)
     column = column.astype(object)
     typed = column.map(lambda value: isinstance(value, abstract.Real | decimal.Decimal | np.bool_)).astype(bool)
     return column[typed].astype(float), filled_cells(column[~typed])
@@ -80,26 +82,27 @@ def column_numbers(table: Table, name: str, mark: str = "", stored: dict[str, st
     """Return a column as floats. `mark` is its stored decimal mark, and `stored` has those of all columns."""
     column = table.column(name)
     if column.dtype.kind in "biuf":
-        values = column.to_numpy(float, na_value=np.nan)
+        values = pa.array(column).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     else:
         (typed, cells), values = typed_and_text(column), np.full(len(column), np.nan)
         cells = cells.replace(TRUTHS)
         values[column.index.get_indexer(typed.index)] = typed
         values[column.index.get_indexer(cells.index)] = parse_numbers(cells, _mark(table, name, cells, mark, stored))
-    if (huge := np.abs(values) > 1e30).any():
+    if (huge := (values > 1e30) | (values < -1e30)).any():
         raise InputError(f"{table.row(column.index[huge][0])} has a value beyond 1e30 in the column '{name}'")
     return values
 
 
-def decimal_mark(table: Table, name: str) -> str:
-    """Return the mark to store for a column. It is empty if nothing in the table shows one."""
-    column = table.column(name)
-    if column.dtype.kind == "f":
-        return table.decimal or "."
-    cells = typed_and_text(column)[1].replace(TRUTHS)
-    if cells.str.contains("[.,]").any():
-        return _mark(table, name, cells, "", None)
-    return shown.pop() if len(shown := {*_shown_marks(table).values()}) == 1 else ""
+def decimal_marks_of(table: Table, names: Sequence[str]) -> dict[str, str]:
+    """Return the mark to store for each of these columns. It is empty if nothing in the table shows one."""
+    marks = {}
+    for name in names:
+        if (column := table.column(name)).dtype.kind == "f":
+            marks[name] = table.decimal or "."
+        elif len(cells := typed_and_text(column)[1]) and cells.str.contains("[.,]").any():
+            marks[name] = _mark(table, name, cells.replace(TRUTHS), "", None)
+    shown = {*marks.values()} or {table.decimal}
+    return {name: marks.get(name, min(shown) if len(shown) == 1 else "") for name in names}
 
 
 def _mark(table: Table, name: str, cells: pd.Series, mark: str, stored: dict[str, str] | None) -> str:
@@ -141,8 +144,10 @@ def _shown_marks(table: Table) -> dict[str, str]:
     """Return the decimal mark of each column whose first rows allow only one."""
     shown = {}
     for name, column in table.frame[:1000].items():
-        is_converted = column.dtype.kind == "f" and table.decimal
-        shown[name] = table.decimal if is_converted else decimal_marks(typed_and_text(column)[1])
+        if column.dtype.kind == "f":
+            shown[name] = table.decimal
+        elif column.dtype.kind not in "biu":
+            shown[name] = decimal_marks(typed_and_text(column)[1])
     return {name: mark for name, mark in shown.items() if len(mark) == 1}
 
 
@@ -160,9 +165,8 @@ def _vectors(table: Table, name: str, length: int) -> np.ndarray:
 
 def _check_last_row(table: Table, values: Values) -> None:
     """A spreadsheet's totals would pass for one more example."""
-    if len(table) > 1 and any(
-        isinstance(cell, str) and folded(cell).strip(":") in TOTALS for cell in table.frame.iloc[-1]
-    ):
+    last = (column.iloc[-1] for _, column in table.frame.items() if len(table) > 1 and column.dtype.kind not in "biuf")
+    if any(isinstance(cell, str) and folded(cell).strip(":") in TOTALS for cell in last):
         numbers = (own for own in values.values() if isinstance(own, np.ndarray))
         if any(own[-1] and np.isclose(own[-1], np.nansum(own[:-1])) for own in numbers):
             raise InputError(f"{table.row(table.frame.index[-1])} holds the totals of the others: remove it")

@@ -18,12 +18,14 @@ import pyarrow.csv
 from cl_jax.data.names import column_key
 from cl_jax.data.readers.header import header_row, header_score
 from cl_jax.data.readers.limits import Limits
-from cl_jax.data.readers.numbers import MISSING, decimal_marks, filled_cells
-from cl_jax.data.readers.text import CELL_BYTES, read_utf8
+from cl_jax.data.readers.numbers import MISSING, PATTERNS
+from cl_jax.data.readers.text import CELL_BYTES, count_lines, read_utf8
 from cl_jax.errors import InputError
 
 SEPARATORS = "\x1f,;\t|"  # The first stands for none, as in a table of one column.
-HEAD_ROWS = 1000
+HEAD_ROWS = 300
+TEXT = pa.dictionary(pa.int32(), pa.string())  # Each distinct text is held once.
+WHOLE, PLAIN = re.compile(r"-?\d{1,18}"), re.compile(r"-?\d+([.,]\d+)?(e[+-]?\d+)?")
 NULLS = [*{case(word) for word in MISSING for case in (str.lower, str.upper, str.title)}, "NaN"]
 
 
@@ -37,7 +39,8 @@ def read_csv(
     content = read_utf8(path, encoding, limits)
     with _long_cells():
         separator, title_lines, header_lines, header, head = _layout(path, content, expected)
-        limits.check(str(path), 0, CELL_BYTES * len(header) * content.count(b"\n"))
+        lines = count_lines(content)
+        limits.check(str(path), lines - 1, CELL_BYTES * len(header) * lines)
         types, decimal = _plain_numbers(header, head, as_text)
         start = re.match(rb"(?:[^\r\n]*(?:\r\n?|\n|\Z)){%d}" % (title_lines + header_lines), content).end()  # type: ignore[union-attr]
         body = pa.py_buffer(content)[start:]
@@ -47,7 +50,12 @@ def read_csv(
             table = _parsed(body, separator, types, decimal)
     if table is None:
         raise InputError(f"{path} needs a header, and a row for each example")
-    return table.to_pandas(types_mapper=pd.ArrowDtype).set_axis(header, axis=1), separator, decimal
+    return table.to_pandas(types_mapper=_kept_in_arrow).set_axis(header, axis=1), separator, decimal
+
+
+def _kept_in_arrow(kind: pa.DataType) -> pd.ArrowDtype | None:
+    """Numbers are not copied, and whole ones with gaps stay whole."""
+    return None if kind == TEXT else pd.ArrowDtype(kind)
 
 
 def _rows(content: Any, separator: str, strict: bool = False) -> Any:
@@ -75,25 +83,27 @@ def _plain_numbers(header: list[str], head: list[list[str]], as_text: Sequence[s
     """Return the type that each column's first rows show, and the decimal mark of those that are floats."""
     texts, marks = set(map(column_key, as_text)), []
     for place, name in enumerate(header):
-        cells = filled_cells(pd.Series([row[place] for row in head if len(row) == len(header)], dtype=object))
-        if column_key(name) in texts or cells.empty or not cells.str.fullmatch(r"-?\d+([.,]\d+)?(e[+-]?\d+)?").all():
+        cells = {row[place].strip().lower() for row in head if len(row) == len(header)} - {*MISSING}
+        if column_key(name) in texts or not cells or not all(map(PLAIN.fullmatch, cells)):
             marks.append("")
+        elif all(map(WHOLE.fullmatch, cells)):
+            marks.append("whole")
         else:
-            marks.append("whole" if cells.str.fullmatch(r"-?\d{1,18}").all() else decimal_marks(cells))
+            marks.append("".join(m for m, form in PATTERNS.items() if all(re.fullmatch(form, own) for own in cells)))
     counts = Counter(mark for mark in marks if mark in (".", ","))
     decimal = max(counts, key=counts.__getitem__, default="")
     kinds = {"whole": pa.int64(), decimal or None: pa.float64()}
-    return [kinds.get(mark, pa.string()) for mark in marks], decimal
+    return [kinds.get(mark, TEXT) for mark in marks], decimal
 
 
 def _parsed(body: pa.Buffer, separator: str, types: list[Any], decimal: str) -> pa.Table | None:
-    """A later row may not fit the type of the first ones. Then every column is left as text."""
+    """A later row may not fit the types of the first ones, or a block. Then every column is left as text."""
     names = [str(place) for place in range(len(types))]
-    for attempt in (types, [pa.string()] * len(types)):
+    for attempt, block in ((types, 2**20), ([TEXT] * len(types), 2**26)):
         with suppress(pa.ArrowInvalid):
             return pyarrow.csv.read_csv(
                 pa.BufferReader(body),
-                pyarrow.csv.ReadOptions(column_names=names, block_size=2**23),
+                pyarrow.csv.ReadOptions(column_names=names, block_size=block),
                 pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
                 pyarrow.csv.ConvertOptions(
                     column_types=dict(zip(names, attempt, strict=True)), null_values=NULLS, decimal_point=decimal or "."
@@ -104,8 +114,8 @@ def _parsed(body: pa.Buffer, separator: str, types: list[Any], decimal: str) -> 
 
 def _may_hide_rows(table: pa.Table) -> bool:
     """An open quote swallows lines, and Arrow takes a quote after a space for part of the cell."""
-    texts = (column for column in table.columns if column.type == pa.string())
-    return any(pc.any(pc.match_substring_regex(pc.unique(column), r'[\r\n]|^ +"')).as_py() for column in texts)
+    texts = (chunk.dictionary for column in table.columns if column.type == TEXT for chunk in column.chunks)
+    return any(pc.any(pc.match_substring_regex(own, r'[\r\n]|^ +"')).as_py() for own in texts)
 
 
 def _checked(path: Path, body: pa.Buffer, separator: str, header: list[str], lines_above: int) -> pa.Buffer:

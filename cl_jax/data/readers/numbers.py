@@ -12,8 +12,10 @@ PATTERNS = {
 
 def filled_cells(cells: pd.Series) -> pd.Series:
     """Return the texts that hold a value, in lower case and in plain characters."""
-    cells = cells.dropna().astype("string[pyarrow]").str.normalize("NFKC").str.strip().str.lower()
-    return cells[~cells.isin(MISSING)].str.replace("−", "-").str.replace("’", "'")
+    codes, texts = pd.factorize(cells := cells.dropna())
+    texts = pd.Index(texts.astype(object), dtype="string[pyarrow]").str.normalize("NFKC").str.strip().str.lower()
+    plain = pd.Series(texts.str.replace("−", "-").str.replace("’", "'").take(codes), cells.index)
+    return plain[~texts.isin(MISSING)[codes]]
 
 
 def is_number(cells: pd.Series, marks: str = ".,") -> pd.Series:

@@ -15,12 +15,11 @@ from cl_jax.data.names import column_key
 from cl_jax.data.readers.csv import read_csv
 from cl_jax.data.readers.excel import read_excel
 from cl_jax.data.readers.limits import Limits
-from cl_jax.data.readers.text import CELL_BYTES, read_utf8
+from cl_jax.data.readers.text import CELL_BYTES, COMPRESSED, count_lines, read_utf8
 from cl_jax.errors import InputError
 
 CSV, JSON = (".csv", ".tsv", ".tab", ".txt"), (".jsonl", ".ndjson", ".json")
 EXCEL, PARQUET = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), (".parquet", ".pq")
-COMPRESSED = (".gz", ".bz2", ".xz", ".zip")
 FORMATS = "CSV, Excel, JSON Lines or Parquet"
 
 
@@ -51,9 +50,12 @@ class Table:
 
     def texts(self, name: str) -> pd.Categorical:
         """Return a column as text, with an empty text for a missing value."""
-        codes, values = pd.factorize(self.column(name))
-        places, texts = pd.factorize(np.array([*map(_text, values.tolist()), ""], object))
-        return pd.Categorical.from_codes(places[codes], texts).remove_unused_categories()
+        try:
+            codes, values = pd.factorize(self.column(name))
+        except TypeError as error:
+            raise InputError(f"{self.name}: the column '{name}' has several values in a cell") from error
+        places, texts = pd.factorize(np.array([*map(_text, values.tolist()), *[""] * bool((codes < 0).any())], object))
+        return pd.Categorical.from_codes(places[codes], texts, validate=False)
 
     def row(self, index: Any) -> str:
         return f"{self.name}: row {index + 1} below the header"
@@ -113,7 +115,7 @@ def _read_parquet(path: Path, limits: Limits) -> pd.DataFrame:
 def _read_json(path: Path, encoding: str, limits: Limits) -> pd.DataFrame:
     """pandas' own reader would convert texts that look like numbers or dates, and names no line."""
     content, records = read_utf8(path, encoding, limits), []
-    limits.check(str(path), 0, 10 * len(content))
+    limits.check(str(path), count_lines(content) - 1, 10 * len(content))
     for number, line in enumerate([content] if content.lstrip().startswith(b"[") else content.splitlines()):
         try:
             value = json.loads(line) if line.strip() else []
@@ -136,8 +138,12 @@ def _tidied(name: str, frame: pd.DataFrame, expected: Sequence[str]) -> pd.DataF
         raise InputError(f"{name} has two columns named '{frame.columns[frame.columns.duplicated()][0]}'")
     blank = frame = frame.reset_index(drop=True)
     for header in sorted(frame.columns, key=lambda header: frame[header].dtype.kind not in "iuf"):
+        if blank.empty:
+            break
         cells = blank[header]
-        blank = blank[cells.isna() if cells.dtype.kind in "biufmM" else cells.map(_is_blank).fillna(True).astype(bool)]
+        blank = blank[
+            cells.isna() if cells.dtype.kind in "biufmM" else cells.astype(object).map(_is_blank).astype(bool)
+        ]
     if len(blank) == len(frame):
         raise InputError(f"{name} needs a header, and a row for each example")
     return frame.drop(blank.index) if len(blank) else frame

@@ -7,19 +7,22 @@ import zipfile
 import zlib
 from pathlib import Path
 
+import numpy as np
 from pandas.io.common import get_handle
 
 from cl_jax.data.readers.limits import Limits
 from cl_jax.errors import InputError
 
 CELL_BYTES = 16
+COMPRESSED = (".gz", ".bz2", ".xz", ".zip")
 # Text in another code page shows in Windows-1252 as runs of accents, or as symbols that Western words never hold.
 NOT_WESTERN = re.compile(r"[À-ÿ]{3}|[^\x00-\x7f\xa0]{4}|[\0ƒ¤¦¨¬¯¸ˆ˜Ÿ‚†‡]|[a-z][£¥³¹¿¼¾ŽŒ][a-z]|[£¥][à-ÿ]")
 
 
 def read_utf8(path: Path, encoding: str, limits: Limits) -> bytes:
     """Return the file in UTF-8. `encoding` is that of a file that is not Unicode; by default Excel's Windows-1252."""
-    content = _unpacked(path, limits)
+    limits.check(str(path), 0, 2 * path.stat().st_size)
+    content = _unpacked(path, limits) if path.suffix.lower() in COMPRESSED else path.read_bytes()
     if (unicode := json.detect_encoding(content)) == "utf-8" and content.isascii():
         return content
     try:
@@ -40,15 +43,20 @@ def read_utf8(path: Path, encoding: str, limits: Limits) -> bytes:
     return text.encode()
 
 
+def count_lines(content: bytes) -> int:
+    """NumPy counts several times faster than `bytes.count`."""
+    codes = np.frombuffer(content, np.uint8)
+    return sum(int(np.count_nonzero(codes[start : start + 2**18] == 10)) for start in range(0, len(codes), 2**18))
+
+
 def _unpacked(path: Path, limits: Limits) -> bytes:
     """The limits are checked part by part, since a small archive may unpack to any size."""
-    limits.check(str(path), 0, 2 * path.stat().st_size)
     content, lines = bytearray(), 0
     try:
         with get_handle(path, "rb", compression="infer", is_text=False) as file:
             while part := file.handle.read(2**22):
                 content += part
-                lines += part.count(b"\n")
+                lines += count_lines(part)
                 limits.check(str(path), lines - 1, 2 * len(content))
     except (EOFError, ValueError, ImportError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise InputError(f"cannot unpack {path}: {error}") from error
