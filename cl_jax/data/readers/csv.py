@@ -63,11 +63,13 @@ def _rows(content: Any, separator: str, strict: bool = False) -> Any:
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
-def _layout(path: Path, content: bytes, expected: Sequence[str]) -> tuple[str, int, int, list[str], list[list[str]]]:
+def _layout(
+    path: Path, content: memoryview, expected: Sequence[str]
+) -> tuple[str, int, int, list[str], list[list[str]]]:
     """Return the separator, the lines above the header and in it, the header, and the first rows below it."""
     layouts = []
     for separator in SEPARATORS:
-        reader = _rows(content[: 2**20].decode(errors="ignore").encode(), separator)
+        reader = _rows(str(content[: 2**20], "utf-8", "ignore").encode(), separator)
         if numbered := [(row, reader.line_num) for row in itertools.islice(reader, HEAD_ROWS)]:
             rows, ends = zip(*numbered, strict=True)
             at = header_row(rows, expected)

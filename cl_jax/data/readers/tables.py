@@ -114,8 +114,9 @@ def _read_parquet(path: Path, limits: Limits) -> pd.DataFrame:
 
 def _read_json(path: Path, encoding: str, limits: Limits) -> pd.DataFrame:
     """pandas' own reader would convert texts that look like numbers or dates, and names no line."""
-    content, records = read_utf8(path, encoding, limits), []
-    limits.check(str(path), count_lines(content) - 1, 10 * len(content))
+    mapped = read_utf8(path, encoding, limits)
+    limits.check(str(path), count_lines(mapped) - 1, 10 * len(mapped))
+    content, records = bytes(mapped), []
     for number, line in enumerate([content] if content.lstrip().startswith(b"[") else content.splitlines()):
         try:
             value = json.loads(line) if line.strip() else []
