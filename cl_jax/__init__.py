@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cl_jax import layers, models, ops, transforms
+    from cl_jax.classifier.estimator import Classifier
     from cl_jax.core.model import activation
     from cl_jax.core.objectives import Objective
     from cl_jax.core.stages import Apply, Average, Fit, Plan, Sweep
@@ -26,6 +27,7 @@ __all__ = [
     "Apply",
     "Average",
     "Batch",
+    "Classifier",
     "Context",
     "Fit",
     "Growing",
@@ -67,6 +69,8 @@ _HOMES = (
 def __getattr__(name: str) -> Any:
     if name in ("layers", "models", "ops", "transforms"):
         return importlib.import_module(f"cl_jax.{name}")
+    if name == "Classifier":  # On tables it needs no JAX, which the other homes import.
+        return importlib.import_module("cl_jax.classifier.estimator").Classifier
     if name in __all__:
         homes = (importlib.import_module(f"cl_jax.{home}") for home in _HOMES)
         return next(getattr(home, name) for home in homes if hasattr(home, name))

@@ -20,9 +20,14 @@ class Interrupted(KeyboardInterrupt):
         self.signal_number = signal_number
 
 
-def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
-    """The error for a misspelt name, with the nearest known one."""
+def nearest(name: str, known: Iterable[str]) -> str:
+    """Return the known name that a misspelt one most resembles."""
     matchers = {candidate: difflib.SequenceMatcher(None, name, candidate) for candidate in known}
     # The quick ratio ignores order, and so favours a name whose letters were only swapped.
-    nearest = max(matchers, key=lambda candidate: matchers[candidate].ratio() + matchers[candidate].quick_ratio())
-    return InputError(f"unknown {kind} '{name}'; the nearest is '{nearest}' (the 'list' command shows all)")
+    return max(matchers, key=lambda candidate: matchers[candidate].ratio() + matchers[candidate].quick_ratio())
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    return InputError(
+        f"unknown {kind} '{name}'; the nearest is '{nearest(name, known)}' (the 'list' command shows all)"
+    )

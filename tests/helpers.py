@@ -12,7 +12,6 @@ import numpy as np
 from sklearn.datasets import load_digits
 
 from cl_jax.engine.batches import index_batches
-from cl_jax.engine.checkpoints import Checkpoint
 from cl_jax.engine.evaluator import deploy
 from cl_jax.engine.job import Listener, StopRequest
 from cl_jax.engine.lockstep import drive
@@ -22,6 +21,7 @@ from cl_jax.runs.custom import Custom
 from cl_jax.runs.prepare import prepare
 from cl_jax.settings.request import make_request
 from cl_jax.settings.resolve import candidates
+from cl_jax.storage.checkpoints import Checkpoint
 from cl_jax.training.building import build_method
 
 ROOT = Path(__file__).parent.parent

@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import cl_jax
-from cl_jax.engine.checkpoints import Checkpoints
+from cl_jax.storage.checkpoints import Checkpoints
 from tests.helpers import COMMAND, QUICK, SMALL, digit_arrays, python, results_in, snapshot
 
 MONTHS = [digit_arrays([0, 1]), digit_arrays([2, 3, 4]), digit_arrays([5, 6])]

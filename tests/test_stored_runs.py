@@ -10,9 +10,9 @@ import pandas as pd
 import pytest
 
 import cl_jax
-from cl_jax.engine.checkpoints import Checkpoints
 from cl_jax.files import read_json, replacing, write_json
 from cl_jax.settings import resolve
+from cl_jax.storage.checkpoints import Checkpoints
 from cl_jax.storage.migrations.manifest import STEPS
 from tests.helpers import ROOT, results_in, snapshot
 

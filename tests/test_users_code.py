@@ -11,9 +11,9 @@ import pytest
 
 import cl_jax
 from cl_jax.engine import kernels
-from cl_jax.engine.stored_arrays import named_arrays
 from cl_jax.settings.code import imported
 from cl_jax.settings.methods import PARTS
+from cl_jax.storage.stored_arrays import named_arrays
 from tests.helpers import digit_arrays, make_job, results_in
 
 CODE = '''

@@ -48,7 +48,7 @@ class Backbone:
 
     @property
     def batch_size(self) -> int:
-        """Batches are always full, so that no example's features depend on how many came with it."""
+        """Batches are padded to this, so that an example's features do not depend on its neighbours."""
         return 32 if forward_pass(json.loads(self.config)) in (resnet.pooled, patches.pooled_responses) else 8
 
     @cached_property

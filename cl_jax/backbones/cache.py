@@ -1,19 +1,23 @@
-"""Features on disk, by the content of their examples."""
+"""Features on disk, by the content of their examples. When the cache is full, the oldest make room."""
 
 import hashlib
+import math
+import os
 import sqlite3
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import numpy as np
 
-from cl_jax.errors import RunError
+from cl_jax.errors import InputError, RunError
 from cl_jax.files import cache_folder
 
-FORMAT = 1
+FORMAT = 2
 SECONDS_UNSAVED = 1
+DEFAULT_GB = 4
 
 
 class FeatureCache:
@@ -40,15 +44,65 @@ class FeatureCache:
 @contextmanager
 def feature_cache(*recipe: object) -> Iterator[FeatureCache]:
     """`recipe` is all else that decides the features."""
-    path = cache_folder() / "features" / f"{hashlib.sha256(repr((FORMAT, *recipe)).encode()).hexdigest()[:24]}.sqlite"
+    path = _folder() / f"{hashlib.sha256(repr((FORMAT, *recipe)).encode()).hexdigest()[:24]}.sqlite"
+    with _opened(path) as database:
+        cache = FeatureCache(database)
+        try:
+            yield cache
+        finally:
+            cache.save()
+            _make_room(path, database)
+
+
+def cached_features(recipe: tuple[object, ...], keys: Sequence[bytes]) -> np.ndarray | None:
+    """Return the features of all these examples, or None if one is missing."""
+    with feature_cache(*recipe) as cache:
+        found = [cache.get(key) for key in keys]
+    return None if any(own is None for own in found) else np.array(found, float)
+
+
+def remove_from_caches(keys: Sequence[bytes]) -> None:
+    """Erase these examples' features, whichever backbone computed them."""
+    for path in _folder().glob("*.sqlite"):
+        with _opened(path) as database, database:
+            database.executemany("DELETE FROM features WHERE key = ?", zip(keys))
+
+
+def _folder() -> Path:
+    return cache_folder() / "features"
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[sqlite3.Connection]:
+    """Deleted rows are overwritten, and give their space back."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with closing(sqlite3.connect(path, timeout=60)) as database:
+            if not path.stat().st_size:
+                database.execute("PRAGMA auto_vacuum = FULL")
+            database.execute("PRAGMA secure_delete = ON")
             database.execute("CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, crc INTEGER, value BLOB)")
-            cache = FeatureCache(database)
-            try:
-                yield cache
-            finally:
-                cache.save()
+            yield database
     except (OSError, sqlite3.Error) as error:
         raise RunError(f"cannot use {path} ({error}): delete it, or point CL_JAX_CACHE elsewhere") from error
+
+
+def _make_room(path: Path, database: sqlite3.Connection) -> None:
+    """Other backbones' files go first, and then the oldest rows of this one."""
+    try:
+        limit = float(os.environ.get("CL_JAX_FEATURE_CACHE_GB") or DEFAULT_GB) * 1e9
+    except ValueError as error:
+        raise InputError("CL_JAX_FEATURE_CACHE_GB must be a number") from error
+    files = {other: other.stat() for other in _folder().glob("*.sqlite")}
+    size = sum(file.st_size for file in files.values())
+    for other in sorted(files.keys() - {path}, key=lambda other: files[other].st_mtime):
+        if size > limit:
+            other.unlink(missing_ok=True)
+            size -= files[other].st_size
+    if size > limit:
+        (count,) = database.execute("SELECT count(*) FROM features").fetchone()
+        oldest = "SELECT rowid FROM features ORDER BY rowid LIMIT ?"
+        with database:
+            database.execute(
+                f"DELETE FROM features WHERE rowid IN ({oldest})", (math.ceil(count * (1 - 0.9 * limit / size)),)
+            )

@@ -6,7 +6,9 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -57,41 +59,52 @@ class Encoder:
             "images", preprocessing.shape, pixel_range=255, mean=mean, deviation=deviation, backbone=identity
         )
 
-    def encode(self, name: str, examples: Rows, decoder: Decoder, limits: Limits = NO_LIMITS) -> tuple[Rows, str]:
-        """It also gives a fingerprint of their content."""
+    def encode(
+        self, name: str, examples: Rows, decoder: Decoder, limits: Limits = NO_LIMITS, remember: bool = True
+    ) -> tuple[Rows, str]:
+        """Also return a fingerprint of their content. With `remember`, the features go into the cache."""
         backbone, count = self.backbone, len(examples)
         size = count * math.prod(shape := self.spec().shape) * (1 if len(shape) == 3 else 4)
         on_disk = bool(backbone.rank) and size > limits.resident_gb * 1e9
         limits.check(name, count, 0 if on_disk else size)
-        keys = [_content_key(examples[row]) for row in range(count)]
+        keys = [content_key(examples[row]) for row in range(count)]
         fingerprint = hashlib.sha256(b"".join(keys)).hexdigest()
         if backbone.rank:
             pad = backbone.preprocessing.padded if self.reads_text else np.asarray
             return gathered(
                 name, lambda: (pad(x)[None] for x in self._fitted(examples, range(count), decoder)), count, on_disk
             ), fingerprint
-        features, first = np.empty((count, *shape), np.float32), {key: row for row, key in reversed([*enumerate(keys)])}
-        with feature_cache(backbone.checksum, backbone.preprocessing, backbone.precision, decoder) as cache:
+        return self.features(name, examples, decoder, keys, remember), fingerprint
+
+    def recipe(self, decoder: Decoder) -> tuple[object, ...]:
+        """Return all that decides an example's features."""
+        return self.backbone.checksum, self.backbone.preprocessing, self.backbone.precision, decoder
+
+    def features(
+        self, name: str, examples: Rows, decoder: Decoder, keys: list[bytes] | None, remember: bool
+    ) -> np.ndarray:
+        """Look the examples up by their `keys`, if there are any, and compute the rest."""
+        features = np.empty((len(examples), self.backbone.width), np.float32)
+        names: Sequence[Any] = keys or range(len(examples))
+        first = {key: row for row, key in reversed([*enumerate(names)])}
+        with feature_cache(*self.recipe(decoder)) if keys else nullcontext() as cache:
             missing = []
             for key, row in first.items():
-                if (found := cache.get(key)) is None:
+                if (found := cache.get(key) if cache else None) is None:
                     missing.append(row)
                 else:
                     features[row] = found
             computed = self._computed(examples, sorted(missing), decoder)
-            for row, own in tqdm(computed, name, len(missing), unit="example", delay=2):
+            for row, own in tqdm(computed, name, len(missing), unit="example", delay=2, disable=None):
                 features[row] = own
-                cache.put(keys[row], own)
-        for row, key in enumerate(keys):
-            features[row] = features[first[key]]
-        return features, fingerprint
+                if cache and remember:
+                    cache.put(names[row], own)
+        return features if len(first) == len(names) else features[[first[key] for key in names]]
 
     def _computed(self, examples: Rows, rows: list[int], decoder: Decoder) -> Iterator[tuple[int, np.ndarray]]:
         def run(batch: dict[int, np.ndarray]) -> Iterator[tuple[int, np.ndarray]]:
-            x = np.stack([*batch.values()])
-            return zip(
-                batch, np.asarray(self.backbone.features(np.resize(x, (self.batch_size, *x.shape[1:])))), strict=False
-            )
+            x, size = np.stack([*batch.values()]), 1 if len(examples) == 1 else self.batch_size
+            return zip(batch, np.asarray(self.backbone.features(np.resize(x, (size, *x.shape[1:])))), strict=False)
 
         by_shape: dict[tuple[int, ...], dict[int, np.ndarray]] = {}
         for row, x in zip(rows, self._fitted(examples, rows, decoder), strict=True):
@@ -108,6 +121,9 @@ class Encoder:
             x = decoder.read(own) if isinstance(own := examples[row], Path) else own
             return self.backbone.preprocessing.fitted(x if self.reads_text else np.broadcast_to(x, (*x.shape[:2], 3)))
 
+        if self.reads_text:
+            yield from map(fitted, rows)
+            return
         # The decoder's threads each change the warning filters, so they are restored here.
         with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(THREADS) as threads:
             batches = (
@@ -118,7 +134,7 @@ class Encoder:
                 yield from batch
 
 
-def _content_key(example: np.ndarray | Path | str) -> bytes:
+def content_key(example: np.ndarray | Path | str) -> bytes:
     if isinstance(example, str):
         return hashlib.sha256(example.encode()).digest()
     if not isinstance(example, Path):

@@ -61,7 +61,7 @@ def picture_spec(name: str, shape: tuple[int, ...], settings: Settings) -> Input
 
 def as_pictures(name: str, x: Rows, settings: Settings, notes: list[str]) -> Rows:
     """Files and texts as they are, and arrays as bytes with their channels last."""
-    if x.dtype == object:
+    if x.dtype == object or not len(x):
         return x
     spec = picture_spec(name, x.shape, settings)
     spec.check_scale(name, x := spec.read(name, x, notes))

@@ -2,7 +2,7 @@
 
 import argparse
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from cl_jax import __version__
 from cl_jax.errors import InputError
@@ -20,9 +20,13 @@ examples:
 other commands:
   %(prog)s list [BENCHMARK]             methods, benchmarks, settings and defaults
   %(prog)s report RUN_DIR...            tables, figures and report.html
-  %(prog)s learn RUN_DIR SRC...         more data for a run
-  %(prog)s predict RUN_DIR INPUT...     CSV on standard output
-  %(prog)s export RUN_DIR FILE.onnx     the model, to run without cl_jax
+  %(prog)s learn FOLDER SRC...          begin a classifier, or give it or a run more data
+  %(prog)s predict FOLDER INPUT...      CSV on standard output
+  %(prog)s evaluate FOLDER SRC          a classifier's accuracy on labelled data
+  %(prog)s edit FOLDER --rename A=B     rename, merge or drop its classes
+  %(prog)s forget FOLDER SRC...         remove examples that it has learned
+  %(prog)s history FOLDER               list its changes; undo FOLDER takes back the last
+  %(prog)s export FOLDER FILE.onnx      the model, to run without cl_jax
 
 The same command resumes a run, or prints its results. More --tasks or --data continues it.
 """
@@ -89,31 +93,77 @@ def report_parser(prog: str) -> Parser:
     return parser
 
 
-def learn_parser(prog: str) -> Parser:
-    parser = _parser(f"{prog} learn", "Add data to a run, and print each class's accuracy before and after.")
-    parser.add_argument("run", type=Path, metavar="RUN_DIR")
-    parser.add_argument("sources", nargs="+", metavar="SRC", help="one task each; the earlier ones may be gone")
+def _of_a_folder(prog: str, command: str, description: str) -> Parser:
+    parser = _parser(f"{prog} {command}", description)
+    parser.add_argument("run", type=lambda text: Path(text).expanduser(), metavar="FOLDER")
+    return parser
+
+
+def _add_reading(parser: Parser) -> None:
+    parser.add_argument("--label", metavar="COLUMN", help="a table's column of classes; it is remembered")
     parser.add_argument("--encoding", metavar="NAME", help=RUN["encoding"].help)
-    parser.add_argument("--augment", nargs="+", metavar="NAME", help="as before, if it names your own code")
+
+
+def learn_parser(prog: str) -> Parser:
+    parser = _of_a_folder(prog, "learn", "Learn every example of the sources. A new folder becomes a classifier.")
+    parser.add_argument("sources", nargs="+", metavar="SRC", help="tables, folders of images by class, or .npz files")
+    _add_reading(parser)
+    parser.add_argument("--text", metavar="COLUMN", help="a table's column of texts; the others are then not read")
+    parser.add_argument("--backbone", metavar="NAME", help="for texts or images; by default one is picked")
+    parser.add_argument("--head", type=str.lower, metavar="NAME", help="ridge, ncm, slda, fecam or ranpac")
+    parser.add_argument("--class-weight", choices=("balanced", "none"), help="balanced gives all classes one prior")
+    _add_set(parser, "a setting for a new classifier, as in data.ignore=[name]")
+    parser.add_argument("--augment", nargs="+", metavar="NAME", help="an experiment's, if it names your own code")
     _add_code(parser)
     return parser
 
 
+def evaluate_parser(prog: str) -> Parser:
+    parser = _of_a_folder(prog, "evaluate", "Score a classifier on labelled examples. It does not learn them.")
+    parser.add_argument("source", metavar="SRC")
+    _add_reading(parser)
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    help = "write a page with the worst mistakes (default: report.html)"
+    parser.add_argument("--report", nargs="?", const=Path("report.html"), type=Path, metavar="FILE", help=help)
+    return parser
+
+
+def change_parser(prog: str, command: str) -> Parser:
+    descriptions = {
+        "forget": "Remove examples that a classifier has learned, from all its versions.",
+        "edit": "Rename, merge or drop a classifier's classes.",
+        "history": "List the changes to a classifier.",
+        "undo": "Take back the last change to a classifier.",
+    }
+    parser = _of_a_folder(prog, command, descriptions[command])
+    several: Any = {"nargs": "+", "action": "extend", "default": []}
+    if command == "forget":
+        parser.add_argument("sources", nargs="+", metavar="SRC", help="the examples, with the labels that they have")
+        _add_reading(parser)
+    elif command == "edit":
+        parser.add_argument("--rename", metavar="OLD=NEW", help="an existing name merges the two", **several)
+        parser.add_argument("--drop", metavar="CLASS", help="stop predicting it", **several)
+    elif command == "undo":
+        parser.add_argument("--past-forget", action="store_true", help="take back the change before a forget")
+    return parser
+
+
 def predict_parser(prog: str) -> Parser:
-    parser = _parser(f"{prog} predict", "Predict with a run's last finished task, and print a CSV.")
-    parser.add_argument("run", type=Path, metavar="RUN_DIR")
+    parser = _of_a_folder(prog, "predict", "Predict with a classifier or a run's last finished task, and print a CSV.")
     parser.add_argument("inputs", nargs="+", type=Path, metavar="INPUT", help="images, folders, tables, .npy or .npz")
     parser.add_argument(
         "--keep", nargs="+", action="extend", default=[], metavar="COLUMN", help="copy these of a table to the output"
     )
     parser.add_argument("--encoding", metavar="NAME", help=RUN["encoding"].help)
     parser.add_argument("--unknown", action="store_true", help="decline inputs that are unlike every known class")
+    help = "like --unknown, with the share of known inputs that may be declined (default: 0.05)"
+    parser.add_argument("--decline", type=float, metavar="SHARE", help=help)
+    parser.add_argument("--top", type=int, default=1, metavar="K", help="give the K likeliest classes")
     return _of_a_model(parser)
 
 
 def export_parser(prog: str) -> Parser:
-    parser = _parser(f"{prog} export", "Write a run's last finished model as one ONNX file.")
-    parser.add_argument("run", type=Path, metavar="RUN_DIR")
+    parser = _of_a_folder(prog, "export", "Write a classifier, or a run's last finished model, as one ONNX file.")
     parser.add_argument("file", type=Path, metavar="FILE.onnx")
     return _of_a_model(parser)
 

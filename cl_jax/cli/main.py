@@ -14,7 +14,7 @@ from cl_jax.settings.code import is_code
 from cl_jax.settings.general import EXECUTION, RUN
 from cl_jax.settings.request import CODE_FLAGS, make_request, parse_assignments
 
-COMMANDS = ("list", "report", "predict", "learn", "export")
+COMMANDS = ("list", "report", "predict", "learn", "export", "evaluate", "forget", "edit", "history", "undo")
 
 
 def main() -> NoReturn:
@@ -36,7 +36,7 @@ def execute(argv: list[str], prog: str = "cl-jax") -> int:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt as interruption:
-        print("interrupted; the same command resumes from what is saved", file=sys.stderr)
+        print("interrupted; run the same command to go on", file=sys.stderr)
         return 128 + (interruption.signal_number if isinstance(interruption, Interrupted) else signal.SIGINT)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -70,9 +70,21 @@ def _dispatch(argv: list[str], prog: str) -> None:
         export(options, parse_assignments(options.set))
     elif command == "learn":
         options = _parsed(arguments.learn_parser(prog), argv[1:])
-        from cl_jax.cli.learn import learn
+        from cl_jax.cli.classifier_commands import learn
 
-        learn(options)
+        learn(options, parse_assignments(options.set))
+    elif command == "evaluate":
+        options = arguments.evaluate_parser(prog).parse_args(argv[1:])
+        from cl_jax.cli.evaluate import evaluate
+
+        evaluate(options)
+    elif command in ("forget", "edit", "history", "undo"):
+        options = arguments.change_parser(prog, command).parse_args(argv[1:])
+        from cl_jax.cli import classifier_commands as commands
+
+        {"forget": commands.forget, "edit": commands.edit, "history": commands.print_history, "undo": commands.undo}[
+            command
+        ](options)
     elif command:
         raise unknown("command", command, COMMANDS)
     else:

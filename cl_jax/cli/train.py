@@ -2,15 +2,22 @@
 
 from cl_jax.cli.process import join_hosts, share_gpu_memory, tune_process
 from cl_jax.cli.summary import print_summary
-from cl_jax.engine.hosts import is_leader, together
 from cl_jax.errors import InputError
+from cl_jax.runs.classifier_run import classifier_folder, run_classifier
 from cl_jax.runs.custom import Custom
 from cl_jax.runs.prepare import prepare
 from cl_jax.runs.study import run_study
 from cl_jax.settings.request import Request
+from cl_jax.storage.hosts import is_leader, together
 
 
 def train(request: Request, distributed: list[str] | None) -> None:
+    if distributed is None and (folder := classifier_folder(request, Custom())):
+        if not request.get("dry_run"):
+            tune_process()
+        if tested := run_classifier(folder, request):
+            print_summary([tested], [folder])
+        return
     if request.get("dry_run"):
         print(prepare(request, Custom()).describe())
         return

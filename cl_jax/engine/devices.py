@@ -8,8 +8,8 @@ import numpy as np
 import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from cl_jax.engine.stored_arrays import is_key
 from cl_jax.errors import InputError
+from cl_jax.storage.stored_arrays import is_key
 
 
 @dataclasses.dataclass(frozen=True)

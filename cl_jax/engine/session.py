@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from cl_jax.engine import kernels
-from cl_jax.engine.checkpoints import Checkpoint, Checkpoints
-from cl_jax.engine.hosts import highest
 from cl_jax.engine.job import Job, Listener, StopRequest
 from cl_jax.engine.schedule import Plateau
-from cl_jax.engine.stored_arrays import Arrays, named_arrays, overlay
 from cl_jax.errors import Interrupted, RunError
 from cl_jax.files import from_stored, stored_as, to_stored
+from cl_jax.storage.checkpoints import Checkpoint, Checkpoints
+from cl_jax.storage.hosts import highest
+from cl_jax.storage.stored_arrays import Arrays, named_arrays, overlay
 from cl_jax.training.state import TrainState, room_for
 
 

@@ -1,10 +1,20 @@
 """An ONNX graph under construction."""
 
 import itertools
-from typing import Any
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from onnx import helper, numpy_helper
+
+
+class Inputs(NamedTuple):
+    declared: list[Any]
+    batches: dict[str, jax.ShapeDtypeStruct]  # These have the shape of one example.
+    values: Callable[..., jax.Array]  # It goes from the predictor and those batches to what the model takes.
+    facts: Mapping[str, str] = MappingProxyType({})  # These go into the file's metadata.
 
 
 class Graph:

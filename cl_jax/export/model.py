@@ -12,30 +12,30 @@ from cl_jax import __version__
 from cl_jax.core.objectives import OBJECTIVES
 from cl_jax.errors import InputError
 from cl_jax.export.graph import Graph, described
-from cl_jax.export.inputs import in_table_order, inputs_of
+from cl_jax.export.inputs import inputs_of
 from cl_jax.export.tracing import trace
-from cl_jax.runs.predictor import Predictor
+from cl_jax.runs.predictor import BasePredictor
 
 FORMAT, LARGEST = 1, 2e9  # protobuf's limit
 OPSETS = {"": 18, "ai.onnx.ml": 2}
 
 
-def onnx_model(predictor: Predictor, task: int | None) -> Any:
+def onnx_model(predictor: BasePredictor, task: int | None) -> Any:
     if predictor._backbone:  # ONNX Runtime has few operators in bfloat16
-        predictor = dataclasses.replace(
+        predictor = dataclasses.replace(  # type: ignore[type-var]
             predictor, _backbone=dataclasses.replace(predictor._backbone, precision="float32")
         )
     inputs = inputs_of(predictor, outer := Graph())
     inner, names = Graph(outer), predictor.class_names(task)
     examples = {inner.name(): own for own in inputs.batches.values()}
 
-    def predict(predictor: Predictor, *example: jax.Array) -> jax.Array:
+    def predict(predictor: BasePredictor, *example: jax.Array) -> jax.Array:
         return predictor._on_values(inputs.values(predictor, *(x[None] for x in example)), task).probabilities[0]
 
     result = inner.add("Identity", trace(inner, predict, predictor, examples))
     taken = [described(name, own.dtype, own.shape) for name, own in examples.items()]
     body = helper.make_graph(inner.nodes, "example", taken, [described(result, np.float32, [len(names)])])
-    output = "values" if predictor._network.problem.objective == OBJECTIVES["regression"] else "probabilities"
+    output = "values" if predictor._objective == OBJECTIVES["regression"] else "probabilities"
     outer.add("Scan", *inputs.batches, name=output, body=body, num_scan_inputs=len(examples))
     if sum(len(tensor.raw_data) for tensor in outer.initializers) > LARGEST:
         raise InputError("the model is larger than the 2 GB that one ONNX file holds")
@@ -45,18 +45,9 @@ def onnx_model(predictor: Predictor, task: int | None) -> Any:
     model = helper.make_model(
         graph, opset_imports=opsets, ir_version=8, producer_name="cl_jax", producer_version=__version__
     )
-    helper.set_model_props(model, {"format": str(FORMAT), "classes": json.dumps(names)} | _input_facts(predictor))
+    helper.set_model_props(model, {"format": str(FORMAT), "classes": json.dumps(names)} | dict(inputs.facts))
     try:
         checker.check_model(model, full_check=True)
     except (checker.ValidationError, shape_inference.InferenceError) as error:
         raise InputError(f"export cannot write this model as valid ONNX ({error}). Use cl_jax.load") from error
     return model
-
-
-def _input_facts(predictor: Predictor) -> dict[str, str]:
-    if predictor._backbone and predictor._backbone.reads_text:
-        tokeniser = predictor._backbone.preprocessing
-        return {"tokenizer": tokeniser.definition, "prompt": tokeniser.prompt}
-    columns = in_table_order(predictor._spec)
-    kinds = {"features": [c.name for c in columns if not c.slots], "categories": [c.name for c in columns if c.slots]}
-    return {name: json.dumps(own) for name, own in kinds.items() if own}

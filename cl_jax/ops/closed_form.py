@@ -1,10 +1,27 @@
-"""Classifiers that follow from sums over the examples, so that neither their order nor their grouping can matter."""
+"""Classifiers that follow from sums over the examples, so that neither their order nor their grouping can matter.
+
+NumPy arrays are computed on by NumPy, in their own precision, so float64 sums stay float64.
+"""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_factor, cho_solve, solve_triangular
+import numpy as np
 
 from cl_jax.ops.trees import Params, Scalar
+
+
+def linalg_for(x: jax.Array) -> Any:
+    """Return SciPy's linear algebra for a NumPy array, and JAX's for any other."""
+    from scipy import linalg
+
+    return linalg if isinstance(x, np.ndarray) else jax.scipy.linalg
+
+
+def product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Multiply at full precision, which accelerators do not by default."""
+    return a @ b if isinstance(a, np.ndarray) else jnp.matmul(a, b, precision="highest")
 
 
 def compensated_add(total: Params, lost: Params, addend: Params) -> tuple[Params, Params]:
@@ -32,8 +49,9 @@ def unit_length(features: jax.Array) -> jax.Array:
     Returns:
         An array of that shape.
     """
-    length = jnp.linalg.norm(features, axis=-1, keepdims=True)
-    return features / jnp.where(length > 0, length, 1)
+    xp = features.__array_namespace__()
+    length = xp.linalg.norm(features, axis=-1, keepdims=True)
+    return features / xp.where(length > 0, length, 1)
 
 
 def lda_weights(counts: jax.Array, sums: jax.Array, gram: jax.Array, shrinkage: Scalar) -> tuple[jax.Array, jax.Array]:
@@ -48,21 +66,21 @@ def lda_weights(counts: jax.Array, sums: jax.Array, gram: jax.Array, shrinkage: 
     Returns:
         The weights `[classes, features]` and the biases `[classes]`, with equal priors (Hayes and Kanan, 2020).
     """
-    means, centre = sums / jnp.maximum(counts, 1)[:, None], sums.sum(axis=0) / counts.sum()
+    means, centre = sums / counts.clip(1)[:, None], sums.sum(axis=0) / counts.sum()
     return discriminants(means, centre, within_classes(counts, sums, gram, shrinkage))
 
 
 def discriminants(means: jax.Array, centre: jax.Array, covariance: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each Gaussian's log-density as weights and a bias, less that of one at the `centre`, which keeps scores small."""
-    weights = cho_solve(cho_factor(covariance), (means - centre).T).T
-    return weights, -jnp.sum(weights * (means + centre), axis=1) / 2
+    weights = _solved(covariance, (means - centre).T).T
+    return weights, -(weights * (means + centre)).sum(axis=1) / 2
 
 
 def within_classes(counts: jax.Array, sums: jax.Array, gram: jax.Array, shrinkage: Scalar) -> jax.Array:
     """The C of `lda_weights`."""
-    means = sums / jnp.maximum(counts, 1)[:, None]
-    within = (gram - jnp.matmul(sums.T, means, precision="highest")) / counts.sum()
-    return (1 - shrinkage) * within + shrinkage * _mean_variance(within, gram / counts.sum()) * jnp.eye(len(gram))
+    means = sums / counts.clip(1)[:, None]
+    within = (gram - product(sums.T, means)) / counts.sum()
+    return (1 - shrinkage) * within + shrinkage * _mean_variance(within, gram / counts.sum()) * _identity(gram)
 
 
 def ridge_weights(sums: jax.Array, gram: jax.Array, ridge: Scalar) -> jax.Array:
@@ -76,7 +94,7 @@ def ridge_weights(sums: jax.Array, gram: jax.Array, ridge: Scalar) -> jax.Array:
     Returns:
         The weights, `[classes, features]`.
     """
-    return cho_solve(cho_factor(gram + ridge * _mean_variance(gram, gram) * jnp.eye(len(gram))), sums.T).T
+    return _solved(gram + ridge * _mean_variance(gram, gram) * _identity(gram), sums.T).T
 
 
 def fecam_whitening(count: jax.Array, total: jax.Array, gram: jax.Array, shrinkage: Scalar) -> jax.Array:
@@ -91,13 +109,25 @@ def fecam_whitening(count: jax.Array, total: jax.Array, gram: jax.Array, shrinka
     Returns:
         `[features, features]`; the class's distance is `|W (f - mean)|^2`.
     """
-    mean, second = total / jnp.maximum(count, 1), gram / jnp.maximum(count, 1)
-    covariance, identity = second - jnp.outer(mean, mean), jnp.eye(len(gram))
-    covariance += shrinkage * _mean_variance(covariance, second) * identity
-    scale = jax.lax.rsqrt(jnp.diagonal(covariance))
-    return solve_triangular(jnp.linalg.cholesky(covariance * jnp.outer(scale, scale)), identity, lower=True)
+    xp, linalg = gram.__array_namespace__(), linalg_for(gram)
+    mean, second = total / xp.maximum(count, 1), gram / xp.maximum(count, 1)
+    covariance = second - xp.outer(mean, mean)
+    covariance += shrinkage * _mean_variance(covariance, second) * _identity(gram)
+    scale = covariance.diagonal() ** -0.5
+    factor = linalg.cholesky(covariance * xp.outer(scale, scale), lower=True)
+    return linalg.solve_triangular(factor, _identity(gram), lower=True)
 
 
 def _mean_variance(covariance: jax.Array, second_moment: jax.Array) -> jax.Array:
     """Never less than rounding leaves in it, so that a class of one example can still be solved for."""
-    return jnp.maximum(jnp.diagonal(covariance).mean(), 1e-3 * jnp.diagonal(second_moment).mean() + 1e-20)
+    floor = 1e-3 * second_moment.diagonal().mean() + 1e-20
+    return covariance.__array_namespace__().maximum(covariance.diagonal().mean(), floor)
+
+
+def _solved(matrix: jax.Array, columns: jax.Array) -> jax.Array:
+    linalg = linalg_for(matrix)
+    return linalg.cho_solve(linalg.cho_factor(matrix), columns)
+
+
+def _identity(matrix: jax.Array) -> jax.Array:
+    return matrix.__array_namespace__().eye(len(matrix), dtype=matrix.dtype)

@@ -5,7 +5,6 @@ import logging
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -35,21 +34,27 @@ def write_report(folders: Sequence[Path], out: Path) -> Path:
             f"the runs follow {len(protocols)} protocols, reported apart; they differ in {', '.join(differing)}"
         )
     out = out.parent if out.is_file() else out
-    template = resources.files("cl_jax.report").joinpath("report.html.jinja").read_text("utf-8")
     try:
         with styled(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
             prefixes = [f"protocol{number + 1}-" if differing else "" for number in range(len(protocols))]
             sections = [_section(*pair, differing, out) for pair in zip(protocols, prefixes, strict=True)]
         with replacing(out / "report.html") as file:
-            file.write(jinja2.Environment(autoescape=True).from_string(template).render(sections=sections).encode())
+            file.write(rendered("report.html.jinja", title="cl_jax report", sections=sections))
     except OSError as error:
         raise RunError(f"cannot write to {out}: {error.strerror}") from error
     return out / "report.html"
 
 
+def rendered(template: str, **content: Any) -> bytes:
+    pages = jinja2.Environment(loader=jinja2.PackageLoader("cl_jax.report", ""), autoescape=True)
+    return pages.get_template(template).render(**content).encode()
+
+
 def _section(protocol: Protocol, prefix: str, differing: list[str], out: Path) -> dict[str, Any]:
-    settings, series = protocol.settings, protocol.series
+    settings, series = dict(protocol.settings), protocol.series
+    if "data" in settings:  # A path may hold the name of its user.
+        settings["data"] = [Path(name).name for name in settings["data"]]
     source = settings.get("benchmark") or ", ".join(settings["data"])
     all_tables = {
         "summary": tables.summary_table(series),

@@ -47,7 +47,13 @@ def _results_files(folder: Path) -> list[Path]:
 
 def _protocol(results: dict[str, Any]) -> dict[str, Any]:
     ignored = {"method", "seeds", "reference", "data.max_gb", "data.resident_gb", "data.reader", "data.calibrate"}
-    ignored |= {"data.kind", "data.pixel_range", "data.merge_names"}  # they act on the content
+    ignored |= {
+        "data.kind",
+        "data.pixel_range",
+        "data.merge_names",
+        "data.show_examples",
+        "encoding",
+    }  # they act on the content
     own_model = "model" in results["custom"] or results["config"].get("model")
     ignored |= set() if own_model or "resnet" in results["config"]["model.kind"] else {"train.keep_statistics"}
     config = results["config"] | {

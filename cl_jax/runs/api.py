@@ -13,9 +13,10 @@ from cl_jax.core.strategy import Strategy
 from cl_jax.data.readers.records import is_records
 from cl_jax.data.readers.tables import is_table
 from cl_jax.errors import InputError
+from cl_jax.runs.classifier_run import classifier_folder, run_classifier
 from cl_jax.runs.custom import Custom
 from cl_jax.runs.loading import load_predictor
-from cl_jax.runs.predictor import Predictor
+from cl_jax.runs.predictor import BasePredictor
 from cl_jax.runs.prepare import prepare
 from cl_jax.runs.study import run_study
 from cl_jax.settings.request import make_request
@@ -89,6 +90,8 @@ def run(
     custom = dataclasses.replace(
         _custom(model, optimizer, strategies), metrics=tuple((metrics or {}).items()), augment=augment
     )
+    if folder := classifier_folder(request, custom):
+        return run_classifier(folder, request, origins)
     study = prepare(request, custom, origins)
     if request.get("dry_run"):
         print(study.describe())
@@ -104,7 +107,7 @@ def load(
     method: str = "",
     seed: int | None = None,
     settings: Mapping[str, Any] | None = None,
-) -> Predictor:
+) -> BasePredictor:
     """A run's last finished model, as a pure function `predict(inputs, task=None) -> (probabilities, task)`.
 
     A run stores no code and imports none, so pass your own again.

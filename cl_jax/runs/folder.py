@@ -13,7 +13,6 @@ import numpy as np
 from cl_jax.data.preprocessing.input_spec import InputSpec
 from cl_jax.data.tasks.corpus import Corpus
 from cl_jax.data.tasks.curriculum import Curriculum
-from cl_jax.engine.checkpoints import check_place
 from cl_jax.errors import InputError
 from cl_jax.files import read_json, replacing, write_json
 from cl_jax.settings.general import EXECUTION
@@ -22,7 +21,9 @@ from cl_jax.settings.request import ALL, BEFORE, Choices, Request, parse_setting
 from cl_jax.settings.resolve import tuned_settings
 from cl_jax.settings.setting import Settings
 from cl_jax.settings.writing import plain, settings_toml, typed
+from cl_jax.storage.checkpoints import check_place
 from cl_jax.storage.migrations import manifest as migrations
+from cl_jax.storage.versions import is_classifier
 
 SETTINGS, MANIFEST = "settings.toml", "run.json"
 # These may change as long as the earlier tasks stay the same, which their fingerprints tell.
@@ -46,6 +47,8 @@ class RunFolder:
         self.manifest = read_json(path / MANIFEST, migrations.STEPS) if (path / MANIFEST).exists() else {}
         known = ALL | {k: s for m in request.methods for k, s in request.own_settings(m).items()} if request else ALL
         self.stored = parse_settings(self.manifest["settings"], path / SETTINGS, known) if self.manifest else None
+        if is_classifier(path):
+            raise InputError(f"{path} holds a classifier, and this is another experiment: give another --out")
         if not self.manifest and any((path / name).exists() for name in ("results.json", "checkpoints")):
             raise InputError(f"{path} holds results or checkpoints, but no {MANIFEST}: give another --out")
 
@@ -177,5 +180,5 @@ def default_path(request: Request, common: Settings) -> Path:
     words = [*request.methods[:3], PurePath(sources[0]).stem if sources else common["benchmark"]]
     digest = hashlib.sha256(repr((request.methods, fixed)).encode()).hexdigest()[:8]
     path = Path("runs") / re.sub(r"[^\w+-]", "_", "-".join([*words, digest]))
-    stored = RunFolder(path).stored
+    stored = None if is_classifier(path) else RunFolder(path).stored
     return path.with_name(f"{path.name}-{tasks}-tasks") if stored and stored.get("tasks") > tasks else path

@@ -39,8 +39,8 @@ def keep_sources(folder: Path, corpus: Corpus, settings: Settings) -> None:
             about = {"format": np.array(FORMAT), "classes": np.array(source.classes)}
             if source.groups is not None:
                 about["groups"] = source.groups
-            if source.shown is not None:
-                about["shown"] = previews(source.shown, range(len(source.shown)), corpus.spec)
+            if source.shown is not None and len(source.shown) and settings["data.show_examples"]:
+                about["shown"] = previews(source.shown, range(len(source.shown)), corpus.spec.decoder)
             write_npz(path, about | dict(zip(ARRAYS, arrays, strict=True)))
 
 
@@ -53,7 +53,7 @@ def with_kept_sources(
         known = index < len(stored) and (origin is None or PurePath(name).name == PurePath(stored[index]["name"]).name)
         if origin is None and not known:
             raise InputError(f"data[{index}] is None, which may only stand for a task that the run has learned")
-        if known and (origin is None or _is_gone(origin)):
+        if known and (origin is None or is_gone(origin)):
             if origin is not None:
                 log.info(f"{name} is gone: using its test and validation examples that the run kept")
             found[index] = (read_source(folder, index, stored[index]["name"]), stored[index]["fingerprint"])
@@ -81,7 +81,7 @@ def recognised(folder: Path, stored: list[dict[str, Any]], corpus: Corpus) -> Co
     return dataclasses.replace(corpus, sources=sources, fingerprints=fingerprints)
 
 
-def _is_gone(origin: Any) -> bool:
+def is_gone(origin: Any) -> bool:
     return isinstance(origin, str) and not origin.lower().startswith("tfds:") and not Path(origin).expanduser().exists()
 
 

@@ -11,22 +11,25 @@ import jax
 from cl_jax.data.preprocessing.input_spec import InputSpec
 from cl_jax.engine import kernels
 from cl_jax.engine.batches import Tables
-from cl_jax.engine.checkpoints import Checkpoint, Checkpoints, check_place
 from cl_jax.engine.evaluator import deploy
-from cl_jax.engine.stored_arrays import BODY, overlay
 from cl_jax.errors import InputError
 from cl_jax.files import NewerFormat, from_stored, read_json
 from cl_jax.runs.backbone import backbone_of, check_filters
 from cl_jax.runs.build import build_problem
+from cl_jax.runs.classifier_predictor import ClassifierPredictor
 from cl_jax.runs.custom import Custom
 from cl_jax.runs.folder import MANIFEST, RunFolder
-from cl_jax.runs.predictor import Calibration, Predictor, clock_after
+from cl_jax.runs.predictor import BasePredictor, Calibration, Predictor, clock_after
+from cl_jax.runs.staging import finish_commit
 from cl_jax.settings.code import is_code, model_settings
 from cl_jax.settings.methods import method_name, parts_of, settings_of
 from cl_jax.settings.request import ALL, BEFORE, parse_choices
 from cl_jax.settings.resolve import check_candidate
 from cl_jax.settings.setting import Settings
+from cl_jax.storage.checkpoints import Checkpoint, Checkpoints, check_place
 from cl_jax.storage.migrations.input_spec import current_input_spec
+from cl_jax.storage.stored_arrays import BODY, overlay
+from cl_jax.storage.versions import is_classifier
 from cl_jax.training.building import build_method
 from cl_jax.training.network import make_network
 from cl_jax.training.optimizer import Optimizer
@@ -35,6 +38,16 @@ log = logging.getLogger("cl_jax")
 
 
 def load_predictor(
+    folder: Path, custom: Custom, seed: int | None, changes: Mapping[str, Any], method: str = "", model: str = ""
+) -> BasePredictor:
+    if not is_classifier(folder):
+        return load_experiment(folder, custom, seed, changes, method, model)
+    if changes:
+        raise InputError(f"cannot set {min(changes)}: {folder} holds a classifier, whose settings cannot change")
+    return ClassifierPredictor.load(folder)
+
+
+def load_experiment(
     folder: Path,
     custom: Custom,
     seed: int | None,
@@ -73,6 +86,7 @@ def load_predictor(
 def _last_finished(folder: Path, seed: int | None) -> tuple[dict[str, Any], Checkpoint]:
     """What is known about the model, and its checkpoint."""
     check_place(folder)
+    finish_commit(folder)
     results = _results(folder)
     places = _places(folder, results)
     seed = next(iter(places)) if seed is None else seed

@@ -1,5 +1,6 @@
 """The model of a run's last finished task, as a pure function."""
 
+import abc
 import dataclasses
 import logging
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from cl_jax.backbones.backbone import Backbone
 from cl_jax.backbones.encoder import Encoder
 from cl_jax.backbones.sources import picture_spec
 from cl_jax.core.composition import Method
+from cl_jax.core.objectives import CLASSIFICATION, Objective
 from cl_jax.core.values import Learner
 from cl_jax.data.preprocessing.columns import table_features
 from cl_jax.data.preprocessing.input_spec import InputSpec
@@ -56,20 +58,12 @@ def clock_after(learned: int, tables: Tables) -> Clock:
     return Clock.at(seed_pool(0), tables.class_ids >= 0, learned - 1)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Predictor:
+class BasePredictor(abc.ABC):
     """A pure function of raw inputs. It is a pytree as well, so it can be an argument of a jitted function."""
 
-    _method: Method
-    _tables: Tables
-    _learner: Learner
-    _network: Network = dataclasses.field(metadata={"static": True})
-    _spec: InputSpec = dataclasses.field(metadata={"static": True})
-    _names: tuple[tuple[str, ...], ...] = dataclasses.field(metadata={"static": True})  # [finished task][output]
-    _reading: tuple[tuple[str, Any], ...] = dataclasses.field(metadata={"static": True})  # the settings for inputs
+    _spec: InputSpec
+    _reading: tuple[tuple[str, Any], ...]
     _backbone: Backbone | None
-    _calibration: Calibration = dataclasses.field(metadata={"static": True})
 
     def __call__(self, inputs: Any, task: int | jax.Array | None = None) -> Prediction:
         """`inputs` is a batch like those that the run was given, with images of its size unless it has a backbone.
@@ -116,7 +110,41 @@ class Predictor:
 
     def _values_of_texts(self, name: str, texts: Any) -> np.ndarray:
         assert self._backbone
-        return Encoder(self._backbone).encode(name, texts, Decoder())[0]
+        return Encoder(self._backbone).encode(name, texts, Decoder(), remember=False)[0]
+
+    @property
+    def _objective(self) -> Objective:
+        return CLASSIFICATION
+
+    @abc.abstractmethod
+    def class_names(self, task: int | None = -1) -> list[str]:
+        """Return each output's class. Without a `task`, classes that share an output are joined by `|`."""
+
+    @abc.abstractmethod
+    def _on_values(self, values: Any, task: int | jax.Array | None) -> Prediction: ...
+
+    @abc.abstractmethod
+    def _novelty(self, values: Any, task: int | jax.Array | None) -> jax.Array: ...
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Predictor(BasePredictor):
+    """The model of an experiment's last finished task."""
+
+    _method: Method
+    _tables: Tables
+    _learner: Learner
+    _network: Network = dataclasses.field(metadata={"static": True})
+    _spec: InputSpec = dataclasses.field(metadata={"static": True})
+    _names: tuple[tuple[str, ...], ...] = dataclasses.field(metadata={"static": True})  # [finished task][output]
+    _reading: tuple[tuple[str, Any], ...] = dataclasses.field(metadata={"static": True})  # the settings for inputs
+    _backbone: Backbone | None
+    _calibration: Calibration = dataclasses.field(metadata={"static": True})
+
+    @property
+    def _objective(self) -> Objective:
+        return self._network.problem.objective
 
     def _on_values(self, values: Any, task: int | jax.Array | None) -> Prediction:
         outputs, tasks, _ = self._served(values, task)

@@ -13,11 +13,9 @@ from cl_jax.data.tasks.corpus import Corpus
 from cl_jax.data.tasks.curriculum import Curriculum, make_curriculum
 from cl_jax.data.tasks.splits import task_count
 from cl_jax.data.tasks.streams import streamed
-from cl_jax.engine.checkpoints import Checkpoints
 from cl_jax.engine.devices import Devices
 from cl_jax.engine.feed import Feed
 from cl_jax.engine.job import Job
-from cl_jax.engine.stored_arrays import BODY, overlay
 from cl_jax.errors import InputError
 from cl_jax.files import cache_folder
 from cl_jax.models.probe import Probe
@@ -28,11 +26,14 @@ from cl_jax.runs.folder import RunFolder, default_path
 from cl_jax.runs.kept import recognised, with_kept_sources
 from cl_jax.runs.sources import benchmark_corpus, own_corpus
 from cl_jax.runs.spreading import check_spreading
+from cl_jax.runs.staging import finish_commit
 from cl_jax.runs.understood import describe_data
 from cl_jax.settings.general import MAX_TASKS
 from cl_jax.settings.request import Choices, Request
 from cl_jax.settings.resolve import candidates, check_candidate, data_settings, method_choices
 from cl_jax.settings.setting import Settings
+from cl_jax.storage.checkpoints import Checkpoints
+from cl_jax.storage.stored_arrays import BODY, overlay
 from cl_jax.training.building import build_method
 
 
@@ -72,7 +73,8 @@ def prepare(request: Request, custom: Custom, origins: Sequence[Any] | None = No
     """`origins` stand in for the names in the `data` setting, where a Python caller brings arrays."""
     request = with_default_head(request)
     devices, out = Devices.first(request.get("devices")), request.get("out")
-    folder = RunFolder(Path(out).expanduser() if out else default_path(request, data_settings(request)), request)
+    finish_commit(path := Path(out).expanduser() if out else default_path(request, data_settings(request)))
+    folder = RunFolder(path, request)
     if request.get("jobs") or request.get("slurm"):
         if custom != Custom() or not all(isinstance(origin, str) for origin in origins or ()):
             raise InputError("other processes can only take data from files, and code that is named as module:Name")

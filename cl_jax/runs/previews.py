@@ -3,20 +3,22 @@
 import base64
 import io
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from cl_jax.data.preprocessing.input_spec import InputSpec
+from cl_jax.data.readers.images import Decoder
 from cl_jax.data.tasks.source import Source
 from cl_jax.storage.disk import Rows
 
 SIDE, TEXT_LENGTH = 48, 200
 
 
-def previews(shown: Rows, rows: range | list[int], spec: InputSpec) -> np.ndarray:
+def previews(shown: Rows, rows: range | list[int], decoder: Decoder) -> np.ndarray:
     """Of texts, files, or arrays of images. Those of previews are the same again."""
-    decoder, small = spec.decoder, []
+    small = []
     for example in (shown[row] for row in rows):
         if isinstance(example, str):
             small.append(np.array(example[:TEXT_LENGTH]))
@@ -28,11 +30,15 @@ def previews(shown: Rows, rows: range | list[int], spec: InputSpec) -> np.ndarra
     return np.stack(small)
 
 
-def preview(source: Source, row: int, spec: InputSpec) -> dict[str, str]:
+def preview(source: Source, row: int, spec: InputSpec, is_shown: bool) -> dict[str, str]:
     """A `text`, or a `png` in Base64."""
-    if source.shown is None and spec.kind != "images":
-        return {"text": f"test example {row} of {source.name}"}
-    (small,) = previews(source.x_test if source.shown is None else source.shown, [row], spec)
+    if not is_shown or (source.shown is None and spec.kind != "images"):
+        return {"text": f"test example {row} of {Path(source.name).name}"}
+    return example_preview((source.x_test if source.shown is None else source.shown)[row], spec.decoder)
+
+
+def example_preview(example: Any, decoder: Decoder = Decoder()) -> dict[str, str]:
+    (small,) = previews([example], [0], decoder)
     if isinstance(small, str):
         return {"text": str(small)}
     Image.fromarray(small).save(file := io.BytesIO(), "PNG")

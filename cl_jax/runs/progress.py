@@ -27,8 +27,16 @@ def progress_bars() -> Iterator[Progress]:
 
 
 class JobProgress(Listener):
-    def __init__(self, bars: Progress, label: str, workloads: Sequence[float], tensorboard: Path | None = None) -> None:
-        """`workloads` holds each task's relative cost."""
+    def __init__(
+        self,
+        bars: Progress,
+        label: str,
+        workloads: Sequence[float],
+        tested: Sequence[int],
+        tensorboard: Path | None = None,
+    ) -> None:
+        """`workloads` holds each task's relative cost, and `tested` its number of test examples."""
+        self._tested = tested
         self._bars, self._label, self._tensorboard = bars, label, tensorboard
         self._edges = np.cumsum([0, *workloads]) / (sum(workloads) or 1)
         self._bar: TaskID | None = None
@@ -69,8 +77,10 @@ class JobProgress(Listener):
     def task_ended(self, task: int, accuracies: list[float]) -> None:
         self._usual_share = self._share
         if self._bars.disable:
-            overall = "" if None in accuracies else f", {np.mean(accuracies):.3f} over all so far"
-            self._print(f"{self._task(task)} done: accuracy {accuracies[-1]:.3f}{overall}")
+            counts, overall = self._tested[: task + 1], ""
+            if None not in accuracies:
+                overall = f", {np.average(accuracies, weights=counts):.3f} on all {sum(counts):,} so far"
+            self._print(f"{self._task(task)} done: accuracy {accuracies[-1]:.3f} on {counts[-1]:,} examples{overall}")
 
     def close(self) -> None:
         if self._bar is not None:

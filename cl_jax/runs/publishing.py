@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from cl_jax.engine.hosts import is_leader, together
 from cl_jax.errors import InputError
 from cl_jax.files import NewerFormat, read_json, write_json
 from cl_jax.runs.references import training_keys
 from cl_jax.settings.request import BEFORE
 from cl_jax.settings.setting import Settings
+from cl_jax.storage.hosts import is_leader, together
 
 RESULTS, FIGURE = "results.json", "accuracy.png"
 

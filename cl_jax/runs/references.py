@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from cl_jax.core.composition import Method
-from cl_jax.engine.hosts import highest, is_leader, together
 from cl_jax.engine.job import Job
 from cl_jax.errors import InputError
 from cl_jax.files import cache_folder, read_json, write_json
@@ -19,6 +18,7 @@ from cl_jax.runs.results import versions
 from cl_jax.settings.code import model_settings
 from cl_jax.settings.general import TRAINING
 from cl_jax.settings.setting import Settings
+from cl_jax.storage.hosts import highest, is_leader, together
 from cl_jax.strategies.joint import Joint
 
 JOINT = Method((Joint(),))
@@ -50,8 +50,11 @@ class References:
         count = len(self.job.tasks)
         return {"all": [*range(count)][::-1], "final": [count - 1], "none": []}[self.settings["reference"]]
 
-    def rows(self, train: Trainer) -> list[list[float] | None]:
+    def rows(self, train: Trainer, own: list[list[float]] | None = None) -> list[list[float] | None]:
+        """`own` has the accuracies of a method that is its own joint model."""
         rows: list[list[float] | None] = [None] * len(self.job.tasks)
+        for last in self.wanted if own else ():
+            rows[last] = (self.reported[last:] or [None])[0] or own[last]  # type: ignore[index]
         for wait in (False, True):
             for last in self.wanted:
                 rows[last] = rows[last] or self.row(last, train, wait)

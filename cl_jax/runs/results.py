@@ -59,12 +59,16 @@ def seed_results(
     }
 
 
-def shown_mistakes(record: dict[str, Any], tasks: list[Task], corpus: Corpus) -> list[dict[str, Any]]:
-    """With each example as a person would look at it."""
+def shown_mistakes(
+    record: dict[str, Any], tasks: list[Task], corpus: Corpus, settings: Settings
+) -> list[dict[str, Any]]:
+    """Add each example as a person would look at it. The user's own appear only if they ask for that."""
+    is_shown = "benchmark" in settings or settings["data.show_examples"]
 
     def shown(task: Task, example: int) -> dict[str, str]:
-        row = task.test.rows[example] - corpus.starts[task.source][1]
-        return preview(corpus.sources[task.source], row, corpus.spec)
+        if (row := task.test.rows[example] - corpus.starts[task.source][1]) < 0:
+            return {"text": "a validation example"}
+        return preview(corpus.sources[task.source], row, corpus.spec, is_shown)
 
     return [own | shown(tasks[own["task"]], own["example"]) for own in record.get("classes", {}).get("mistakes", [])]
 

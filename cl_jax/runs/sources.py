@@ -151,6 +151,7 @@ def _conformed(source: Source, spec: InputSpec, first: bool, decoded: bool, limi
     name, notes, splits = source.name, list(source.notes), {"x_train": source.x_train, "x_test": source.x_test}
     held = sum(len(x) for x in splits.values() if not is_on_disk(x)) * math.prod(spec.shape)
     limits.check(name, sum(map(len, splits.values())), held * min(source.x_train.itemsize, 4))
+    splits = {split: x for split, x in splits.items() if len(x)}
     if not spec.columns:
         splits = {split: spec.read(f"{name}: {split}", x, notes, decoded) for split, x in splits.items()}
     spec = (fitting.measured if first else fitting.extended)(spec, splits["x_train"])
@@ -159,6 +160,7 @@ def _conformed(source: Source, spec: InputSpec, first: bool, decoded: bool, limi
             spec.check_scale(f"{name}: {split}", x)
         if not spec.columns and (far := fitting.far_off(spec, x)):
             notes.append(f"{name}: {split} lies far outside the values that the run began with, in column(s) {far[:5]}")
+    splits.setdefault("x_test", splits["x_train"][:0])
     return dataclasses.replace(source, **splits, notes=tuple(notes)), spec
 
 

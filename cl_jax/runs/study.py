@@ -13,8 +13,7 @@ import jax
 import numpy as np
 from rich.progress import Progress
 
-from cl_jax.engine.checkpoints import Checkpoints
-from cl_jax.engine.hosts import is_leader, together
+from cl_jax.classifier.heads.choosing import HEADS
 from cl_jax.engine.job import Job, Listener, StopRequest, deferring_signals
 from cl_jax.engine.lockstep import drive
 from cl_jax.engine.scheduler import Training
@@ -26,7 +25,6 @@ from cl_jax.runs.backbone import keep_filters
 from cl_jax.runs.custom import Custom
 from cl_jax.runs.folder import RunFolder
 from cl_jax.runs.kept import keep_sources
-from cl_jax.runs.lock import locked
 from cl_jax.runs.prepare import Study, prepare
 from cl_jax.runs.progress import JobProgress, progress_bars
 from cl_jax.runs.publishing import previous_results, publish, reported_references
@@ -39,6 +37,9 @@ from cl_jax.settings.request import Request
 from cl_jax.settings.resolve import candidates
 from cl_jax.settings.setting import Settings
 from cl_jax.settings.writing import typed
+from cl_jax.storage.checkpoints import Checkpoints
+from cl_jax.storage.hosts import is_leader, together
+from cl_jax.storage.lock import locked
 from cl_jax.training.building import build_method
 
 MAX_LANES = 16
@@ -132,6 +133,7 @@ class _Runner:
         references = {seed: self._references(options[0], seed, previous) for seed in study.common["seeds"]}
         settled = not swept[0].keys() & {*training_keys(options[0])}  # or the sweep decides what the references are
         chores = [partial(self._train_aside, own, last) for own in references.values() for last in own.wanted]
+        chores = [] if self._needs_no_reference else chores
         threads = spare_cores(trials[0][0].job) if settled and trials[0][0].job.method != JOINT else 0
         with beside(chores, threads, self.stop) as start:
             best, scores = dataclasses.replace(self, opened=start)._train_candidates(trials, options, folder)
@@ -149,7 +151,7 @@ class _Runner:
                 if values
             ],
             "charts": [chart._asdict() for part in trials[best][0].job.method.parts for chart in part.charts],
-            "mistakes": shown_mistakes(trials[best][0].record, trials[best][0].job.tasks, study.corpus),
+            "mistakes": shown_mistakes(trials[best][0].record, trials[best][0].job.tasks, study.corpus, study.common),
             "custom": study.custom.describe(),
             "preprocessing": study.corpus.spec.to_stored(),
             "sources": study.corpus.fingerprints,
@@ -186,6 +188,11 @@ class _Runner:
         ):
             self._seed_results(trial, self._references(settings, trial.job.seed, None))
 
+    @property
+    def _needs_no_reference(self) -> bool:
+        """A closed-form head on frozen features is its own joint model, so only a comparison needs the network's."""
+        return not self.study.custom.model and all(method in HEADS for method in self.study.choices)
+
     def _name(self, method: str) -> str:
         own = [strategy.name for strategy in self.study.custom.strategies]
         return "+".join(own if own and method == "sgd" else [method, *own])
@@ -221,7 +228,7 @@ class _Runner:
     def _train(self, trial: Trial, folder: Path) -> Training:
         wanted = self.study.request.get("tensorboard")
         tensorboard = folder.joinpath("tensorboard", *trial.place.parts[1:]) if wanted else None
-        with closing(self._listener(trial.label, [1] * len(trial.job.tasks), tensorboard)) as listener:
+        with closing(self._listener(trial.label, trial.job, [1] * len(trial.job.tasks), tensorboard)) as listener:
             session = self._session(trial.job, folder / trial.place, listener)
             if gone := [task.name for task in trial.job.tasks[session.cursor.task :] if not task.has_training_data]:
                 raise InputError(f"{gone[0]} is gone, but {trial.label} has not finished learning it")
@@ -241,7 +248,7 @@ class _Runner:
         if trial.job.method == JOINT and not references.settings["train.keep_optimizer"]:
             for last, accuracy in enumerate(trial.record["accuracy"]):
                 references.store(last, accuracy)
-        joint = references.rows(self._train_reference)
+        joint = references.rows(self._train_reference, trial.record["accuracy"] if self._needs_no_reference else None)
         return seed_results(trial.job.seed, trial.job.tasks, trial.record, joint, references.settings)
 
     def _train_aside(self, references: References, last: int, stop: StopRequest) -> None:
@@ -249,7 +256,7 @@ class _Runner:
 
     def _train_reference(self, job: Job, folder: Path, last: int) -> list[float]:
         workloads = [int(task == last) for task in range(len(job.tasks))]
-        with closing(self._listener(f"joint reference seed {job.seed}", workloads)) as listener:
+        with closing(self._listener(f"joint reference seed {job.seed}", job, workloads)) as listener:
             session = self._session(job, folder, listener)
             if failure := drive([learn_prefix(session, last)])[0]:
                 raise RunError(f"{failure} of the joint reference: lower train.learning_rate, in another --out")
@@ -258,8 +265,9 @@ class _Runner:
     def _session(self, job: Job, folder: Path, listener: Listener) -> Session:
         return Session(job, Checkpoints(folder), self.study.request.get("checkpoint_every"), self.stop, listener)
 
-    def _listener(self, label: str, workloads: list[int], tensorboard: Path | None = None) -> Listener:
-        return JobProgress(self.bars, label, workloads, tensorboard) if is_leader() else Listener()
+    def _listener(self, label: str, job: Job, workloads: list[int], tensorboard: Path | None = None) -> Listener:
+        tested = [len(task.test.rows) for task in job.tasks]
+        return JobProgress(self.bars, label, workloads, tested, tensorboard) if is_leader() else Listener()
 
 
 def _validation_accuracy(trials: list[Trial]) -> float | None:

@@ -9,7 +9,7 @@ import numpy as np
 from cl_jax.data.preprocessing.arrays import checked_targets
 from cl_jax.data.preprocessing.columns import fit_columns, table_features
 from cl_jax.data.preprocessing.input_spec import InputSpec
-from cl_jax.data.preprocessing.schema import Field, describe_schema, infer_schema, read_with_schema
+from cl_jax.data.preprocessing.schema import Field, describe_schema, infer_schema, read_with_schema, users_decisions
 from cl_jax.data.preprocessing.values import table_labels, table_texts, table_values
 from cl_jax.data.readers.limits import Limits
 from cl_jax.data.readers.tables import Table, read_table
@@ -17,9 +17,6 @@ from cl_jax.data.tasks.holdout import equal_groups
 from cl_jax.data.tasks.source import Source, labelled_source
 from cl_jax.errors import InputError
 from cl_jax.settings.setting import Settings
-
-KINDS = {"data.numeric": "number", "data.categorical": "category", "data.ignore": "ignored"}
-MARKS = {"auto": "", "point": ".", "comma": ","}
 
 
 def table_source(
@@ -30,7 +27,7 @@ def table_source(
     if not label:
         header = read_table(name, origin, encoding=settings["encoding"], limits=limits).frame.columns
         raise InputError(f"{name} is a table: give --label, one of {', '.join(header[:30])}")
-    known, decimal, notes = stored.schema if stored else (), MARKS[settings["data.decimal"]], list[str]()
+    known, (kinds, decimal), notes = stored.schema if stored else (), users_decisions(settings), list[str]()
     texts = [settings["text"], *settings["data.categorical"], *[label] * (not numeric)]
     table = read_with_schema(name, origin, known, texts, [label], settings["encoding"], limits)
     labels = table_labels(table, label, numeric, decimal)
@@ -48,8 +45,7 @@ def table_source(
         x_train, x_test = x[source.x_train], x[source.x_test]
         notes.append(f"only the column '{settings['text']}' is read")
     else:
-        kinds = {column: kind for key, kind in KINDS.items() for column in settings[key] if not known}
-        schema = infer_schema(table, label, known, kinds, decimal, grows=not known)
+        schema = infer_schema(table, label, known, {} if known else kinds, decimal, grows=not known)
         if not (values := table_values(table, schema)):
             raise InputError("; ".join([f"{name} has no column to learn from", *describe_schema(schema)]))
         source = split(values)

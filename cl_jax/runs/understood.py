@@ -19,14 +19,23 @@ def describe_data(corpus: Corpus, tasks: list[Task], seed: int, raw: list[str]) 
         + (f" (not for {', '.join(raw)})" if raw and not corpus.spec.columns else "")
     ]
     lines += [f"  {line}" for line in describe_schema(corpus.spec.schema)]
-    for source in corpus.sources:
-        lines += _describe_source(source)
+    return "\n".join([*map(_printable, lines), describe_sources(corpus, tasks, seed)])
+
+
+def describe_sources(corpus: Corpus, tasks: list[Task], seed: int) -> str:
+    lines = []
+    for index, source in enumerate(corpus.sources):
+        lines += _describe_source(source, [task for task in tasks if task.source == index])
     lines.append(f"Tasks of seed {seed} (training / validation / test examples):")
     for number, task in enumerate(tasks[:TASKS_SHOWN]):
         sizes = " / ".join(f"{len(split.rows):,}" for split in (task.train, task.valid, task.test))
         lines.append(f"  {number}: {task.name} ({sizes})")
     lines += [f"  and {len(tasks) - TASKS_SHOWN} more"] * (len(tasks) > TASKS_SHOWN)
-    return "\n".join(line if line.isprintable() else repr(line)[1:-1] for line in lines)
+    return "\n".join(map(_printable, lines))
+
+
+def _printable(line: str) -> str:
+    return line if line.isprintable() else repr(line)[1:-1]
 
 
 def _describe_spec(spec: InputSpec) -> str:
@@ -56,21 +65,27 @@ def _describe_spec(spec: InputSpec) -> str:
     return ", ".join([*parts, scaling])
 
 
-def _describe_source(source: Source) -> list[str]:
+def _describe_source(source: Source, tasks: list[Task]) -> list[str]:
     place = ", read from disk" * is_on_disk(source.x_train)
+    train, valid = (
+        len(np.unique(np.concatenate([[], *(getattr(own, split).rows for own in tasks)])))
+        for split in ("train", "valid")
+    )
+    train = train if source.kept_rows is None else len(source.y_train) - valid
+    sizes = f"{source.name}: {train:,} training, {valid:,} validation and {len(source.y_test):,} test examples{place}"
     if source.y_train.ndim == 2:
         y = source.y_train
         columns = [f"{y[:, i].min():.4g} to {y[:, i].max():.4g}, mean {y[:, i].mean():.4g}" for i in range(y.shape[1])]
         return [
-            f"{source.name}: {len(y):,} training and {len(source.y_test):,} test examples{place}",
+            sizes,
             f"  {len(columns)} column(s) of targets: {'; '.join(columns[:CLASSES_SHOWN])}",
             *(f"  {note}" for note in source.notes),
         ]
-    train, test = (np.bincount(y, minlength=len(source.classes)) for y in (source.y_train, source.y_test))
-    counts = [f"{name} ({train[i]}+{test[i]})" for i, name in enumerate(source.classes[:CLASSES_SHOWN])]
+    rest, test = (np.bincount(y, minlength=len(source.classes)) for y in (source.y_train, source.y_test))
+    counts = [f"{name} ({rest[i]}+{test[i]})" for i, name in enumerate(source.classes[:CLASSES_SHOWN])]
     counts += ["..."] * (len(source.classes) > CLASSES_SHOWN)
     return [
-        f"{source.name}: {train.sum():,} training and {test.sum():,} test examples{place}",
-        f"  {len(source.classes)} classes (training+test): {', '.join(counts)}",
+        sizes,
+        f"  {len(source.classes)} classes (training and validation+test): {', '.join(counts)}",
         *(f"  {note}" for note in source.notes),
     ]

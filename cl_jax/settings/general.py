@@ -55,7 +55,9 @@ RUN = {
 
 DATA = {
     "data.valid_share": Setting(0.1, "share of the training data held out for validation", "[0, 0.5]"),
-    "data.test_share": Setting(0.2, "share held out for testing, where there is no test split", "(0, 0.5]"),
+    "data.test_share": Setting(
+        0.2, "share held out for testing, where there is no test split; 0 reports on validation data", "[0, 0.5]"
+    ),
     "data.split_seed": Setting(0, "draws that test split", "[0, 4294967295]"),
     "data.classes_per_task": Setting(0, "0: the benchmark's, or your classes shared out evenly", "[0, 1e4]"),
     "data.train_per_task": Setting(0, "train on a sample of this size; 0: all", "[0, 1e9]"),
@@ -86,6 +88,9 @@ DATA = {
     ),
     "data.numeric": Setting((), "a table's columns that hold numbers, whatever they look like", item=str, before=()),
     "data.decimal": Setting("auto", "the decimal mark of a table's numbers", ("auto", "point", "comma"), before="auto"),
+    "data.show_examples": Setting(
+        False, "store your own examples with the worst mistakes, for the report", before=True
+    ),
     "data.calibrate": Setting(
         False, "scale the confidences on validation data; on for backbones and tables", before=False
     ),

@@ -12,8 +12,10 @@ def settings_toml(choices: dict[str, Choices]) -> str:
     for own in choices.values():
         common |= {k: v for k, v in own.items() if all(other.get(k, v) == v for other in choices.values())}
     differing = {method: {k: v for k, v in own.items() if k not in common} for method, own in choices.items()}
-    by_method = {method: _tables(own) for method, own in differing.items() if own}
-    document = {"format": FORMAT, "method": list(choices)} | _tables(common) | ({"for": by_method} if by_method else {})
+    by_method = {method: as_tables(own) for method, own in differing.items() if own}
+    document = (
+        {"format": FORMAT, "method": list(choices)} | as_tables(common) | ({"for": by_method} if by_method else {})
+    )
     return tomli_w.dumps(document)
 
 
@@ -33,7 +35,7 @@ def typed(value: object) -> str:
     )
 
 
-def _tables(choices: Choices) -> Settings:
+def as_tables(choices: Choices) -> Settings:
     names = {key: name for name, key in FILE_NAMES.items()}
     tables: Settings = {}
     for key, value in plain(choices).items():

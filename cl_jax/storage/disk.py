@@ -82,7 +82,7 @@ class DiskArray(_Lazy):
 
     def read(self, rows: np.ndarray, into: np.ndarray | None = None) -> np.ndarray:
         out = np.empty((len(rows), *self.shape[1:]), self.dtype) if into is None else into
-        rows, width = rows if self.chosen is None else self.chosen[rows], self.nbytes // len(self)
+        rows, width = rows if self.chosen is None else self.chosen[rows], self.itemsize * math.prod(self.shape[1:])
         firsts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)  # neighbouring rows take one read
         places = self.offset + rows[firsts].astype(np.int64) * width
         edges, view = (np.append(firsts, len(rows)) * width).tolist(), out.reshape(-1).view(np.uint8).data

@@ -1,4 +1,4 @@
-"""What the closed-form heads share: they keep sums over the examples, and solve for a classifier after each task.
+"""A head of the classifier inside an experiment: it keeps sums over the examples, and is solved after each task.
 
 The regulariser and the temperature are chosen on the validation examples of all tasks so far, by the classifiers of the
 training examples alone. The one that predicts is then solved from both. A model that is not built in, such as a
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import optax
 
 from cl_jax import ops
+from cl_jax.classifier.heads.published import Head
 from cl_jax.core.model import Model
 from cl_jax.core.objectives import CLASSIFICATION
 from cl_jax.core.stages import Apply, Average, Fit, Plan, Stage, Sweep
@@ -21,6 +22,7 @@ from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, View
 from cl_jax.errors import InputError
 from cl_jax.files import stored_as
 from cl_jax.ops.calibration import SHARPNESSES, platt_fit, right_and_wrong
+from cl_jax.ops.closed_form import product
 from cl_jax.ops.trees import Params, tree_repeat, tree_row
 from cl_jax.settings.declared import setting
 from cl_jax.strategies.scorer import Scorer
@@ -40,7 +42,7 @@ class State(NamedTuple):
 
 
 class ClosedForm(Growing, abstract=True):
-    """A subclass says what is summed and solved. Each array about classes begins with the axes `[heads, outputs]`."""
+    """A subclass names the head and its settings. Each array about classes begins with the axes `[heads, outputs]`."""
 
     batch_size: int = setting(0, "of its passes; 0 is 512, or the run's under a model", "[0, 1e5]", before=512)
 
@@ -49,34 +51,23 @@ class ClosedForm(Growing, abstract=True):
     calibrates_itself = True
 
     @property
+    def head(self) -> Head:
+        raise NotImplementedError
+
+    @property
     def regularisers(self) -> tuple[float, ...]:
         return (0.0,)
 
     def draw(self, key: jax.Array, features: int) -> Params:
-        """What `embed` needs. It never changes."""
+        """Return the head's random matrix, if it has one. It never changes."""
         return None
-
-    def embed(self, drawn: Params, features: jax.Array) -> jax.Array:
-        return features
 
     def moments(self, h: jax.Array, members: jax.Array) -> dict[str, jax.Array]:
         """Sums over a batch. `members`, `[examples, heads, outputs]`, is 1 at each real example's class."""
-        return {"counts": members.sum(axis=0), "sums": jnp.tensordot(members, h, (0, 0), precision="highest")}
-
-    def solve(self, sums: dict[str, jax.Array], regulariser: jax.Array) -> Params:
-        raise NotImplementedError
-
-    def scores(self, solution: Params, h: jax.Array) -> jax.Array:
-        """`[examples, heads, outputs]`."""
-        return jnp.einsum("bf,tcf->btc", h, solution["weights"], precision="highest") + solution.get("biases", 0)
-
-    def spread(self, sums: dict[str, jax.Array]) -> Params:
-        """What `distances` needs beside the solution."""
-        return None
-
-    def distances(self, solution: Params, spread: Params, h: jax.Array) -> jax.Array:
-        """`[examples, heads, outputs]`: how unlike each class an example is."""
-        return -self.scores(solution, h)
+        moments = {"counts": members.sum(axis=0), "sums": jnp.tensordot(members, h, (0, 0), precision="highest")}
+        if self.head.second_moments == "per class":
+            return moments | {"grams": _class_grams(h, members)}
+        return moments | ({"gram": product(h.T, h)} if self.head.second_moments == "shared" else {})
 
     def check_problem(self, problem: Problem) -> None:
         if problem.objective != CLASSIFICATION:
@@ -90,7 +81,7 @@ class ClosedForm(Growing, abstract=True):
     def init(self, me: Learner, ctx: Context) -> Learner:
         zeros = optax.tree.zeros_like(jax.eval_shape(lambda: self.batch_moments(me, ctx.problem.blank_batch(), ctx)))
         candidates, count = tree_repeat(me.shared["body"]["solution"], len(self.regularisers)), jnp.zeros((), jnp.int32)
-        spread = optax.tree.zeros_like(jax.eval_shape(self.spread, zeros))
+        spread = optax.tree.zeros_like(jax.eval_shape(self.head.spread, zeros))
         return self.pass_scores_on(me.replace(state=State(zeros, zeros, count, candidates, count, spread)), ctx)
 
     def pass_scores_on(self, me: Learner, ctx: Context) -> Learner:
@@ -115,7 +106,7 @@ class ClosedForm(Growing, abstract=True):
     def novelty_scores(self, me: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
         """By the classifier that has not seen the validation examples, since those set the threshold."""
         solution, head = tree_row(me.state.candidates, me.state.choice), _head(batch, ctx)
-        distances = self.distances(solution, me.state.spread, self._embedded(me, batch, ctx))[
+        distances = self.head.distances(solution, me.state.spread, self._embedded(me, batch, ctx))[
             jnp.arange(head.shape[0]), head
         ]
         return distances.min(axis=1, where=ctx.outputs_through(ctx.task)[head], initial=jnp.inf)
@@ -138,8 +129,8 @@ class ClosedForm(Growing, abstract=True):
     def propose(self, me: Learner, held_out: Params, ctx: Context) -> Learner:
         sums = optax.tree.add_scale(me.state.sums, -me.state.held_out, held_out)
         sums["counts"] = sums["counts"].round()
-        candidates = jax.lax.map(lambda own: self.solve(sums, own), jnp.array(self.regularisers))
-        return me.with_state(candidates=candidates, spread=self.spread(sums))
+        candidates = jax.lax.map(lambda own: self.head.solve(sums, own), jnp.array(self.regularisers))
+        return me.with_state(candidates=candidates, spread=self.head.spread(sums))
 
     def judge(self, me: Learner, batch: Batch, ctx: Context) -> jax.Array:
         """`[regularisers, sharpnesses, 2]`: the mean log-probabilities of the right class, and of all others."""
@@ -147,14 +138,16 @@ class ClosedForm(Growing, abstract=True):
         allowed = ctx.outputs_through(ctx.task)[_head(batch, ctx)]
 
         def of_candidate(solution: Params) -> jax.Array:
-            return batch.mean(right_and_wrong(self.scores(solution, h)[rows, _head(batch, ctx)], batch.labels, allowed))
+            return batch.mean(
+                right_and_wrong(self.head.scores(solution, h)[rows, _head(batch, ctx)], batch.labels, allowed)
+            )
 
         return jax.lax.map(of_candidate, me.state.candidates)
 
     def choose(self, me: Learner, judged: jax.Array, ctx: Context) -> Learner:
         fit = platt_fit(judged, me.state.held_out)
         choice, level = jnp.unravel_index(fit.argmax(), fit.shape)
-        solution = self.solve(me.state.sums, jnp.array(self.regularisers)[choice])
+        solution = self.head.solve(me.state.sums, jnp.array(self.regularisers)[choice])
         body = me.shared["body"] | {"solution": solution, "sharpness": jnp.asarray(SHARPNESSES)[level]}
         return me.replace(shared=me.shared | {"body": body}).with_state(choice=choice)
 
@@ -163,9 +156,18 @@ class ClosedForm(Growing, abstract=True):
 
     def _embedded(self, me: Learner, batch: Batch, ctx: Context) -> jax.Array:
         body = me.shared["body"]
-        return self.embed(
+        return self.head.embed(
             body["drawn"], body["below"].features(me.stats, batch.inputs, batch.weight, ctx.key, False)[0]
         )
+
+
+def _class_grams(h: jax.Array, members: jax.Array) -> jax.Array:
+    def gram(member: jax.Array) -> jax.Array:
+        """Most classes are not in the batch."""
+        return jax.lax.cond(member.any(), lambda: product(h.T * member, h), lambda: jnp.zeros((h.shape[1],) * 2))
+
+    grams = jax.lax.map(gram, members.reshape(len(h), -1).T)
+    return grams.reshape(*members.shape[1:], *grams.shape[1:])
 
 
 def _head(batch: Batch, ctx: Context) -> jax.Array:

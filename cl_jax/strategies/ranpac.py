@@ -1,9 +1,8 @@
 """RanPAC's head (McDonnell et al., 2023): ridge regression on a wide, fixed, random layer."""
 
 import jax
-import jax.numpy as jnp
 
-from cl_jax import ops
+from cl_jax.classifier.heads.ranpac import RandomProjection
 from cl_jax.ops.trees import Params
 from cl_jax.settings.declared import setting
 from cl_jax.settings.setting import POSITIVE
@@ -24,12 +23,6 @@ class RanPAC(ClosedForm):
     def draw(self, key: jax.Array, features: int) -> Params:
         return jax.random.normal(key, (features, self.width))
 
-    def embed(self, drawn: Params, features: jax.Array) -> jax.Array:
-        return jax.nn.relu(jnp.matmul(features, drawn, precision="highest"))
-
-    def moments(self, h: jax.Array, members: jax.Array) -> dict[str, jax.Array]:
-        return super().moments(h, members) | {"gram": jnp.matmul(h.T, h, precision="highest")}
-
-    def solve(self, sums: dict[str, jax.Array], regulariser: jax.Array) -> Params:
-        weights = ops.ridge_weights(sums["sums"].reshape(-1, self.width), sums["gram"], regulariser)
-        return {"weights": weights.reshape(sums["sums"].shape)}
+    @property
+    def head(self) -> RandomProjection:
+        return RandomProjection()

@@ -46,8 +46,8 @@ class Scorer:
         below, own = Below(params, self.model), self.strategy
         width = jax.eval_shape(lambda: below.features(stats, inputs, jnp.ones(1), key, False)[0]).size
         drawn = own.draw(key, width)
-        h, members = own.embed(drawn, jnp.zeros((1, width))), jnp.ones((1, *self.slots))
-        solution = optax.tree.zeros_like(jax.eval_shape(lambda: own.solve(own.moments(h, members), jnp.ones(()))))
+        h, members = own.head.embed(drawn, jnp.zeros((1, width))), jnp.ones((1, *self.slots))
+        solution = optax.tree.zeros_like(jax.eval_shape(lambda: own.head.solve(own.moments(h, members), jnp.ones(()))))
         probe = jnp.zeros((*self.slots, width)) if self.model else None
         return {"below": below, "probe": probe, "drawn": drawn, "solution": solution, "sharpness": jnp.ones(())}, stats
 
@@ -58,7 +58,7 @@ class Scorer:
         if params.get("adapting"):
             scores = jnp.einsum("bf,tcf->btc", features, params["probe"])
         else:
-            scores = params["sharpness"] * self.strategy.scores(
-                params["solution"], self.strategy.embed(params["drawn"], features)
+            scores = params["sharpness"] * self.strategy.head.scores(
+                params["solution"], self.strategy.head.embed(params["drawn"], features)
             )
         return scores[jnp.arange(scores.shape[0]), params.get("head", 0)], stats

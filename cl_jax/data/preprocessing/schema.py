@@ -14,6 +14,7 @@ from cl_jax.data.readers.limits import Limits
 from cl_jax.data.readers.numbers import is_number
 from cl_jax.data.readers.tables import Table, read_table
 from cl_jax.errors import InputError
+from cl_jax.settings.setting import Settings
 
 LEFT_OUT = {
     "ignored": "as asked",
@@ -52,6 +53,13 @@ class Field(NamedTuple):
         if self.kind == "vector":
             return [f"{self.name}[{place}]" for place in range(self.length)]
         return [] if self.kind in LEFT_OUT else [self.name]
+
+
+def users_decisions(settings: Settings) -> tuple[dict[str, str], str]:
+    """Return the kinds of column and the decimal mark that the settings fix."""
+    kinds = {"data.numeric": "number", "data.categorical": "category", "data.ignore": "ignored"}
+    marks = {"auto": "", "point": ".", "comma": ","}
+    return {column: kind for key, kind in kinds.items() for column in settings[key]}, marks[settings["data.decimal"]]
 
 
 def read_with_schema(

@@ -57,6 +57,12 @@ class Table:
         places, texts = pd.factorize(np.array([*map(_text, values.tolist()), *[""] * bool((codes < 0).any())], object))
         return pd.Categorical.from_codes(places[codes], texts, validate=False)
 
+    def taken(self, rows: np.ndarray) -> "Table":
+        return dataclasses.replace(self, frame=self.frame.iloc[rows])
+
+    def without(self, *names: str) -> "Table":
+        return dataclasses.replace(self, frame=self.frame.drop(columns=[*{*map(self.find, names)} - {None}]))
+
     def row(self, index: Any) -> str:
         return f"{self.name}: row {index + 1} below the header"
 
@@ -93,7 +99,11 @@ def read_table(
         raise InputError(f"cannot read {name}: {error.strerror or error}") from error
     except pa.ArrowException as error:
         raise InputError(f"{name} is damaged, or is not a table ({error})") from error
-    return Table(name, _tidied(name, frame, expected), separator, decimal)
+    frame = _with_named_columns(name, frame, expected)
+    frame = _without_empty_rows(frame) if isinstance(origin, str | Path) else frame
+    if frame.empty:
+        raise InputError(f"{name} needs a header, and a row for each example")
+    return Table(name, frame, separator, decimal)
 
 
 def _suffix(path: Path) -> str:
@@ -129,15 +139,19 @@ def _read_json(path: Path, encoding: str, limits: Limits) -> pd.DataFrame:
     return pd.DataFrame(records, dtype=object)
 
 
-def _tidied(name: str, frame: pd.DataFrame, expected: Sequence[str]) -> pd.DataFrame:
-    """Drop the index unless it is asked for, the columns that have no name, and the rows that have no value."""
+def _with_named_columns(name: str, frame: pd.DataFrame, expected: Sequence[str]) -> pd.DataFrame:
+    """Drop the index unless it is asked for, and the columns that have no name."""
     wanted = {*map(column_key, expected)} - {column_key(_text(header)) for header in frame.columns}
     frame = frame.reset_index([own for own in frame.index.names if own and column_key(str(own)) in wanted])
     frame = frame.set_axis([" ".join(_text(header).split()) for header in frame.columns], axis=1)
     frame = frame.loc[:, [not (header == "" or header.startswith("Unnamed: ")) for header in frame.columns]]
     if frame.columns.has_duplicates:
         raise InputError(f"{name} has two columns named '{frame.columns[frame.columns.duplicated()][0]}'")
-    blank = frame = frame.reset_index(drop=True)
+    return frame.reset_index(drop=True)
+
+
+def _without_empty_rows(frame: pd.DataFrame) -> pd.DataFrame:
+    blank = frame
     for header in sorted(frame.columns, key=lambda header: frame[header].dtype.kind not in "iuf"):
         if blank.empty:
             break
@@ -145,8 +159,6 @@ def _tidied(name: str, frame: pd.DataFrame, expected: Sequence[str]) -> pd.DataF
         blank = blank[
             cells.isna() if cells.dtype.kind in "biufmM" else cells.astype(object).map(_is_blank).astype(bool)
         ]
-    if len(blank) == len(frame):
-        raise InputError(f"{name} needs a header, and a row for each example")
     return frame.drop(blank.index) if len(blank) else frame
 
 

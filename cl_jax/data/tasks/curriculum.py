@@ -152,7 +152,8 @@ def _task(
         rows = indices if source.kept_rows is None or kind == "test" else np.searchsorted(source.kept_rows, indices)
         return Examples((rows + (test_start if kind == "test" else train_start)).astype(np.int32), labels[indices])
 
-    train, valid, test = map(examples, ("training", "validation", "test"), split)
+    train, valid = map(examples, ("training", "validation"), split)
+    test = examples("test", split[2]) if len(source.y_test) or not len(valid.rows) else valid
     return Task(
         name,
         classes,

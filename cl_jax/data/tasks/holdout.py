@@ -11,17 +11,22 @@ COARSE = 50
 
 
 def equal_groups(x: Rows | dict[str, Any]) -> np.ndarray | None:
-    """Number the examples so that equal ones share a number, or return None if there is nothing to keep together.
-
-    They are arrays, texts, files, or a table's values. A few distinct rows that each come many times are not copies
-    but all that can occur, as in a table of two yes-or-no columns. Holding them out whole would leave them unlearned.
-    """
+    """Return `groups_of` arrays, texts, files, or a table's values."""
     if isinstance(x, dict):
         keys = pd.util.hash_pandas_object(pd.DataFrame(x, copy=False), index=False).to_numpy()
     elif x.dtype == object:
         keys = np.array([hash(own if isinstance(own, str) else own.read_bytes()) for own in x])
     else:
         keys = np.array([hash(row.tobytes()) for part in chunks(x) for row in part])
+    return groups_of(keys)
+
+
+def groups_of(keys: np.ndarray) -> np.ndarray | None:
+    """Number the examples so that equal keys share a number, or return None if there is nothing to keep together.
+
+    A few distinct rows that each come many times are not copies but all that can occur, as in a table of two
+    yes-or-no columns. Holding them out whole would leave them unlearned.
+    """
     groups, distinct = pd.factorize(keys)
     return None if len(distinct) == len(keys) or len(distinct) < min(COARSE, len(keys) / 5) else groups
 

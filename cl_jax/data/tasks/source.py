@@ -59,7 +59,8 @@ def labelled_source(
         train, test = np.flatnonzero(~held), np.flatnonzero(held)
         x, y, x_test, y_test = selected(x, train), y[train], selected(x, test), y[test]
         groups, kind = None if groups is None else groups[train], "stratified" if y.ndim == 1 else "random"
-        notes.append(f"{name} has no test split: holding out a {kind} {share:.0%} (data.split_seed={seed})")
+        holding = f"holding out a {kind} {share:.0%} (data.split_seed={seed})"
+        notes.append(f"{name} has no test split: {holding if len(test) else 'the figures are of its validation data'}")
     elif y.ndim == 1:
         tested, y_test = encode_labels(name, y_test, classes, True, notes)
         if unknown := tested[len(classes) :]:

@@ -16,11 +16,11 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from cl_jax.engine.hosts import is_leader, together
-from cl_jax.engine.stored_arrays import Arrays
 from cl_jax.errors import InputError, RunError
 from cl_jax.files import Content, NewerFormat, read_json, write_json
+from cl_jax.storage.hosts import is_leader, together
 from cl_jax.storage.migrations import checkpoint as migrations
+from cl_jax.storage.stored_arrays import Arrays
 
 RECORD = Path("record", "metadata")
 
@@ -66,6 +66,10 @@ class Checkpoints:
             if not self._damaged or self._numbered() == paths:
                 return found
             self._damaged.clear()
+
+    def keep_finished(self) -> None:
+        """Remove what was saved after the last finished task."""
+        self._remove_all_but([path for path in self._numbered() if _serves(path)][:1])
 
     def _write(self, checkpoint: Checkpoint) -> None:
         """A checkpoint gets its number only once it is complete, so a kill at any moment leaves whole checkpoints."""

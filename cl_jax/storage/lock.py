@@ -1,4 +1,4 @@
-"""One process at a time writes to a run's folder."""
+"""One process at a time writes to a folder."""
 
 import errno
 import logging
@@ -17,11 +17,11 @@ log = logging.getLogger("cl_jax")
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """A kill leaves nothing behind that would stop the next run."""
+def locked(folder: Path, patience: float = 0) -> Iterator[None]:
+    """Wait up to `patience` seconds for another process. A kill leaves nothing behind that would stop the next."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = _acquired(folder)
+        lock = _acquired(folder, patience)
     except filelock.Timeout as error:
         raise InputError(f"another process is using {folder}: wait for it, or give another --out") from error
     except (PermissionError, FileNotFoundError, FileExistsError) as error:
@@ -32,8 +32,8 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _acquired(folder: Path) -> filelock.BaseFileLock:
-    lock: filelock.BaseFileLock = filelock.FileLock(folder / ".lock", blocking=False, fallback_to_soft=False)
+def _acquired(folder: Path, patience: float) -> filelock.BaseFileLock:
+    lock: filelock.BaseFileLock = filelock.FileLock(folder / ".lock", timeout=patience, fallback_to_soft=False)
     try:
         lock.acquire()
     except OSError as error:
@@ -42,5 +42,5 @@ def _acquired(folder: Path) -> filelock.BaseFileLock:
         # Only the machine that wrote a marker can tell that its process has died, so each has its own.
         log.warning(f"the file system of {folder} has no locks: start no second run there from another machine")
         lock = filelock.SoftFileLock(folder / f".lock-{platform.node()}")
-        lock.acquire(timeout=3)
+        lock.acquire(timeout=max(3, patience))
     return lock

@@ -1,0 +1,239 @@
+"""`cl_jax.Classifier`: the model behind scikit-learn's interface."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, ClassifierMixin, clone
+from sklearn.utils import check_array, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted
+
+from cl_jax.classifier import folder as folders
+from cl_jax.classifier.classes import Label
+from cl_jax.classifier.inputs.arrays import ArrayInputs, are_images
+from cl_jax.classifier.inputs.table import TableInputs
+from cl_jax.classifier.model import Model
+from cl_jax.classifier.options import check_options, new_model
+from cl_jax.data.readers.tables import read_table
+from cl_jax.errors import InputError
+
+log = logging.getLogger("cl_jax")
+
+
+class Classifier(ClassifierMixin, BaseEstimator):
+    """A classifier that learns from whatever arrives, and can be corrected exactly.
+
+    After any sequence of learning, forgetting and editing, it is the model that one `fit` on the remaining data would
+    give. It stores sums over its examples and a short digest of each, but no example.
+
+    `X` is a list of texts, image paths or Pillow images, an array, or a data frame. The methods that change the model
+    do so in place, and return it.
+
+    Args:
+        backbone: a Hugging Face id, a folder, or `"patches"`. Tables and plain features need none; for texts and image
+            files one is picked.
+        head: `"ridge"`, `"ncm"`, `"slda"`, `"fecam"` or `"ranpac"`. By default it suits the data.
+        text: the column of a data frame that holds the texts.
+        class_weight: `"balanced"` gives every class the same prior, in place of its frequency. A dictionary multiplies
+            the priors. It may be changed at any time.
+        temperature: a fixed one, in place of the one that the data gives.
+        settings: what the command's `--set` takes, such as `{"data.ignore": ["name"]}`.
+
+    Example:
+        >>> model = Classifier().fit([[0.0], [0.2], [5.0], [5.2]], ["low", "low", "high", "high"])
+        >>> model.rename({"high": "far"}).predict([[4.9]]).tolist()
+        ['far']
+    """
+
+    def __init__(
+        self,
+        backbone: str | None = None,
+        *,
+        head: str | None = None,
+        text: str | None = None,
+        class_weight: str | dict[Label, float] | None = None,
+        temperature: float | None = None,
+        settings: dict[str, Any] | None = None,
+    ) -> None:
+        self.backbone, self.head, self.text = backbone, head, text
+        self.class_weight, self.temperature, self.settings = class_weight, temperature, settings
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """The classes, sorted, in the order of the columns of `predict_proba`."""
+        return self._model().classes.values
+
+    @property
+    def n_features_in_(self) -> int:
+        """The number of a table's columns, or of an example's features."""
+        inputs = self._model().inputs
+        return len(inputs.schema if isinstance(inputs, TableInputs) else inputs.names)
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Begin anew, and learn the examples `X` with the labels `y`."""
+        return self._learn(X, y, None)
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
+        """Learn more examples `X` with the labels `y`, down to one. `classes` is not needed, and is ignored.
+
+        A text or image that was learned before is skipped, or moves if its label is another. A table or array of
+        several rows is skipped if the same rows came before, in any order.
+        """
+        return self._learn(X, y, getattr(self, "model_", None))
+
+    def forget(self, X: Any, y: Any) -> Self:
+        """Remove examples `X` that were learned with the labels `y`. If one of them was not, nothing changes."""
+        model = self._model()
+        with _notes() as notes:
+            removed = model.forget("X", x := self._inputs(X, model), _labels(y), notes)
+        self.has_forgotten_ = True
+        model.inputs.uncache("X", x, removed.digests)
+        return self
+
+    def rename(self, names: Mapping[Label, Label]) -> Self:
+        """Give classes new `names`, by their old ones. Classes that end with one name are merged."""
+        self._model().rename(names)
+        return self
+
+    def drop(self, classes: Iterable[Label]) -> Self:
+        """Stop predicting these `classes`. Their rows stay in a shared matrix until you `forget` them."""
+        self._model().drop([classes] if isinstance(classes, str | int) else list(classes))
+        return self
+
+    def merge(self, other: "Classifier") -> Self:
+        """Learn all that the `other` classifier has learned. Models of tables must be `shard`s of one model."""
+        if hasattr(self, "model_"):
+            self.model_.merge(other._model())
+        else:
+            (model := other._model().emptied()).merge(other._model())
+            self.model_: Model = model
+        return self
+
+    def shard(self) -> "Classifier":
+        """Return an empty classifier that reads and scales its inputs like this one, so that the two can `merge`."""
+        shard = clone(self)
+        shard.model_ = self._model().emptied()
+        return shard
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return the likeliest class of each example in `X`."""
+        shares = self.predict_proba(X)
+        return self.classes_[shares.argmax(axis=1)]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Return `[examples, classes]` for the examples `X`."""
+        return self._predict(X, with_novelty=False)[0]
+
+    def novelty(self, X: Any, decline: float = 0.05) -> np.ndarray:
+        """Return a score for each example in `X`. It is above 0 for about the share `decline` of known inputs."""
+        threshold = self._model().threshold(decline)
+        return self._predict(X, with_novelty=True)[1] - threshold
+
+    def save(self, folder: str | os.PathLike[str]) -> Self:
+        """Store the model as the latest version in the `folder`, which the command can use too.
+
+        After a `forget`, the folder's older versions are removed, since they would still hold the rows.
+        """
+        path, options = Path(folder).expanduser(), self.get_params()
+        if (path / "run.json").exists():
+            folders.load(path)  # It refuses an experiment that is no classifier.
+        options["backbone"] = options["backbone"] and os.fspath(options["backbone"])
+        options["settings"] = (
+            {"label": self.label_} | dict(options["settings"] or {}) if hasattr(self, "label_") else options["settings"]
+        )
+        if isinstance(weights := options["class_weight"], dict):
+            options["class_weight"] = {str(label): float(weight) for label, weight in weights.items()}
+        stored, erases = folders.Stored(self._model(), options), vars(self).get("has_forgotten_", False)
+        folders.replace(path, folders.Change(stored, "save", "saved from Python", erases_history=erases))
+        return self
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> "Classifier":
+        """Return the latest version in the `folder`. Loading runs no code."""
+        model, options = folders.load(Path(folder).expanduser())
+        classifier = cls(**options)
+        classifier.model_ = model
+        return classifier
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _model(self) -> Model:
+        check_is_fitted(self, "model_")
+        return self.model_
+
+    def _learn(self, X: Any, y: Any, model: Model | None) -> Self:
+        check_options(self.get_params())
+        labels, label = _labels(y), getattr(y, "name", None)
+        x = self._inputs(X, model, label)
+        with _notes() as notes:
+            model = model or new_model("X", x, self.get_params(), notes)
+            learned = model.learn("X", x, labels, notes, is_event=len(labels) == 1)
+            if learned.skipped and not model.inputs.are_unique:
+                notes.append(f"{learned.skipped:,} row(s) are skipped, since the same table was learned before")
+        log.info("; ".join([learned.summary(), *learned.details()]))
+        self.model_ = model
+        if isinstance(label, str) and not hasattr(self, "label_"):
+            self.label_ = label
+        return self
+
+    def _predict(self, X: Any, with_novelty: bool) -> tuple[np.ndarray, np.ndarray]:
+        model = self._model()
+        check_options(self.get_params())
+        with _notes() as notes:
+            return model.predict("X", self._inputs(X, model), notes, model.biases(self.class_weight), with_novelty)
+
+    def _inputs(self, X: Any, model: Model | None, label: Any = None) -> Any:
+        """Check plain features as scikit-learn does, and keep the labels' column out of a table."""
+        inputs = model and model.inputs
+        takes_array = isinstance(inputs, ArrayInputs) and not inputs.spec.columns
+        if hasattr(X, "columns") and not takes_array:
+            table = read_table("X", X, [field.name for field in getattr(inputs, "schema", ()) if field.inputs])
+            names = (label, getattr(self, "label_", None), (self.settings or {}).get("label"))
+            return table.without(*(name for name in names if isinstance(name, str)))
+        if isinstance(X, str):
+            raise InputError("X must be a list of examples, even if there is one")
+        if (inputs and not takes_array) or (self.backbone and not inputs) or are_images(X):
+            return X
+        x = check_array(X, accept_sparse=True, allow_nd=True, estimator=self, input_name="X")
+        if takes_array and x.ndim == 2 and x.shape[1] != self.n_features_in_:
+            name = type(self).__name__
+            raise InputError(
+                f"X has {x.shape[1]} features, but {name} is expecting {self.n_features_in_} features as input"
+            )
+        return x
+
+
+def _labels(y: Any) -> np.ndarray:
+    if y is None:
+        raise InputError("Classifier requires y to be passed, but the target y is None")
+    labels = column_or_1d(np.array(y, object) if isinstance(y, list) and len({*map(type, y)}) > 1 else y, warn=True)
+    if labels.dtype.kind in "fc":
+        check_classification_targets(check_array(labels, ensure_2d=False, input_name="y"))
+    elif labels.dtype == object and not all(
+        isinstance(label, str | bytes) or label % 1 == 0 for label in _present(labels)
+    ):
+        raise InputError("Unknown label type: each label must be a name or a whole number")
+    return labels
+
+
+def _present(labels: np.ndarray) -> np.ndarray:
+    if (missing := pd.isna(labels)).any():
+        raise InputError(f"example {missing.argmax() + 1} has no label")
+    return labels
+
+
+@contextmanager
+def _notes() -> Iterator[list[str]]:
+    notes: list[str] = []
+    yield notes
+    for note in notes:
+        log.warning(note)

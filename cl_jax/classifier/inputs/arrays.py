@@ -1,0 +1,120 @@
+"""Plain features, and images or series that are classified by their raw values."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from cl_jax.classifier.inputs.base import Examples, Inputs
+from cl_jax.classifier.ledger import digest_of
+from cl_jax.data.preprocessing import fitting
+from cl_jax.data.preprocessing.arrays import checked_numbers, dense
+from cl_jax.data.preprocessing.columns import fit_columns, table_features
+from cl_jax.data.preprocessing.input_spec import InputSpec, as_size
+from cl_jax.data.preprocessing.schema import describe_schema
+from cl_jax.data.preprocessing.values import table_values
+from cl_jax.data.readers.images import working_size
+from cl_jax.data.readers.limits import Limits
+from cl_jax.data.readers.tables import Table, is_table, read_table
+from cl_jax.errors import InputError
+from cl_jax.settings.setting import Settings
+
+LARGE = 1e6  # Values beyond it that hardly vary, such as Unix times, lose their mean.
+
+
+@dataclasses.dataclass(frozen=True)
+class ArrayInputs(Inputs):
+    kind = "arrays"
+
+    spec: InputSpec  # It has columns if the model began as an experiment on a table.
+
+    @classmethod
+    def of(cls, name: str, x: Any, settings: Settings) -> "ArrayInputs":
+        if are_images(x):
+            decoder = InputSpec.decoder.for_source(files := as_files(x))
+            size = working_size((decoder.read(own).shape[:2] for own in files), settings["data.image_size"], False)
+            return cls(dataclasses.replace(fitting.of_bytes((*size, 3)), decoder=decoder))
+        x = checked_numbers(name, dense(name, x, Limits.of(settings)))
+        if x.ndim > 2:
+            return cls(fitting.infer_spec(name, x, settings, None, decoded=False))
+        x = x[:10_000].reshape(min(len(x), 10_000), -1)
+        mean, deviation = x.mean(axis=0, dtype=float), x.std(axis=0, dtype=float)
+        if not (large := np.abs(mean) > np.maximum(LARGE, fitting.PRECISION_LOST * deviation)).any():
+            return cls(InputSpec("features", x.shape[1:]))
+        offset = tuple(np.where(large, mean, 0).astype(np.float32).tolist())
+        return cls(InputSpec("features", x.shape[1:], offset=offset, deviation=tuple(deviation.clip(1e-3).tolist())))
+
+    @property
+    def names(self) -> list[str]:
+        return [*map(str, range(math.prod(self.spec.shape)))]
+
+    @property
+    def are_unique(self) -> bool:
+        return self.spec.kind == "images"
+
+    def grown(self, name: str, x: Any, notes: list[str]) -> "ArrayInputs":
+        if not self.spec.columns:
+            return self
+        columns = fit_columns(table_values(self._table(name, x), self.spec.schema), np.zeros(0), self.spec.columns)
+        return ArrayInputs(dataclasses.replace(self.spec, columns=columns))
+
+    def read(self, name: str, x: Any, notes: list[str], purpose: str) -> Examples:
+        values, offset = self._values(name, x, notes)
+
+        def features(rows: np.ndarray) -> np.ndarray:
+            return values[rows].reshape(len(rows), -1) - offset
+
+        def digests() -> np.ndarray:
+            rows = (np.asarray(values[row], "<f8") + 0.0 for row in range(len(values)))
+            return np.array([digest_of(row.tobytes()) for row in rows], np.uint64)
+
+        return Examples(len(values), digests, features)
+
+    def describe(self) -> list[str]:
+        pixels = f", with pixels from 0 to {self.spec.pixel_range}" * bool(self.spec.pixel_range)
+        return describe_schema(self.spec.schema) or [f"{self.spec.kind} of shape {as_size(self.spec.shape)}{pixels}"]
+
+    def stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        return self.spec.to_stored(), {}
+
+    @classmethod
+    def restored(cls, facts: dict[str, Any], arrays: dict[str, np.ndarray]) -> "ArrayInputs":
+        return cls(InputSpec.from_stored(facts))
+
+    def _table(self, name: str, x: Any) -> Table:
+        if not isinstance(x, Table) and not is_table(x):
+            raise InputError("this model matches columns by name: give a table")
+        return x if isinstance(x, Table) else read_table(name, x)
+
+    def _values(self, name: str, x: Any, notes: list[str]) -> tuple[Any, np.ndarray]:
+        """Return the examples, and what is still to be subtracted. Plain features are not rounded to float32."""
+        spec = self.spec
+        if spec.columns:
+            values = table_values(self._table(name, x), spec.schema)
+            return table_features(name, spec.columns, values, notes), np.zeros(1)
+        if isinstance(x, Table):
+            raise InputError(f"{name} is a table, but this model did not learn from one")
+        if are_images(x):
+            decoder = spec.decoder.for_source(files := as_files(x))
+            return np.concatenate(
+                [spec.read(str(own), decoder.read(own)[None], notes, True) for own in files]
+            ), np.zeros(1)
+        x = checked_numbers(name, dense(name, x, Limits()))
+        if len(spec.shape) == 1:
+            spec.arrange(name, x[:1])
+            return x, np.array(spec.offset)
+        spec.check_scale(name, x := spec.read(name, x, notes))
+        return x, np.zeros(1)
+
+
+def are_images(x: Any) -> bool:
+    """Whether these are paths or Pillow images."""
+    is_list = isinstance(x, list | tuple) or (getattr(x, "ndim", 0) == 1 and x.dtype.kind in "OU")
+    return is_list and isinstance(next(iter(x), None), str | Path | Image.Image)
+
+
+def as_files(x: Any) -> list[Any]:
+    return [Path(own) if isinstance(own, str) else own for own in x]

@@ -1,0 +1,73 @@
+"""What the kinds of input have in common."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from cl_jax.errors import InputError
+
+SHARDS = "Make the shards with model.shard(), from a model that has learned a sample"
+
+
+class Examples(NamedTuple):
+    """Inputs that have been checked. Their digests and features are computed only when they are asked for."""
+
+    size: int
+    digests: Callable[[], np.ndarray]
+    features: Callable[[np.ndarray], np.ndarray]  # It takes row numbers, and returns float64.
+    others: Callable[[], np.ndarray | int] = lambda: 0  # The digests of what tells rows apart, but is not learned.
+
+
+class Inputs(abc.ABC):
+    kind: ClassVar[str]
+
+    @property
+    @abc.abstractmethod
+    def names(self) -> list[str]:
+        """One for each feature."""
+
+    @property
+    def are_unique(self) -> bool:
+        """Whether equal inputs are the same example, as texts and images are. Equal rows may be different events."""
+        return False
+
+    def grown(self, name: str, x: Any, notes: list[str]) -> Self:
+        """Return inputs with all that these examples decide. Earlier examples keep their features."""
+        return self
+
+    @abc.abstractmethod
+    def read(self, name: str, x: Any, notes: list[str], purpose: str) -> Examples:
+        """Check the examples. The `purpose` is to "learn", "forget" or "predict" them."""
+
+    @abc.abstractmethod
+    def describe(self) -> list[str]: ...
+
+    @abc.abstractmethod
+    def stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]: ...
+
+    def counted(self, features: np.ndarray, signs: np.ndarray) -> Self:
+        """Take note of rows that are added or removed."""
+        return self
+
+    def from_cache(self, digests: np.ndarray) -> np.ndarray | None:
+        """Return the features of examples that were learned on this machine, if a cache still has them all."""
+        return None
+
+    def uncache(self, name: str, x: Any, digests: np.ndarray) -> None:
+        """Remove forgotten examples from any cache."""
+        return
+
+    def pruned(self) -> Self:
+        """Leave out the features that no example has any longer."""
+        return self
+
+    def emptied(self) -> Self:
+        """Return the same decisions, with no example counted."""
+        return self
+
+    def merged(self, other: "Inputs") -> Self:
+        if type(other) is not type(self) or self.stored()[0] != other.stored()[0]:
+            raise InputError(f"the two models do not take the same inputs. {SHARDS}")
+        return self

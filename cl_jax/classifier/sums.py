@@ -1,0 +1,83 @@
+"""All that a head knows of its examples: their number and sum in each class, and their second moments."""
+
+import dataclasses
+from typing import Literal
+
+import numpy as np
+from scipy.linalg import blas, lapack
+
+SecondMoments = Literal["none", "shared", "per class"]
+
+
+@dataclasses.dataclass
+class Sums:
+    """They are float64, so that removing examples leaves nothing measurable behind."""
+
+    kind: SecondMoments
+    counts: np.ndarray  # [classes]
+    totals: np.ndarray  # [classes, features]
+    grams: np.ndarray  # [0, 1 or classes, features, features]. Only the upper triangles are filled.
+
+    @classmethod
+    def empty(cls, kind: SecondMoments, features: int = 0) -> "Sums":
+        return cls(kind, np.zeros(0), np.zeros((0, features)), np.zeros((int(kind == "shared"), features, features)))
+
+    def add(self, h: np.ndarray, members: np.ndarray) -> None:
+        """Add rows of features in place. `members[row, class]` says how often, and is negative to remove them."""
+        used = np.flatnonzero(members.any(axis=0))
+        self.counts += members.sum(axis=0)
+        self.totals[used] += members[:, used].T @ h
+        if self.kind == "shared":
+            add_products(self.grams[0], h, members.sum(axis=1))
+        for place in used if self.kind == "per class" else ():
+            add_products(self.grams[place], h, members[:, place])
+
+    def regrouped(self, places: np.ndarray, count: int) -> "Sums":
+        """Move each class to its place among `count` classes. Those that meet are joined, and -1 removes one."""
+
+        def moved(x: np.ndarray) -> np.ndarray:
+            result = np.zeros((count, *x.shape[1:]))
+            for place, own in zip(places, x, strict=True):
+                if place >= 0:
+                    result[place] += own
+            return result
+
+        grams = moved(self.grams) if self.kind == "per class" else self.grams
+        return Sums(self.kind, moved(self.counts), moved(self.totals), grams)
+
+    def with_features(self, sources: np.ndarray) -> "Sums":
+        """Take each feature from its place in `sources`. With -1 it is new, and was 0 in all examples so far."""
+        totals, grams = np.pad(self.totals, ((0, 0), (0, 1))), np.pad(self.grams, ((0, 0), (0, 1), (0, 1)))
+        known = sources[sources >= 0]
+        if np.any(np.diff(known) < 0):  # Another order would move entries across the diagonal.
+            grams = symmetric(grams)
+        return Sums(self.kind, self.counts.copy(), totals[:, sources], np.triu(grams[:, sources[:, None], sources]))
+
+    def __add__(self, other: "Sums") -> "Sums":
+        return Sums(self.kind, self.counts + other.counts, self.totals + other.totals, self.grams + other.grams)
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        width = self.totals.shape[1]
+        packed = np.array([lapack.dtrttp(gram.T, uplo="L")[0] for gram in self.grams if width])
+        return {"counts": self.counts, "totals": self.totals, "triangles": packed}
+
+    @classmethod
+    def from_arrays(cls, kind: SecondMoments, arrays: dict[str, np.ndarray]) -> "Sums":
+        counts, width = arrays["counts"], arrays["totals"].shape[1]
+        grams = np.zeros(({"none": 0, "shared": 1, "per class": len(counts)}[kind], width, width))
+        for gram, packed in zip(grams, arrays["triangles"], strict=False):
+            gram[:] = lapack.dtpttr(width, packed, uplo="L")[0].T
+        return cls(kind, counts, arrays["totals"], grams)
+
+
+def add_products(triangle: np.ndarray, h: np.ndarray, weights: np.ndarray) -> None:
+    """Add `h' diag(weights) h` to an upper triangle, in place."""
+    for sign in (1, -1):
+        if (rows := sign * weights > 0).any():
+            is_plain = np.all(weights == sign)
+            scaled = h if is_plain else h[rows] * np.sqrt(sign * weights[rows, None])
+            blas.dsyrk(sign, scaled.T, 1.0, triangle.T, lower=True, overwrite_c=True)
+
+
+def symmetric(triangles: np.ndarray) -> np.ndarray:
+    return triangles + np.triu(triangles, 1).mT

@@ -1,0 +1,175 @@
+"""The commands that change a classifier: `learn`, `forget`, `edit` and `undo`, and its `history`."""
+
+import argparse
+import logging
+from pathlib import Path
+
+from cl_jax.classifier import folder
+from cl_jax.classifier.classes import Label
+from cl_jax.classifier.folder import Change, Stored
+from cl_jax.classifier.from_experiment import can_convert
+from cl_jax.classifier.learning import learn_source, with_options
+from cl_jax.classifier.model import Model
+from cl_jax.classifier.options import settings_of
+from cl_jax.classifier.sources import read_labelled, typed_label
+from cl_jax.errors import InputError
+from cl_jax.report.tables import Number, Table
+from cl_jax.settings.conflicts import check_local
+from cl_jax.settings.setting import Settings
+from cl_jax.storage.versions import is_classifier, read_history
+
+log = logging.getLogger("cl_jax")
+
+
+def prepare_process(uses_jax: bool) -> None:
+    """A table needs no JAX, whose import would take longer than the rest of the command."""
+    if uses_jax:
+        from cl_jax.cli.process import tune_process
+
+        tune_process()
+
+
+def learn(options: argparse.Namespace, changes: Settings) -> None:
+    check_local("the folder", str(options.run))
+    flags = {key: getattr(options, key) for key in ("backbone", "head", "text", "class_weight")}
+    settings = changes | {key: value for key in ("label", "encoding") if (value := getattr(options, key))}
+    if (options.run / "run.json").exists() and not is_classifier(options.run) and not can_convert(options.run):
+        from cl_jax.cli.learn_run import learn_task
+
+        return learn_task(options, flags | changes)
+    if options.method or options.model or options.augment:
+        raise InputError("--method, --model and --augment are for an experiment's own code; a classifier takes --head")
+    lines, notes = list[str](), list[str]()
+
+    def apply(stored: Stored | None) -> Change | None:
+        lines.clear()
+        notes.clear()
+        model, own = stored.model if stored else None, with_options(options.run, stored, flags, settings)
+        prepare_process(model.inputs.kind == "backbone" if model else bool(own["text"] or not settings.get("label")))
+        sources = []
+        for name in options.sources:
+            model, learned, said = learn_source(options.run, name, name, model, own, notes)
+            lines.extend(said)
+            sources += [learned.facts(Path(name).name)] * bool(learned.added or learned.moved)
+        assert model
+        lines.append(_holds(options.run, model))
+        summary = "; ".join(f"{source['name']}: {source['summary']}" for source in sources)
+        return Change(Stored(model, own), "learn", summary, {"sources": sources}) if sources else None
+
+    folder.change(options.run, apply)
+    return _print(lines, notes)
+
+
+def forget(options: argparse.Namespace) -> None:
+    settings = {key: value for key in ("label", "encoding") if (value := getattr(options, key))}
+    lines, notes = list[str](), list[str]()
+
+    def apply(stored: Stored | None) -> Change:
+        model, own = _required(options.run, stored)
+        prepare_process(model.inputs.kind == "backbone")
+        removed = []
+        for name in options.sources:
+            source, _ = read_labelled(name, name, model, settings_of(own) | settings, notes)
+            removed.append((name, source.x, model.forget(*source, notes)))
+        for name, x, entries in removed:
+            model.inputs.uncache(name, x, entries.digests)
+
+        def erase(older: Model) -> None:
+            for own in removed:
+                older.forget_entries(*own)
+
+        count = sum(len(entries.digests) for _, _, entries in removed)
+        lines[:] = [f"Forgot {count:,} example(s), also in the older versions and the feature cache."]
+        lines.append(_holds(options.run, model))
+        return Change(Stored(model, own), "forget", f"{count:,} example(s)", erase=erase)
+
+    folder.change(options.run, apply)
+    _print(lines, notes)
+
+
+def edit(options: argparse.Namespace) -> None:
+    if not options.rename and not options.drop:
+        raise InputError("edit needs --rename OLD=NEW or --drop CLASS")
+    lines = list[str]()
+
+    def apply(stored: Stored | None) -> Change:
+        model, own = _required(options.run, stored)
+        pairs = [_renaming(text, model.classes.names) for text in options.rename]
+        if len(dict(pairs)) < len(pairs):
+            raise InputError("rename each class once")
+        dropped = [model.classes.labels[model.classes.place(name)] for name in options.drop]
+        if both := {model.classes.labels[model.classes.place(old)] for old, _ in pairs} & {*dropped}:
+            raise InputError(f"'{min(map(str, both))}' cannot be both renamed and dropped")
+        if dropped:
+            model.drop(dropped)
+        before = len(model.classes.predicted)
+        model.rename(dict(pairs))
+        done = [*(f"renamed '{old}' to '{new}'" for old, new in pairs), *(f"dropped '{name}'" for name in dropped)]
+        merged = before - len(model.classes.predicted)
+        done += [f"{merged} class(es) merged into another"] * bool(merged)
+        lines[:] = [f"{text[0].upper()}{text[1:]}." for text in done]
+        if dropped and model.head.sums.kind == "shared":
+            lines.append(
+                "A dropped class is no longer predicted, but its rows remain in a matrix that all classes share. "
+                "`forget`, given those rows, removes the rest."
+            )
+        lines.append(_holds(options.run, model))
+        return Change(Stored(model, own), "edit", "; ".join(done))
+
+    folder.change(options.run, apply)
+    _print(lines, [])
+
+
+def undo(options: argparse.Namespace) -> None:
+    entry = folder.undo(options.run, options.past_forget)
+    _print([f"Took back change {entry['number']}, {entry['action']}: {entry['summary']}."], [])
+
+
+def print_history(options: argparse.Namespace) -> None:
+    if not (history := read_history(options.run)):
+        if not can_convert(options.run):
+            raise folder.no_classifier(options.run)
+        return print(f"{options.run} was stored by an experiment. Its history begins with its next change.")
+    rows: list[list[str | Number]] = [
+        [
+            str(entry["number"]),
+            entry["time"].replace("T", " ").removesuffix("+00:00"),
+            entry["action"],
+            *(
+                Number(float("nan") if entry.get(key) is None else entry[key], digits=0)
+                for key in ("examples", "classes")
+            ),
+            "yes" if entry["file"] else "no",
+            _printable(entry["summary"]),
+        ]
+        for entry in history
+    ]
+    return print(Table(["", "time (UTC)", "change", "examples", "classes", "kept", "what"], rows).text())
+
+
+def _required(path: Path, stored: Stored | None) -> Stored:
+    if not stored:
+        raise folder.no_classifier(path)
+    return stored
+
+
+def _renaming(text: str, names: list[str]) -> tuple[str, Label]:
+    """A class's own name may hold an equals sign."""
+    old = max((name for name in names if text.startswith(f"{name}=")), key=len, default=text.partition("=")[0])
+    if "=" not in text or not text[len(old) + 1 :].strip():
+        raise InputError(f"--rename takes OLD=NEW, not '{text}'")
+    return old, typed_label(text[len(old) + 1 :])
+
+
+def _holds(path: Path, model: Model) -> str:
+    return f"{path} now holds {model.examples:,} example(s) of {len(model.classes.predicted):,} class(es)."
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
+def _print(lines: list[str], notes: list[str]) -> None:
+    for note in dict.fromkeys(notes):
+        log.info(_printable(note))
+    print("\n".join(map(_printable, lines)))

@@ -1,0 +1,101 @@
+"""The `learn` command on an experiment: each source is one more task, with all else as it was."""
+
+import argparse
+from collections import Counter
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from cl_jax.cli.process import tune_process
+from cl_jax.data.tasks.corpus import Corpus
+from cl_jax.errors import InputError
+from cl_jax.files import read_json
+from cl_jax.report.tables import Number, Table
+from cl_jax.runs import staging
+from cl_jax.runs.custom import Custom
+from cl_jax.runs.folder import SETTINGS, RunFolder
+from cl_jax.runs.loading import load_experiment
+from cl_jax.runs.predictor import Predictor
+from cl_jax.runs.prepare import prepare
+from cl_jax.runs.publishing import RESULTS
+from cl_jax.runs.study import run_study
+from cl_jax.settings.request import make_request
+from cl_jax.settings.setting import Settings
+from cl_jax.storage.lock import locked
+
+BATCH_SIZE = 256
+
+
+def learn_task(options: argparse.Namespace, of_classifier: Settings) -> None:
+    """What the run kept stands in for the sources that it has learned, so their names may be used again."""
+    run = options.run
+    staging.finish_commit(run)
+    if not (stored := RunFolder(run).stored) or not stored.get("data") or not (run / RESULTS).exists():
+        raise InputError(f"{run} holds no finished run of one method on your data: begin with --data SRC --out {run}")
+    if stored.get("tasks") != len(stored.get("data")) or stored.get("task_order"):
+        raise InputError(f"the tasks of {run} are not its sources in their order, so it takes no other")
+    for key in (key for key, value in of_classifier.items() if value and value != stored.common.get(key, [None])[0]):
+        raise InputError(f"{run} holds an experiment, whose settings cannot change: leave out {key}")
+    tune_process()
+    with locked(run):
+        try:
+            _learn(options, list(stored.get("data"))[: read_json(run / RESULTS)["config"]["tasks"]])
+        except InputError:
+            staging.discard(run)
+            raise
+    print(f"Results: {run / RESULTS}")
+
+
+def _learn(options: argparse.Namespace, earlier: list[str]) -> None:
+    run, sources = options.run, [*earlier, *options.sources]
+    named = {
+        flag: name for flag in ("method", "model", "augment", "encoding", "label") if (name := getattr(options, flag))
+    }
+    draft = staging.staged(run, len(earlier), [[name, _modified(Path(name))] for name in options.sources])
+    request = make_request({"data": sources, "out": draft, **named}, run / SETTINGS)
+    study = prepare(request, Custom(), [*[None] * len(earlier), *options.sources])
+    for number in range(len(earlier), len(sources)):
+        if (first := study.corpus.fingerprints.index(study.corpus.fingerprints[number])) < number:
+            raise InputError(f"{sources[number]} holds the same examples as task {first}")
+
+    def accuracies() -> dict[str, tuple[float, int]]:
+        if study.common["objective"] != "classification":
+            return {}
+        predictor = load_experiment(run, Custom(), None, {}, options.method, options.model)
+        return _class_accuracies(predictor, study.corpus, study.common["scenario"] != "class")
+
+    before = accuracies()
+    run_study(study)
+    staging.commit(run)
+    if after := accuracies():
+        rows: list[list[str | Number]] = [
+            [name, Number(100 * before.get(name, [np.nan])[0]), Number(100 * share), Number(count, digits=0)]
+            for name, (share, count) in after.items()
+        ]
+        print(f"\nTest accuracy (%) of each class\n{Table(['class', 'before', 'after', 'examples'], rows).text()}\n")
+
+
+def _modified(path: Path) -> int:
+    """An edited source must not resume what its earlier content began."""
+    return max((own.stat().st_mtime_ns for own in [path, *path.rglob("*")] if own.exists()), default=0)
+
+
+def _class_accuracies(predictor: Predictor, corpus: Corpus, task_given: bool) -> dict[str, tuple[float, int]]:
+    """Of the classes that the predictor knows, on the test examples of every source that it can take."""
+    predict, right, tested = jax.jit(Predictor._on_values), Counter[str](), Counter[str]()
+    for number, source in enumerate(corpus.sources[: len(predictor._names) if task_given else None]):
+        task = number if task_given else None
+        names = np.array(predictor.class_names(task))
+        for start in range(0, len(source.y_test), BATCH_SIZE):
+            x, y = (rows[start : start + BATCH_SIZE] for rows in (source.x_test, source.y_test))
+            shares = predict(predictor, np.resize(x, (BATCH_SIZE, *x.shape[1:])), task).probabilities
+            truth = np.array(source.classes)[y]
+            right.update(truth[names[np.asarray(shares)[: len(y)].argmax(axis=1)] == truth].tolist())
+            tested.update(truth[np.isin(truth, names)].tolist())
+    return {
+        name: (right[name] / tested[name], tested[name])
+        for source in corpus.sources
+        for name in source.classes
+        if tested[name]
+    }

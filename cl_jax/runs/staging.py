@@ -1,0 +1,87 @@
+"""Continuing an experiment whole or not at all.
+
+The work happens in a copy inside the folder. Its files are links, which costs nothing, since no stored file is ever
+changed in place. Renaming the copy decides that it counts; its contents are then moved up, by whoever comes next if
+this process is killed.
+"""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from cl_jax.errors import RunError
+from cl_jax.files import read_json, write_json
+from cl_jax.storage.checkpoints import Checkpoints
+from cl_jax.storage.lock import locked
+from cl_jax.storage.migrations import manifest as migrations
+
+DRAFT, DONE, NOTE = ".learning", ".learned", ".note.json"
+
+
+def staged(folder: Path, learned: int, purpose: list[object]) -> Path:
+    """Return the copy, with its first `learned` tasks. One that was begun for the same `purpose` is resumed."""
+    draft, note = (
+        folder / DRAFT,
+        {"from": read_json(folder / "run.json", migrations.STEPS).get("checksum"), "for": purpose},
+    )
+    with suppress(ValueError):
+        if note.items() <= read_json(draft / NOTE).items():
+            return draft
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        shutil.copytree(folder, draft, ignore=shutil.ignore_patterns(".l*", "tensorboard"), copy_function=_link)
+        _drop_unfinished(draft, learned)
+        write_json(draft / NOTE, note)
+    except OSError as error:
+        raise RunError(f"cannot write to {folder}: {error.strerror or error}") from error
+    return draft
+
+
+def discard(folder: Path) -> None:
+    shutil.rmtree(folder / DRAFT, ignore_errors=True)
+
+
+def commit(folder: Path) -> None:
+    """The caller holds the folder's lock."""
+    (folder / DRAFT).rename(folder / DONE)
+    _move_up(folder)
+
+
+def finish_commit(folder: Path) -> None:
+    """Complete what a killed process had decided."""
+    if (folder / DONE).is_dir():
+        with locked(folder, patience=60):
+            _move_up(folder)
+
+
+def _move_up(folder: Path) -> None:
+    done = folder / DONE
+    for path in sorted(done.glob("[!.]*")):
+        if path.is_dir() and (folder / path.name).exists():
+            (folder / path.name).rename(done / f".old-{path.name}")
+        path.replace(folder / path.name)
+    shutil.rmtree(done, ignore_errors=True)
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Some file systems have no links.
+        shutil.copy2(source, target)
+
+
+def _drop_unfinished(draft: Path, learned: int) -> None:
+    """Leave out the sources that another command began and never finished."""
+    manifest = read_json(draft / "run.json", migrations.STEPS)
+    if len(manifest["sources"]) == learned:
+        return
+    tasks = {seed: own[:learned] for seed, own in manifest["tasks"].items()}
+    content = {key: value for key, value in manifest.items() if key not in ("format", "checksum")}
+    write_json(
+        draft / "run.json", content | {"sources": manifest["sources"][:learned], "tasks": tasks}, migrations.STEPS
+    )
+    for place in draft.glob("checkpoints/**/seed-*"):
+        Checkpoints(place).keep_finished()
+    for index in range(learned, len(manifest["sources"])):
+        (draft / "kept" / f"source-{index}.npz").unlink(missing_ok=True)
