@@ -1,7 +1,7 @@
 """The classifier, learned in steps, beside scikit-learn on all the data at once.
 
-`--files` holds `text/` with Banking77 and CLINC150, and `tables/` with the five tables, as CSV files. `choices` compares
-the heads on validation data alone. The other parts report the default head on test data.
+`--files` holds `text/` with Banking77 and CLINC150, and `tables/` with the five tables, as CSV files. `choices`
+compares the heads on validation data alone. The other parts report the default head on test data.
 """
 
 from functools import cache

@@ -117,7 +117,7 @@ def test_splits_are_recognised_under_other_names_and_in_wrappers(cli, train, tes
     write_classes(f"photos/{train}")
     write_classes(f"photos/{test}", count=2)
     Path("photos/README.txt").write_text("stray")
-    assert "2 classes (training+test): cat (5+2), dog (5+2)" in cli("--data", "photos", "--dry-run")[1]
+    assert "2 classes (training and validation+test): cat (5+2), dog (5+2)" in cli("--data", "photos", "--dry-run")[1]
 
 
 @pytest.mark.parametrize("unlabelled", ["test", "test/unknown"])
@@ -152,7 +152,7 @@ def test_another_months_spelling_is_the_same_class(cli, merge, count):
 def test_folders_that_spell_one_class_are_one_class_but_letters_keep_their_case(cli):
     write_classes("photos", ("cat", "Cat", "cat ", "\uff43\uff41\uff54", "a", "A"))
     output = cli("--data", "photos", "--dry-run")[1]
-    assert "3 classes (training+test): A (4+1), a (4+1), Cat (16+4)" in output
+    assert "3 classes (training and validation+test): A (4+1), a (4+1), Cat (16+4)" in output
 
 
 def test_float_files_share_one_range(cli):

@@ -180,7 +180,8 @@ class Model:
         """Return a model with no example, which keeps all that this one has drawn or tuned from its data."""
         head = copy.deepcopy(self.head)
         head.clear()
-        return Model(self.inputs.emptied(), head, merges_names=self.merges_names)
+        head.set_inputs((inputs := self.inputs.emptied()).names)
+        return Model(inputs, head, merges_names=self.merges_names)
 
     def predict(
         self, name: str, x: Any, notes: list[str], biases: np.ndarray, with_novelty: bool = False

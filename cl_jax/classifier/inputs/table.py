@@ -120,7 +120,9 @@ class TableInputs(Inputs):
         return TableInputs(self.kinds, self.decimal, self.schema, columns, features, self.moments[:, kept], spellings)
 
     def emptied(self) -> "TableInputs":
-        return dataclasses.replace(self, moments=np.zeros_like(self.moments))
+        features = tuple(feature for feature in self.features if feature[1] in (PRESENT, VALUE))
+        spellings: dict[str, list[str]] = {key: [] for key in self.spellings}
+        return dataclasses.replace(self, features=features, moments=np.zeros((2, len(features))), spellings=spellings)
 
     def merged(self, other: Inputs) -> "TableInputs":
         if not isinstance(other, TableInputs):
