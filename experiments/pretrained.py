@@ -27,6 +27,7 @@ IMAGES, TEXTS = "facebook/dinov2-small", "sentence-transformers/all-MiniLM-L6-v2
 SAMPLES = {"cifar10": (100, 50, 5), "cifar100": (50, 20, 10)}  # training and test images a class, and tasks
 TOPICS = ("art", "computers", "drugs", "education", "food", "law", "love", "politics", "science", "sports")
 HEADS = ("ncm", "slda", "fecam", "ranpac")
+AS_EXPERIMENT = {"data.show_examples": True}  # These figures are of the heads inside an experiment.
 RIVALS = {
     "scikit-learn's LDA": lambda: LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto"),
     "scikit-learn's logistic regression": lambda: LogisticRegressionCV(Cs=np.logspace(-2, 2, 5), cv=3, max_iter=300),
@@ -62,7 +63,9 @@ def calibration_error(confidence: np.ndarray, right: np.ndarray, bins: int = 15)
 
 def head(name: str, experiment: Experiment, method: str, job: dict[str, Any]) -> dict[str, Any]:
     started = time.perf_counter()
-    experiment.run(name, method, **job | ({"tasks": 1} if method == "ranpac" else {}))  # a minute a task, to one result
+    experiment.run(
+        name, method, **job | AS_EXPERIMENT | ({"tasks": 1} if method == "ranpac" else {})
+    )  # a minute a task, to one result
     seconds, predict, source = time.perf_counter() - started, cl_jax.load(experiment.runs / name), features(job)
     shares = np.asarray(predict._on_values(source.x_test, None).probabilities)
     right = np.array(predict.class_names())[shares.argmax(axis=1)] == np.array(source.classes)[source.y_test]
@@ -85,7 +88,7 @@ def unknown(name: str, method: str, job: dict[str, Any]) -> dict[str, Any]:
     data, half = job["data"], len(np.unique(job["data"]["y_test"])) // 2
     known = {key: array[data[f"y{key[1:]}"] < half] for key, array in data.items()}
     with tempfile.TemporaryDirectory() as out:
-        cl_jax.run(method, data=known, backbone=job["backbone"], out=out)
+        cl_jax.run(method, data=known, backbone=job["backbone"], settings=AS_EXPERIMENT, out=out)
         novelty, is_new = np.asarray(cl_jax.load(out)._novelty(features(job).x_test, None)), data["y_test"] >= half
     declined = {"known_declined": np.mean(novelty[~is_new] > 0), "unknown_declined": np.mean(novelty[is_new] > 0)}
     return {"auroc": roc_auc_score(is_new, novelty)} | declined

@@ -76,7 +76,7 @@ def test_patch_features_match_a_calculation_by_hand():
 @pytest.mark.slow
 def test_patch_filters_come_from_the_first_task_and_stay_with_the_run(cli):
     first, later = pictures([0, 1]), pictures([2, 3])
-    options = {"backbone": "patches", "settings": {"backbone.size": 16}}
+    options = {"backbone": "patches", "settings": {"backbone.size": 16, "data.show_examples": True}}
     cl_jax.run("ncm", data=first, out="run", **options)
     results = cl_jax.run("ncm", data=[None, later], out="run", **options)
     joined = {key: np.concatenate([first[key], later[key]]) for key in first}
@@ -134,7 +134,7 @@ def test_only_the_adapters_train_and_a_closed_form_freezes_them_after_the_first_
 def test_classes_are_added_month_by_month_and_predicted_with_no_task(cli, computed):
     write_folder("jan", [0, 1, 2])
     write_folder("feb", [3, 4])
-    job = ["--backbone", "tiny", "--out", "run", "--data", "jan"]
+    job = ["--backbone", "tiny", "--out", "run", "--set", "data.show_examples=true", "--data", "jan"]
     assert cli(*job)[0] == 0 and sum(computed) == 184 + 64
     shutil.copytree("jan/test", "new")
     shutil.rmtree("jan")
@@ -155,6 +155,17 @@ def test_classes_are_added_month_by_month_and_predicted_with_no_task(cli, comput
 
     Path("tiny/config.json").write_text(json.dumps(CONFIG | {"num_attention_heads": 4}))
     assert "differ from those that the run began with" in cli("predict", "run", "new")[2]
+
+
+def test_the_main_command_with_a_backbone_leaves_a_classifier_that_takes_every_command(cli, computed):
+    write_folder("jan", [0, 1, 2])
+    write_folder("feb", [3, 4])
+    assert cli("--backbone", "tiny", "--out", "run", "--data", "jan")[0] == 0 and sum(computed) == 184 + 64
+    assert results_in("run")["method"] == "ridge" and results_in("run")["runs"][0]["average_accuracy"] > 0.8
+    assert "accuracy on its test split" in cli("learn", "run", "feb")[1]
+    assert json.loads(cli("evaluate", "run", "jan", "--json", "--report")[1])["accuracy"] > 0.8
+    assert cli("forget", "run", "jan")[0] == 0
+    assert {row["class"] for row in csv.DictReader(io.StringIO(cli("predict", "run", "jan")[1]))} <= {"3", "4"}
 
 
 @pytest.mark.slow

@@ -68,6 +68,7 @@ def test_in_any_order_and_grouping_it_is_the_classifier_of_all_examples(method):
 @pytest.mark.slow
 def test_a_run_chooses_its_regulariser_is_calibrated_and_continues_without_the_old_data():
     options = {"scenario": "class", "reference": "none", "out": "run", "settings": {"ranpac.width": 500}}
+    options["settings"]["data.show_examples"] = True
     options["settings"]["ranpac.ridges"] = [1e6, 0.1]
     cl_jax.run("ranpac", data=[source(TRAIN, range(4))], **options)
     run = cl_jax.run("ranpac", data=[None, source(TRAIN, range(4, 10))], **options)["runs"][0]

@@ -49,6 +49,8 @@ def resized(images, height, width):
     ("method", "backbone", "settings"),
     [
         ("slda", "tiny", {}),
+        (None, "tiny", {}),
+        pytest.param("fecam", "tiny", {"data.show_examples": True}, marks=slow),
         pytest.param("fecam", "tiny", {"backbone.crop": True}, marks=slow),
         pytest.param("ranpac", "tiny", {"backbone.rank": 2, "epochs": 1, "ranpac.width": 100}, marks=slow),
         pytest.param("ncm", "patches", {"backbone.size": 16}, marks=slow),
@@ -103,7 +105,7 @@ def test_features_with_an_inferred_task(exported, method):
 
 
 def test_a_table(exported):
-    cl_jax.run("slda", data=(frame := tickets()), label="team", reference="none", out="run")
+    cl_jax.run("slda", data=(frame := tickets()), label="team", scenario="domain", out="run")
     run, facts = exported()
     frame.loc[0, "channel"] = "fax"
     inputs = {
@@ -117,7 +119,7 @@ def test_a_table_takes_raw_categories_and_unix_times(exported):
     random, kinds = np.random.default_rng(0), ["iPhone", "Straße", "ÉCOLE x", " spaced", ""]
     frame = pd.DataFrame({"time": 1.7e9 + random.uniform(0, 200, 200), "kind": random.choice(kinds, 200)})
     frame["team"] = frame.kind.str.len() + 10 * (frame.time > 1.7e9 + 100)
-    cl_jax.run("slda", data=frame, label="team", reference="none", out="run")
+    cl_jax.run("slda", data=frame, label="team", scenario="domain", out="run")
     frame.loc[:5, "kind"] = ["IPHONE", "iphonE", "STRASSE", "école X", "spaced", "N/A"]
     shares = exported()[0](features=frame[["time"]].to_numpy(), categories=frame[["kind"]].to_numpy(object))
     assert_allclose(shares, cl_jax.load("run")(frame).probabilities, atol=1e-3)
@@ -128,7 +130,7 @@ def test_a_table_takes_raw_categories_and_unix_times(exported):
 def test_the_documented_example_classifies_texts_with_the_tokeniser_in_the_file(cli, exported):
     write_bert()
     texts = [text for text, _ in write_texts("texts.csv", ["fruit", "tool"], 20)]
-    cl_jax.run("slda", data="texts.csv", label="team", text="body", backbone="bert", out="run")
+    cl_jax.run(data="texts.csv", label="team", text="body", backbone="bert", out="run")
     _, facts = exported()
     example, names = (ROOT / "docs" / "export.md").read_text().split("## Texts")[1].split("```")[1], {}
     exec(example.removeprefix("python"), names)

@@ -202,7 +202,7 @@ def test_a_setting_that_was_given_must_be_given_again(cli):
 
 
 def test_a_run_from_before_a_methods_setting_existed_keeps_what_it_did(cli):
-    command = ["--method", "slda", "--reference", "none", "--data", "first.npz"]
+    command = ["--method", "slda", "--scenario", "task", "--reference", "none", "--data", "first.npz"]
     assert cli(*command)[0] == 0
     (folder,) = Path("runs").iterdir()
     manifest = read_json(folder / "run.json", STEPS)

@@ -24,7 +24,8 @@ from cl_jax.settings.request import ALL
 from tests.helpers import results_in
 
 SETTINGS = {key: setting.default for key, setting in ALL.items()} | {"label": "team"}
-BEGIN = ["--method", "slda", "--scenario", "class", "--reference", "none", "--out", "run", "--label", "team"]
+BEGIN = ["--method", "slda", "--scenario", "class", "--out", "run", "--label", "team"]
+EXPERIMENT = ["--set", "data.show_examples=true"]
 
 
 def tickets(teams=("billing", "repairs"), count=80):
@@ -324,14 +325,15 @@ def test_a_column_of_lists_gives_its_numbers():
         read(frame.assign(embedding=[[1.0]] * 40), read(frame)[1])
 
 
-def test_neither_ids_nor_dates_nor_copies_raise_the_reported_accuracy(cli):
+@pytest.mark.parametrize("kind", [[], EXPERIMENT])
+def test_neither_ids_nor_dates_nor_copies_raise_the_reported_accuracy(cli, kind):
     random = np.random.default_rng(0)
     frame = pd.DataFrame({"x": random.normal(size=100), "z": random.normal(size=100), "team": np.arange(100) // 50})
     frame = frame.assign(day=np.sort(DAYS[:100]).astype("datetime64[D]")).loc[np.arange(400) // 4]
     frame.assign(n=np.arange(400) + 900 * frame.team).to_csv("t.csv", index=False)
     source = read("t.csv")[0]
     assert not {*map(bytes, source.x_train)} & {*map(bytes, source.x_test)} and len(source.x_test) == 80
-    errors = cli(*BEGIN, "--data", "t.csv")[2]
+    errors = cli(*BEGIN, *kind, "--data", "t.csv")[2]
     assert "it holds ids: n" in errors and "it holds dates: day" in errors and "decimal point: x, z" in errors
     assert results_in("run")["runs"][0]["average_accuracy"] < 0.75
 
@@ -341,18 +343,21 @@ def test_a_table_of_a_few_distinct_rows_is_split_row_by_row():
     assert np.bincount(source.y_test).tolist() == [8, 8]
 
 
-def test_other_spellings_of_a_label_are_the_same_class(cli):
+@pytest.mark.parametrize("kind", [[], EXPERIMENT])
+def test_other_spellings_of_a_label_are_the_same_class(cli, kind):
     for name, labels in {"a": [0, 1], "b": [False, True], "c": ["\uff10", "1.0"]}.items():
         tickets(count=40).assign(team=np.resize(labels, 40)).to_csv(f"{name}.csv", index=False)
-    errors = cli(*BEGIN, "--data", "a.csv", "b.csv", "c.csv")[2]
+    errors = cli(*BEGIN, *kind, "--data", "a.csv", "b.csv", "c.csv")[2]
     assert "'True' is taken as '1'" in errors
     assert [sorted(task["classes"]) for task in results_in("run")["runs"][0]["tasks"]] == [["0", "1"]] * 3
 
 
-def test_a_later_table_brings_a_class_and_a_category_and_predict_matches_columns_by_name(cli):
+@pytest.mark.parametrize("kind", [[], EXPERIMENT])
+def test_a_later_table_brings_a_class_and_a_category_and_predict_matches_columns_by_name(cli, kind):
     tickets().to_csv("jan.csv", index=False)
     tickets(["returns"]).iloc[:, ::-1].to_csv("feb.csv", sep=";", index=False)
     begin = ["--method", "slda", "--scenario", "class", "--reference", "none", "--data", "jan.csv", "--out", "run"]
+    begin += kind
     assert "give --label, one of amount" in cli(*begin)[2]
     assert "categories: channel" in cli(*begin, "--label", "team")[2]
     Path("jan.csv").unlink()

@@ -20,7 +20,7 @@ CLASS = {"scenario": "class", "reference": "none", "data": KNOWN, "out": "run"}
 
 
 def test_sldas_novelty_is_the_mahalanobis_distance_beyond_that_of_95_percent_of_validation_examples(cli):
-    cl_jax.run("slda", class_order="natural", **CLASS)
+    cl_jax.run("slda", class_order="natural", settings={"data.show_examples": True}, **CLASS)
     x, y = KNOWN["x_train"].reshape(-1, 64) * 1.0, KNOWN["y_train"]
     valid = held_out(y, 0.1, np.random.RandomState([0, SPLIT_STREAM]).permutation(len(y)))
     means = np.array([x[~valid & (y == c)].mean(0) for c in range(5)])

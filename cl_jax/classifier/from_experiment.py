@@ -26,7 +26,7 @@ from cl_jax.settings.request import ALL, BEFORE
 from cl_jax.storage.migrations.input_spec import current_input_spec
 
 BODY, STATE = "run/learner/shared/body/", "run/learner/state/"
-UNSUITED = ("model", "backbone.rank", "benchmark", "task_order")
+UNSUITED = ("model", "backbone.rank", "benchmark", "task_order", "data.show_examples")
 
 
 def can_convert(folder: Path) -> bool:

@@ -1,6 +1,7 @@
 """The command line's grammar. Values stay text here; `cl_jax.settings` checks them as it checks a file's."""
 
 import argparse
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -93,9 +94,18 @@ def report_parser(prog: str) -> Parser:
     return parser
 
 
+def _folder(text: str) -> Path:
+    try:
+        with suppress(FileNotFoundError):
+            Path(text).expanduser().stat()
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot use {text}: {error.strerror}") from error
+    return Path(text).expanduser()
+
+
 def _of_a_folder(prog: str, command: str, description: str) -> Parser:
     parser = _parser(f"{prog} {command}", description)
-    parser.add_argument("run", type=lambda text: Path(text).expanduser(), metavar="FOLDER")
+    parser.add_argument("run", type=_folder, metavar="FOLDER")
     return parser
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from cl_jax.classifier.inputs.backbone import Encoded
 from cl_jax.classifier.model import Model
 from cl_jax.classifier.sources import Labelled
+from cl_jax.data.names import class_names
 from cl_jax.data.preprocessing.input_spec import InputSpec
 from cl_jax.data.readers.tables import Table
 from cl_jax.data.tasks.corpus import Corpus
@@ -40,7 +41,11 @@ class Read(NamedTuple):
 
 def numbered_corpus(sources: list[Read], settings: Settings) -> Corpus:
     """The examples' numbers stand in for the examples, so the tasks are drawn as in any experiment."""
-    numbered = [_numbered(source, settings) for source in sources]
+    numbered: list[Source] = []
+    for source in (_numbered(own, settings) for own in sources):
+        known = [name for earlier in numbered for name in earlier.classes]
+        names = class_names(source.classes, known, settings["data.merge_names"])
+        numbered.append(dataclasses.replace(source, classes=tuple(names.values())))
     return Corpus.of(numbered, [source.fingerprint() for source in numbered], InputSpec("features", (1,)))
 
 

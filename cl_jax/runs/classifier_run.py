@@ -29,7 +29,7 @@ from cl_jax.files import Content, replacing, sealed
 from cl_jax.runs.backbone import with_default_head
 from cl_jax.runs.classifier_results import Read, numbered_corpus, tested_in_turn
 from cl_jax.runs.custom import Custom
-from cl_jax.runs.folder import MANIFEST, default_path
+from cl_jax.runs.folder import RunFolder, default_path
 from cl_jax.runs.kept import is_gone
 from cl_jax.runs.publishing import previous_results, publish
 from cl_jax.runs.results import seed_results, versions
@@ -42,10 +42,10 @@ from cl_jax.settings.setting import Settings
 from cl_jax.settings.writing import as_tables
 from cl_jax.storage.versions import is_classifier, read_history
 
-# With any of these, the request is about a protocol or a network, and so an ordinary experiment.
+# With any of these, the request is about a protocol, a network or its test examples, and so an ordinary experiment.
 EXPERIMENTAL = (
     *("model", "backbone.rank", "metric", "augment", "jobs", "slurm", "task_order", "task_sizes"),
-    *("data.classes_per_task", "data.train_per_task"),
+    *("data.classes_per_task", "data.train_per_task", "data.show_examples"),
 )
 
 
@@ -59,7 +59,7 @@ def classifier_folder(request: Request, custom: Custom) -> Path | None:
     if not suits:
         return None
     path = Path(out).expanduser() if out else default_path(with_default_head(request), data_settings(request))
-    if (path / MANIFEST).exists() and not is_classifier(path):
+    if not is_classifier(path) and RunFolder(path, request).manifest:
         return None
     is_named = out or is_classifier(path) or _head(request)
     return path if is_named else path.with_name(f"classifier-{path.name.partition('-')[2]}")

@@ -50,7 +50,7 @@ def commit(folder: Path) -> None:
 
 def finish_commit(folder: Path) -> None:
     """Complete what a killed process had decided."""
-    if (folder / DONE).is_dir():
+    if os.path.isdir(folder / DONE):  # noqa: PTH112  Path.is_dir would raise for a name that is too long.
         with locked(folder, patience=60):
             _move_up(folder)
 

@@ -6,6 +6,7 @@ leaves the folder as it was before the change, or as it is after.
 
 import datetime
 import json
+import os
 import re
 import secrets
 import zipfile
@@ -38,7 +39,7 @@ class Changed(Exception):
 
 
 def is_classifier(folder: Path) -> bool:
-    return (folder / INDEX).is_file()
+    return os.path.isfile(folder / INDEX)  # noqa: PTH113  Path.is_file would raise for a name that is too long.
 
 
 def read_history(folder: Path) -> list[Content]:

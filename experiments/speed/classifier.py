@@ -73,7 +73,9 @@ def on_tables(files: Path, folder: Path) -> None:
         for turn in range(5):
             model = folder / f"{name}-{turn}"
             learn, predict = ["learn", model, table, "--label", label], ["predict", model, table]
-            turns.append([process(sys.executable, "-c", IMPORTS), process(*COMMAND, *learn), process(*COMMAND, *predict)])
+            turns.append(
+                [process(sys.executable, "-c", IMPORTS), process(*COMMAND, *learn), process(*COMMAND, *predict)]
+            )
         print("{}: bare import {:.2f} s, learn {:.2f} s, predict {:.2f} s".format(name, *np.median(turns, axis=0)))
     frame = pd.read_csv(table)
     for rows in (20_000, 200_000):

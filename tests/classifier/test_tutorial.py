@@ -21,7 +21,9 @@ def blocks(page, language):
 
 
 def run_commands(cli, block):
-    tickets = pd.DataFrame([(text, name) for name, own in TICKETS.items() for text in own], columns=["text", "category"])
+    tickets = pd.DataFrame(
+        [(text, name) for name, own in TICKETS.items() for text in own], columns=["text", "category"]
+    )
     files = {"jan": tickets[:6], "feb": tickets[6:], "labelled": tickets, "customer": tickets[:1]}
     for name, frame in (files | {"new": tickets[["text"]].assign(ticket_id=range(9))}).items():
         saved(frame, f"{name}.csv")

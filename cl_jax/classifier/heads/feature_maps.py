@@ -46,7 +46,7 @@ class FeatureMap(NamedTuple):
 MAPS = {
     "embeddings": FeatureMap("embeddings", 2816, 0.3, 0.05, 2.8),
     "vectors": FeatureMap("vectors", 1024, 1.0, 0.05, 1.8),
-    "table": FeatureMap("table", 1024, 0.3, 0.5, 1.8),
+    "table": FeatureMap("table", 1024, 0.3, 1.0, 1.8),
 }
 
 
@@ -69,4 +69,4 @@ def _table_frequencies(name: str, waves: int) -> np.ndarray:
     """Each wave sees a share of the columns, and has its own bandwidth."""
     column, share, _ = json.loads(name)
     seen = named_random(column).random_sample(waves) < share
-    return seen * np.exp(0.5 * named_random("bandwidths").randn(waves)) * named_random(name).randn(waves)
+    return seen * 1.8 * np.exp(named_random("bandwidths").randn(waves)) * named_random(name).randn(waves)

@@ -23,7 +23,7 @@ from cl_jax.errors import InputError
 
 PRESENT, VALUE = "\0present", "\0value"  # No category has these names.
 FLAG = 0.5
-COLUMNS_SEEN = 4  # Each of the head's waves sees about so many columns.
+COLUMNS_SEEN = 5.5  # Each of the head's waves sees about so many columns.
 MAX_CATEGORIES, MAX_FEATURES = 1000, 6000
 
 
