@@ -33,7 +33,7 @@ TABLES = {"titanic": "survived", "planets": "method", "penguins": "Species", "wh
 TABLES |= {"bank_marketing": "y"}
 VECTORS = ("digits", "iris", "wine", "breast_cancer")
 HEADS = ("ridge", "ncm", "slda", "fecam")
-DRAWS = 5
+DRAWS = 10
 
 
 @cache

@@ -115,7 +115,7 @@ def late_products(seed):
         numbers = np.resize(products, count)
         return normals(count, 0, seed=seed).assign(product=[f"p{n}" for n in numbers], y=numbers % 2)
 
-    return table(200, range(4), seed), table(600, range(4, 64), seed + 1)
+    return table(200, range(4), seed), table(200, range(4, 64), seed + 1)
 
 
 MONTHS = {

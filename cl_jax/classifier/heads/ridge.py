@@ -15,7 +15,7 @@ from cl_jax.classifier.heads.solver import Array, HeldOut, Parameters, Solver
 from cl_jax.classifier.sums import Sums, add_products, symmetric
 
 FEW_ROWS = 64  # Up to so many, updating the inverse is quicker than solving again.
-MEANS_WEIGHT = 2.0
+FEW_EXAMPLES = 8
 
 
 def link(scores: Array, priors: Array, exponent: Array) -> Array:
@@ -168,11 +168,15 @@ class Ridge(Solver):
         freedom = len(penalties) - penalties @ self._inverted().diagonal()
         agreement = np.sum((self.sums.counts / count) ** 2)
         unexplained = residual / count / max((1 - freedom / count) ** 2 * (1 - agreement), 1e-12)
-        return 1 + self.map.sharpness * np.clip(1 - unexplained, 0, 1) ** (5 * agreement)
+        exponent = 1 + self.map.sharpness * np.clip(1 - unexplained, 0, 1) ** (5 * agreement)
+        return exponent * (1 + 0.25 * self._means_weight())  # Cosines are flatter than the scores.
+
+    def _means_weight(self) -> float:
+        """With few examples a class, the cosine to each class's mean steadies the scores. It fades as they grow."""
+        return min(1.0, FEW_EXAMPLES / self.sums.counts.mean()) if self.map.kind == "embeddings" else 0.0
 
     def _class_means(self) -> Parameters:
-        """With few examples a class, the cosine to each class's mean steadies the scores. It fades as they grow."""
-        if self.map.kind != "embeddings":
+        if not (weight := self._means_weight()):
             return {}
         means = unit_length(self.sums.totals[:, self.map.fixed :])
-        return {"means": (means - means.mean(axis=0)).T * min(0.5, MEANS_WEIGHT / self.sums.counts.mean())}
+        return {"means": weight * (means - means.mean(axis=0)).T}
