@@ -299,6 +299,8 @@ DATE_FORMATS = (
         ("c", np.resize(["10-19", "20-29"], 200), "category"),
         ("c", np.resize(["1", "2", "3", "5+"], 200), "category"),
         ("c", np.resize([True, False], 200), "category"),
+        ("c", np.resize([True, False, None], 200), "category"),
+        ("c", [b"a", b"\xff"] * 100, "category"),
     ],
 )
 def test_what_a_column_is_taken_for(name, values, kind):

@@ -37,7 +37,8 @@ class Classes(NamedTuple):
         names, codes = encode_labels(name, labels, [str(self.labels[place]) for place in live], merge, notes)
         if len(names) > MAX_CLASSES:
             raise InputError(f"{name} would make {len(names):,} classes; the limit is {MAX_CLASSES:,}")
-        new = [_typed(labels[np.argmax(codes == code)], names[code]) for code in range(len(live), len(names))]
+        firsts = zip(*np.unique(codes, return_index=True), strict=True)
+        new = [_typed(labels[row], names[code]) for code, row in firsts if code >= len(live)]
         places = np.array([*live, *range(len(self.labels), len(self.labels) + len(new))], np.int32)
         return Classes((*self.labels, *new), (*self.dropped, *[False] * len(new))), places[codes]
 

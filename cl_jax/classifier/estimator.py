@@ -18,7 +18,7 @@ from cl_jax.classifier import folder as folders
 from cl_jax.classifier.classes import Label
 from cl_jax.classifier.inputs.arrays import ArrayInputs, are_images
 from cl_jax.classifier.inputs.table import TableInputs
-from cl_jax.classifier.model import Model
+from cl_jax.classifier.model import DECLINED, Model
 from cl_jax.classifier.options import check_options, new_model
 from cl_jax.data.readers.tables import read_table
 from cl_jax.errors import InputError
@@ -77,6 +77,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Begin anew, and learn the examples `X` with the labels `y`."""
+        vars(self).pop("label_", None)
         return self._learn(X, y, None)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
@@ -130,7 +131,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         """Return `[examples, classes]` for the examples `X`."""
         return self._predict(X, with_novelty=False)[0]
 
-    def novelty(self, X: Any, decline: float = 0.05) -> np.ndarray:
+    def novelty(self, X: Any, decline: float = DECLINED) -> np.ndarray:
         """Return a score for each example in `X`. It is above 0 for about the share `decline` of known inputs."""
         threshold = self._model().threshold(decline)
         return self._predict(X, with_novelty=True)[1] - threshold
@@ -149,8 +150,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
         )
         if isinstance(weights := options["class_weight"], dict):
             options["class_weight"] = {str(label): float(weight) for label, weight in weights.items()}
-        stored, erases = folders.Stored(self._model(), options), vars(self).get("has_forgotten_", False)
+        stored, erases = folders.Stored(self._model(), options), hasattr(self, "has_forgotten_")
         folders.replace(path, folders.Change(stored, "save", "saved from Python", erases_history=erases))
+        vars(self).pop("has_forgotten_", None)
         return self
 
     @classmethod

@@ -21,6 +21,7 @@ from cl_jax.errors import InputError
 
 CHUNK = 2048
 MOST_TESTED = 2000
+DECLINED = 0.05  # By default, this share of known inputs counts as unknown.
 
 
 class Learned(NamedTuple):

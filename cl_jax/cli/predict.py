@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cl_jax.classifier import folder
-from cl_jax.classifier.model import Model
+from cl_jax.classifier.model import DECLINED, Model
 from cl_jax.classifier.options import settings_of
 from cl_jax.classifier.sources import read_inputs
 from cl_jax.cli import predictions
@@ -21,7 +21,6 @@ from cl_jax.errors import InputError
 from cl_jax.settings.setting import Settings
 from cl_jax.storage.versions import is_classifier
 
-DECLINED = 0.05
 MOST_COLUMNS = 1000
 
 

@@ -11,15 +11,13 @@ import numpy as np
 from cl_jax.backbones.backbone import Backbone
 from cl_jax.classifier import folder as folders
 from cl_jax.classifier.inputs.arrays import are_images
-from cl_jax.classifier.model import Model
+from cl_jax.classifier.model import DECLINED, Model
 from cl_jax.classifier.options import settings_of
 from cl_jax.classifier.sources import read_inputs
 from cl_jax.data.preprocessing.input_spec import InputSpec
 from cl_jax.data.readers.tables import is_table
 from cl_jax.errors import InputError
 from cl_jax.runs.predictor import BasePredictor, Prediction
-
-DECLINED = 0.05
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -21,7 +21,6 @@ from cl_jax.classifier.heads.feature_maps import MAPS
 from cl_jax.storage import versions
 from tests.classifier.helpers import content_of, done, normals, predicted, saved, xy
 from tests.helpers import COMMAND, ROOT, python, results_in, snapshot
-from tests.tiny_backbones import write_bert, write_texts
 
 JAN, FEB, NEW = normals(200, 0, 4), normals(90, 0, 4, 8, seed=1), normals(150, 0, 4, 8, seed=2)
 
@@ -128,11 +127,11 @@ def test_the_history_keeps_to_its_budget(cli, model, monkeypatch):
 
 
 @pytest.mark.parametrize("begin", [["learn", "model"], ["--out", "model", "--method", "slda", "--data"]])
-def test_no_example_and_no_path_is_stored(cli, begin):
+def test_no_example_and_no_path_is_stored(cli, begin, tiny):
     people = JAN.assign(mail=[f"person{n}@example.org" for n in JAN.index], salary=(50_000.25 + 977 * JAN.index % 4001))
     done(cli, *begin, Path(saved(people, "people.csv")).absolute(), "--label", "y")
-    write_bert()
-    texts = write_texts("texts.csv", ["fruit", "tool"], 20)
+    tiny.write_bert()
+    texts = tiny.write_texts("texts.csv", ["fruit", "tool"], 20)
     done(
         cli,
         *(word.replace("model", "texts") for word in begin),
@@ -151,9 +150,9 @@ def test_no_example_and_no_path_is_stored(cli, begin):
     assert [text for text in private if text.encode() in stored] == []
 
 
-def test_texts_under_a_new_name_are_a_correction(cli):
-    write_bert()
-    write_texts("texts.csv", ["fruit", "tool"], 20)
+def test_texts_under_a_new_name_are_a_correction(cli, tiny):
+    tiny.write_bert()
+    tiny.write_texts("texts.csv", ["fruit", "tool"], 20)
     done(cli, "learn", "model", "texts.csv", "--label", "team", "--text", "body", "--backbone", "bert")
     tools = pd.read_csv("texts.csv").query("team == 'tool'").drop_duplicates()
     assert f"{len(tools)} moved from 'tool' to 'kit'" in done(
@@ -297,6 +296,8 @@ OLD = {
 
 @pytest.mark.parametrize("name", OLD)
 def test_a_folder_of_the_last_release_predicts_the_same_and_goes_on(cli, name):
+    if name.startswith("texts"):
+        pytest.importorskip("tokenizers")
     shutil.copytree(ROOT / "tests" / "fixtures" / "format-2", ".", dirs_exist_ok=True)
     (learned, later), expected = OLD[name], pd.read_csv(f"predicted/{name}.csv", dtype={"class": str})
     first = Classifier.load(name).classes_[0]

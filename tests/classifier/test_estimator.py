@@ -25,7 +25,6 @@ from cl_jax.classifier.evaluation import calibration
 from cl_jax.files import cache_folder
 from tests.classifier.helpers import normals, xy
 from tests.helpers import digits
-from tests.tiny_backbones import pictures, write_bert, write_texts, write_vit
 
 X, Y = digits()[0].reshape(-1, 64), digits()[1]
 HEADS = pytest.mark.parametrize("head", [None, "slda"])
@@ -190,9 +189,9 @@ def test_a_model_that_has_forgotten_everything_says_so_and_learns_again():
     assert Classifier.load("model").partial_fit(*xy(frame)).score(*xy(frame)) == 1
 
 
-def test_texts_are_skipped_or_moved_and_only_learned_ones_are_cached():
-    write_bert()
-    texts, labels = zip(*dict(write_texts("texts.csv", ["fruit", "tool"], 20)).items(), strict=True)
+def test_texts_are_skipped_or_moved_and_only_learned_ones_are_cached(tiny):
+    tiny.write_bert()
+    texts, labels = zip(*dict(tiny.write_texts("texts.csv", ["fruit", "tool"], 20)).items(), strict=True)
     model = Classifier("bert").fit(texts, labels).partial_fit([f" {texts[0]}"], labels[:1])
     assert model.model_.examples == cached() == len(texts)
     model.predict(["the owl"])
@@ -203,16 +202,16 @@ def test_texts_are_skipped_or_moved_and_only_learned_ones_are_cached():
     assert_allclose(Classifier("bert", text="body").fit(frame, labels).predict_proba(frame)[::2, 0], 1, atol=0.1)
 
 
-def test_the_feature_cache_keeps_to_its_limit(monkeypatch):
-    write_bert()
+def test_the_feature_cache_keeps_to_its_limit(monkeypatch, tiny):
+    tiny.write_bert()
     monkeypatch.setenv("CL_JAX_FEATURE_CACHE_GB", "0.00005")
-    Classifier("bert").fit(*zip(*write_texts("texts.csv", ["fruit", "tool"], 400), strict=True))
+    Classifier("bert").fit(*zip(*tiny.write_texts("texts.csv", ["fruit", "tool"], 400), strict=True))
     assert 0 < cached() < 500 and sum(path.stat().st_size for path in cache_folder().glob("features/*")) < 70_000
 
 
-def test_an_image_is_the_same_example_as_a_file_a_pillow_image_or_an_array():
-    write_vit()
-    data = pictures([0, 1])
+def test_an_image_is_the_same_example_as_a_file_a_pillow_image_or_an_array(tiny):
+    tiny.write_vit()
+    data = tiny.pictures([0, 1])
     x, y = data["x_train"][:12], data["y_train"][:12]
     images, paths = [Image.fromarray(own) for own in x], [f"{row}.png" for row in range(12)]
     for image, path in zip(images, paths, strict=True):

@@ -17,7 +17,6 @@ from cl_jax import Classifier, InputError
 from cl_jax.classifier.heads.feature_maps import MAPS
 from tests.classifier.helpers import normals, xy
 from tests.helpers import digits
-from tests.tiny_backbones import VOCABULARY, write_bert
 
 RANDOM, COUNT = np.random.default_rng(0), 60
 TRUTH = np.arange(COUNT) % 4
@@ -29,7 +28,8 @@ TABLE = pd.DataFrame(
         "kind": [f"k{n}" for n in RANDOM.integers(0, 5, COUNT) + TRUTH],
     }
 )
-TEXTS = np.array(list(dict.fromkeys(" ".join(RANDOM.choice(VOCABULARY[4:], 6)) for _ in range(2 * COUNT))), object)
+WORDS = ["the", "apple", "pear", "plum", "saw", "drill", "axe", "owl", "wren", "gull"]
+TEXTS = np.array(list(dict.fromkeys(" ".join(RANDOM.choice(WORDS, 6)) for _ in range(2 * COUNT))), object)
 FIXED = {"temperature": 2.0, "settings": {"slda.shrinkages": [0.1], "fecam.shrinkages": [1.0]}}
 KINDS = {
     "vectors": (VECTORS, {}),
@@ -64,10 +64,10 @@ def rows_of(x, rows):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_any_sequence_of_changes_gives_one_fit_on_what_remains(kind):
+def test_any_sequence_of_changes_gives_one_fit_on_what_remains(kind, request):
     x, options = KINDS[kind]
     if kind == "texts":
-        write_bert()
+        request.getfixturevalue("tiny").write_bert()
     # A table's scales are drawn from the data, so they are held fixed. One full row is never forgotten.
     is_table = isinstance(x, pd.DataFrame)
     anchor = int(np.flatnonzero(TABLE.gaps.notna())[0])
@@ -163,8 +163,8 @@ def test_shards_from_other_processes_merge_and_unshared_scales_are_refused():
         first.merge(others[0])
 
 
-def test_a_text_that_two_shards_have_counts_once():
-    write_bert()
+def test_a_text_that_two_shards_have_counts_once(tiny):
+    tiny.write_bert()
     labels = np.array([*"abcd"])[TRUTH]
     one, other = (Classifier("bert").fit(TEXTS[rows], labels[rows]) for rows in (slice(40), slice(30, COUNT)))
     whole = Classifier("bert").fit(TEXTS[:COUNT], labels)

@@ -51,6 +51,7 @@ MAPS = {
 
 
 def unit_length(x: Array) -> Array:
+    """`ops.unit_length` does the same, but importing it would make a table wait for JAX."""
     xp = x.__array_namespace__()
     length = xp.sqrt(xp.sum(x * x, axis=-1, keepdims=True))
     return x / xp.where(length > 0, length, 1)

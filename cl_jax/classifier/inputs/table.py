@@ -66,7 +66,7 @@ class TableInputs(Inputs):
             notes += [f"new in {name}: {line}" for line in describe_schema(decided)]
         values = table_values(table, [field for field in schema if table.find(field.name)])
         if not values:
-            advice = "To classify a column of texts, name it with --text"
+            advice = "to classify a column of texts, name it with --text"
             raise InputError("; ".join([f"{name} has no column to learn from", *describe_schema(schema), advice]))
         columns, features, spellings = dict(self.columns), dict.fromkeys(self.features), dict(self.spellings)
         share = min(1.0, COLUMNS_SEEN / len(columns.keys() | values.keys()))

@@ -139,7 +139,8 @@ def _kind(table: Table, name: str, decimal: str) -> str:
     strays, distinct = cells[~is_number(cells)], numbers.nunique() + len({*map(value_key, cells.unique())})
     if ID_NAME.search(words) and (numbers % 1 == 0).all() and not cells.str.fullmatch(r"\d+[.,]\d*[1-9]").any():
         return "id" if distinct > min(MAX_CATEGORIES, count / 3) else "category"
-    if column.dtype.kind == "b" or (isinstance(column.dtype, pd.CategoricalDtype) and not table.separator):
+    is_truth = column.dtype.kind == "b" or {*map(type, objects)} == {bool}
+    if is_truth or (isinstance(column.dtype, pd.CategoricalDtype) and not table.separator):
         return "category" if distinct <= MAX_CATEGORIES else "text"
     few_strays = len(strays) <= max(1, count / 20) or (strays.nunique() <= 3 and distinct > FEW_VALUES)
     if few_strays and 2 * len(strays) < count:

@@ -13,7 +13,8 @@ PATTERNS = {
 def filled_cells(cells: pd.Series) -> pd.Series:
     """Return the texts that hold a value, in lower case and in plain characters."""
     codes, texts = pd.factorize(cells := cells.dropna())
-    texts = pd.Index(texts.astype(object), dtype="string[pyarrow]").str.normalize("NFKC").str.strip().str.lower()
+    texts = [own.decode(errors="backslashreplace") if isinstance(own, bytes) else own for own in texts.tolist()]
+    texts = pd.Index(texts, dtype="string[pyarrow]").str.normalize("NFKC").str.strip().str.lower()
     plain = pd.Series(texts.str.replace("−", "-").str.replace("’", "'").take(codes), cells.index)
     return plain[~texts.isin(MISSING)[codes]]
 

@@ -130,8 +130,9 @@ def _read_json(path: Path, encoding: str, limits: Limits) -> pd.DataFrame:
     for number, line in enumerate([content] if content.lstrip().startswith(b"[") else content.splitlines()):
         try:
             value = json.loads(line) if line.strip() else []
-        except json.JSONDecodeError as error:
-            raise InputError(f"{path}: line {number + error.lineno} is not valid JSON ({error.msg})") from error
+        except (ValueError, RecursionError) as error:
+            line_number, cause = number + getattr(error, "lineno", 1), getattr(error, "msg", error)
+            raise InputError(f"{path}: line {line_number} is not valid JSON ({cause})") from error
         records += (values := value if isinstance(value, list) else [value])
         if not all(isinstance(record, dict) for record in values):
             raise InputError(f"{path}: line {number + 1} is not an object with a key for each column")
