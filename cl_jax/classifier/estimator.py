@@ -77,7 +77,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Begin anew, and learn the examples `X` with the labels `y`."""
-        vars(self).pop("label_", None)
+        self.__dict__.pop("label_", None)
         return self._learn(X, y, None)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
@@ -152,7 +152,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             options["class_weight"] = {str(label): float(weight) for label, weight in weights.items()}
         stored, erases = folders.Stored(self._model(), options), hasattr(self, "has_forgotten_")
         folders.replace(path, folders.Change(stored, "save", "saved from Python", erases_history=erases))
-        vars(self).pop("has_forgotten_", None)
+        self.__dict__.pop("has_forgotten_", None)
         return self
 
     @classmethod
