@@ -67,7 +67,7 @@ def converted(folder: Path) -> tuple[Model, Content] | None:
         "grams", sums["gram"][None] if "gram" in sums else np.zeros((0, *[sums["sums"].shape[-1]] * 2))
     )
 
-    head: Any = first_head(method, inputs.kind, len(inputs.names), settings, None)
+    head: Any = first_head(method, inputs, settings, None)
     head.sums = Sums(head.sums.kind, by_class["counts"].round(), by_class["sums"], np.triu(grams))
     head.names, head.drawn = inputs.names, arrays.get(f"{BODY}drawn", np.zeros((0, 0))).astype(float)
     head.regulariser, head.sharpness = head.regularisers[int(state["choice"])], float(arrays[f"{BODY}sharpness"])

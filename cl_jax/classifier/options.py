@@ -44,7 +44,7 @@ def new_model(name: str, x: Any, options: Content, notes: list[str], picks_backb
         settings["backbone"] = backbone
         notes.append(f"no backbone was named, so this model uses {backbone}")
     inputs = first_inputs(name, x, settings)
-    head = first_head(options["head"], inputs.kind, len(inputs.names), settings, options["temperature"])
+    head = first_head(options["head"], inputs, settings, options["temperature"])
     return Model(inputs, head, merges_names=settings["data.merge_names"])
 
 
@@ -52,5 +52,5 @@ def untrained_like(model: Model, options: Content) -> Model:
     """Return a model for the same kind of inputs that has drawn and tuned nothing from their values."""
     inputs = model.inputs
     inputs = TableInputs(inputs.kinds, inputs.decimal, inputs.schema) if isinstance(inputs, TableInputs) else inputs
-    head = first_head(model.head.name, inputs.kind, len(inputs.names), settings_of(options), options["temperature"])
+    head = first_head(model.head.name, inputs, settings_of(options), options["temperature"])
     return Model(inputs, head, merges_names=model.merges_names)

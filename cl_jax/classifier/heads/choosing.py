@@ -7,6 +7,7 @@ import numpy as np
 from cl_jax.classifier.heads.feature_maps import MAPS
 from cl_jax.classifier.heads.ridge import Ridge
 from cl_jax.classifier.heads.solver import Solver
+from cl_jax.classifier.inputs.base import Inputs
 from cl_jax.errors import InputError
 from cl_jax.settings.setting import Settings
 
@@ -16,21 +17,28 @@ EMBEDDING_WIDTHS = range(256, 4096)  # Wider features need no waves, and narrowe
 MAX_WIDTH = 30_000
 
 
-def first_head(name: str | None, inputs: str, width: int, settings: Settings, temperature: float | None) -> Solver:
-    """`inputs` is their kind, and `width` their number."""
-    name = name or ("slda" if inputs != "table" and width >= EMBEDDING_WIDTHS.stop else "ridge")
+def first_head(name: str | None, inputs: Inputs, settings: Settings, temperature: float | None) -> Solver:
+    width = len(inputs.names)
+    name = name or ("slda" if inputs.kind != "table" and width >= EMBEDDING_WIDTHS.stop else "ridge")
     if name not in HEADS:
         raise InputError(f"unknown head '{name}'; choose one of {', '.join(HEADS)}")
     if width > MAX_WIDTH and name != "ncm":
         raise InputError(f"the examples have {width:,} features; the limit is {MAX_WIDTH:,}. Use a backbone, or ncm")
     if name == "ridge":
-        is_embedding = inputs == "backbone" or width >= EMBEDDING_WIDTHS.start
-        return Ridge(MAPS["table" if inputs == "table" else "embeddings" if is_embedding else "vectors"], temperature)
+        return Ridge(MAPS[_feature_map(inputs)], temperature)
     from cl_jax.classifier.heads.tuned import Tuned
 
     if not (regularisers := settings[REGULARISERS[name]] if name in REGULARISERS else (0.0,)):
         raise InputError(f"{name} needs one value or more to choose its regularisation from")
     return Tuned(name, regularisers, settings["ranpac.width"] * (name == "ranpac"), temperature)
+
+
+def _feature_map(inputs: Any) -> str:
+    if inputs.kind == "backbone":
+        return "embeddings" if inputs.backbone.reads_text else "image embeddings"
+    if inputs.kind == "table":
+        return "table"
+    return "embeddings" if len(inputs.names) >= EMBEDDING_WIDTHS.start else "vectors"
 
 
 def restored_head(name: str, facts: dict[str, Any], arrays: dict[str, np.ndarray]) -> Solver:

@@ -45,6 +45,7 @@ class FeatureMap(NamedTuple):
 
 MAPS = {
     "embeddings": FeatureMap("embeddings", 2816, 0.3, 0.05, 2.8),
+    "image embeddings": FeatureMap("embeddings", 2816, 0.3, 0.4, 2.8),
     "vectors": FeatureMap("vectors", 1024, 1.0, 0.05, 1.8),
     "table": FeatureMap("table", 1024, 2.0, 1.0, 1.8),
 }
