@@ -5,15 +5,13 @@ import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 import platformdirs
 
 from cl_jax.errors import InputError
 
-Class = TypeVar("Class", bound=type)
 Content = dict[str, Any]
 # Each kind of file has its own list. The first step turns format 1 into 2, so n steps make today's format n + 1.
 Migrations = Sequence[Callable[[Content, Path], Content]]
@@ -61,31 +59,6 @@ def read_json(path: Path, migrations: Migrations = ()) -> Content:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged, or is not a cl_jax file ({error})") from error
     return content
-
-
-def stored_as(*names: str) -> Callable[[Class], Class]:
-    """Declares the names under which a class's fields are stored, in their order, so that Python's may change."""
-
-    def declare(kind: Class) -> Class:
-        kind._stored = names  # type: ignore[attr-defined]
-        return kind
-
-    return declare
-
-
-def to_stored(value: Any) -> Content:
-    """Of a dataclass."""
-    return {name: getattr(value, field.name) for name, field in zip(value._stored, fields(value), strict=True)}
-
-
-def from_stored(kind: Any, content: Content) -> Any:
-    """A field that is newer than the content keeps its default."""
-    values = {field.name: content[n] for n, field in zip(kind._stored, fields(kind), strict=False) if n in content}
-    return kind(**{name: _frozen(value) for name, value in values.items()})
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
 def cache_folder() -> Path:

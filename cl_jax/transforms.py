@@ -20,15 +20,14 @@ import jax.numpy as jnp
 import optax
 
 from cl_jax import ops
+from cl_jax.methods import EWC, SI
 from cl_jax.ops.trees import Params
-from cl_jax.settings.methods import METHOD_SETTINGS
 
 __all__ = ["EWCState", "SIState", "consolidate_ewc", "consolidate_si", "ewc", "si"]
 
 Holder = TypeVar("Holder")
 
 
-EWC_STRENGTH, SI_STRENGTH, DAMPING = (METHOD_SETTINGS[k].default for k in ("ewc.strength", "si.strength", "si.damping"))
 UNCHANGED = optax.identity()
 LINE_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
 UNWRAPPED_SEARCH = (
@@ -67,12 +66,12 @@ class SIState(NamedTuple):
     path_integral: Params
     importance: Params
     anchor: Params
-    last_step: tuple[Params, Params] | None = None
+    last_step: tuple[Params, Params]
 
 
 def ewc(
     optimizer: optax.GradientTransformation = UNCHANGED,
-    strength: float = EWC_STRENGTH,
+    strength: float = EWC.strength,
     *,
     sgd_rate: float | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -119,7 +118,7 @@ def consolidate_ewc(state: Holder, params: Params, fisher: Params) -> Holder:
 
 
 def si(
-    optimizer: optax.GradientTransformation = UNCHANGED, strength: float = SI_STRENGTH, *, sgd_rate: float | None = None
+    optimizer: optax.GradientTransformation = UNCHANGED, strength: float = SI.strength, *, sgd_rate: float | None = None
 ) -> optax.GradientTransformationExtraArgs:
     """Adds the gradient of `strength * sum Omega (theta - anchor)^2`, and sums `omega -= gradient * change` (eq. 3.38).
 
@@ -145,7 +144,7 @@ def si(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def consolidate_si(state: Holder, params: Params, damping: float = DAMPING) -> Holder:
+def consolidate_si(state: Holder, params: Params, damping: float = SI.damping) -> Holder:
     """Protects a finished task: `Omega += max(omega, 0) / ((params - anchor)^2 + damping)` (eq. 3.39).
 
     Args:
@@ -171,8 +170,6 @@ def _at_rest(inner: optax.OptState, importance: Params, params: Params) -> SISta
 
 
 def _corrected(state: SIState, params: Params) -> Params:
-    if state.last_step is None:
-        return state.path_integral
     grads, expected = state.last_step
     return ops.si_accumulate(state.path_integral, grads, optax.tree.sub(params, expected))
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cl_jax.report.tables import Table
-from cl_jax.settings.request import read_settings_file
+from cl_jax.experiment.request.request import read_settings_file
 from experiments.harness import Experiment, parser, percent
 
 FILE = read_settings_file(Path(__file__).with_name("protocols") / "dinu2019.toml")

@@ -24,23 +24,24 @@ import numpy as np
 from cl_jax.cli.process import tune_process
 from cl_jax.core.values import Learner
 from cl_jax.data.tasks.curriculum import Examples
-from cl_jax.engine import kernels, scheduler
-from cl_jax.engine.batches import ROW, WEIGHT
-from cl_jax.engine.job import Job, Listener, StopRequest
-from cl_jax.engine.lockstep import drive
-from cl_jax.engine.scheduler import Dispatch, Training
-from cl_jax.engine.sequence import learn_sequence
-from cl_jax.engine.session import Session
+from cl_jax.experiment import compiled as kernels
+from cl_jax.experiment import loop as scheduler
+from cl_jax.experiment.job.batches import ROW, WEIGHT
+from cl_jax.experiment.job.job import Job, Listener, StopRequest
+from cl_jax.experiment.stacking import drive
+from cl_jax.experiment.loop import Dispatch, Training
+from cl_jax.experiment.evaluation.record import learn_sequence
+from cl_jax.experiment.job.session import Session
 from cl_jax.models.primitives import dropout
 from cl_jax.models.stack import layer_name
 from cl_jax.report.tables import Table
-from cl_jax.runs.custom import Custom
-from cl_jax.runs.prepare import prepare
-from cl_jax.settings.request import make_request
-from cl_jax.settings.resolve import candidates
+from cl_jax.experiment.custom import Custom
+from cl_jax.experiment.prepare import prepare
+from cl_jax.experiment.request.request import make_request
+from cl_jax.experiment.request.defaults import candidates
 from cl_jax.storage.checkpoints import Checkpoints
 from cl_jax.training.building import build_method
-from cl_jax.training.clock import Clock, wrap
+from cl_jax.training.step_info import StepInfo, wrap
 from cl_jax.training.passes import streams
 from experiments.author import HIS
 from experiments.harness import parser
@@ -121,7 +122,7 @@ class Recorded(Listener):
         weights = torch_body(learner.shared) + self.head(learner, task)
         self.states[moment].append({"weights": weights, "phi": phi, "mu": mu} | more)
 
-    def keep_masks(self, clock: Clock, examples: int) -> None:
+    def keep_masks(self, clock: StepInfo, examples: int) -> None:
         sites = enumerate(zip(self.job.model.layers, self.job.network.problem.sites, strict=True))
         kept = [
             dropout(jax.random.fold_in(wrap(clock.key), index), jnp.ones((examples, *shape)), layer.dropout) > 0

@@ -10,8 +10,8 @@ from cl_jax.core.values import Batch, Context, Learner, Outputs
 from cl_jax.models.stack import within_pytorch_bound
 from cl_jax.ops.trees import Scalar
 from cl_jax.report.tables import Table
-from cl_jax.strategies.lwf import LwF
-from cl_jax.strategies.si import SI
+from cl_jax.methods.regularization.lwf import LwF
+from cl_jax.methods.regularization.si import SI
 from experiments.harness import Experiment, parser, per_seed
 
 SCENARIOS = ("task", "domain", "class")
@@ -35,26 +35,26 @@ ROWS: dict[str, tuple[str, dict[str, Any], list[tuple[float, float]]]] = {
 class UnclippedSI(SI):
     """As in Hsu et al.'s code: a negative path integral lowers the importance, even below zero."""
 
-    def consolidate(self, me: Learner, ctx: Context) -> Learner:
+    def consolidate(self, learner: Learner, ctx: Context) -> Learner:
         def add(importance: jax.Array, integral: jax.Array, weight: jax.Array, anchor: jax.Array) -> jax.Array:
             return importance + integral / ((weight - anchor) ** 2 + self.damping)
 
-        importance = jax.tree.map(add, me.state.importance, me.state.path_integral, me.shared, me.state.anchor)
-        return super().consolidate(me, ctx).with_state(importance=importance)
+        importance = jax.tree.map(add, learner.state.importance, learner.state.path_integral, learner.shared, learner.state.anchor)
+        return super().consolidate(learner, ctx).with_state(importance=importance)
 
 
 class ClassMeanLwF(LwF):
     """As in van de Ven and Tolias's 2018 code: distillation is averaged over a head's classes, not summed."""
 
-    def loss(self, me: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> Scalar:
-        return super().loss(me, batch, outputs, ctx) / ctx.outputs_through(ctx.task).sum(axis=1).max()
+    def loss(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> Scalar:
+        return super().loss(learner, batch, outputs, ctx) / ctx.outputs_through(ctx.task).sum(axis=1).max()
 
 
 class SmallStart(Strategy):
     """Unlike `model.init=pytorch`, it leaves the tasks' own heads alone."""
 
-    def init(self, me: Learner, ctx: Context) -> Learner:
-        return me.replace(shared=jax.tree.map(lambda w: within_pytorch_bound(w) if w.ndim == 2 else w, me.shared))
+    def init(self, learner: Learner, ctx: Context) -> Learner:
+        return learner.replace(shared=jax.tree.map(lambda w: within_pytorch_bound(w) if w.ndim == 2 else w, learner.shared))
 
 
 # Where the shipped defaults land outside the tolerance: the same row, with the published run's own choices.

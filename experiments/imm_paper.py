@@ -35,7 +35,7 @@ class Dropout(cl_jax.Strategy):
 
     first_task_only: bool = False
 
-    def view(self, view: cl_jax.View, me: cl_jax.Learner, batch: cl_jax.Batch, ctx: cl_jax.Context) -> cl_jax.View:
+    def view(self, view: cl_jax.View, learner: cl_jax.Learner, batch: cl_jax.Batch, ctx: cl_jax.Context) -> cl_jax.View:
         def activate(site: int, z: jax.Array) -> tuple[jax.Array, None]:
             h = nn.relu(z)
             dropped = dropout(jax.random.fold_in(ctx.key, site), h, HIDDEN_DROPOUT if site else INPUT_DROPOUT)

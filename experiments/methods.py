@@ -6,7 +6,7 @@ import numpy as np
 
 from cl_jax.report.figures import curves_figure
 from cl_jax.report.tables import Number, Table, number
-from cl_jax.settings.methods import METHODS, SUFFIXES
+from cl_jax.methods.names import METHODS, SUFFIXES
 from experiments.harness import Experiment, parser, per_seed, percent, save_figure
 
 # The suffixes that are no methods of their own in the thesis appear with ewc and si. Closed forms train no network.

@@ -18,9 +18,9 @@ import cl_jax
 from cl_jax.data.readers.cifar import read_cifar
 from cl_jax.files import cache_folder
 from cl_jax.report.tables import Number, Table
-from cl_jax.runs.custom import Custom
-from cl_jax.runs.prepare import prepare
-from cl_jax.settings.request import make_request
+from cl_jax.experiment.custom import Custom
+from cl_jax.experiment.prepare import prepare
+from cl_jax.experiment.request.request import make_request
 from experiments.harness import Experiment, parser, percent
 
 IMAGES, TEXTS = "facebook/dinov2-small", "sentence-transformers/all-MiniLM-L6-v2"

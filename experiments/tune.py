@@ -9,7 +9,7 @@ from pathlib import Path
 import tomli_w
 
 import cl_jax.settings
-from cl_jax.settings.methods import parts_of
+from cl_jax.methods.names import parts_of
 from experiments.harness import Experiment, parser
 
 GRIDS = {

@@ -11,16 +11,16 @@ import jax
 import numpy as np
 from sklearn.datasets import load_digits
 
-from cl_jax.engine.batches import index_batches
-from cl_jax.engine.evaluator import deploy
-from cl_jax.engine.job import Listener, StopRequest
-from cl_jax.engine.lockstep import drive
-from cl_jax.engine.sequence import learn_sequence
-from cl_jax.engine.session import Session
-from cl_jax.runs.custom import Custom
-from cl_jax.runs.prepare import prepare
-from cl_jax.settings.request import make_request
-from cl_jax.settings.resolve import candidates
+from cl_jax.experiment.job.batches import index_batches
+from cl_jax.experiment.evaluation.accuracy import deploy
+from cl_jax.experiment.job.job import Listener, StopRequest
+from cl_jax.experiment.stacking import drive
+from cl_jax.experiment.evaluation.record import learn_sequence
+from cl_jax.experiment.job.session import Session
+from cl_jax.experiment.custom import Custom
+from cl_jax.experiment.prepare import prepare
+from cl_jax.experiment.request.request import make_request
+from cl_jax.experiment.request.defaults import candidates
 from cl_jax.storage.checkpoints import Checkpoint
 from cl_jax.training.building import build_method
 

@@ -6,11 +6,12 @@ import pytest
 
 import cl_jax
 from cl_jax.cli import process
-from cl_jax.engine import evaluator, kernels
-from cl_jax.engine.job import Listener, StopRequest
-from cl_jax.engine.lockstep import drive
-from cl_jax.engine.sequence import learn_sequence
-from cl_jax.engine.session import Session
+from cl_jax.experiment.evaluation import accuracy as evaluator
+from cl_jax.experiment import compiled as kernels
+from cl_jax.experiment.job.job import Listener, StopRequest
+from cl_jax.experiment.stacking import drive
+from cl_jax.experiment.evaluation.record import learn_sequence
+from cl_jax.experiment.job.session import Session
 from tests.helpers import MemoryCheckpoints, Trained, flat, make_job
 
 

@@ -18,8 +18,8 @@ import cl_jax
 from cl_jax.backbones.backbone import Backbone, load_backbone
 from cl_jax.backbones.patches import drawn_filters
 from cl_jax.files import cache_folder
-from cl_jax.runs.backbone import with_default_head
-from cl_jax.settings.request import make_request
+from cl_jax.experiment.inputs.backbone import with_default_head
+from cl_jax.experiment.request.request import make_request
 from tests.helpers import flat, results_in
 from tests.tiny_backbones import CONFIG, WIDTH, pictures, write_bert, write_folder, write_texts, write_vit
 

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from cl_jax import Fit
-from cl_jax.engine import kernels, scheduler
-from cl_jax.settings.methods import METHODS
+from cl_jax.experiment import compiled as kernels
+from cl_jax.experiment import loop as scheduler
+from cl_jax.methods.names import METHODS
 from tests.helpers import Trained, make_job, unequal_tasks
 
 QUICK = ("sgd", "ewc", "si", "xda", "hat", "er", "lwf", "imm_mode", "packnet", "slda")

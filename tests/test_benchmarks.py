@@ -19,10 +19,10 @@ from cl_jax import InputError
 from cl_jax.data.readers import cifar, mnist
 from cl_jax.data.readers.mnist import read_digits
 from cl_jax.data.tasks.curriculum import make_curriculum
-from cl_jax.runs.sources import benchmark_corpus
-from cl_jax.settings.benchmarks import BENCHMARKS
-from cl_jax.settings.request import make_request
-from cl_jax.settings.resolve import data_settings
+from cl_jax.experiment.inputs.sources import benchmark_corpus
+from cl_jax.config.benchmarks import BENCHMARKS
+from cl_jax.experiment.request.request import make_request
+from cl_jax.experiment.request.defaults import data_settings
 from cl_jax.storage.download import Remote
 from tests.helpers import digits
 

@@ -11,7 +11,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 import cl_jax
 from cl_jax import ops
 from cl_jax.models.adapters import adapt
-from cl_jax.runs.custom import Custom
+from cl_jax.experiment.custom import Custom
 from tests.helpers import Trained, digits, make_job
 
 X, Y = digits()[0].reshape(-1, 64).astype(np.float64), digits()[1]

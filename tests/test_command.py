@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cl_jax.settings.benchmarks import BENCHMARKS
-from cl_jax.settings.methods import METHODS
-from cl_jax.settings.request import ALL, EXECUTION, RUN
+from cl_jax.config.benchmarks import BENCHMARKS
+from cl_jax.methods.names import METHODS
+from cl_jax.experiment.request.request import ALL, EXECUTION, RUN
 from tests.helpers import COMMAND, QUICK, python, results_in, snapshot
 
 EWC = ["--method", "ewc", "--tasks", "2", *QUICK]

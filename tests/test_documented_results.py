@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from cl_jax.settings.methods import parts_of
-from cl_jax.settings.resolve import tuned_settings
+from cl_jax.methods.names import parts_of
+from cl_jax.experiment.request.defaults import tuned_settings
 from tests.helpers import COMMAND, ROOT, results_in
 
 RESULTS = ROOT / "experiments" / "results"

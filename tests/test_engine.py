@@ -5,16 +5,17 @@ import numpy as np
 import pytest
 
 from cl_jax import Strategy
-from cl_jax.engine import kernels, scheduler
-from cl_jax.engine.batches import balanced_tail, index_batches
-from cl_jax.engine.diagnostics import overlap
-from cl_jax.engine.evaluator import evaluate
-from cl_jax.engine.job import Listener, StopRequest
-from cl_jax.engine.lockstep import drive
-from cl_jax.engine.schedule import Plateau, Schedule
-from cl_jax.engine.sequence import learn_sequence
-from cl_jax.engine.session import Session
-from cl_jax.runs.custom import Custom
+from cl_jax.experiment import compiled as kernels
+from cl_jax.experiment import loop as scheduler
+from cl_jax.experiment.job.batches import balanced_tail, index_batches
+from cl_jax.experiment.evaluation.diagnostics import overlap
+from cl_jax.experiment.evaluation.accuracy import evaluate
+from cl_jax.experiment.job.job import Listener, StopRequest
+from cl_jax.experiment.stacking import drive
+from cl_jax.experiment.job.schedule import Plateau, Schedule
+from cl_jax.experiment.evaluation.record import learn_sequence
+from cl_jax.experiment.job.session import Session
+from cl_jax.experiment.custom import Custom
 from tests.helpers import ROOT, MemoryCheckpoints, Trained, digit_arrays, flat, make_job, python, unequal_tasks
 
 
@@ -27,11 +28,11 @@ def test_plateaus_divide_the_rate_until_it_is_too_small():
 
 
 class StepCounter(Strategy):
-    def init(self, me, ctx):
-        return me.replace(state=jax.numpy.zeros((), int))
+    def init(self, learner, ctx):
+        return learner.replace(state=jax.numpy.zeros((), int))
 
-    def observe(self, me, step, ctx):
-        return me.replace(state=me.state + 1)
+    def observe(self, learner, step, ctx):
+        return learner.replace(state=learner.state + 1)
 
 
 def test_a_task_returns_to_its_best_epoch_with_the_strategys_state():

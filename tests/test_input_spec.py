@@ -197,7 +197,7 @@ def test_unix_times_a_minute_apart_differ(cli, caplog, dtype):
     predict, x = cl_jax.load("run"), data["x_test"]
     assert_array_equal(classes(predict, x).astype(int), Y[200:])
     assert_array_equal(command_classes(cli, "run", x).astype(int), Y[200:])
-    cl_jax.runs.predictor.log.addHandler(caplog.handler)
+    cl_jax.serving.predictor.log.addHandler(caplog.handler)
     right = np.array_equal(jax.jit(predict)(x).probabilities.argmax(-1), predict(x).probabilities.argmax(-1))
     assert (right, "float32 is too coarse" in caplog.text) == (dtype == "i8", dtype == "f8")
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import cl_jax
-from cl_jax.runs import staging
+from cl_jax.experiment import staging
 from cl_jax.storage.checkpoints import Checkpoints
 from tests.helpers import QUICK, digit_arrays, results_in, snapshot
 

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import cl_jax
 from cl_jax.models.adapters import adapt
-from cl_jax.runs.custom import Custom
+from cl_jax.experiment.custom import Custom
 from tests.helpers import ROOT, Trained, digit_arrays, flat, make_job, python, snapshot
 
 # Those of the first release never change. While one equals today's, it runs once.

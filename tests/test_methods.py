@@ -8,11 +8,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from cl_jax import InputError, Learner, Strategy, ops
-from cl_jax.engine import scheduler
-from cl_jax.engine.batches import index_batches
-from cl_jax.engine.evaluator import deploy
-from cl_jax.runs.custom import Custom
-from cl_jax.strategies import si
+from cl_jax.experiment import loop as scheduler
+from cl_jax.experiment.job.batches import index_batches
+from cl_jax.experiment.evaluation.accuracy import deploy
+from cl_jax.experiment.custom import Custom
+from cl_jax.methods.regularization import si
 from tests.helpers import Trained, digit_arrays, flat, make_job, unequal_tasks
 
 ONE_STEP = {"train__batch_size": 512, "epochs": 1, "train__schedule": "fixed"}
@@ -67,7 +67,7 @@ def test_keeps_more_of_the_first_task_than_sgd_in_a_shared_head(method):
 def test_distillation_holds_the_old_heads_answers_on_new_data(method, sgd):
     def drift(trained):
         x, _ = examples(trained.job, 1)
-        old, new = (plain_logits(me.shared["body"], head_of(me, 0, 10), x) for me in trained.learners[:2])
+        old, new = (plain_logits(learner.shared["body"], head_of(learner, 0, 10), x) for learner in trained.learners[:2])
         return np.abs(jax.nn.softmax(new) - jax.nn.softmax(old)).mean()
 
     assert drift(train(method, **{f"{method}__strength": {"lfl": 0.1, "lwf": 2}[method]})) < 0.6 * drift(sgd)
@@ -219,10 +219,10 @@ def test_imm_transfers_change_how_far_the_weights_move():
 def test_drop_transfer_trains_with_each_unit_at_its_old_weights_or_beyond_its_new_ones():
     trained = train("imm_mean", tasks=2, imm__drop_transfer=True, imm__drop_rate=0.25)
     job, old, new = trained.job, *jax.device_put(trained.learners)
-    me = new.replace(state=old.state)
+    learner = new.replace(state=old.state)
     old, new = (learner.shared["body"]["layer1"]["kernel"] for learner in (old, new))
     training, testing = (
-        job.method.view(me, None, job.network.context(job.method, me, job.clock(1), mode)).shared
+        job.method.view(learner, None, job.network.context(job.method, learner, job.clock(1), mode)).shared
         for mode in ("train", "predict")
     )
     used = training["body"]["layer1"]["kernel"]
@@ -236,7 +236,7 @@ def test_lwf_distils_each_old_head_under_its_own_thresholds():
     trained = train("lwf+xda", unequal_tasks()[:3], epochs=2)
     job, old, new = trained.job, *jax.device_put(trained.learners[1:])
     batch = job.tables.batch(job.feed.resident, index_batches({2: job.tasks[2].train}, 8, 8)[0], False)
-    me = new.replace(state=new.state | {"lwf": old.state["lwf"]})
+    learner = new.replace(state=new.state | {"lwf": old.state["lwf"]})
 
     def softened(learner, task, classes):
         h = batch.inputs.reshape(8, -1)
@@ -247,8 +247,8 @@ def test_lwf_distils_each_old_head_under_its_own_thresholds():
     by_hand = sum(
         -(np.exp(softened(old, *head)) * softened(new, *head)).sum(axis=1).mean() for head in ((0, 3), (1, 2))
     )
-    ctx = job.network.context(job.method, me, job.clock(2), "train")
-    assert_allclose(job.method.loss(me, batch, ctx.forward(batch), ctx), by_hand, rtol=1e-4)
+    ctx = job.network.context(job.method, learner, job.clock(2), "train")
+    assert_allclose(job.method.loss(learner, batch, ctx.forward(batch), ctx), by_hand, rtol=1e-4)
 
 
 @pytest.mark.parametrize("own", [False, True])
@@ -271,9 +271,9 @@ def test_lwf_distils_only_the_old_classes(scenario):
     batch = job.tables.batch(job.feed.resident, index_batches({1: job.tasks[1].train}, 8, 8)[0], False)
 
     def distillation(weights):
-        me = learner.replace(**weights)
-        ctx = job.network.context(job.method, me, job.clock(1), "train")
-        return job.method.loss(me, batch, ctx.forward(batch), ctx)
+        learner = learner.replace(**weights)
+        ctx = job.network.context(job.method, learner, job.clock(1), "train")
+        return job.method.loss(learner, batch, ctx.forward(batch), ctx)
 
     grads = jax.jit(jax.grad(distillation))(
         jax.tree.map(lambda w: 2 * w, {"shared": learner.shared, "heads": learner.heads})
@@ -287,11 +287,11 @@ def test_lwf_as_replay_counts_each_old_task_and_gives_new_classes_no_probability
     trained = train("lwf", tasks, scenario="class", epochs=1, lwf__as_replay=True, lwf__strength=3)
     job, old, new = trained.job, *jax.device_put(trained.learners[1:])
     batch = job.tables.batch(job.feed.resident, index_batches({2: job.tasks[2].train}, 8, 8)[0], False)
-    me = new.replace(state=old.state)
-    ctx = job.network.context(job.method, me, job.clock(2), "train")
+    learner = new.replace(state=old.state)
+    ctx = job.network.context(job.method, learner, job.clock(2), "train")
     before, after = (plain_logits(one.shared["body"], one.shared["head"], batch.inputs) / 2 for one in (old, new))
     by_hand = -(jax.nn.softmax(before[:, :4]) * jax.nn.log_softmax(after)[:, :4]).sum(axis=1).mean()
-    assert_allclose(job.method.loss(me, batch, ctx.forward(batch), ctx), 3 * 2 * by_hand, rtol=1e-4)
+    assert_allclose(job.method.loss(learner, batch, ctx.forward(batch), ctx), 3 * 2 * by_hand, rtol=1e-4)
 
 
 def test_one_new_class_a_task_needs_rehearsal_and_never_predicts_unseen_classes():
@@ -357,5 +357,5 @@ def test_a_part_that_does_nothing_changes_nothing(sgd):
     [({}, 6 + 2 / 10), ({"averaged": True}, (6 + 2 / 10) / 2), ({"over_integral": True}, 6 + 2 / 5)],
 )
 def test_si_consolidates_by_the_equations_or_as_the_authors_code_does(options, expected):
-    me = Learner(shared=np.float32(4), state=si.State(*np.float32([2, 6, 1])))
-    assert si.SI(damping=1.0, **options).consolidate(me, None).state.importance == pytest.approx(expected)
+    learner = Learner(shared=np.float32(4), state=si.State(*np.float32([2, 6, 1])))
+    assert si.SI(damping=1.0, **options).consolidate(learner, None).state.importance == pytest.approx(expected)

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from cl_jax.engine import kernels
-from cl_jax.engine.sequence import _count_parameters
+from cl_jax.experiment import compiled as kernels
+from cl_jax.experiment.evaluation.record import _count_parameters
 from cl_jax.models import winograd
 from cl_jax.models.columns import Columns
 from cl_jax.models.paths import Paths
 from cl_jax.models.primitives import convolve, convolve_as_product, convolve_with_bias, dropout, dropout_and_pool
 from cl_jax.models.stack import Layer
-from cl_jax.settings.methods import METHODS
+from cl_jax.methods.names import METHODS
 from tests.helpers import CLOSED_FORMS, Trained, digit_arrays, flat, make_job
 
 KEY = jax.random.key(0)

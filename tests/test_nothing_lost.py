@@ -160,7 +160,7 @@ def test_without_flock_a_killed_run_leaves_no_lock_that_holds(cli, monkeypatch, 
         raise OSError(code, os.strerror(code))
 
     kill_in_the_lock = (
-        f"import fcntl, os, cl_jax.cli.main as main, cl_jax.runs.folder as folder\n"
+        f"import fcntl, os, cl_jax.cli.main as main, cl_jax.experiment.folder as folder\n"
         f"def unsupported(*arguments): raise OSError({code}, 'no locks')\n"
         f"fcntl.flock, folder.RunFolder.record = unsupported, lambda *arguments: os.kill(os.getpid(), 9)\n"
         f"main.main()"

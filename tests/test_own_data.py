@@ -15,9 +15,9 @@ from PIL import Image
 from cl_jax import InputError
 from cl_jax.data.readers.images import Decoder
 from cl_jax.data.tasks.curriculum import make_curriculum
-from cl_jax.runs.sources import own_corpus
-from cl_jax.settings.request import make_request
-from cl_jax.settings.resolve import data_settings
+from cl_jax.experiment.inputs.sources import own_corpus
+from cl_jax.experiment.request.request import make_request
+from cl_jax.experiment.request.defaults import data_settings
 from tests.helpers import QUICK, digit_arrays, results_in, snapshot
 
 X = np.random.default_rng(0).integers(256, size=(60, 6, 7, 3), dtype=np.uint8)

@@ -14,7 +14,7 @@ from scipy import ndimage
 import cl_jax
 from cl_jax import ops
 from cl_jax.data.tasks.curriculum import _rotation
-from cl_jax.settings.request import make_request
+from cl_jax.experiment.request.request import make_request
 from tests.helpers import ROOT, SMALL, Trained, digit_arrays, flat, make_job, python, results_in, unequal_tasks
 
 slow = pytest.mark.slow

@@ -31,5 +31,5 @@ def test_every_argument_is_documented(name):
             if inspect.isfunction(f) and key[0] != "_" and key not in ("replace", "activate")
         }
         for key, function in own.items():
-            arguments = set(inspect.signature(function).parameters) - {"self", "me", "ctx"}
+            arguments = set(inspect.signature(function).parameters) - {"self", "learner", "ctx"}
             assert function.__doc__ and arguments <= set(re.findall(r"\w+", function.__doc__)), key

@@ -3,10 +3,10 @@ from pathlib import Path
 import pytest
 
 from cl_jax import InputError
-from cl_jax.settings import resolve
-from cl_jax.settings.request import make_request, parse_assignments
-from cl_jax.settings.resolve import data_settings, method_choices
-from cl_jax.settings.writing import settings_toml
+from cl_jax.experiment.request import defaults as resolve
+from cl_jax.experiment.request.request import make_request, parse_assignments
+from cl_jax.experiment.request.defaults import data_settings, method_choices
+from cl_jax.experiment.request.settings_file import settings_toml
 
 CLEAN = 'method = "ewc"\nseeds = [0, 1]\ndata = "größe"\n\n[ewc]\nstrength = 30\n\n[train]\nlearning_rate = 0.01\n'
 
@@ -39,7 +39,7 @@ def test_a_file_reads_the_same_as_people_really_save_it(content):
     ("content", "message"),
     [
         (CLEAN.encode("cp1252"), "save it as UTF-8"),
-        (r'data = "C:\Users\me"', "single quotes"),
+        (r'data = "C:\Users\learner"', "single quotes"),
         (r'data = "C:\temp\new"', "read as an escape"),
         ("[ewc]\nonline = True", "line 2"),
         ("[ewc]\nstrenght = 1", "settings.toml: unknown setting 'ewc.strenght'"),

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import cl_jax
-from cl_jax.runs import study
+from cl_jax.experiment import study
 from tests.helpers import SMALL
 
 

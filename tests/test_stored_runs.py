@@ -11,7 +11,7 @@ import pytest
 
 import cl_jax
 from cl_jax.files import read_json, replacing, write_json
-from cl_jax.settings import resolve
+from cl_jax.experiment.request import defaults as resolve
 from cl_jax.storage.checkpoints import Checkpoints
 from cl_jax.storage.migrations.manifest import STEPS
 from tests.helpers import ROOT, results_in, snapshot

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import cl_jax
-from cl_jax.engine import scheduler
+from cl_jax.experiment import loop as scheduler
 from tests.helpers import Trained, make_job, results_in
 
 ONLINE = {"benchmark": "split_digits", "class_order": "natural", "epochs": 1, "train__batch_size": 10}
@@ -39,12 +39,12 @@ def test_classes_arrive_sharp_blurry_or_gaussian():
 class Spy(cl_jax.Strategy):
     takes_streams = True
 
-    def init(self, me, ctx):
-        return me.replace(state={"steps": 0, "told": 0})
+    def init(self, learner, ctx):
+        return learner.replace(state={"steps": 0, "told": 0})
 
-    def observe(self, me, step, ctx):
+    def observe(self, learner, step, ctx):
         told = ctx.task + step.batch.task + (~ctx.outputs_through(ctx.task)).sum()
-        return me.replace(state={"steps": me.state["steps"] + 1, "told": me.state["told"] + told})
+        return learner.replace(state={"steps": learner.state["steps"] + 1, "told": learner.state["told"] + told})
 
 
 def test_the_method_is_told_nothing_and_each_task_has_one_column():

@@ -12,9 +12,9 @@ from scipy.stats import multivariate_normal
 
 import cl_jax
 from cl_jax import ops
-from cl_jax.engine import scheduler
-from cl_jax.strategies.atlas import Atlas
-from cl_jax.strategies.si import SI
+from cl_jax.experiment import loop as scheduler
+from cl_jax.methods.gating.class_gaussians import ClassGaussians
+from cl_jax.methods.regularization.si import SI
 from tests.helpers import Trained, flat, make_job, results_in
 from tests.test_trainer import TASKS, X, accuracy, learn
 
@@ -39,7 +39,7 @@ def test_the_least_used_units_open_unless_others_appeal():
 
 
 def atlas_of(features, labels):
-    atlas = Atlas.blank(len(features), labels.max() + 1, features.shape[-1])
+    atlas = ClassGaussians.blank(len(features), labels.max() + 1, features.shape[-1])
     for context, own in enumerate(features):
         atlas = atlas.add(context, jnp.asarray(own), jax.nn.one_hot(labels, labels.max() + 1))
     return atlas

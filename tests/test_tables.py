@@ -19,8 +19,8 @@ from cl_jax.data.preprocessing.schema import infer_schema
 from cl_jax.data.preprocessing.values import table_texts, table_values
 from cl_jax.data.readers.limits import Limits
 from cl_jax.data.readers.tables import read_table
-from cl_jax.runs.table_source import read_inputs, table_source
-from cl_jax.settings.request import ALL
+from cl_jax.experiment.inputs.table_source import read_inputs, table_source
+from cl_jax.experiment.request.request import ALL
 from tests.helpers import results_in
 
 SETTINGS = {key: setting.default for key, setting in ALL.items()} | {"label": "team"}

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cl_jax
-from cl_jax.engine import scheduler
-from cl_jax.runs.custom import Custom
-from cl_jax.settings.methods import METHODS
+from cl_jax.experiment import loop as scheduler
+from cl_jax.experiment.custom import Custom
+from cl_jax.methods.names import METHODS
 from cl_jax.training import keys
 from tests.helpers import CLOSED_FORMS, Trained, digits, flat, make_job, unequal_tasks
 
@@ -122,16 +122,16 @@ def test_growing_changes_no_result_and_pays_only_for_the_tasks_reached():
 
 
 class Counting(cl_jax.Strategy):
-    def init(self, me, ctx):
-        return me.replace(state=jnp.zeros(ctx.problem.tasks))
+    def init(self, learner, ctx):
+        return learner.replace(state=jnp.zeros(ctx.problem.tasks))
 
-    def observe(self, me, step, ctx):
-        return me.replace(state=me.state.at[ctx.task].add(1))
+    def observe(self, learner, step, ctx):
+        return learner.replace(state=learner.state.at[ctx.task].add(1))
 
 
 class Padding(Counting):
-    def make_room(self, me, fresh, ctx):
-        return me.replace(state=jnp.concatenate([me.state, fresh.state[len(me.state) :] + 0.5]))
+    def make_room(self, learner, fresh, ctx):
+        return learner.replace(state=jnp.concatenate([learner.state, fresh.state[len(learner.state) :] + 0.5]))
 
 
 def test_a_strategy_grows_through_its_hook_or_gets_a_fixed_count():
@@ -145,12 +145,12 @@ def test_a_strategy_grows_through_its_hook_or_gets_a_fixed_count():
 @pytest.mark.parametrize("own", [Padding, Counting])
 @pytest.mark.slow
 def test_a_long_run_grows_and_resumes_like_one_with_all_its_room(own, monkeypatch):
-    monkeypatch.setattr("cl_jax.engine.job.FIRST_ROOM", 2)
+    monkeypatch.setattr("cl_jax.experiment.job.job.FIRST_ROOM", 2)
     job = make_job("si_cos_axda", custom=Custom(strategies=(own(),)), tasks=3, epochs=1)
     trained = Trained(job)
     assert [len(learner.heads["bias"]) for learner in trained.learners] == [2 if own is Padding else 3] * 2 + [3]
     assert Trained(job, trained.checkpoints.saved[0]).record == trained.record
-    monkeypatch.setattr("cl_jax.engine.job.FIRST_ROOM", 16)
+    monkeypatch.setattr("cl_jax.experiment.job.job.FIRST_ROOM", 16)
     assert Trained(job).record == trained.record
 
 

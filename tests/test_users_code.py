@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import cl_jax
-from cl_jax.engine import kernels
-from cl_jax.settings.code import imported
-from cl_jax.settings.methods import PARTS
+from cl_jax.experiment import compiled as kernels
+from cl_jax.config.code import imported
+from cl_jax.methods.names import PARTS
 from cl_jax.storage.stored_arrays import named_arrays
 from tests.helpers import digit_arrays, make_job, results_in
 
@@ -29,19 +29,19 @@ class Stay(cl_jax.Strategy):
     Kinds: tuple[int, ...] = (1, 2)
     label: str = cl_jax.setting("a", "does nothing", ("a", "b"))
 
-    def init(self, me, ctx):
-        return me.replace(state=me.shared)
+    def init(self, learner, ctx):
+        return learner.replace(state=learner.shared)
 
     def plan(self, task, problem):
         return cl_jax.Plan(after=[cl_jax.Apply(self.init)])
 
-    def quadratics(self, me, ctx):
-        stiffness = jax.tree.map(lambda w: jnp.full_like(w, self.strength * ctx.task), me.state)
-        return [cl_jax.Quadratic(stiffness, me.state)]
+    def quadratics(self, learner, ctx):
+        stiffness = jax.tree.map(lambda w: jnp.full_like(w, self.strength * ctx.task), learner.state)
+        return [cl_jax.Quadratic(stiffness, learner.state)]
 
 class Twice(cl_jax.Replay):
-    def loss(self, me, batch, outputs, ctx):
-        return 2 * self.replayed_loss(me, ctx.key, ctx)
+    def loss(self, learner, batch, outputs, ctx):
+        return 2 * self.replayed_loss(learner, ctx.key, ctx)
 
 class Net(nn.Module):
     width: int = 16

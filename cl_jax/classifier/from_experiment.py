@@ -1,4 +1,4 @@
-"""Taking over the sums of an experiment with a closed-form head, which is how earlier releases stored a classifier.
+"""Taking over the sums of an experiment with a closed-form head, so that it goes on as a classifier.
 
 Such a folder has no digests, so the rows that it has learned cannot be recognised or forgotten one by one.
 """
@@ -11,19 +11,19 @@ import numpy as np
 
 from cl_jax.classifier.classes import Classes
 from cl_jax.classifier.heads.choosing import HEADS, first_head
+from cl_jax.classifier.heads.settings import HEAD_SETTINGS
 from cl_jax.classifier.inputs.arrays import ArrayInputs
 from cl_jax.classifier.inputs.base import Inputs
 from cl_jax.classifier.model import Model
-from cl_jax.classifier.options import DEFAULTS, SETTINGS, settings_of
+from cl_jax.classifier.options import DEFAULTS, SETTINGS, config_of
 from cl_jax.classifier.sources import Labelled
 from cl_jax.classifier.sums import Sums
+from cl_jax.config.schema import GENERAL, Config
 from cl_jax.data.preprocessing.input_spec import InputSpec
 from cl_jax.data.readers.limits import Limits
 from cl_jax.data.readers.npz import read_npz
 from cl_jax.errors import InputError
 from cl_jax.files import Content, read_json
-from cl_jax.settings.request import ALL, BEFORE
-from cl_jax.storage.migrations.input_spec import current_input_spec
 
 BODY, STATE = "run/learner/shared/body/", "run/learner/state/"
 UNSUITED = ("model", "backbone.rank", "benchmark", "task_order", "data.show_examples")
@@ -51,12 +51,12 @@ def converted(folder: Path) -> tuple[Model, Content] | None:
     if not (checkpoint := Checkpoints(folder / results["checkpoints"][0]).serving()):
         raise InputError(f"{folder} has no intact checkpoint of its finished tasks: run its training command again")
     about, arrays = checkpoint.record["about"], checkpoint.arrays
-    config, method = BEFORE | about["config"], about["config"]["method"]
-    given = {key: config[key] for key in SETTINGS if key in config and config[key] not in (ALL[key].default, [])}
-    options = DEFAULTS | {key: config[key] or None for key in ("backbone", "text")}
+    stored, method, known = about["config"], about["config"]["method"], GENERAL | HEAD_SETTINGS
+    given = {key: stored[key] for key in SETTINGS if key in stored and stored[key] not in (known[key].default, [])}
+    options = DEFAULTS | {key: stored[key] or None for key in ("backbone", "text")}
     options |= {"head": method, "class_weight": "balanced", "settings": given}
-    settings = settings_of(options)
-    inputs = _inputs(folder, InputSpec.from_stored(current_input_spec(about["preprocessing"], folder)), settings)
+    config = config_of(options)
+    inputs = _inputs(folder, InputSpec.from_stored(about["preprocessing"]), config)
 
     tasks = about["tasks"][: checkpoint.record["cursor"]["task"]]
     units = {unit: name for task in tasks for unit, name in zip(task["outputs"], task["classes"], strict=True)}
@@ -67,7 +67,7 @@ def converted(folder: Path) -> tuple[Model, Content] | None:
         "grams", sums["gram"][None] if "gram" in sums else np.zeros((0, *[sums["sums"].shape[-1]] * 2))
     )
 
-    head: Any = first_head(method, inputs, settings, None)
+    head: Any = first_head(method, inputs, config, None)
     head.sums = Sums(head.sums.kind, by_class["counts"].round(), by_class["sums"], np.triu(grams))
     head.names, head.drawn = inputs.names, arrays.get(f"{BODY}drawn", np.zeros((0, 0))).astype(float)
     head.regulariser, head.sharpness = head.regularisers[int(state["choice"])], float(arrays[f"{BODY}sharpness"])
@@ -77,7 +77,7 @@ def converted(folder: Path) -> tuple[Model, Content] | None:
         Classes((*units.values(),), (False,) * len(units)),
         np.array([threshold] * (threshold is not None)),
     )
-    return Model(inputs, head, classes, novelties=novelties, merges_names=settings["data.merge_names"]), options
+    return Model(inputs, head, classes, novelties=novelties, merges_names=config.data.merge_names), options
 
 
 def repeats_experiment(folder: Path, model: Model, source: Labelled) -> bool:
@@ -91,14 +91,14 @@ def repeats_experiment(folder: Path, model: Model, source: Labelled) -> bool:
     return any(all(np.isclose(x, row, 1e-3, 1e-4).all(axis=1).any() for row in rows) for rows in samples)
 
 
-def _inputs(folder: Path, spec: InputSpec, settings: Content) -> Inputs:
-    if not settings["backbone"]:
+def _inputs(folder: Path, spec: InputSpec, config: Config) -> Inputs:
+    if not config.backbone.id:
         return ArrayInputs(spec)
     from cl_jax.classifier.inputs import backbone
 
-    own = {key: settings[key] for key in backbone.SETTINGS}
-    inputs = backbone.BackboneInputs(settings["backbone"], spec.backbone, spec.shape[0], own, spec.decoder)
-    if settings["backbone"].lower() != "patches":
+    own = backbone.stored_settings(config)
+    inputs = backbone.BackboneInputs(config.backbone.id, spec.backbone, spec.shape[0], own, spec.decoder)
+    if config.backbone.id.lower() != "patches":
         return inputs
     filters = read_npz(folder / "kept" / "patches.npz", Limits(), ("filters.weight", "filters.bias"))
     return dataclasses.replace(inputs, filters=filters)

@@ -9,12 +9,13 @@ from cl_jax.classifier.folder import Stored
 from cl_jax.classifier.from_experiment import repeats_experiment
 from cl_jax.classifier.inputs.choosing import IMAGE_BACKBONE
 from cl_jax.classifier.model import Learned, Model
-from cl_jax.classifier.options import DEFAULTS, new_model, settings_of
+from cl_jax.classifier.options import DEFAULTS, config_of, new_model
 from cl_jax.classifier.sources import Labelled, read_labelled
+from cl_jax.config.schema import Config
+from cl_jax.config.setting import Settings
 from cl_jax.data.preprocessing import fitting
 from cl_jax.errors import InputError
 from cl_jax.files import Content
-from cl_jax.settings.setting import Settings
 
 OF_A_FILE = ("label", "encoding", "data.max_gb", "data.resident_gb")  # These may differ from source to source.
 
@@ -25,7 +26,7 @@ def with_options(folder: Path, stored: Stored | None, flags: Content, settings: 
     merged = options | {key: value for key, value in flags.items() if value}
     merged["settings"] = (options["settings"] or {}) | settings
     merged["class_weight"] = None if merged["class_weight"] == "none" else merged["class_weight"]
-    old, new = settings_of(options), settings_of(merged)
+    old, new = config_of(options).flat(), config_of(merged).flat()
     if stored:
         old |= {"head": stored.model.head.name, "backbone": getattr(stored.model.inputs, "name", "")}
         new |= {"head": merged["head"] or old["head"], "backbone": new["backbone"] or old["backbone"]}
@@ -43,11 +44,11 @@ def learn_source(
     folder: Path, name: str, origin: Any, model: Model | None, options: Content, notes: list[str]
 ) -> tuple[Model, Learned, list[str]]:
     """Return the model, which is made if there is none, what it learned, and that in words."""
-    settings = settings_of(options)
-    source, test = read_labelled(name, origin, model, settings, notes)
+    config = config_of(options)
+    source, test = read_labelled(name, origin, model, config, notes)
     lines = []
     if not model:
-        if not settings["backbone"] and _are_picture_arrays(source, settings):
+        if not config.backbone.id and _are_picture_arrays(source, config):
             options["backbone"] = IMAGE_BACKBONE
             notes.append(f"no backbone was named, so this model uses {IMAGE_BACKBONE}")
         model = new_model(name, source.x, options, notes)
@@ -70,9 +71,9 @@ def learn_source(
     return model, learned, lines
 
 
-def _are_picture_arrays(source: Labelled, settings: Settings) -> bool:
+def _are_picture_arrays(source: Labelled, config: Config) -> bool:
     """Tiny pictures, and values that are not pixels, are classified as they are."""
     if getattr(source.x, "ndim", 0) < 3:
         return False
-    spec = fitting.infer_spec(source.name, source.x, settings, None, decoded=False)
+    spec = fitting.infer_spec(source.name, source.x, config, None, decoded=False)
     return bool(spec.pixel_range) and np.min(spec.shape[:2]) >= 28 and spec.shape[2] in (1, 3)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cl_jax.classifier.model import Model
+from cl_jax.config.schema import Config
 from cl_jax.data.preprocessing.arrays import checked_arrays
 from cl_jax.data.preprocessing.schema import read_with_schema
 from cl_jax.data.preprocessing.values import table_labels
@@ -20,7 +21,6 @@ from cl_jax.data.readers.records import as_arrays
 from cl_jax.data.readers.tables import FORMATS, Table, is_table
 from cl_jax.data.readers.tfds import read_tfds
 from cl_jax.errors import InputError
-from cl_jax.settings.setting import Settings
 
 TFDS_SIDE = 256  # The side for a TFDS set whose images differ in size.
 
@@ -32,20 +32,20 @@ class Labelled(NamedTuple):
 
 
 def read_labelled(
-    name: str, origin: Any, model: Model | None, settings: Settings, notes: list[str], data_dir: str = ""
+    name: str, origin: Any, model: Model | None, config: Config, notes: list[str], data_dir: str = ""
 ) -> tuple[Labelled, Labelled | None]:
     """Return a source's examples, and its test split if it has one of its own."""
-    limits = Limits.of(settings)
+    limits = Limits.of(config)
     if isinstance(origin, str) and not origin.lower().startswith("tfds:"):
         check_exists(Path(origin).expanduser())
     if is_table(origin):
-        return _labelled_table(name, origin, model, settings), None
-    if settings["label"]:
+        return _labelled_table(name, origin, model, config), None
+    if config.label:
         raise InputError(f"--label and --text name columns of a table, but {name} is not {FORMATS}")
     if isinstance(origin, Mapping):
         arrays = checked_arrays(name, as_arrays(name, origin, limits), "classification", limits)
     elif origin.lower().startswith("tfds:"):
-        size = partial(working_size, side=settings["data.image_size"], keep_large=True, otherwise=TFDS_SIDE)
+        size = partial(working_size, side=config.data.image_size, keep_large=True, otherwise=TFDS_SIDE)
         arrays = read_tfds(origin[5:], data_dir, size, limits)
     elif not (path := Path(origin).expanduser()).is_dir():
         arrays = checked_arrays(name, read_npz(path, limits), "classification", limits)
@@ -62,19 +62,19 @@ def read_labelled(
     return splits[0], splits[1] if splits[1:] else None
 
 
-def read_inputs(name: str, origin: Any, model: Model | None, settings: Settings, others: Sequence[str] = ()) -> Table:
+def read_inputs(name: str, origin: Any, model: Model | None, config: Config, others: Sequence[str] = ()) -> Table:
     """Read a table by the model's schema. The `others` are further columns, which stay text."""
     inputs: Any = model and model.inputs
     schema = getattr(getattr(inputs, "spec", inputs), "schema", ())
-    texts = [settings["text"], *settings["data.categorical"], *others]
-    return read_with_schema(name, origin, schema, texts, (), settings["encoding"], Limits.of(settings))
+    texts = [config.text, *config.data.categorical, *others]
+    return read_with_schema(name, origin, schema, texts, (), config.encoding, Limits.of(config))
 
 
-def _labelled_table(name: str, origin: Any, model: Model | None, settings: Settings) -> Labelled:
-    table = read_inputs(name, origin, model, settings, [label := settings["label"]])
+def _labelled_table(name: str, origin: Any, model: Model | None, config: Config) -> Labelled:
+    table = read_inputs(name, origin, model, config, [label := config.label])
     if not label:
         raise InputError(f"{name} is a table: give --label, one of {', '.join(table.frame.columns[:30])}")
-    if settings["text"] and table.find(settings["text"]) == table.column(label).name:
+    if config.text and table.find(config.text) == table.column(label).name:
         raise InputError("--text and --label name the same column")
     labels = table_labels(table, label)
     fractions = [

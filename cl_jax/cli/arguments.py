@@ -1,4 +1,4 @@
-"""The command line's grammar. Values stay text here; `cl_jax.settings` checks them as it checks a file's."""
+"""The command line's grammar. Values stay text here; `cl_jax.config` checks them as it checks a file's."""
 
 import argparse
 from contextlib import suppress
@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from cl_jax import __version__
+from cl_jax.config.parsing import typed
+from cl_jax.config.schema import FLAGS
 from cl_jax.errors import InputError
-from cl_jax.settings.general import EXECUTION, RUN
-from cl_jax.settings.writing import typed
 
 EXAMPLES = """\
 examples:
@@ -57,8 +57,8 @@ def _add_code(parser: Parser) -> None:
 
 def train_parser(prog: str) -> Parser:
     parser = _parser(prog, "Train one network on task after task, and measure what it forgets.", EXAMPLES)
-    for key, setting in (RUN | EXECUTION).items():
-        flag, choices = f"--{key.replace('_', '-')}", setting.allowed if isinstance(setting.allowed, tuple) else ()
+    for key, setting in FLAGS.items():
+        flag, choices = f"--{key.replace('_', '-')}", setting.choices
         help = setting.help + (f": {', '.join(choices)}" if choices else "")
         if setting.default and key not in ("tasks", "epochs", "class_order"):  # those depend on the benchmark
             help += f" (default: {typed(setting.default).strip('[]')})"
@@ -66,7 +66,7 @@ def train_parser(prog: str) -> Parser:
             parser.add_argument(flag, action="store_const", const=True, help=help)
             continue
         metavar = METAVARS.get(key, "N" if isinstance(setting.default, int) else key[0].upper())
-        many = {"nargs": "+", "action": "extend"} if setting.item else {}
+        many = {"nargs": "+", "action": "extend"} if setting.is_list else {}
         parser.add_argument(flag, metavar=metavar, help=help, **many)  # type: ignore[arg-type]
     _add_set(parser, "any other setting; a,b,c sweeps it and chooses on validation data")
     parser.add_argument("--config", type=Path, metavar="FILE", help="the same settings as TOML; flags win")
@@ -82,7 +82,7 @@ def train_parser(prog: str) -> Parser:
 
 def list_parser(prog: str) -> Parser:
     parser = _parser(f"{prog} list", "List the methods, the benchmarks, and the settings with their defaults.")
-    parser.add_argument("benchmark", nargs="?", default=RUN["benchmark"].default, help="whose defaults to show")
+    parser.add_argument("benchmark", nargs="?", default=FLAGS["benchmark"].default, help="whose defaults to show")
     _add_code(parser)
     return parser
 
@@ -111,7 +111,7 @@ def _of_a_folder(prog: str, command: str, description: str) -> Parser:
 
 def _add_reading(parser: Parser) -> None:
     parser.add_argument("--label", metavar="COLUMN", help="a table's column of classes; it is remembered")
-    parser.add_argument("--encoding", metavar="NAME", help=RUN["encoding"].help)
+    parser.add_argument("--encoding", metavar="NAME", help=FLAGS["encoding"].help)
 
 
 def learn_parser(prog: str) -> Parser:
@@ -164,7 +164,7 @@ def predict_parser(prog: str) -> Parser:
     parser.add_argument(
         "--keep", nargs="+", action="extend", default=[], metavar="COLUMN", help="copy these of a table to the output"
     )
-    parser.add_argument("--encoding", metavar="NAME", help=RUN["encoding"].help)
+    parser.add_argument("--encoding", metavar="NAME", help=FLAGS["encoding"].help)
     parser.add_argument("--unknown", action="store_true", help="decline inputs that are unlike every known class")
     help = "like --unknown, with the share of known inputs that may be declined (default: 0.05)"
     parser.add_argument("--decline", type=float, metavar="SHARE", help=help)

@@ -10,12 +10,12 @@ from cl_jax.classifier.folder import Change, Stored
 from cl_jax.classifier.from_experiment import can_convert
 from cl_jax.classifier.learning import learn_source, with_options
 from cl_jax.classifier.model import Model
-from cl_jax.classifier.options import settings_of
+from cl_jax.classifier.options import config_of
 from cl_jax.classifier.sources import read_labelled, typed_label
+from cl_jax.config.parsing import check_local
+from cl_jax.config.setting import Settings
 from cl_jax.errors import InputError
 from cl_jax.report.tables import Number, Table
-from cl_jax.settings.conflicts import check_local
-from cl_jax.settings.setting import Settings
 from cl_jax.storage.versions import is_classifier, read_history
 
 log = logging.getLogger("cl_jax")
@@ -61,7 +61,6 @@ def learn(options: argparse.Namespace, changes: Settings) -> None:
 
 
 def forget(options: argparse.Namespace) -> None:
-    settings = {key: value for key in ("label", "encoding") if (value := getattr(options, key))}
     lines, notes = list[str](), list[str]()
 
     def apply(stored: Stored | None) -> Change:
@@ -69,7 +68,9 @@ def forget(options: argparse.Namespace) -> None:
         prepare_process(model.inputs.kind == "backbone")
         removed = []
         for name in options.sources:
-            source, _ = read_labelled(name, name, model, settings_of(own) | settings, notes)
+            source, _ = read_labelled(
+                name, name, model, config_of(own, label=options.label, encoding=options.encoding), notes
+            )
             removed.append((name, source.x, model.forget(*source, notes)))
         for name, x, entries in removed:
             model.inputs.uncache(name, x, entries.digests)

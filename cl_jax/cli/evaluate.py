@@ -10,14 +10,14 @@ import numpy as np
 
 from cl_jax.classifier import folder
 from cl_jax.classifier.evaluation import evaluation
-from cl_jax.classifier.options import settings_of
+from cl_jax.classifier.options import config_of
 from cl_jax.classifier.sources import read_labelled
 from cl_jax.cli.classifier_commands import prepare_process
 from cl_jax.data.preprocessing.labels import encode_labels
 from cl_jax.data.readers.tables import Table
 from cl_jax.errors import InputError
+from cl_jax.experiment.inputs.previews import example_preview
 from cl_jax.report.evaluation import evaluation_text, write_evaluation
-from cl_jax.runs.previews import example_preview
 
 MISTAKES = 24
 
@@ -29,10 +29,10 @@ def evaluate(options: argparse.Namespace) -> None:
     if page and page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--report takes a folder or a file that ends in .html, not {page}")
     model, stored = folder.load(options.run)
-    settings = settings_of(stored) | {key: value for key in ("label", "encoding") if (value := getattr(options, key))}
+    config = config_of(stored, label=options.label, encoding=options.encoding)
     prepare_process(model.inputs.kind == "backbone")
     notes, name = list[str](), options.source
-    train, test = read_labelled(name, name, model, settings, notes)
+    train, test = read_labelled(name, name, model, config, notes)
     source = test or train
     shares, _ = model.predict(name, source.x, notes, model.biases(stored["class_weight"]))
     names, truth = encode_labels(name, source.labels, model.classes.names, model.merges_names, notes)
@@ -49,7 +49,7 @@ def evaluate(options: argparse.Namespace) -> None:
         worst = [row for row in np.argsort(-confidence, kind="stable") if predicted[row] != truth[row]][:MISTAKES]
         mistakes = [
             {"true": names[truth[row]], "predicted": names[predicted[row]], "confidence": confidence[row]}
-            | _shown(source.x, row, settings["text"])
+            | _shown(source.x, row, config.text)
             for row in worst
         ]
         write_evaluation(page, f"{options.run.resolve().name} on {Path(name).name}", figures, mistakes)

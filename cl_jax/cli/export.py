@@ -3,11 +3,11 @@
 import argparse
 
 from cl_jax.cli.process import tune_process
+from cl_jax.config.setting import Settings
 from cl_jax.errors import InputError, RunError
+from cl_jax.experiment.custom import Custom
 from cl_jax.files import replacing
-from cl_jax.runs.custom import Custom
-from cl_jax.runs.loading import load_predictor
-from cl_jax.settings.setting import Settings
+from cl_jax.serving.loading import load_predictor
 
 
 def export(options: argparse.Namespace, changes: Settings) -> None:

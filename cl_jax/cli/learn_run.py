@@ -8,20 +8,20 @@ import jax
 import numpy as np
 
 from cl_jax.cli.process import tune_process
+from cl_jax.config.setting import Settings
 from cl_jax.data.tasks.corpus import Corpus
 from cl_jax.errors import InputError
+from cl_jax.experiment import staging
+from cl_jax.experiment.custom import Custom
+from cl_jax.experiment.evaluation.publishing import RESULTS
+from cl_jax.experiment.folder import SETTINGS, RunFolder
+from cl_jax.experiment.prepare import prepare
+from cl_jax.experiment.request.making import make_request
+from cl_jax.experiment.study import run_study
 from cl_jax.files import read_json
 from cl_jax.report.tables import Number, Table
-from cl_jax.runs import staging
-from cl_jax.runs.custom import Custom
-from cl_jax.runs.folder import SETTINGS, RunFolder
-from cl_jax.runs.loading import load_experiment
-from cl_jax.runs.predictor import Predictor
-from cl_jax.runs.prepare import prepare
-from cl_jax.runs.publishing import RESULTS
-from cl_jax.runs.study import run_study
-from cl_jax.settings.request import make_request
-from cl_jax.settings.setting import Settings
+from cl_jax.serving.loading import load_experiment
+from cl_jax.serving.predictor import Predictor
 from cl_jax.storage.lock import locked
 
 BATCH_SIZE = 256
@@ -31,16 +31,16 @@ def learn_task(options: argparse.Namespace, of_classifier: Settings) -> None:
     """What the run kept stands in for the sources that it has learned, so their names may be used again."""
     run = options.run
     staging.finish_commit(run)
-    if not (stored := RunFolder(run).stored) or not stored.get("data") or not (run / RESULTS).exists():
+    if not (stored := RunFolder(run).stored) or not stored.config.data.sources or not (run / RESULTS).exists():
         raise InputError(f"{run} holds no finished run of one method on your data: begin with --data SRC --out {run}")
-    if stored.get("tasks") != len(stored.get("data")) or stored.get("task_order"):
+    if stored.config.tasks != len(stored.config.data.sources) or stored.config.task_order:
         raise InputError(f"the tasks of {run} are not its sources in their order, so it takes no other")
     for key in (key for key, value in of_classifier.items() if value and value != stored.common.get(key, [None])[0]):
         raise InputError(f"{run} holds an experiment, whose settings cannot change: leave out {key}")
     tune_process()
     with locked(run):
         try:
-            _learn(options, list(stored.get("data"))[: read_json(run / RESULTS)["config"]["tasks"]])
+            _learn(options, list(stored.config.data.sources)[: read_json(run / RESULTS)["config"]["tasks"]])
         except InputError:
             staging.discard(run)
             raise
@@ -60,10 +60,10 @@ def _learn(options: argparse.Namespace, earlier: list[str]) -> None:
             raise InputError(f"{sources[number]} holds the same examples as task {first}")
 
     def accuracies() -> dict[str, tuple[float, int]]:
-        if study.common["objective"] != "classification":
+        if study.config.objective != "classification":
             return {}
         predictor = load_experiment(run, Custom(), None, {}, options.method, options.model)
-        return _class_accuracies(predictor, study.corpus, study.common["scenario"] != "class")
+        return _class_accuracies(predictor, study.corpus, study.config.scenario != "class")
 
     before = accuracies()
     run_study(study)

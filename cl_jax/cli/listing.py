@@ -1,34 +1,36 @@
 """The `list` command."""
 
-from cl_jax.settings.benchmarks import BENCHMARKS
-from cl_jax.settings.code import is_code
-from cl_jax.settings.general import DATA, TRAINING
-from cl_jax.settings.methods import METHODS, PARTS, STEMS, method_name, part, parts_of
-from cl_jax.settings.request import GENERAL, Request, make_request
-from cl_jax.settings.resolve import data_settings, method_choices
-from cl_jax.settings.writing import typed
+from cl_jax.config.benchmarks import BENCHMARKS
+from cl_jax.config.code import is_code
+from cl_jax.config.parsing import typed
+from cl_jax.config.schema import GENERAL
+from cl_jax.experiment.request.defaults import method_choices, shared_config
+from cl_jax.experiment.request.making import make_request
+from cl_jax.experiment.request.request import Request
+from cl_jax.methods.names import BUILT_IN, PAIRS, entry_of, method_name, parts_of
 
 
 def print_lists(benchmark: str, method: str, model: str) -> None:
     """With the parts of `method` and the `model` that are the user's own."""
     request = make_request({"benchmark": benchmark, "model": model})
-    common, names = data_settings(request), [*PARTS, *filter(is_code, parts_of(method_name(method or "sgd")))]
+    shared, names = shared_config(request), [*BUILT_IN, *filter(is_code, parts_of(method_name(method or "sgd")))]
     print("Methods (join any with +, as in er+ewc+xda)")
-    _print_columns([("sgd", "plain fine-tuning"), *((name, part(name).offer.summary) for name in names)])
-    for stem in STEMS:
-        print("  " + " ".join(name for name in METHODS if name.startswith(f"{stem}_")))
+    _print_columns([("sgd", "Plain fine-tuning"), *((name, entry_of(name).variant.summary) for name in names)])
+    for stem in ("ewc", "si"):
+        print("  " + " ".join(name for name in PAIRS if name.startswith(f"{stem}_")))
 
     print("\nBenchmarks")
     _print_columns([(name, benchmark.summary) for name, benchmark in BENCHMARKS.items()])
 
-    print(f"\nSettings (--set KEY=VALUE), with their defaults on {common['benchmark']} in the task scenario")
+    print(f"\nSettings (--set KEY=VALUE), with their defaults on {shared.benchmark} in the task scenario")
+    general = {key: own for key, own in GENERAL.items() if "." in key or key in ("tasks", "epochs")}
     rows: dict[str, tuple[str, ...]] = {}
     for name in ("sgd", *names):
-        own = {key: GENERAL[key] for key in ("tasks", "epochs", *DATA, *TRAINING)} | request.own_settings(name)
+        own = general | request.own_settings(name)
         unset = Request(request.common | {key: ["(required)"] for key in own if own[key].required}, {})
-        for key, (default,) in method_choices(unset, name, common, ()).items():
+        for key, (default,) in method_choices(unset, name, shared, ()).items():
             if key in own and (key not in rows or is_code(name)):
-                choices = f" ({', '.join(allowed)})" if isinstance(allowed := own[key].allowed, tuple) else ""
+                choices = f" ({', '.join(allowed)})" if (allowed := own[key].choices) else ""
                 rows[key] = (key, typed(default), own[key].help + choices)
     _print_columns(list(rows.values()))
     print("\nA combination may have its own tuned defaults; each run writes all of its settings to settings.toml.")

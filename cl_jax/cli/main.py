@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from cl_jax.cli import arguments
+from cl_jax.config.code import is_code
+from cl_jax.config.parsing import CODE_FLAGS, parse_assignments
+from cl_jax.config.schema import FLAGS
 from cl_jax.errors import InputError, Interrupted, RunError, unknown
-from cl_jax.settings.code import is_code
-from cl_jax.settings.general import EXECUTION, RUN
-from cl_jax.settings.request import CODE_FLAGS, make_request, parse_assignments
 
 COMMANDS = ("list", "report", "predict", "learn", "export", "evaluate", "forget", "edit", "history", "undo")
 
@@ -89,11 +89,11 @@ def _dispatch(argv: list[str], prog: str) -> None:
         raise unknown("command", command, COMMANDS)
     else:
         options = _parsed(arguments.train_parser(prog), argv)
-        flags = {key: value for key in RUN | EXECUTION if (value := getattr(options, key)) is not None}
-        request = make_request(parse_assignments(options.set) | flags, options.config)
+        flags = {key: value for key in FLAGS if (value := getattr(options, key)) is not None}
         from cl_jax.cli.train import train
+        from cl_jax.experiment.request.making import make_request
 
-        train(request, options.distributed)
+        train(make_request(parse_assignments(options.set) | flags, options.config), options.distributed)
 
 
 def _parsed(parser: arguments.Parser, argv: list[str]) -> Any:

@@ -9,16 +9,17 @@ import numpy as np
 
 from cl_jax.classifier import folder
 from cl_jax.classifier.model import DECLINED, Model
-from cl_jax.classifier.options import settings_of
+from cl_jax.classifier.options import config_of
 from cl_jax.classifier.sources import read_inputs
 from cl_jax.cli import predictions
 from cl_jax.cli.classifier_commands import prepare_process
+from cl_jax.config.schema import Config
+from cl_jax.config.setting import Settings
 from cl_jax.data.readers.folders import ImageFolder, check_exists
 from cl_jax.data.readers.images import Decoder
 from cl_jax.data.readers.limits import Limits
 from cl_jax.data.readers.tables import FORMATS, is_table
 from cl_jax.errors import InputError
-from cl_jax.settings.setting import Settings
 from cl_jax.storage.versions import is_classifier
 
 MOST_COLUMNS = 1000
@@ -48,28 +49,28 @@ def _rows(options: argparse.Namespace, changes: Settings, notes: list[str]) -> I
     )
     if weights == "":
         raise InputError("class_weight must be balanced or none")
-    settings = settings_of(stored) | ({"encoding": options.encoding} if options.encoding else {})
+    config = config_of(stored, encoding=options.encoding)
     prepare_process(model.inputs.kind == "backbone")
     asks_novelty, names = options.unknown or options.decline is not None, model.classes.names
     threshold = model.threshold(DECLINED if options.decline is None else options.decline) if asks_novelty else 0
     for path in options.inputs:
-        x, rows = _read(path, model, settings, options.keep, notes)
+        x, rows = _read(path, model, config, options.keep, notes)
         shares, novelty = model.predict(str(path), x, notes, model.biases(weights), asks_novelty)
         for place, row in enumerate(rows):
             row |= predictions.class_columns(shares[place], names, options.top)
             yield predictions.with_novelty(row, novelty[place] - threshold) if asks_novelty else row
 
 
-def _read(path: Path, model: Model, settings: Settings, keep: list[str], notes: list[str]) -> tuple[Any, Any]:
+def _read(path: Path, model: Model, config: Config, keep: list[str], notes: list[str]) -> tuple[Any, Any]:
     """Return the inputs, and the cells that name each in the output."""
     check_exists(path)
     if is_table(path):
-        table = read_inputs(str(path), path, model, settings, keep)
+        table = read_inputs(str(path), path, model, config, keep)
         return table, predictions.row_names(table, keep)
-    if keep or model.inputs.kind == "table" or settings["text"]:
+    if keep or model.inputs.kind == "table" or config.text:
         raise InputError(f"{'--keep' if keep else 'this model'} needs a table, but {path} is not {FORMATS}")
     if predictions.is_array_file(path):
-        x = predictions.read_array(path, getattr(model.inputs, "spec", None), Limits.of(settings))
+        x = predictions.read_array(path, getattr(model.inputs, "spec", None), Limits.of(config))
         return x, ({"file": f"{path}[{row}]"} for row in range(len(x)))
     files = predictions.image_files(ImageFolder(path, Decoder()), notes)
     return np.array(files, object), ({"file": str(file)} for file in files)

@@ -13,16 +13,16 @@ from cl_jax.backbones.encoder import Encoder
 from cl_jax.backbones.sources import as_pictures
 from cl_jax.cli import predictions
 from cl_jax.cli.process import tune_process
+from cl_jax.config.setting import Settings
 from cl_jax.core.objectives import CLASSIFICATION, OBJECTIVES, Objective
 from cl_jax.data.readers.folders import ImageFolder, check_exists
 from cl_jax.data.readers.limits import Limits
 from cl_jax.data.readers.tables import FORMATS, is_table
 from cl_jax.errors import InputError
-from cl_jax.runs.custom import Custom
-from cl_jax.runs.loading import load_experiment
-from cl_jax.runs.predictor import Prediction, Predictor
-from cl_jax.runs.table_source import read_inputs
-from cl_jax.settings.setting import Settings
+from cl_jax.experiment.custom import Custom
+from cl_jax.experiment.inputs.table_source import read_inputs
+from cl_jax.serving.loading import load_experiment
+from cl_jax.serving.predictor import Prediction, Predictor
 
 BATCH_SIZE = 64
 
@@ -47,7 +47,7 @@ def experiment_rows(options: argparse.Namespace, changes: Settings, notes: list[
     examples = (example for path in options.inputs for example in _examples(path, predictor, options, notes))
     while batch := list(itertools.islice(examples, BATCH_SIZE)):
         padded = np.resize(
-            np.stack([x for _, x in batch], dtype=predictor._tables.mean.dtype), (BATCH_SIZE, *batch[0][1].shape)
+            np.stack([x for _, x in batch], dtype=predictor._data.mean.dtype), (BATCH_SIZE, *batch[0][1].shape)
         )
         (probabilities, tasks), novelties = jax.device_get(predict(predictor, padded, task))
         novelties = [None] * BATCH_SIZE if novelties is None else novelties
@@ -71,21 +71,21 @@ def _examples(
 ) -> Iterator[tuple[dict[str, str], np.ndarray]]:
     """Yield the cells that name each example in the output, and its values."""
     check_exists(path)
-    spec, settings = predictor._spec, dict(predictor._reading)
-    folder, limits = ImageFolder(path, spec.decoder), Limits(settings["data.max_gb"], math.inf)
+    spec, config = predictor._spec, predictor._config
+    folder, limits = ImageFolder(path, spec.decoder), Limits(config.data.max_gb, math.inf)
 
     def read(name: str, x: np.ndarray, decoded: bool = False) -> np.ndarray:
         if predictor._backbone:
-            pictures = as_pictures(name, x, settings, notes)
+            pictures = as_pictures(name, x, config, notes)
             return Encoder(predictor._backbone).encode(name, pictures, folder.decoder, Limits(limits.max_gb), False)[0]
         spec.check_scale(name, x := spec.read(name, x, notes, decoded))
         return x
 
-    if spec.columns or settings["text"]:
+    if spec.columns or config.text:
         if not is_table(path):
             raise InputError(f"this run learned from a table, but {path} is not {FORMATS}")
-        settings["encoding"] = options.encoding or settings["encoding"]
-        table = read_inputs(str(path), path, spec.schema, settings, options.keep)
+        config = config.changed({"encoding": options.encoding or config.encoding})
+        table = read_inputs(str(path), path, spec.schema, config, options.keep)
         yield from zip(
             predictions.row_names(table, options.keep), predictor._values_of_table(table, notes), strict=True
         )

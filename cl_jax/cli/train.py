@@ -3,29 +3,29 @@
 from cl_jax.cli.process import join_hosts, share_gpu_memory, tune_process
 from cl_jax.cli.summary import print_summary
 from cl_jax.errors import InputError
-from cl_jax.runs.classifier_run import classifier_folder, run_classifier
-from cl_jax.runs.custom import Custom
-from cl_jax.runs.prepare import prepare
-from cl_jax.runs.study import run_study
-from cl_jax.settings.request import Request
+from cl_jax.experiment.classifier_run import classifier_folder, run_classifier
+from cl_jax.experiment.custom import Custom
+from cl_jax.experiment.prepare import prepare
+from cl_jax.experiment.request.request import Request
+from cl_jax.experiment.study import run_study
 from cl_jax.storage.hosts import is_leader, together
 
 
 def train(request: Request, distributed: list[str] | None) -> None:
     if distributed is None and (folder := classifier_folder(request, Custom())):
-        if not request.get("dry_run"):
+        if not request.launch.dry_run:
             tune_process()
         if tested := run_classifier(folder, request):
             print_summary([tested], [folder])
         return
-    if request.get("dry_run"):
+    if request.launch.dry_run:
         print(prepare(request, Custom()).describe())
         return
     tune_process()
-    if request.get("jobs") and not request.get("slurm"):
+    if request.launch.jobs and not request.launch.slurm:
         share_gpu_memory()
     if distributed is not None:
-        if request.get("jobs") or request.get("slurm"):
+        if request.launch.jobs or request.launch.slurm:
             raise InputError("--distributed shares one job between hosts, so it takes no --jobs or --slurm")
         join_hosts(distributed)
     with together():

@@ -1,4 +1,4 @@
-"""A model maps inputs to features; the engine adds the heads."""
+"""A model maps inputs to features, and the trainer adds the heads."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

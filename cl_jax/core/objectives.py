@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from cl_jax.errors import InputError, unknown
 from cl_jax.ops.fisher import LIKELIHOODS, Likelihood
@@ -48,7 +49,7 @@ class Objective:
 
 
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], 1)[:, 0]
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
 
 
 def is_right(logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -56,15 +57,15 @@ def is_right(logits: jax.Array, labels: jax.Array) -> jax.Array:
 
 
 def _half_squared_error(values: jax.Array, targets: jax.Array) -> jax.Array:
-    return jnp.square(values - targets).sum(-1) / 2
+    return optax.l2_loss(values, targets).sum(-1)
 
 
 def _mean_squared_error(values: jax.Array, targets: jax.Array) -> jax.Array:
-    return jnp.square(values - targets).mean(-1)
+    return optax.squared_error(values, targets).mean(-1)
 
 
 def _binary_cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    return -(labels * jax.nn.log_sigmoid(logits) + (1 - labels) * jax.nn.log_sigmoid(-logits)).sum(-1)
+    return optax.sigmoid_binary_cross_entropy(logits, labels).sum(-1)
 
 
 def _share_right(logits: jax.Array, labels: jax.Array) -> jax.Array:

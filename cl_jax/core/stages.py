@@ -1,4 +1,4 @@
-"""The stages that make up a task. The engine can stop and resume inside any of them.
+"""The stages that make up a task. A run can stop and resume inside any of them.
 
 Their functions must be methods of the strategy that plans them.
 """
@@ -20,7 +20,8 @@ class Fit:
         all_tasks: whether it trains on every task so far, mixed.
         freeze_body: whether only the heads and `own` learn.
         freeze_stats: whether the model runs in evaluation mode. `freeze_body` implies it.
-        steps: exactly so many at the first rate, in place of the schedule, for a strategy with a `training_batch`.
+        draw: `batch = draw(learner, ctx)` gives each step's batch, in place of the task's examples.
+        steps: how many batches it draws. They are all taken at the first rate, with no schedule.
     """
 
     name: str = "fit"
@@ -28,7 +29,12 @@ class Fit:
     all_tasks: bool = False
     freeze_body: bool = False
     freeze_stats: bool = False
+    draw: Callable[[Learner, Context], Batch] | None = None
     steps: int = 0
+
+    def __post_init__(self) -> None:
+        if self.steps and not self.draw:
+            raise TypeError("a Fit with its own number of steps needs a function to draw their batches")
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,7 @@ class Apply:
     """One transition.
 
     Attributes:
-        change: `me = change(me, ctx)`.
+        change: `learner = change(learner, ctx)`.
     """
 
     change: Callable[[Learner, Context], Learner]
@@ -47,7 +53,7 @@ class Sweep:
     """One pass over the task's examples.
 
     Attributes:
-        visit: `me = visit(me, batch, ctx)`, for each batch.
+        visit: `learner = visit(learner, batch, ctx)`, for each batch.
         split: the examples to take.
         batch_size: in place of the run's. `trainer` takes the batches as they come.
         batches: only the first so many, in the order that training sees them; 0 is all.
@@ -64,8 +70,8 @@ class Average:
     """A mean over the task's examples.
 
     Attributes:
-        measure: `measure(me, batch, ctx)` gives a pytree of means over one batch.
-        use: `me = use(me, mean, ctx)`, once all batches are averaged.
+        measure: `measure(learner, batch, ctx)` gives a pytree of means over one batch.
+        use: `learner = use(learner, mean, ctx)`, once all batches are averaged.
         split: the examples to take.
         batches: only the first so many, in the order that training sees them; 0 is all.
         batch_size: in place of the run's. `trainer` takes the batches as they come.

@@ -1,17 +1,20 @@
-"""The hooks through which a method acts on the one training step."""
+"""The base class of all methods, with the hooks through which a method acts on the one training step."""
 
 import dataclasses
-from collections.abc import Iterable
-from typing import Any, ClassVar, NamedTuple
+import enum
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 
+from cl_jax.config.setting import Section
 from cl_jax.core.model import Model
 from cl_jax.core.stages import Plan
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, Rehearsal, View
-from cl_jax.ops.trees import Params, Scalar, laid_over
-from cl_jax.settings.declared import Declared
+from cl_jax.ops.trees import Params, Scalar
+
+_EXTENSION_OF: dict[str, type] = {}  # It maps each hook of an extension to the class that offers it.
 
 
 class Quadratic(NamedTuple):
@@ -19,7 +22,7 @@ class Quadratic(NamedTuple):
 
     Attributes:
         stiffness: a tree like the shared weights.
-        anchor: a tree like them too.
+        anchor: the weights that the penalty pulls towards.
     """
 
     stiffness: Params
@@ -30,9 +33,9 @@ class Step(NamedTuple):
     """One optimiser step that has just been taken.
 
     Attributes:
-        batch: what it trained on.
-        outputs: the network's, before the step.
-        grads: of the shared weights, from the terms that need data: no penalty is in them.
+        batch: the batch that it trained on.
+        outputs: the network's outputs before the step.
+        grads: the shared weights' gradients from the terms that need data. No penalty is in them.
         update: what the shared weights changed by.
     """
 
@@ -42,8 +45,161 @@ class Step(NamedTuple):
     update: Params
 
 
-def _register(cls: Any) -> None:
-    """As `register_dataclass`, but with the class in the tree's structure.
+class Role(enum.Enum):
+    """A decision that only one method of a combination can make. Each value completes "both decide"."""
+
+    ACTIVATION = "what replaces ReLU"
+    OLD_WEIGHTS = "how old weights are kept"
+    UNIT_INTERACTION = "whether frozen units see free ones"
+    REPLAY = "what is replayed"
+
+
+class Variant(NamedTuple):
+    """One of several names under which the command offers a class.
+
+    Attributes:
+        summary: one line for `cl-jax list`.
+        fields: the values that the name decides.
+        tuned_as: names that train alike, whose tuned settings it takes.
+    """
+
+    summary: str
+    fields: Mapping[str, Any] = MappingProxyType({})
+    tuned_as: tuple[str, ...] = ()
+
+
+class Strategy(Section, abstract=True):
+    """A method. Its settings are fields, and its hooks are pure functions that do nothing by default.
+
+    A subclass becomes a frozen dataclass and a pytree. Its `float` fields are traced, so a sweep over them does not
+    recompile. All other fields are static, and must be hashable. `cl-jax list` shows its docstring's first line.
+
+    In every hook, `learner` is a `Learner` with this method's `own` and `state`, and `ctx` is a `Context`.
+
+    Attributes:
+        name: the key of its settings, its state and its random numbers. By default it is the class's, in lower case.
+        variants: several names for the command to offer, in place of `name`.
+        needs_sites: whether the model must call `activation`.
+        needs_layers: whether the model must be the built-in MLP or AlexNet.
+        uses_old_heads: whether a step needs every task's head, and not only the current one.
+        uses_progress: whether it reads `ctx.progress`, for which `trainer` needs `steps_per_epoch`.
+        takes_streams: whether it needs no task and no boundary. Its stages may then run at any point of a stream.
+        takes_found_boundaries: whether it can stream beside a `TaskFinder`. Its plan must hold only `Apply` stages,
+            after training. They then run at each change that is found.
+        acts_per_weight: whether its hooks treat each shared weight apart from the others. Beside a `SparseGate`, they
+            are then given only the weights between open units.
+        claims: the `Role`s that no other method of a combination may also have.
+        runs_alone: the reason why it cannot be combined, if there is one.
+
+    Examples:
+        >>> import cl_jax, optax
+        >>> class WeightDecay(cl_jax.Strategy):
+        ...     strength: float = 0.01
+        ...     def penalty(self, learner, ctx):
+        ...         return self.strength * optax.tree.norm(learner.shared, squared=True)
+        >>> WeightDecay(strength=0.1)
+        WeightDecay(strength=0.1)
+    """
+
+    variants: ClassVar[Mapping[str, Variant]] = {}
+    needs_sites: ClassVar[bool] = False
+    needs_layers: ClassVar[bool] = False
+    uses_old_heads: ClassVar[bool] = False
+    uses_progress: ClassVar[bool] = False
+    takes_streams: ClassVar[bool] = False
+    takes_found_boundaries: ClassVar[bool] = False
+    acts_per_weight: ClassVar[bool] = False
+    claims: ClassVar[tuple[Role, ...]] = ()
+    runs_alone: ClassVar[str] = ""
+
+    def __init_subclass__(cls, abstract: bool = False, extension: bool = False) -> None:
+        super().__init_subclass__(abstract or extension)
+        _register_pytree(cls)
+        for hook in (name for name in vars(cls) if name in _EXTENSION_OF and not issubclass(cls, _EXTENSION_OF[name])):
+            base = _EXTENSION_OF[hook].__name__
+            raise TypeError(f"{cls.__name__}.{hook} would never be used: derive the class from cl_jax.{base}")
+        if extension:
+            _EXTENSION_OF.update({name: cls for name in vars(cls) if not name.startswith("_")})
+
+    def __new__(cls, *arguments: Any, **fields: Any) -> Self:
+        """Note which fields are given, because a run fills the others with the defaults for its benchmark."""
+        strategy = super().__new__(cls)
+        object.__setattr__(strategy, "_given", frozenset(fields))
+        return strategy
+
+    @property
+    def needs_task(self) -> bool:
+        """Whether predicting needs the task."""
+        return False
+
+    @property
+    def anchors_weights(self) -> bool:
+        """Whether it holds the weights near old ones, which helps only if batch norm's statistics are held too."""
+        return type(self).quadratics is not Strategy.quadratics
+
+    @property
+    def adjustable(self) -> tuple[str, ...]:
+        """The fields that act only after training, and so may be given anew to `load` and `predict`."""
+        return ()
+
+    def check_problem(self, problem: Problem) -> None:
+        """Raise an `InputError` if it cannot learn the `problem`, whose `tasks` is their number, or 0 if unknown."""
+
+    def architecture(self, model: Model, problem: Problem) -> Model:
+        """Return the network to run for the `problem`, in place of the `model` that the user chose."""
+        return model
+
+    def init(self, learner: Learner, ctx: Context) -> Learner:
+        """Fill `own` and `state`. Their shapes may depend on `ctx.problem.tasks`, and must not change afterwards.
+
+        When there is no place for the next task, this runs again with a larger number. What was learned is then copied
+        into the leading corner of each new array.
+        """
+        return learner
+
+    def plan(self, task: int, problem: Problem) -> Plan:
+        """Return the stages of one `task` of the `problem`."""
+        return Plan()
+
+    def rehearsals(self, learner: Learner, ctx: Context) -> Iterable[Rehearsal]:
+        """Return batches to run with the step's own. `loss` finds them in `outputs.rehearsed`."""
+        return ()
+
+    def view(self, view: View, learner: Learner, batch: Batch, ctx: Context) -> View:
+        """Change the `view` of a `batch`, which says what weights run and what the activation sites do."""
+        return view
+
+    def loss(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> Scalar:
+        """Return a term that needs a `batch` and its `outputs`. It is added to the objective's loss."""
+        return 0.0
+
+    def penalty(self, learner: Learner, ctx: Context) -> Scalar:
+        """Return a term that needs only parameters."""
+        return 0.0
+
+    def quadratics(self, learner: Learner, ctx: Context) -> Iterable[Quadratic]:
+        """Return penalties that may be stiff. Plain SGD takes them as an implicit step, which cannot diverge."""
+        return ()
+
+    def grads(self, grads: Learner, learner: Learner, batch: Batch, ctx: Context) -> Learner:
+        """Edit the `grads` of a `batch` before the optimiser sees them."""
+        return grads
+
+    def plasticity(self, learner: Learner, ctx: Context) -> Params | None:
+        """Return factors for the change of the shared weights, as a tree or a prefix of it. A 0 freezes exactly."""
+        return None
+
+    def observe(self, learner: Learner, step: Step, ctx: Context) -> Learner:
+        """Update the state after a `step`."""
+        return learner
+
+    def deploy(self, learner: Learner, ctx: Context) -> Learner:
+        """Return the learner that predicts. Training continues from the unchanged one."""
+        return learner
+
+
+def _register_pytree(cls: Any) -> None:
+    """Do as `register_dataclass` does, but put the class into the tree's structure.
 
     JAX takes two dataclasses with equal fields for one structure, and may then run one's compiled code for the other.
     """
@@ -55,187 +211,10 @@ def _register(cls: Any) -> None:
         return leaves, (cls, *(getattr(strategy, name) for name in static))
 
     def unflatten(structure: Any, leaves: Iterable[Any]) -> Any:
-        return cls(**dict(zip(static + traced, (*structure[1:], *leaves), strict=True)))
+        # JAX may put any object in a leaf's place, so the fields must not be checked.
+        fields = dict(zip(static + traced, (*structure[1:], *leaves), strict=True))
+        strategy = cls.__new__(cls, **fields)
+        vars(strategy).update(fields)
+        return strategy
 
     jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
-
-
-class Strategy(Declared, abstract=True):
-    """A method: its settings as fields, and pure hooks that each do nothing by default.
-
-    Subclasses become frozen dataclasses and pytrees. `float` fields are traced, so a sweep over them does not
-    recompile; all other fields are static and must be hashable.
-
-    In every hook, `me` is the `Learner` with this strategy's `own` and `state`, and `ctx` is a `Context`.
-
-    Attributes:
-        name: keys its settings and its stored state; the class's name in lower case unless given.
-        summary: one line for `cl-jax list`; the docstring's first unless given.
-        needs_sites: whether the model must call `activation`.
-        needs_layers: whether the model must be a built-in one.
-        uses_old_heads: if not, a step is handed only the current task's head.
-        uses_progress: whether it reads `ctx.progress`, for which `trainer` needs `steps_per_epoch`.
-        takes_raw_inputs: whether `run` gives it the inputs without standardising them, unless the model is yours.
-        takes_streams: whether it needs no task and no boundary; its stages may then run at any point of a stream.
-        takes_found_boundaries: whether it can stream beside a strategy that overrides `place`. Its plan must hold
-            only `Apply` stages, after training; they then run at each change that is found.
-        acts_per_weight: whether its hooks treat each shared weight apart from the others, so that they may be given
-            only those that `open_units` leaves, in the weights and in every tree like them.
-        calibrates_itself: whether its confidences need no temperature from `run`.
-        claims: what no other part of a combination may also decide.
-        runs_alone: if set, why it cannot be combined.
-        without_task: a method to suggest where the scenario gives no task.
-    """
-
-    name: ClassVar[str]
-    summary: ClassVar[str] = ""
-    needs_sites: ClassVar[bool] = False
-    needs_layers: ClassVar[bool] = False
-    uses_old_heads: ClassVar[bool] = False
-    uses_progress: ClassVar[bool] = False
-    takes_raw_inputs: ClassVar[bool] = False
-    takes_streams: ClassVar[bool] = False
-    takes_found_boundaries: ClassVar[bool] = False
-    acts_per_weight: ClassVar[bool] = False
-    calibrates_itself: ClassVar[bool] = False
-    claims: ClassVar[tuple[str, ...]] = ()
-    runs_alone: ClassVar[str] = ""
-    without_task: ClassVar[str] = "er"
-
-    def __init_subclass__(cls, abstract: bool = False) -> None:
-        super().__init_subclass__(abstract)
-        _register(cls)
-
-    # Training
-
-    def init(self, me: Learner, ctx: Context) -> Learner:
-        """Fills `own` and `state`. Only `make_room` may change their shapes afterwards."""
-        return me
-
-    def make_room(self, me: Learner, fresh: Learner, ctx: Context) -> Learner:
-        """Fits `own` and `state` to a larger `ctx.problem.tasks`, for which `init` has made `fresh`.
-
-        A strategy that does not override it gets room for all tasks from the start.
-        """
-        return me
-
-    def plan(self, task: int, problem: Problem) -> Plan:
-        """The stages of one `task` of the `problem`."""
-        return Plan()
-
-    def architecture(self, model: Model, problem: Problem) -> Model:
-        """What to run for the `problem` in place of the `model` that the user chose."""
-        return model
-
-    def place(self, me: Learner, batch: Batch, ctx: Context) -> tuple[Learner, jax.Array, jax.Array]:
-        """In a stream, before each step: `me`, the task that the `batch` gets, and whether another has just ended."""
-        return me, batch.task, jnp.array(False)
-
-    def open_units(self, me: Learner, ctx: Context) -> list[jax.Array] | None:
-        """For each site, the indices of the only units that the task uses. A built-in model then trains only those."""
-        return None
-
-    def training_batch(self, batch: Batch, me: Learner, ctx: Context) -> Batch:
-        """What a step trains on, in place of the task's `batch`."""
-        return batch
-
-    def rehearsals(self, me: Learner, ctx: Context) -> Iterable[Rehearsal]:
-        """Batches to run with the step's own. `loss` finds them in `outputs.rehearsed`."""
-        return ()
-
-    def view(self, view: View, me: Learner, batch: Batch, ctx: Context) -> View:
-        """Changes the `view` of a `batch`: which weights run, and what the activation sites do."""
-        return view
-
-    def loss(self, me: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> Scalar:
-        """A term that needs a `batch` and its `outputs`, added to the objective's loss."""
-        return 0.0
-
-    def penalty(self, me: Learner, ctx: Context) -> Scalar:
-        """A term on parameters alone."""
-        return 0.0
-
-    def quadratics(self, me: Learner, ctx: Context) -> Iterable[Quadratic]:
-        """Penalties that may be stiff. Plain SGD takes them as an implicit step, which cannot diverge."""
-        return ()
-
-    def grads(self, grads: Learner, me: Learner, batch: Batch, ctx: Context) -> Learner:
-        """Edits the `grads` of a `batch` before the optimiser sees them."""
-        return grads
-
-    def plasticity(self, me: Learner, ctx: Context) -> Params | None:
-        """Factors for the change of the shared weights, as a tree or a prefix of it; 0 freezes exactly."""
-        return None
-
-    def observe(self, me: Learner, step: Step, ctx: Context) -> Learner:
-        """Updates the state after a `step`."""
-        return me
-
-    # Predicting
-
-    def deploy(self, me: Learner, ctx: Context) -> Learner:
-        """The learner that predicts. Training continues from the unchanged one."""
-        return me
-
-    def infer(self, me: Learner, batch: Batch, ctx: Context) -> Outputs | None:
-        """The outputs for a test `batch`, where they take more than one pass. Run those in the mode `"measure"`."""
-        return None
-
-    def for_serving(self, task_given: bool) -> "Strategy":
-        """The strategy that predicts for a user, who has a `task_given` or not. No example may depend on another."""
-        return self
-
-    def novelty_scores(self, me: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array | None:
-        """`[examples]`: how unlike all known classes a `batch` is. By default, minus the largest of its `outputs`."""
-        return None
-
-    def readouts(self, problem: Problem) -> dict[str, "Strategy"]:
-        """Other ways to predict from the same training, by name, to evaluate after each task of the `problem`."""
-        return {}
-
-    @property
-    def adjustable(self) -> tuple[str, ...]:
-        """The fields that act only after training, and so may be given anew to `load` and `predict`."""
-        return ()
-
-    # Reporting
-
-    def monitor(self, me: Learner, ctx: Context) -> dict[str, jax.Array]:
-        """Small arrays to log after each epoch."""
-        return {}
-
-    def describe(self, me: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> dict[str, Any]:
-        """Arrays to report about the task of a test `batch` and its `outputs`, after the last task."""
-        return {}
-
-    def extra_parameters(self, me: Learner, problem: Problem) -> int:
-        """How many trained values predicting needs for the `problem`, beyond the shared weights and the heads."""
-        return 0
-
-    # Compatibility
-
-    def check_problem(self, problem: Problem) -> None:
-        """Raises an `InputError` if it cannot learn the `problem`, whose `tasks` is their number, or 0 if unknown."""
-
-    @property
-    def needs_task(self) -> bool:
-        """Whether predicting needs the task."""
-        return False
-
-    @property
-    def has_contexts(self) -> bool:
-        """Whether the body runs differently for each task."""
-        return self.needs_task
-
-    @property
-    def anchors_weights(self) -> bool:
-        """Whether it holds the weights near old ones, which helps only if batch norm's statistics are held too."""
-        return type(self).quadratics is not Strategy.quadratics
-
-
-class Growing(Strategy, abstract=True):
-    """A strategy that grows in the usual way, which suits any whose arrays have a row a task, or none."""
-
-    def make_room(self, me: Learner, fresh: Learner, ctx: Context) -> Learner:
-        """Keeps what was learned, and takes the new rows from `fresh`."""
-        return me.replace(own=laid_over(fresh.own, me.own), state=laid_over(fresh.state, me.state))

@@ -1,4 +1,4 @@
-"""The values that pass between the engine and a strategy."""
+"""The values that pass between the trainer and a method."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,16 +8,14 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from cl_jax.core.objectives import CLASSIFICATION, Objective, PerExample, cross_entropy, is_right
+from cl_jax.core.objectives import CLASSIFICATION, Objective, PerExample, is_right
 from cl_jax.errors import InputError
-from cl_jax.files import stored_as
 from cl_jax.ops.trees import Params
 
 Mode = Literal["train", "measure", "predict"]
 AUGMENTATION_STREAM = 2**31 - 1  # no layer or strategy folds this into a key
 
 
-@stored_as("shared", "heads", "own", "stats", "state")
 class Learner(struct.PyTreeNode):
     """Everything that training changes. Inside a hook, `own` and `state` are the strategy's alone.
 
@@ -82,6 +80,10 @@ class Batch(struct.PyTreeNode):
         """With the inputs as they came."""
         return self if self.originals is None else self.replace(inputs=self.originals, originals=None)
 
+    def device_key(self, key: jax.Array) -> jax.Array:
+        """Return the `key`, or under `pmap` one that differs from device to device."""
+        return key if self.axis_name is None else jax.random.fold_in(key, jax.lax.axis_index(self.axis_name))
+
     def mean(self, values: jax.Array) -> jax.Array:
         """The mean of `values`, `[examples, ...]`, over the real examples on all devices; 0 if there are none."""
         # As a product, which XLA runs thirty times faster on a CPU than a sum over the first axis.
@@ -121,10 +123,6 @@ class Outputs(struct.PyTreeNode):
         if values.ndim and len(values) != len(batch.weight):
             raise InputError(f"a loss or metric must give one value an example, not shape {values.shape}")
         return batch.mean(values if values.ndim else jnp.full_like(batch.weight, values)).mean()
-
-    def cross_entropy(self, batch: Batch) -> jax.Array:
-        """The mean of `-log softmax(logits)[label]` over a `batch` of classes."""
-        return self.mean(cross_entropy, batch)
 
     def accuracy(self, batch: Batch) -> jax.Array:
         """The share of a `batch` of classes whose largest logit is the label's."""
@@ -191,7 +189,7 @@ class Problem:
 
     Attributes:
         scenario: `"task"`, `"domain"` or `"class"`.
-        tasks: how many there is room for. It grows if all strategies `make_room`, and else is their number.
+        tasks: the capacity, which is how many tasks the state has a place for. It grows as tasks begin.
         outputs: the width of a head.
         input_shape: of one example; of its first array, if it has several.
         batch_size: on all devices together.

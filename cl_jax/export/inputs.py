@@ -13,8 +13,8 @@ from cl_jax.data.preprocessing.input_spec import InputSpec
 from cl_jax.data.readers.images import LUMA
 from cl_jax.export.graph import Graph, Inputs, described
 from cl_jax.export.tables import classifier_table, experiment_table
-from cl_jax.runs.classifier_predictor import ClassifierPredictor
-from cl_jax.runs.predictor import BasePredictor
+from cl_jax.serving.classifier_predictor import ClassifierPredictor
+from cl_jax.serving.predictor import BasePredictor
 
 
 def inputs_of(predictor: BasePredictor, graph: Graph) -> Inputs:

@@ -14,7 +14,7 @@ from cl_jax.errors import InputError
 from cl_jax.export.graph import Graph, described
 from cl_jax.export.inputs import inputs_of
 from cl_jax.export.tracing import trace
-from cl_jax.runs.predictor import BasePredictor
+from cl_jax.serving.predictor import BasePredictor
 
 FORMAT, LARGEST = 1, 2e9  # protobuf's limit
 OPSETS = {"": 18, "ai.onnx.ml": 2}

@@ -10,11 +10,8 @@ import optax
 from flax import linen as nn
 from flax import nnx
 
-from cl_jax import ops
+from cl_jax import methods, ops
 from cl_jax.ops.trees import tree_row, tree_set_row
-from cl_jax.settings.methods import METHOD_SETTINGS
-
-STRENGTH, GAMMA, MOMENTUM = (METHOD_SETTINGS[f"xda.{name}"].default for name in ("strength", "gamma", "momentum"))
 
 
 class XdA(nn.Module):
@@ -34,8 +31,8 @@ class XdA(nn.Module):
 
     tasks: int
     scale: float = 1.0
-    gamma: float = GAMMA
-    momentum: float = MOMENTUM
+    gamma: float = methods.XdA.gamma
+    momentum: float = methods.XdA.momentum
     axis_name: str | None = dataclasses.field(default=None, kw_only=True)
 
     @nn.compact
@@ -75,8 +72,8 @@ class NnxXdA(nnx.Module):
         tasks: int,
         *,
         scale: float = 1.0,
-        gamma: float = GAMMA,
-        momentum: float = MOMENTUM,
+        gamma: float = methods.XdA.gamma,
+        momentum: float = methods.XdA.momentum,
         axis_name: str | None = None,
     ) -> None:
         self.tasks, self.scale, self.gamma, self.momentum, self.axis_name = tasks, scale, gamma, momentum, axis_name
@@ -95,7 +92,7 @@ class NnxXdA(nnx.Module):
         return ops.xda(h, contexts.phi[checked(task, self.tasks)])
 
 
-def total_penalty(variables: Any, strength: float = STRENGTH) -> jax.Array:
+def total_penalty(variables: Any, strength: float = methods.XdA.strength) -> jax.Array:
     """`strength * sum over layers of gamma / (scale * |phi - mu| + gamma)` (eq. 5.6).
 
     In a batch of several tasks, each counts by its share of the examples.

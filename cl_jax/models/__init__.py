@@ -3,19 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
+from cl_jax.config.presets import MODELS
+from cl_jax.config.schema import ALEXNET_KERNELS, ModelConfig
 from cl_jax.models.resnet import ResNet
 from cl_jax.models.stack import Stack, make_stack
-from cl_jax.settings.benchmarks import ALEXNET_KERNELS, MODELS
-from cl_jax.settings.general import TRAINING
-from cl_jax.settings.resolve import check_layers
 
 __all__ = ["alexnet", "mlp", "resnet18"]
 
 
 def mlp(
-    widths: Sequence[int] = MODELS["mlp"]["model.widths"],
-    dropout: float | Sequence[float] = 0.0,
-    precision: str = "float32",
+    widths: Sequence[int] = ModelConfig.widths,
+    dropout: float | Sequence[float] = ModelConfig.dropout,
+    precision: str = ModelConfig.precision,
 ) -> Stack:
     """Dense layers, each with an activation site and dropout. It flattens inputs of any shape.
 
@@ -27,13 +26,13 @@ def mlp(
     Returns:
         A model from `[examples, ...]` to `[examples, widths[-1]]`.
     """
-    return built_in("mlp", widths, dropout, precision)
+    return _checked("mlp", widths, dropout, precision)
 
 
 def alexnet(
     widths: Sequence[int] = MODELS["alexnet"]["model.widths"],
     dropout: float | Sequence[float] | None = None,
-    precision: str = "float32",
+    precision: str = ModelConfig.precision,
 ) -> Stack:
     """The thesis's network: unpadded convolutions of 4×4, 3×3 and 2×2 with max-pooling, then dense layers.
 
@@ -45,10 +44,12 @@ def alexnet(
     Returns:
         A model from images `[examples, height, width, channels]` of 19×19 or more to `[examples, widths[-1]]`.
     """
-    return built_in("alexnet", widths, MODELS["alexnet"]["model.dropout"] if dropout is None else dropout, precision)
+    return _checked("alexnet", widths, MODELS["alexnet"]["model.dropout"] if dropout is None else dropout, precision)
 
 
-def resnet18(widths: Sequence[int] = MODELS["resnet18"]["model.widths"], precision: str = "float32") -> ResNet:
+def resnet18(
+    widths: Sequence[int] = MODELS["resnet18"]["model.widths"], precision: str = ModelConfig.precision
+) -> ResNet:
     """ResNet-18 for small images, with batch norm, and an activation site in place of each ReLU.
 
     Args:
@@ -58,13 +59,16 @@ def resnet18(widths: Sequence[int] = MODELS["resnet18"]["model.widths"], precisi
     Returns:
         A model from images `[examples, height, width, channels]` to `[examples, widths[-1]]`.
     """
-    return built_in("resnet18", widths, 0.0, precision)
+    return _checked("resnet18", widths, 0.0, precision)
 
 
-def built_in(kind: str, widths: Sequence[int], dropout: float | Sequence[float], precision: str) -> Any:
-    given = {"model.widths": widths, "model.dropout": dropout, "model.precision": precision}
-    sizes, rates, dtype = (TRAINING[key].candidates(key, value)[0] for key, value in given.items())
-    check_layers(kind, sizes, rates)
-    if kind.startswith("resnet"):
-        return ResNet(sizes, dtype)
-    return make_stack(sizes, rates, ALEXNET_KERNELS if kind == "alexnet" else (), dtype)
+def built_in(config: ModelConfig) -> Stack | ResNet:
+    config.check_layers()
+    if config.kind.startswith("resnet"):
+        return ResNet(config.widths, config.precision)
+    kernels = ALEXNET_KERNELS if config.kind == "alexnet" else ()
+    return make_stack(config.widths, config.dropout, kernels, config.precision)
+
+
+def _checked(kind: Any, widths: Any, dropout: Any, precision: Any) -> Any:
+    return built_in(ModelConfig(kind=kind, widths=widths, dropout=dropout, precision=precision))

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 from flax import linen as nn
 from flax import nnx
 
+from cl_jax.config.code import imported, makes_model, parameters
 from cl_jax.core.model import Model, statistics_held
 from cl_jax.errors import InputError
 from cl_jax.models.resnet import ResNet
 from cl_jax.models.stack import Stack
 from cl_jax.ops.trees import Params
-from cl_jax.settings.code import imported, makes_model, parameters
 
 _example_weights: ContextVar[jax.Array] = ContextVar("example_weights")
 

@@ -8,11 +8,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from cl_jax.config.charts import Chart
 from cl_jax.report.figures import matrix_figure
 from cl_jax.report.series import Series
 from cl_jax.report.style import line_style, new_figure
-from cl_jax.settings.declared import Chart
-from cl_jax.settings.methods import METHODS, PARTS
 
 HISTOGRAM_SPAN = 4.0
 MAPS_SHOWN = 6
@@ -23,7 +22,7 @@ Captioned = tuple[str, str, Figure]  # name, caption, figure
 def diagnostic_figures(series: Series) -> Iterator[Captioned]:
     run = series.runs[0]
     found = {key: np.array(value, float) for key, value in run.get("diagnostics", {}).items()}
-    for chart in _charts(series.results) if found else ():
+    for chart in (Chart(**chart) for chart in series.results["charts"]) if found else ():
         key, label = next(iter(chart.values.items()))
         if chart.kind == "history":
             figure = _history(run["history"], key, label)
@@ -44,14 +43,6 @@ def diagnostic_figures(series: Series) -> Iterator[Captioned]:
     if "layer_identification" in run:
         layers = _by_layer(np.array(run["layer_identification"]), "task identified (%)", "task")
         yield "identification", "How often each layer picked the right task.", layers
-
-
-def _charts(results: dict[str, Any]) -> list[Chart]:
-    """The first release did not store them."""
-    if "charts" in results:
-        return [Chart(**chart) for chart in results["charts"]]
-    parts = (part for name in results["config"]["method"].split("+") for part in METHODS[name])
-    return [chart for part in parts for chart in PARTS[part].declaration.charts]
 
 
 def _history(history: list[dict[str, Any]], key: str, quantity: str) -> Figure:

@@ -11,6 +11,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from cl_jax.config.parsing import check_local
 from cl_jax.errors import RunError
 from cl_jax.files import replacing
 from cl_jax.report import figures, tables
@@ -19,7 +20,6 @@ from cl_jax.report.diagnostics import Captioned, diagnostic_figures
 from cl_jax.report.protocols import Protocol, as_text, read_protocols
 from cl_jax.report.series import Series
 from cl_jax.report.style import styled
-from cl_jax.settings.conflicts import check_local
 
 log = logging.getLogger("cl_jax")
 

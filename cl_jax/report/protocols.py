@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from cl_jax.config.parsing import typed
+from cl_jax.config.schema import GENERAL
 from cl_jax.errors import InputError
 from cl_jax.files import read_json
 from cl_jax.report.series import Series, series_of
-from cl_jax.settings.request import BEFORE, GENERAL
-from cl_jax.settings.writing import typed
+from cl_jax.storage.migrations.results import current_results
 
 NEEDED = {"method", "config", "runs", "sources", "custom", "cost", "sweep"}
 
@@ -29,6 +30,7 @@ def read_protocols(folders: Sequence[Path]) -> list[Protocol]:
         results = read_json(path)
         if missing := NEEDED - results.keys():
             raise InputError(f"{path} is damaged, or is not a cl_jax file: it lacks '{min(missing)}'")
+        results = current_results(results, path.parent)
         protocol = {key: value for key, value in _protocol(results).items() if key != "data"}  # the content counts
         groups.setdefault(json.dumps(protocol, sort_keys=True), []).append(results)
     return [Protocol(_protocol(group[0]), _labelled(_pool_seeds(group))) for group in groups.values()]
@@ -56,10 +58,7 @@ def _protocol(results: dict[str, Any]) -> dict[str, Any]:
     }  # they act on the content
     own_model = "model" in results["custom"] or results["config"].get("model")
     ignored |= set() if own_model or "resnet" in results["config"]["model.kind"] else {"train.keep_statistics"}
-    config = results["config"] | {
-        key: value for key, value in json.loads(json.dumps(BEFORE)).items() if key not in results["config"]
-    }
-    settings = {key: value for key, value in config.items() if key in GENERAL and key not in ignored}
+    settings = {key: value for key, value in results["config"].items() if key in GENERAL and key not in ignored}
     own = {f"own {key}": value for key, value in results["custom"].items() if key != "strategies"}
     return settings | own | {"content": " ".join(fingerprint[:8] for fingerprint in results["sources"])}
 

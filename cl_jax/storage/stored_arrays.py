@@ -18,48 +18,35 @@ def named_arrays(tree: Any) -> Arrays:
     return {name: np.asarray(jax.random.key_data(x) if is_key(x) else x) for name, x in _named_leaves(tree) if x.size}
 
 
-def overlay(fresh: Any, stored: Arrays, fixed: tuple[str, ...] = ()) -> Any:
-    """A fresh tree with the stored values in place. Room for tasks added since then keeps its fresh values.
-
-    Under the `fixed` names nothing may have grown, or be left over.
-    """
+def restored(template: Any, stored: Arrays) -> Any:
+    """Return a tree like the template with the stored values. The model's body may leave no stored array over."""
 
     def differs(name: str) -> InputError:
         return InputError(f"the checkpoint was made with another model, optimiser or method: {name} differs")
 
     def fill(name: str, leaf: Any) -> Any:
         if not leaf.size:
-            return leaf
+            return np.zeros(leaf.shape, leaf.dtype)
         old = stored.get(name)
         if old is not None and is_key(leaf):
-            return jax.random.wrap_key_data(jnp.asarray(old), impl=jax.random.key_impl(leaf))
-        if old is None or old.ndim != leaf.ndim or any(np.greater(old.shape, leaf.shape)):
+            return jax.random.wrap_key_data(jnp.asarray(old), dtype=leaf.dtype)
+        if old is None or old.shape != leaf.shape:
             raise differs(name)
-        if old.shape == leaf.shape:
-            return old
-        if name.startswith(fixed) or isinstance(leaf, jax.ShapeDtypeStruct):
-            raise differs(name)
-        grown = np.array(leaf)
-        grown[tuple(map(slice, old.shape))] = old
-        return grown
+        return old
 
-    leaves = list(_named_leaves(fresh))
+    leaves = list(_named_leaves(template))
     names = {name for name, _ in leaves}
-    if left_over := [name for name in stored if name.startswith(fixed) and name not in names]:
+    has_body = any(name.startswith(BODY) for name in names)
+    if has_body and (left_over := [name for name in stored if name.startswith(BODY) and name not in names]):
         raise differs(left_over[0])
-    return jax.tree.unflatten(jax.tree.structure(fresh), [fill(*leaf) for leaf in leaves])
+    return jax.tree.unflatten(jax.tree.structure(template), [fill(*leaf) for leaf in leaves])
 
 
 def is_key(leaf: Any) -> bool:
     return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _named_leaves(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Our classes declare their names with `stored_as`; others have those of their fields or keys."""
-    children = jax.tree.leaves_with_path(tree, is_leaf=lambda node: node is not tree)
-    for position, (keys, child) in enumerate(children):
-        if not keys:
-            yield "/".join(path), child
-        else:
-            name = tree._stored[position] if hasattr(tree, "_stored") else jax.tree_util.keystr(keys, simple=True)
-            yield from _named_leaves(child, (*path, name))
+def _named_leaves(tree: Any) -> Iterator[tuple[str, Any]]:
+    """The names are those of the fields and keys, so renaming a field of a state needs a migration."""
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        yield jax.tree_util.keystr(path, simple=True, separator="/"), leaf

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from cl_jax.config.code import imported, is_code
 from cl_jax.errors import InputError, unknown
-from cl_jax.settings.code import imported, is_code
 
 Change = Callable[[jax.Array, Any], Any]  # (key, one example) -> the example
 

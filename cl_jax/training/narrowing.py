@@ -5,33 +5,44 @@ from typing import Any, NamedTuple
 
 import jax
 
-from cl_jax.core.composition import Method
+from cl_jax.core.composition import Combination
+from cl_jax.core.values import Learner
 from cl_jax.models.stack import Stack, layer_name
-from cl_jax.training.clock import Clock
-from cl_jax.training.state import TrainState, all_heads, current_head
-from cl_jax.training.step import Fitting
+from cl_jax.ops.trees import tree_row, tree_set_row
+from cl_jax.training.optimizer import Optimizer
+from cl_jax.training.planning import TaskStage
+from cl_jax.training.state import StepInfo, TrainerState
 
-Widen = Callable[[TrainState], TrainState]
 
+def narrowed(
+    stage: TaskStage, optimizer: Optimizer, method: Combination, state: TrainerState, info: StepInfo
+) -> tuple[TrainerState, Callable[[TrainerState], TrainerState]]:
+    """Return the current head and the weights between open units, and a function that puts them back once trained."""
+    whole = state._replace(learner=with_current_head(method, state.learner, state.task))
+    cuts = _cuts(stage, optimizer, method, whole, info)
 
-def narrowed(fitting: Fitting, method: Method, state: TrainState, clock: Clock) -> tuple[TrainState, Widen]:
-    """The current head and the weights between open units; and a function that puts them back once trained."""
-    whole = state._replace(learner=current_head(method, state.learner, clock.task))
-    cuts = _cuts(fitting, method, whole, clock)
-
-    def widen(part: TrainState) -> TrainState:
-        learner, optimizer = jax.tree.map(lambda cut, old, new: cut.put(old, new), cuts, whole, part, is_leaf=_is_cut)
-        return TrainState(all_heads(method, learner, state.learner, clock.task), optimizer)
+    def widen(part: TrainerState) -> TrainerState:
+        part = jax.tree.map(lambda cut, old, new: cut.put(old, new), cuts, whole, part, is_leaf=_is_cut)
+        if whole.learner is state.learner:
+            return part
+        heads = tree_set_row(state.learner.heads, state.task, tree_row(part.learner.heads, 0))
+        return part._replace(learner=part.learner.replace(heads=heads))
 
     return _taken(cuts, whole), widen
 
 
+def with_current_head(method: Combination, learner: Learner, task: int | jax.Array) -> Learner:
+    if learner.heads is None or method.uses_old_heads:
+        return learner
+    return learner.replace(heads=jax.tree.map(lambda stack: stack[task][None], learner.heads))
+
+
 class Cut(NamedTuple):
-    """Of a kernel or a bias. By default it is the whole array."""
+    """The part of a kernel or a bias that a step gets. By default it is the whole array."""
 
     outputs: jax.Array | None = None
     inputs: jax.Array | None = None
-    input_width: int = 1  # after a convolution, a dense kernel has so many rows for each position
+    input_width: int = 1  # After a convolution, a dense kernel has so many rows for each position.
 
     def take(self, array: jax.Array) -> jax.Array:
         if self.inputs is None:
@@ -50,10 +61,10 @@ class Cut(NamedTuple):
         return (slice(None), self.inputs) if self.outputs is None else (slice(None), self.inputs[:, None], self.outputs)
 
 
-def _cuts(fitting: Fitting, method: Method, state: TrainState, clock: Clock) -> Any:
-    """A `Cut` for each array: the weights' own also apply to their importances, anchors and momenta."""
-    learner, model, uncut = state.learner, fitting.network.model, jax.tree.map(lambda _: Cut(), state)
-    units = method.open_units(learner, fitting.context(method, learner, clock, "measure"))
+def _cuts(stage: TaskStage, optimizer: Optimizer, method: Combination, state: TrainerState, info: StepInfo) -> Any:
+    """Return a `Cut` for each array. Those of the weights also apply to their importances, anchors and momenta."""
+    learner, model, uncut = state.learner, stage.network.model, jax.tree.map(lambda _: Cut(), state)
+    units = method.open_units(learner, stage.context(method, learner, info))
     if not units or not isinstance(model, Stack):
         return uncut
     sources = [(None, 1), *((own, layer.width) for own, layer in zip(units, model.layers, strict=True))]
@@ -68,11 +79,11 @@ def _cuts(fitting: Fitting, method: Method, state: TrainState, clock: Clock) -> 
     cuts = jax.tree.map(lambda node: cuts_of(node) or Cut(), state, is_leaf=lambda node: bool(cuts_of(node)))
     part = jax.eval_shape(lambda: _taken(cuts, state))
     # An optimiser that keeps anything but trees like the weights, such as Adafactor, needs them whole.
-    fits = _shapes(jax.eval_shape(fitting.optimizer.init, part.learner.trained())) == _shapes(part.optimizer)
+    fits = _shapes(jax.eval_shape(optimizer.init, part.learner.trained())) == _shapes(part.optimizer)
     return cuts if fits else uncut
 
 
-def _taken(cuts: Any, state: TrainState) -> TrainState:
+def _taken(cuts: Any, state: TrainerState) -> TrainerState:
     return jax.tree.map(lambda cut, array: cut.take(array), cuts, state, is_leaf=_is_cut)
 
 

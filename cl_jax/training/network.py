@@ -8,20 +8,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cl_jax.core.composition import Method
+from cl_jax.core.composition import Combination
+from cl_jax.core.extensions import TaskFinder
 from cl_jax.core.model import Model, sites_running
-from cl_jax.core.values import Activate, Batch, Context, Learner, Mode, Outputs, Problem
+from cl_jax.core.objectives import blank_targets
+from cl_jax.core.values import Activate, Batch, Context, Layout, Learner, Mode, Outputs, Problem
 from cl_jax.errors import InputError
 from cl_jax.models.stack import Stack, within_pytorch_bound
 from cl_jax.ops.trees import Params, tree_row
-from cl_jax.training.clock import Clock, wrap
+from cl_jax.training.state import StepInfo
 
 MAX_PARAMETERS = 2e9
 
 
 @dataclasses.dataclass(frozen=True)
 class Network:
-    """Static under `jit`."""
+    """A model with its heads, for one problem. It holds no arrays, and is static under `jit`."""
 
     model: Model
     problem: Problem
@@ -33,15 +35,15 @@ class Network:
         """Roughly how many values one example makes."""
         return sum(map(math.prod, self.problem.sites)) or 50 * max(self.features, math.prod(self.problem.input_shape))
 
-    def initial(self, clock: Clock, index: int | jax.Array) -> Learner:
-        body_key, head_key = jax.random.split(jax.random.fold_in(wrap(clock.seed), index))
+    def initial(self, info: StepInfo, index: int | jax.Array) -> Learner:
+        body_key, head_key = jax.random.split(jax.random.fold_in(info.seed, index))
         body, stats = self.model.init(body_key, self.problem.blank_batch().inputs)
-        classes, small = jnp.sum(clock.classes, axis=1), self.problem._init == "pytorch"
+        classes, small = jnp.sum(info.classes, axis=1), self.problem._init == "pytorch"
         if small and isinstance(self.model, Stack):
             body = {name: layer | {"kernel": within_pytorch_bound(layer["kernel"])} for name, layer in body.items()}
 
         def head(task: jax.Array) -> Params:
-            """Uniform. Each output has its own key, so adding tasks or classes leaves the others alone."""
+            """Each output has its own key, so adding tasks or classes leaves the others alone."""
             keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(head_key, task), jnp.arange(outputs))
             uniform = jax.vmap(lambda key: jax.random.uniform(key, (self.features,), minval=-1), out_axes=1)(keys)
             bound = self.features**-0.5 if small else jnp.sqrt(6 / (self.features + classes[task]))
@@ -54,9 +56,9 @@ class Network:
 
     def context(
         self,
-        method: Method,
+        method: Combination,
         learner: Learner,
-        clock: Clock,
+        info: StepInfo,
         mode: Mode,
         stage: str = "",
         freeze_stats: bool = False,
@@ -66,18 +68,18 @@ class Network:
             batch: Batch, *, mode: Mode = mode, key: Any = None, activate: Any = None, **fields: Any
         ) -> Outputs:
             inner = dataclasses.replace(ctx, mode=mode, key=ctx.key if key is None else key)
-            me, train = learner.replace(**fields), mode == "train" and not freeze_stats
+            changed, train = learner.replace(**fields), mode == "train" and not freeze_stats
             passes = dataclasses.replace(inner, forward=partial(forward, **fields))
-            inferred = method.infer(me, batch, passes) if mode == "predict" and not activate else None
-            return inferred or self._forward(method, me, batch, inner, train, hold_stats, activate)
+            inferred = method.infer(changed, batch, passes) if mode == "predict" and not activate else None
+            return inferred or self._forward(method, changed, batch, inner, train, hold_stats, activate)
 
-        place = (clock.task, wrap(clock.key), mode, stage, clock.progress, jnp.asarray(clock.classes))
-        ctx = Context(self.problem, *place, forward, lambda index: self.initial(clock, index), clock.ended)
+        place = (info.task, info.key, mode, stage, info.progress, info.classes)
+        ctx = Context(self.problem, *place, forward, lambda index: self.initial(info, index), info.ended)
         return ctx
 
     def _forward(
         self,
-        method: Method,
+        method: Combination,
         learner: Learner,
         batch: Batch,
         ctx: Context,
@@ -97,7 +99,7 @@ class Network:
             notes.append(note)
             return h
 
-        key = ctx.key if batch.axis_name is None else jax.random.fold_in(ctx.key, jax.lax.axis_index(batch.axis_name))
+        key = batch.device_key(ctx.key)
         inputs = batch.inputs if view.inputs is None else view.inputs
         with sites_running(site, hold_stats):
             features, stats = self.model.apply(view.shared["body"], learner.stats, inputs, batch.weight, key, train)
@@ -106,7 +108,7 @@ class Network:
         if learner.heads is None:
             head = view.shared["head"]
             allowed = ctx.classes[task] if view.route else ctx.outputs_through(ctx.task)[0]
-        else:  # a step that needs no old head is handed only the current one
+        else:  # A step that needs no old head is handed only the current one.
             head, allowed = tree_row(learner.heads, task if len(learner.heads["bias"]) > 1 else 0), ctx.classes[task]
         # A closed-form head's scores pass through this product, and an accelerator's default would round them.
         with jax.default_matmul_precision("highest"):
@@ -116,8 +118,26 @@ class Network:
         return Outputs(logits, features, task, activations, notes, stats, layer_tasks)
 
 
-def make_network(model: Model, method: Method, problem: Problem) -> Network:
-    gated = any(part.has_contexts for part in method.parts)
+def with_shapes(problem: Problem, capacity: int, inputs: Any, targets: Any, batch_size: int) -> Problem:
+    """Without `inputs`, the problem must have its shapes already."""
+    if inputs is None:
+        if not problem._layout:
+            raise InputError("the trainer needs a batch here, to learn the shapes of the inputs")
+        return dataclasses.replace(problem, tasks=capacity)
+    layout = Layout.of(inputs, blank_targets(problem.objective, problem.outputs) or targets)
+    shape = layout.leaves[0][0]
+    return dataclasses.replace(problem, tasks=capacity, input_shape=shape, batch_size=batch_size, _layout=layout)
+
+
+def check_model(method: Combination, model: Model) -> None:
+    for part in (part for part in method.parts if part.needs_layers and not isinstance(model, Stack)):
+        raise InputError(
+            f"{part.name} must know the layers, so it needs a built-in model, but no ResNet. Or use packnet"
+        )
+
+
+def make_network(model: Model, method: Combination, problem: Problem) -> Network:
+    gated = any(part.needs_task or isinstance(part, TaskFinder) for part in method.parts)
     problem = dataclasses.replace(problem, gated=gated, own_model=not isinstance(model, Stack))
     network = _traced(method.architecture(model, problem), problem)
     for part in method.parts:

@@ -20,11 +20,11 @@ class Optimizer:
     name: str = "sgd"
     momentum: float = 0.0
     weight_decay: float = 0.0
-    custom: optax.GradientTransformation | None = None  # has its own rate; the schedule's is then a factor on it
-    custom_sgd_rate: float | None = None  # if that is plain SGD
+    custom: optax.GradientTransformation | None = None  # It has its own rate, and the schedule's is a factor on it.
+    custom_sgd_rate: float | None = None  # It is given if the custom optimiser is plain SGD.
 
     def implicit_rate(self, rate: Any) -> Any:
-        """That at which quadratic penalties are taken as an implicit step; None if they go through their gradient."""
+        """Return the rate of the quadratic penalties' implicit step, or None if they go through their gradient."""
         if self.custom is not None:
             return self.custom_sgd_rate and rate * self.custom_sgd_rate
         # Momentum lengthens the data's steps; the penalty's must grow alike, or the minimum would move.

@@ -1,68 +1,89 @@
-"""The state that training threads: making it, and making room in it for more tasks."""
+"""The state that a trainer's functions pass on, and what one step needs to know of it."""
 
-from typing import NamedTuple, TypeVar
+import zlib
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from cl_jax.core.composition import Method
 from cl_jax.core.values import Learner
-from cl_jax.files import stored_as
-from cl_jax.ops.trees import laid_over, tree_row, tree_set_row
-from cl_jax.training.clock import Clock
-from cl_jax.training.network import Network
-from cl_jax.training.optimizer import Optimizer
+
+NEW, OPEN, ENDED = range(3)
+ENDLESS = 2**31 - 1  # An epoch whose length is not known has so many steps.
 
 Tree = TypeVar("Tree")
 
 
-@stored_as("learner", "optimizer")
-class TrainState(NamedTuple):
+class TrainerState(NamedTuple):
+    """All that a `Trainer` remembers. It holds only arrays, so Orbax stores it as it is.
+
+    Attributes:
+        learner: the weights, with your module's under `.shared["body"]`, and each method's state by its name.
+        optimizer: the optimiser's state.
+        task: the task that is being learned, or the last one learned, counted from 0.
+        step: the steps taken since the task or the stage began.
+        steps_per_epoch: the length of its epochs.
+        phase: 0 before the first task, 1 within a task, and 2 after its end.
+        classes: `[tasks, outputs]`, true at the outputs that each task uses. Its length is the state's capacity.
+        seed: the words of the key from which all random numbers follow.
+    """
+
     learner: Learner
     optimizer: optax.OptState
+    task: jax.Array
+    step: jax.Array
+    steps_per_epoch: jax.Array
+    phase: jax.Array
+    classes: jax.Array
+    seed: jax.Array
 
 
-def initialise(network: Network, optimizer: Optimizer, method: Method, clock: Clock) -> TrainState:
-    return start_from(network, optimizer, method, network.initial(clock, 0), clock)
+class StepInfo(NamedTuple):
+    """Where training stands. These are arrays, so no compiled code depends on which task it is."""
+
+    seed: jax.Array  # The initial weights come from this key.
+    key: jax.Array
+    task: jax.Array
+    classes: jax.Array
+    ended: jax.Array
+    progress: Any = np.float32(1)
+
+    @classmethod
+    def of(cls, state: TrainerState, stage: str = "outside", repeat: Any = 0) -> "StepInfo":
+        """The key follows from the stage's name and not from its place, so all methods see the same dropout masks."""
+        seed = jax.random.wrap_key_data(jnp.asarray(state.seed)[:2], impl="threefry2x32")
+        key = jax.random.fold_in(seed, np.uint32(stage_number(stage)) + jnp.uint32(repeat))
+        task, classes = jnp.asarray(state.task), jnp.asarray(state.classes)
+        return cls(seed, jax.random.fold_in(key, task), task, classes, state.phase == ENDED)
+
+    def at_step(self, state: TrainerState) -> "StepInfo":
+        last = jnp.where(state.steps_per_epoch == ENDLESS, 0, state.steps_per_epoch - 1)
+        progress = jnp.where(last > 0, state.step % state.steps_per_epoch / jnp.maximum(last, 1), 1)
+        return self._replace(key=jax.random.fold_in(self.key, state.step), progress=progress)
 
 
-def start_from(network: Network, optimizer: Optimizer, method: Method, weights: Learner, clock: Clock) -> TrainState:
-    plain = weights.replace(own={}, state={})
-    learner = method.init(plain, network.context(Method(), plain, clock, "measure"))
-    return with_new_optimizer(optimizer, method, strongly_typed(learner))
+def blank_state(key: jax.Array, classes: Any) -> TrainerState:
+    """Return the state before the first task, still without its weights."""
+    task, step, steps_per_epoch, phase = map(jnp.int32, (0, 0, ENDLESS, NEW))
+    seed = jnp.resize(jax.random.key_data(key), (4,))
+    return TrainerState(Learner(), (), task, step, steps_per_epoch, phase, jnp.asarray(classes, bool), seed)
 
 
-def with_new_optimizer(optimizer: Optimizer, method: Method, learner: Learner) -> TrainState:
-    return TrainState(learner, strongly_typed(optimizer.init(current_head(method, learner, 0).trained())))
+def stage_number(name: str) -> int:
+    return zlib.crc32(name.encode())
 
 
-def room_for(tasks: int) -> int:
-    """Banks double, so that a thousand tasks compile ten times."""
+def capacity_for(tasks: int) -> int:
+    """The capacity doubles, so that a thousand tasks compile the step only 11 times."""
     return 1 << (tasks - 1).bit_length()
 
 
-def grown(network: Network, optimizer: Optimizer, method: Method, state: TrainState, clock: Clock) -> TrainState:
-    """With the room that the `network` has."""
-    fresh = initialise(network, optimizer, method, clock)
-    learner = method.make_room(state.learner, fresh.learner, network.context(method, fresh.learner, clock, "measure"))
-    return strongly_typed(TrainState(learner, laid_over(fresh.optimizer, state.optimizer)))
-
-
-def current_head(method: Method, learner: Learner, task: int | jax.Array) -> Learner:
-    """Only the heads that a step needs, so that its cost does not grow with the number of tasks."""
-    if learner.heads is None or method.uses_old_heads:
-        return learner
-    return learner.replace(heads=jax.tree.map(lambda stack: stack[task][None], learner.heads))
-
-
-def all_heads(method: Method, learner: Learner, before: Learner, task: int | jax.Array) -> Learner:
-    """Undoes `current_head`."""
-    if learner.heads is None or method.uses_old_heads:
-        return learner
-    return learner.replace(heads=tree_set_row(before.heads, task, tree_row(learner.heads, 0)))
-
-
 def strongly_typed(tree: Tree) -> Tree:
-    """A weakly typed leaf would come back from the next step with another type, and recompile it."""
+    """A weakly typed leaf would come back from the next step with another type, and the step would compile again."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), tree)
+
+
+def is_known(value: Any) -> bool:
+    return not isinstance(value, jax.core.Tracer)

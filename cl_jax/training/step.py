@@ -1,76 +1,48 @@
 """One training step, for any method. It is pure: it runs under `jit`, and under `pmap` given `Batch.axis_name`."""
 
-import dataclasses
 from functools import reduce
+from itertools import accumulate, pairwise
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from cl_jax import ops
-from cl_jax.core.composition import Method
-from cl_jax.core.stages import Fit
+from cl_jax.core.composition import Combination
 from cl_jax.core.strategy import Quadratic, Step
-from cl_jax.core.values import Batch, Context, Learner, Mode, Outputs
+from cl_jax.core.values import Batch, Context, Learner, Outputs
 from cl_jax.ops.trees import Params, Scalar
-from cl_jax.training.clock import Clock
-from cl_jax.training.network import Network
 from cl_jax.training.optimizer import Optimizer
-from cl_jax.training.rehearsing import forward_all
-from cl_jax.training.state import TrainState
-
-
-@dataclasses.dataclass(frozen=True)
-class Fitting:
-    """The static part of a step."""
-
-    network: Network
-    optimizer: Optimizer
-    stage: Fit
-    hold_stats: bool = False  # unlike the stage's `freeze_stats`, it leaves dropout on
-    join_batches: bool = False
-
-    def context(self, method: Method, learner: Learner, clock: Clock, mode: Mode) -> Context:
-        stage = self.stage
-        return self.network.context(method, learner, clock, mode, stage.name, stage.freeze_stats, self.hold_stats)
-
-
-def fitting_of(
-    network: Network,
-    optimizer: Optimizer,
-    method: Method,
-    stage: Fit,
-    task: int,
-    keep_statistics: bool,
-    join_batches: bool = False,
-) -> Fitting:
-    """Without what makes no difference to a step, so that stages share their compiled code."""
-    freeze_stats = network.has_stats and (stage.freeze_stats or stage.freeze_body)
-    anchored = task > 0 and any(part.anchors_weights for part in method.parts)
-    stage = dataclasses.replace(stage, epoch_share=1, steps=0, freeze_stats=freeze_stats)
-    return Fitting(network, optimizer, stage, network.has_stats and anchored and keep_statistics, join_batches)
+from cl_jax.training.planning import TaskStage
+from cl_jax.training.state import StepInfo, TrainerState
 
 
 def train_step(
-    fitting: Fitting, method: Method, state: TrainState, batch: Batch, clock: Clock, rate: Scalar
-) -> tuple[TrainState, jax.Array, Outputs]:
-    """The new state, and the objective's loss and the outputs before the step."""
-    learner = state.learner
-    ctx = fitting.context(method, learner, clock, "train")
+    method: Combination,
+    optimizer: Optimizer,
+    stage: TaskStage,
+    state: TrainerState,
+    batch: Batch,
+    info: StepInfo,
+    rate: Scalar,
+    join_batches: bool,
+) -> tuple[TrainerState, dict[str, jax.Array]]:
+    """Return the new state, and the batch's metrics before the step."""
+    learner, fit, metrics = state.learner, stage.definition, {}
+    ctx = stage.context(method, learner, info, "train")
     if ctx.problem.stream and method.finds_boundaries:
         learner, batch = method.place(learner, batch, ctx)
-        state, ctx = state._replace(learner=learner), fitting.context(method, learner, clock, "train")
-    key = ctx.key if batch.axis_name is None else jax.random.fold_in(ctx.key, jax.lax.axis_index(batch.axis_name))
-    batch = method.training_batch(ctx.augmented(batch, key), learner, ctx)
+        ctx, metrics = stage.context(method, learner, info, "train"), {"context": batch.task}
+    batch = method.call(fit.draw, learner, ctx=ctx) if fit.draw else ctx.augmented(batch, batch.device_key(ctx.key))
 
     def data_loss(trained: Learner) -> tuple[jax.Array, tuple[jax.Array, Outputs]]:
-        if fitting.stage.freeze_body:
+        if fit.freeze_body:
             trained = _with_body(trained, jax.lax.stop_gradient(trained.shared["body"]))
-        me = learner.with_trained(trained)
-        ctx = fitting.context(method, me, clock, "train")
-        outputs = forward_all(method, me, batch, ctx, fitting.join_batches)
+        current = learner.with_trained(trained)
+        ctx = stage.context(method, current, info, "train")
+        outputs = forward_all(method, current, batch, ctx, join_batches)
         loss = outputs.mean(ctx.problem.objective.loss, batch)
-        return loss + method.loss(me, batch, outputs, ctx), (loss, outputs.replace(rehearsed=None))
+        return loss + method.loss(current, batch, outputs, ctx), (loss, outputs.replace(rehearsed=None))
 
     data_grads, (loss, outputs) = jax.grad(data_loss, has_aux=True)(learner.trained())
     stats = outputs.stats
@@ -79,41 +51,79 @@ def train_step(
     penalty_grads = jax.grad(lambda trained: method.penalty(learner.with_trained(trained), ctx))(learner.trained())
     grads = method.grads(optax.tree.add(data_grads, penalty_grads), learner, batch, ctx)
 
-    trained, optimizer_state = _descend(fitting.optimizer, state, grads, method.quadratics(learner, ctx), rate, loss)
+    quadratics = method.quadratics(learner, ctx)
+    trained, optimizer_state = _descend(optimizer, state.optimizer, learner.trained(), grads, quadratics, rate, loss)
     trained = _restore_frozen(trained, learner, method.plasticities(learner, ctx), ctx)
-    if fitting.stage.freeze_body:
+    if fit.freeze_body:
         trained = _with_body(trained, learner.shared["body"])
 
     step = Step(batch, outputs, data_grads.shared, optax.tree.sub(trained.shared, learner.shared))
-    learner = learner.with_trained(trained).replace(stats=stats)
-    learner = method.observe(learner, step, fitting.context(method, learner, clock, "train"))
-    return TrainState(learner, optimizer_state), loss, outputs
+    moved = learner.with_trained(trained).replace(stats=stats)
+    moved = method.observe(moved, step, stage.context(method, moved, info, "train"))
+    return state._replace(learner=moved, optimizer=optimizer_state), metrics | batch_metrics(outputs, batch, ctx)
+
+
+def batch_metrics(outputs: Outputs, batch: Batch, ctx: Context) -> dict[str, jax.Array]:
+    objective = ctx.problem.objective
+    functions = {"loss": objective.loss, objective.metric_name: objective.metric}
+    return {name: outputs.mean(function, batch) for name, function in functions.items() if function}
+
+
+def forward_all(method: Combination, learner: Learner, batch: Batch, ctx: Context, joined: bool) -> Outputs:
+    """Run a batch and those that the method rehearses.
+
+    If `joined`, they take one pass, so that batch norm sees old and new examples together, as it will at test time.
+    """
+    rehearsals = method.rehearsals(learner, ctx)
+    others = [rehearsal for own in rehearsals.values() for rehearsal in own]
+    if joined and others:
+        outputs, *rest = _in_one_pass([batch, *(other.batch for other in others)], ctx)
+    else:
+        # An empty buffer gives a batch that is all padding, which batch norm could not take.
+        outputs = ctx.forward(batch)
+        rest = [ctx.forward(own.replace(weight=jnp.ones_like(own.weight)), key=key) for own, key, *_ in others]
+    found = iter(rest)
+    return outputs.replace(
+        rehearsed={name: [one._replace(outputs=next(found)) for one in own] for name, own in rehearsals.items()}
+    )
+
+
+def _in_one_pass(batches: list[Batch], ctx: Context) -> list[Outputs]:
+    spread = (batch.replace(task=jnp.broadcast_to(batch.task, batch.weight.shape), originals=None) for batch in batches)
+    whole = ctx.forward(jax.tree.map(lambda *parts: jnp.concatenate(parts), *spread))
+
+    def part(batch: Batch, rows: slice) -> Outputs:
+        own = jax.tree.map(lambda x: x[rows], whole.replace(stats=None, layer_tasks=None))
+        return own.replace(task=batch.task, stats=whole.stats)
+
+    edges = accumulate((len(batch.weight) for batch in batches), initial=0)
+    return [part(batch, slice(*ends)) for batch, ends in zip(batches, pairwise(edges), strict=True)]
 
 
 def _descend(
     optimizer: Optimizer,
-    state: TrainState,
+    state: optax.OptState,
+    trained: Learner,
     grads: Learner,
     quadratics: list[Quadratic],
     rate: Scalar,
     loss: jax.Array,
 ) -> tuple[Learner, optax.OptState]:
-    trained = state.learner.trained()
     quadratic = reduce(lambda a, b: Quadratic(*ops.ewc_merge(*a, *b)), quadratics) if quadratics else None
     implicit_rate = optimizer.implicit_rate(rate)
     if quadratic and implicit_rate is None:
         pull = jax.tree.map(lambda k, anchor, w: k * (w - anchor), *quadratic, trained.shared)
         grads = grads.replace(shared=optax.tree.add(grads.shared, pull))
-    updates, optimizer_state = optimizer.update(grads, state.optimizer, trained, loss)
+    updates, state = optimizer.update(grads, state, trained, loss)
     trained = jax.tree.map(lambda w, update: (w + rate * update).astype(w.dtype), trained, updates)
     if quadratic and implicit_rate is not None:
         shared = ops.implicit_step(trained.shared, quadratic.anchor, quadratic.stiffness, implicit_rate)
         trained = trained.replace(shared=shared)
-    return trained, optimizer_state
+    return trained, state
 
 
 def _restore_frozen(new: Learner, old: Learner, plasticities: list[Params], ctx: Context) -> Learner:
-    """After the optimiser, so that neither momentum nor weight decay moves a frozen weight."""
+    """This comes after the optimiser, so that neither momentum nor weight decay moves a frozen weight."""
     shared, heads = new.shared, new.heads
     seen = ctx.outputs_through(ctx.task)
     if heads is None:

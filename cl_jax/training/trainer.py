@@ -1,200 +1,396 @@
-"""A method as pure functions over one state, for a user's own loop."""
+"""The trainer: a method as pure functions over one state. Your own loop and `run` both call these."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 
-from cl_jax.core.composition import Method
+from cl_jax import ops
+from cl_jax.config.schema import Config, TrainConfig
+from cl_jax.core.composition import Combination
+from cl_jax.core.model import Model
+from cl_jax.core.stages import Apply, Average, Fit, Sweep
+from cl_jax.core.values import Batch, Problem
 from cl_jax.errors import InputError
-from cl_jax.training import loop_state as states
-from cl_jax.training.loop_state import ENDED, ENDLESS, NEW, OPEN, TrainerState, by_task, clock_of, is_known
+from cl_jax.ops.trees import Scalar, laid_over
+from cl_jax.training import initialisation, predicting
+from cl_jax.training.arguments import as_batch, output_mask, repeatable
+from cl_jax.training.meshes import with_automatic_axes
 from cl_jax.training.narrowing import narrowed
-from cl_jax.training.network import Network
-from cl_jax.training.passes import Stream
-from cl_jax.training.recipe import Recipe, Stages
-from cl_jax.training.serving import serve
-from cl_jax.training.state import TrainState, room_for
-from cl_jax.training.step import Fitting, fitting_of, train_step
+from cl_jax.training.network import Network, make_network, with_shapes
+from cl_jax.training.optimizer import Optimizer
+from cl_jax.training.planning import AroundMain, TaskStage, around_main, plan_stages
+from cl_jax.training.side_stages import run_side_stages
+from cl_jax.training.state import (
+    ENDED,
+    ENDLESS,
+    NEW,
+    OPEN,
+    StepInfo,
+    TrainerState,
+    blank_state,
+    capacity_for,
+    is_known,
+    strongly_typed,
+)
+from cl_jax.training.step import batch_metrics, forward_all, train_step
+
+StepFunction = Callable[[TrainerState, Any], tuple[TrainerState, Any]]
 
 
-class Trainer:
-    """What `trainer` returns. Its functions are pure, and change nothing but by the state that they return.
+class Trainer(struct.PyTreeNode):
+    """A method as pure functions, which change nothing but by the state that they return. `trainer` makes one.
 
-    A batch is `(inputs, targets)`, used as it is, or `(inputs, targets, weights)` with a weight of 0 for padding.
+    A loop needs five of them: `init`, `begin_task`, `step`, `end_task` and `predict`. Your steps are the method's main
+    stage of training, and `begin_task` and `end_task` run any other. A loop that wants to run every stage itself, as
+    `run` does, calls `open_task`, `stages`, `begin_stage`, `step` and `end_stage`.
+
+    A batch is `(inputs, targets)`, or `(inputs, targets, weights)` with a weight of 0 for padding. Where it mixes
+    tasks, as `joint` needs, it is a `Batch` with each example's task.
     """
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        # Bound once, too: `jax.jit(trainer.step)` finds its compiled code only if it gets the same object each time.
-        for name in ("begin_task", "step", "end_task", "predict"):
-            setattr(self, name, _on_any_mesh(getattr(self, name)))
+    method: Combination
+    model: Model = struct.field(pytree_node=False)
+    optimizer: Optimizer = struct.field(pytree_node=False)
+    problem: Problem = struct.field(pytree_node=False)  # It may lack the shapes, which each batch then tells.
+    config: TrainConfig = struct.field(pytree_node=False, default=TrainConfig())
+    tasks: int = struct.field(pytree_node=False, default=0)  # With 0, the capacity grows as tasks begin.
+    epochs: int = struct.field(pytree_node=False, default=0)
+    steps_per_epoch: int | None = struct.field(pytree_node=False, default=None)
+    axis_name: str | None = struct.field(pytree_node=False, default=None)
 
-    def init(self, key: jax.Array, inputs: Any, targets: Any = None, *, tasks: int = 1) -> TrainerState:
-        """The untrained state.
+    def __post_init__(self) -> None:
+        # `jax.jit(trainer.step)` finds its compiled code only if it gets the same object each time.
+        for name in ("begin_task", "step", "end_task", "predict"):
+            vars(self)[name] = with_automatic_axes(getattr(self, name))
+
+    def init(
+        self, key: jax.Array, inputs: Any = None, targets: Any = None, *, tasks: int = 1, classes: Any = None
+    ) -> TrainerState:
+        """Return the untrained state.
 
         Args:
-            key: `jax.random.key(seed)` gives the weights and random numbers of `run` with that seed.
+            key: `jax.random.key(seed)` gives the weights and the random numbers of `run` with that seed.
             inputs: a batch of one example or more, for its shapes.
-            targets: the same; only needed to restore a replay buffer of your own objective's targets.
-            tasks: with this the state has the shapes that so many tasks leave, as a target for restoring.
+            targets: the same for the targets. Only restoring a replay buffer of your own objective needs them.
+            tasks: the state gets the shapes that so many tasks leave, which makes it a target for restoring.
+            classes: `[tasks, outputs]`, true at the outputs that each task will use, if you know them in advance.
 
         Returns:
             The state to pass to `begin_task`.
         """
-        network = self._recipe.network(self._recipe.tasks or room_for(tasks), inputs, targets)
-        return states.untrained(self._recipe, network, key)
+        if classes is None:
+            classes = jnp.ones((self.tasks or capacity_for(tasks), self.problem.outputs), bool)
+        state = blank_state(key, classes)._replace(steps_per_epoch=jnp.int32(self.steps_per_epoch or ENDLESS))
+        return initialisation.untrained(self.network(len(classes), inputs, targets), self.optimizer, self.method, state)
 
     def begin_task(
-        self, state: TrainerState, batch: Any, *, classes: Any = None, steps_per_epoch: int | None = None
+        self,
+        state: TrainerState,
+        batch: Any,
+        *,
+        classes: Any = None,
+        steps_per_epoch: int | None = None,
+        train: Iterable[Any] | None = None,
+        valid: Iterable[Any] | None = None,
     ) -> TrainerState:
-        """Moves on to the next task, and doubles the state's room if it is full.
+        """Move on to the next task, and run the stages that come before your steps.
 
-        That changes shapes, so call it outside `jit` and `vmap` unless the trainer was given its `tasks`.
+        A full state doubles its capacity. That changes shapes, so call this outside `jit` and `vmap` unless the trainer
+        was given its `tasks`.
 
         Args:
             state: from `init` or `end_task`. Under `pmap`, pass one device's copy.
             batch: the task's first. XdA starts its thresholds from it.
-            classes: the outputs that the task uses, as indices; all by default. In the `class` scenario, an output is
-                never predicted before a task has brought it.
+            classes: the outputs that the task uses, as indices. By default it uses all. In the `class` scenario, an
+                output is never predicted before a task has brought it.
             steps_per_epoch: for this task, in place of the trainer's.
+            train: all the task's batches, for `lwf`'s warm-up and `pathnet`'s tournaments.
+            valid: its validation batches, on which `pathnet` judges its paths.
 
         Returns:
             The state to pass to `step`.
         """
-        recipe, task = self._recipe, state.task + (state.phase != NEW)
-        examples, used, steps = recipe.batch(batch, task), recipe.used(classes), recipe.epoch_length(steps_per_epoch)
-        if is_known(task):
-            problem = recipe.network_of(len(state.classes), examples).problem
-            if state.phase == OPEN and recipe.plan(int(state.task), problem).after:
-                raise InputError(f"task {state.task} is still open: call end_task first")
-            state = states.with_room(recipe, state, int(task), examples)
-        elif not recipe.tasks:
-            raise InputError("begin_task may grow the state: call it outside jit and vmap, or give trainer its tasks=")
-        counts = {"task": task, "step": 0, "steps_per_epoch": ENDLESS if steps is None else steps, "phase": OPEN}
-        state = state._replace(**{name: jnp.int32(count) for name, count in counts.items()})
-        state = state._replace(classes=jnp.asarray(state.classes).at[task].set(used))
-        network = recipe.network_of(len(state.classes), examples)
+        if is_known(state.task) and state.phase == OPEN and self._around_main(state, int(state.task), batch).after:
+            raise InputError(f"task {state.task} is still open: call end_task first")
+        steps = self.steps_per_epoch if steps_per_epoch is None else steps_per_epoch
+        if isinstance(steps, int) and steps < 1:
+            raise InputError(f"steps_per_epoch must be 1 or more, not {steps}")
+        for part in (part for part in self.method.parts if part.uses_progress and steps is None):
+            raise InputError(f"{part.name} anneals within each epoch: give trainer or begin_task steps_per_epoch=")
+        state, train, valid = self.open_task(state, batch, classes=classes), repeatable(train), repeatable(valid)
 
-        def begin(state: TrainerState, first: bool, stages: Stages) -> TrainerState:
-            state = states.prepared(recipe, network, first, classes is not None, recipe.method, state)
-            return states.after_stages(recipe, network, stages, state, [batch])
+        def begin(state: TrainerState, before: Sequence[TaskStage], main: TaskStage | None) -> TrainerState:
+            for stage in (stage for stage in before if stage.epochs and not (self.epochs and train)):
+                raise InputError(
+                    f"this method trains in the stage '{stage.name}' before your steps: give trainer the epochs= that "
+                    "your loop takes, and begin_task all the task's batches as train="
+                )
+            state = run_side_stages(self, state, before, train or [batch], valid)
+            return self.begin_stage(state, main, steps) if main else state
 
-        state = by_task(state, lambda task: (task == 0, recipe.plan(task, network.problem).before), begin)
-        return state if is_known(task) else states.spoiled(state, task >= len(state.classes))
+        return _by_task(state, lambda task: self._around_main(state, task, batch)[:2], begin)
 
-    def step(self, state: TrainerState, batch: Any) -> tuple[TrainerState, dict[str, jax.Array]]:
-        """One optimiser step. It works under `jit`, `vmap`, `lax.scan`, and `pmap` with the trainer's `axis_name`.
+    def step(self, state: TrainerState, batch: Any, stage: TaskStage | None = None) -> tuple[TrainerState, Any]:
+        """Take one optimiser step. It works under `jit`, `vmap`, `lax.scan`, and `pmap` with the trainer's `axis_name`.
 
         Args:
             state: from `begin_task` or `step`. If `begin_task` was needed and left out, the weights become NaN.
             batch: under `pmap`, this device's share.
+            stage: one of `stages`, after `begin_stage`. By default it is the method's main stage.
 
         Returns:
             The next state, and the batch's means before the step: the objective's `"loss"`, and its `"accuracy"`,
-                `"error"` or own metric.
+                `"error"` or own metric. In an `Average` stage, they are what that measures.
         """
-        recipe, method, objective = self._recipe, self._recipe.method, self._recipe.problem.objective
-        examples = recipe.batch(batch, state.task).replace(axis_name=recipe.axis_name)
-        network, state = recipe.network_of(len(state.classes), examples), jax.tree.map(jnp.asarray, state)
-        rate = jnp.where(state.phase == NEW, jnp.nan, 1.0) if recipe.plan(0, network.problem).before else 1.0
-        # As constants, XLA would fold the settings into other arithmetic than `run` does.
-        traced = jax.lax.optimization_barrier(jax.tree.map(jnp.asarray, method))
+        state = jax.tree.map(jnp.asarray, state)
+        examples = as_batch(batch, state.task, self.problem).replace(axis_name=self.axis_name)
+        rate = jnp.where(state.phase == NEW, jnp.nan, 1.0) if self._around_main(state, 0, examples).before else 1.0
+        # As constants, XLA would fold the method's settings into other arithmetic than it does in `run`.
+        trainer = jax.lax.optimization_barrier(jax.tree.map(jnp.asarray, self))
 
-        def kind(task: int) -> tuple[Hashable, ...]:
-            stage, stream = recipe.plan(task, network.problem).fit
-            return fitting_of(network, recipe.optimizer, method, stage, task, recipe.keep_statistics), stream
+        def one_step(state: TrainerState, stage: TaskStage | None) -> tuple[TrainerState, Any]:
+            if stage is None:  # Such a method trains only in `end_task`.
+                network = self._network_for(len(state.classes), examples)
+                ctx = network.context(trainer.method, state.learner, StepInfo.of(state), "measure")
+                return state._replace(step=state.step + 1), batch_metrics(ctx.forward(examples), examples, ctx)
+            if stage.all_tasks and self.problem.scenario == "task" and not isinstance(batch, Batch):
+                raise InputError("this method trains on all tasks so far: pass a cl_jax.Batch with each example's task")
+            return trainer.run_steps(state, stage, lambda step, state: step(state, examples), rate)
 
-        def step(state: TrainerState, fitting: Fitting, stream: Stream) -> tuple[TrainerState, dict[str, jax.Array]]:
-            epoch, position = jnp.divmod(state.step, state.steps_per_epoch)
-            total = jnp.where(state.steps_per_epoch == ENDLESS, 1, state.steps_per_epoch)
-            clock = clock_of(state, *stream, epoch).at_batch(position, total)
-            before, widen = narrowed(fitting, method, TrainState(state.learner, state.optimizer), clock)
-            after, loss, outputs = train_step(fitting, traced, before, examples, clock, rate)
-            metrics = {objective.metric_name: outputs.mean(objective.metric, examples)} if objective.metric else {}
-            learner, optimizer = widen(after)
-            state = state._replace(learner=learner, optimizer=optimizer, step=state.step + 1, phase=jnp.int32(OPEN))
-            return state, {"loss": loss, **metrics}
+        if stage is not None:
+            return one_step(state, stage)
+        state, metrics = _by_task(state, lambda task: (self._around_main(state, task, examples).main,), one_step)
+        return state._replace(phase=jnp.int32(OPEN)), metrics
 
-        return by_task(state, kind, step)
-
-    def end_task(self, state: TrainerState, batches: Iterable[Any]) -> TrainerState:
-        """Protects the task: it takes the Fisher information, fills the buffer, or whatever else the method does.
+    def end_task(
+        self, state: TrainerState, batches: Iterable[Any], *, valid: Iterable[Any] | None = None
+    ) -> TrainerState:
+        """Protect the task: take the Fisher information, fill the buffer, prune and retrain, or whatever else is due.
 
         Args:
             state: from `step`. Under `pmap`, pass one device's copy.
-            batches: the task's training data, or a sample of it. An iterator is held in memory; anything else that can
+            batches: the task's training data, or a sample of it. An iterator is held in memory. Anything else that can
                 be iterated is read once for each pass that the method makes.
+            valid: the task's validation batches, for a method of your own that takes them.
 
         Returns:
             The state to pass to `begin_task` or `predict`.
         """
         if is_known(state.phase) and state.phase != OPEN:
             raise InputError("no task is open: call begin_task first")
-        recipe, batches = self._recipe, list(batches) if isinstance(batches, Iterator) else batches
+        batches, valid = repeatable(batches), repeatable(valid)
         if (first := next(iter(batches), None)) is None:
             raise InputError("end_task needs one batch of the task or more")
-        network = recipe.network_of(len(state.classes), recipe.batch(first, state.task))
 
-        def end(state: TrainerState, stages: Stages) -> TrainerState:
-            return states.after_stages(recipe, network, stages, state, batches)._replace(phase=jnp.int32(ENDED))
+        def end(begun: TrainerState, after: Sequence[TaskStage]) -> TrainerState:
+            ended = run_side_stages(self, begun, after, batches, valid, steps_taken=state.step)
+            return ended._replace(step=begun.step, steps_per_epoch=begun.steps_per_epoch, phase=jnp.int32(ENDED))
 
-        return by_task(state, lambda task: (recipe.plan(task, network.problem).after,), end)
+        return _by_task(state, lambda task: (self._around_main(state, task, first).after,), end)
 
     def predict(self, state: TrainerState, inputs: Any, task: Any = None) -> jax.Array:
-        """The network's outputs with dropout off, also in the middle of a task.
+        """Return the network's outputs with dropout off, also in the middle of a task.
 
         Args:
-            state: any.
+            state: any state.
             inputs: a batch of inputs.
-            task: one for the batch, or `[examples]`; None where the method and the scenario need none.
+            task: one for the batch, or `[examples]`. It may be None where the method and the scenario need none.
 
         Returns:
             Logits or values, `[examples, outputs]`. Logits that may not be predicted are hugely negative.
         """
-        recipe, learned = self._recipe, int(state.task) + 1 if is_known(state.task) else len(state.classes)
+        learned = int(state.task) + 1 if is_known(state.task) else len(state.classes)
         if task is not None and is_known(task) and not 0 <= np.min(task) <= np.max(task) < learned:
             raise InputError(f"the state has tasks 0 to {learned - 1}, not {task}")
-        heads = learned if task is None and recipe.problem.scenario == "task" else 1  # to choose from
-        return _predict(recipe.network(len(state.classes), inputs), heads, recipe.method, state, inputs, task)
+        heads = learned if task is None and self.problem.scenario == "task" else 1
+        return predicting.predict(self.network(len(state.classes), inputs), heads, self.method, state, inputs, task)
+
+    def open_task(self, state: TrainerState, batch: Any, *, classes: Any = None) -> TrainerState:
+        """Move on to the next task as `begin_task` does, but run none of its stages.
+
+        Args:
+            state: from `init`, or from the end of a task.
+            batch: one of the task's batches, for its shapes.
+            classes: the outputs that the task uses, as indices.
+
+        Returns:
+            The state to pass to `stages`.
+        """
+        task = state.task + (state.phase != NEW)
+        examples = as_batch(batch, task, self.problem)
+        if not is_known(task) and not self.tasks:
+            raise InputError("begin_task may grow the state: call it outside jit and vmap, or give trainer its tasks=")
+        if is_known(task) and task >= len(state.classes):
+            if self.tasks:
+                raise InputError(f"this trainer has room for {self.tasks} tasks: give it a larger tasks=")
+            larger = laid_over(jnp.ones((capacity_for(int(task) + 1), self.problem.outputs), bool), state.classes)
+            state = self.grow(state, larger, examples)
+        state = state._replace(task=jnp.int32(task), step=jnp.int32(0), phase=jnp.int32(OPEN))
+        if classes is not None:
+            used = output_mask(classes, self.problem.outputs)
+            state = state._replace(classes=jnp.asarray(state.classes).at[task].set(used))
+        network = self._network_for(len(state.classes), examples)
+
+        def prepare(state: TrainerState, is_first: bool) -> TrainerState:
+            return initialisation.opened(network, self.optimizer, is_first, classes is not None, self.method, state)
+
+        state = _by_task(state, lambda task: (task == 0,), prepare)
+        if is_known(task):
+            return state
+        # Traced code cannot raise an error, but must not go on as if all were well.
+        shared = jax.tree.map(lambda w: jnp.where(task >= len(state.classes), jnp.nan, w), state.learner.shared)
+        return state._replace(learner=state.learner.replace(shared=shared))
+
+    def stages(self, state: TrainerState, batch: Any = None, *, epochs: int = 0) -> list[TaskStage]:
+        """Return the stages of the task that is open. Call it outside `jit`.
+
+        Args:
+            state: from `open_task`.
+            batch: one of the task's batches, for its shapes.
+            epochs: the task's epochs, in place of the trainer's.
+
+        Returns:
+            The stages, in the order in which they must run.
+        """
+        return self.plan(int(state.task), self._network_for(len(state.classes), batch), epochs)
+
+    def begin_stage(self, state: TrainerState, stage: TaskStage, steps_per_epoch: Any = None) -> TrainerState:
+        """Start a stage. A `Fit` gets a fresh optimiser, unless `train.keep_optimizer` is set.
+
+        Args:
+            state: from `open_task` or `end_stage`.
+            stage: the next of `stages`.
+            steps_per_epoch: the batches of one pass, from which hooks learn their `ctx.progress`.
+
+        Returns:
+            The state to pass to `step`, with the stage.
+        """
+        # A stream has no boundary at which to start afresh.
+        starts_afresh = isinstance(stage.definition, Fit) and (stage.definition.draw or not self.problem.stream)
+        if starts_afresh and not self.config.keep_optimizer:
+            state = initialisation.with_new_optimizer(self.optimizer, self.method, state)
+        steps = ENDLESS if steps_per_epoch is None else steps_per_epoch
+        return state._replace(step=jnp.int32(0), steps_per_epoch=jnp.int32(steps))
+
+    def run_steps(
+        self,
+        state: TrainerState,
+        stage: TaskStage,
+        loop: Callable[[StepFunction, TrainerState], tuple[TrainerState, Any]],
+        rate: Scalar = 1.0,
+    ) -> tuple[TrainerState, Any]:
+        """Take many steps of a stage. They carry only the weights that the task uses, which is faster than `step`.
+
+        Args:
+            state: from `begin_stage`, `step` or `run_steps`.
+            stage: one of `stages`.
+            loop: gets a step function and a state, and returns the last state with anything else. It may be
+                `lambda step, state: jax.lax.scan(step, state, batches)`.
+            rate: a factor on the optimiser's updates, for a schedule.
+
+        Returns:
+            What `loop` returned, with the whole state.
+        """
+        info, method, definition = StepInfo.of(state, stage.name, stage.repeat), self.method, stage.definition
+
+        def step(state: TrainerState, batch: Any) -> tuple[TrainerState, Any]:
+            batch, now = as_batch(batch, state.task, self.problem), info.at_step(state)
+            state, learner = state._replace(step=state.step + 1), state.learner
+            if isinstance(definition, Fit):
+                return train_step(method, self.optimizer, stage, state, batch, now, rate, self.config.join_batches)
+            ctx = stage.context(method, learner, now)
+            if isinstance(definition, Sweep):
+                learner = method.update(definition.visit, learner, batch, ctx=ctx)
+                return state._replace(learner=strongly_typed(learner)), {}
+            if isinstance(definition, Average):
+                return state, method.call(definition.measure, learner, batch, ctx=ctx)
+            raise InputError(f"the stage {stage.name} takes no batches: call end_stage")
+
+        if not isinstance(definition, Fit):
+            return loop(step, state)
+        part, widen = narrowed(stage, self.optimizer, method, state, info)
+        part, result = loop(step, part)
+        return widen(part), result
+
+    def end_stage(self, state: TrainerState, stage: TaskStage, mean: Any = None) -> TrainerState:
+        """Finish a stage. An `Apply` does all its work here, and the last stage ends the task.
+
+        Args:
+            state: from the stage's last step, or from `begin_stage` if it takes none.
+            stage: the one that was begun.
+            mean: for an `Average`, the mean of what its steps returned, with each batch weighted by its examples.
+
+        Returns:
+            The state to pass to `begin_stage`, or after the last stage to `open_task` or `predict`.
+        """
+        learner, definition = state.learner, stage.definition
+        ctx = stage.context(self.method, learner, StepInfo.of(state, stage.name, stage.repeat))
+        if isinstance(definition, Apply):
+            learner = self.method.update(definition.change, learner, ctx=ctx)
+        elif isinstance(definition, Average):
+            learner = self.method.update(definition.use, learner, mean, ctx=ctx)
+        return state._replace(learner=strongly_typed(learner), phase=jnp.int32(jnp.where(stage.is_last, ENDED, OPEN)))
+
+    def validate(self, state: TrainerState, batch: Any, stage: TaskStage) -> dict[str, jax.Array]:
+        """Measure a batch with dropout off, and learn nothing.
+
+        Args:
+            state: any state within the stage.
+            batch: validation examples.
+            stage: the `Fit` that is running.
+
+        Returns:
+            The metrics of `step`. Here the `"loss"` includes the method's terms that need data, but not its `penalty`.
+        """
+        learner, batch = state.learner, as_batch(batch, state.task, self.problem)
+        ctx = stage.context(self.method, learner, StepInfo.of(state, stage.name, stage.repeat))
+        outputs = forward_all(self.method, learner, batch, ctx, joined=False)
+        metrics = batch_metrics(outputs, batch, ctx)
+        return metrics | {"loss": metrics["loss"] + self.method.loss(learner, batch, outputs, ctx)}
+
+    def penalty(self, state: TrainerState, stage: TaskStage) -> jax.Array:
+        """Return the sum of the method's terms that need no data, for a `state` within a `stage`."""
+        learner = state.learner
+        ctx = stage.context(self.method, learner, StepInfo.of(state, stage.name, stage.repeat))
+        quadratics = self.method.quadratics(learner, ctx)
+        return self.method.penalty(learner, ctx) + sum(
+            ops.ewc_penalty(learner.shared, term.anchor, term.stiffness, 1.0) for term in quadratics
+        )
+
+    def grow(self, state: TrainerState, classes: Any, batch: Any = None) -> TrainerState:
+        """Return the `state` with a place for each row of `classes`. The `batch` tells the shapes, as in `stages`."""
+        network = self._network_for(len(classes), batch)
+        return initialisation.grown(network, self.optimizer, self.method, state._replace(classes=jnp.asarray(classes)))
+
+    def network(self, capacity: int, inputs: Any = None, targets: Any = None, batch_size: int = 1) -> Network:
+        return make_network(self.model, self.method, with_shapes(self.problem, capacity, inputs, targets, batch_size))
+
+    def plan(self, task: int, network: Network, epochs: int = 0) -> list[TaskStage]:
+        epochs = epochs or self.epochs or Config.epochs
+        return plan_stages(self.method, network, task, epochs, self.config.keep_statistics)
+
+    def _network_for(self, capacity: int, batch: Any) -> Network:
+        if batch is None:
+            return self.network(capacity)
+        batch = as_batch(batch, 0, self.problem)
+        devices = jax.lax.axis_size(batch.axis_name) if batch.axis_name else 1
+        return self.network(capacity, batch.inputs, batch.labels, devices * len(batch.weight))
+
+    def _around_main(self, state: TrainerState, task: int, batch: Any) -> AroundMain:
+        return around_main(self.plan(task, self._network_for(len(state.classes), batch)))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _predict(network: Network, heads: int, method: Method, state: TrainerState, inputs: Any, task: Any) -> jax.Array:
-    clock = clock_of(state)._replace(ended=state.phase == ENDED)
-    learner = method.deploy(state.learner, network.context(method, state.learner, clock, "predict"))
-    outputs, tasks, _ = serve(network, method, learner, clock, inputs, task, heads)
-    return jnp.where(((tasks > state.task) | ((tasks < 0) & (task is not None)))[:, None], jnp.nan, outputs)
-
-
-def _on_any_mesh(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Runs it with automatic axes. With the explicit ones of `jax.make_mesh`, every sum must name its sharding."""
-
-    @functools.wraps(function)
-    def call(*arguments: Any, **options: Any) -> Any:
-        leaves, structure = jax.tree.flatten((arguments, options), lambda node: isinstance(node, Iterator))
-        arrays = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
-        explicit = {place: x for place, x in arrays.items() if jax.typeof(x).sharding.mesh.explicit_axes}
-        if not explicit:
-            return function(*arguments, **options)
-
-        def with_arrays(arrays: dict[int, jax.Array]) -> Any:
-            arguments, options = jax.tree.unflatten(structure, [arrays.get(*entry) for entry in enumerate(leaves)])
-            return function(*arguments, **options)
-
-        some: Any = next(iter(explicit.values()))
-        if not all(map(is_known, arrays.values())):
-            with jax.sharding.use_abstract_mesh(jax.typeof(some).sharding.mesh):
-                return jax.sharding.auto_axes(with_arrays, out_sharding=jax.P())(arrays)
-        mesh = some.sharding.mesh
-        automatic = jax.sharding.Mesh(mesh.devices, mesh.axis_names)
-        moved = jax.tree.map(lambda x: jax.device_put(x, x.sharding.update(mesh=automatic)), explicit)
-        with contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(automatic):
-            result = with_arrays(moved)
-        return jax.device_put(result, jax.NamedSharding(mesh, jax.P()))
-
-    return call
+def _by_task(state: TrainerState, kind: Callable[[int], tuple[Hashable, ...]], run: Callable[..., Any]) -> Any:
+    """Call `run(state, *kind(task))`, although the task may be traced. No method has many kinds of task."""
+    if is_known(state.task):
+        return run(state, *kind(int(state.task)))
+    each = [kind(task) for task in range(len(state.classes))]
+    kinds = list(dict.fromkeys(each))
+    branches = [lambda state, own=own: run(state, *own) for own in kinds]
+    if len(kinds) == 1:
+        return branches[0](state)
+    return jax.lax.switch(jnp.array([kinds.index(own) for own in each])[state.task], branches, state)

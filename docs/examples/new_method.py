@@ -9,24 +9,24 @@ import cl_jax
 class MAS(cl_jax.Strategy):
     strength: float
 
-    def init(self, me, ctx):
-        return me.replace(state={"importance": jax.tree.map(jnp.zeros_like, me.shared), "anchor": me.shared})
+    def init(self, learner, ctx):
+        return learner.replace(state={"importance": jax.tree.map(jnp.zeros_like, learner.shared), "anchor": learner.shared})
 
     def plan(self, task, problem):
         return cl_jax.Plan(after=[cl_jax.Average(self.sensitivity, self.consolidate)])
 
-    def sensitivity(self, me, batch, ctx):
+    def sensitivity(self, learner, batch, ctx):
         def size(shared):
             return batch.mean(jnp.mean(ctx.forward(batch, shared=shared).features ** 2, axis=1))
 
-        return jax.tree.map(jnp.abs, jax.grad(size)(me.shared))
+        return jax.tree.map(jnp.abs, jax.grad(size)(learner.shared))
 
-    def consolidate(self, me, sensitivity, ctx):
-        importance = jax.tree.map(jnp.add, me.state["importance"], sensitivity)
-        return me.replace(state={"importance": importance, "anchor": me.shared})
+    def consolidate(self, learner, sensitivity, ctx):
+        importance = jax.tree.map(jnp.add, learner.state["importance"], sensitivity)
+        return learner.replace(state={"importance": importance, "anchor": learner.shared})
 
-    def quadratics(self, me, ctx):
-        return [cl_jax.Quadratic(jax.tree.map(lambda w: self.strength * w, me.state["importance"]), me.state["anchor"])]
+    def quadratics(self, learner, ctx):
+        return [cl_jax.Quadratic(jax.tree.map(lambda w: self.strength * w, learner.state["importance"]), learner.state["anchor"])]
 
 
 options = {"benchmark": "split_digits", "epochs": 5, "reference": "final", "out": "runs/mas"}

@@ -14,13 +14,13 @@ import numpy as np
 
 from cl_jax.core.composition import Hook
 from cl_jax.core.stages import Fit
-from cl_jax.engine import kernels
-from cl_jax.engine.batches import index_batches
-from cl_jax.engine.job import Job
-from cl_jax.runs.custom import Custom
-from cl_jax.runs.prepare import prepare
-from cl_jax.settings.request import make_request
-from cl_jax.settings.resolve import candidates
+from cl_jax.experiment import compiled as kernels
+from cl_jax.experiment.job.batches import index_batches
+from cl_jax.experiment.job.job import Job
+from cl_jax.experiment.custom import Custom
+from cl_jax.experiment.prepare import prepare
+from cl_jax.experiment.request.request import make_request
+from cl_jax.experiment.request.defaults import candidates
 from cl_jax.training.building import build_method
 from cl_jax.training.step import Fitting
 

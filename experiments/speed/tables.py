@@ -15,8 +15,8 @@ import pandas as pd
 
 from cl_jax.data.preprocessing.schema import infer_schema, read_with_schema
 from cl_jax.data.preprocessing.values import table_labels, table_values
-from cl_jax.runs.table_source import table_source
-from cl_jax.settings.request import ALL
+from cl_jax.experiment.inputs.table_source import table_source
+from cl_jax.experiment.request.request import ALL
 
 ROWS, TURNS = 1_000_000, 5
 SIDES = {"pandas": "pandas", "frame": "read", "values": "and typed", "all": "and split, and encoded for a network"}

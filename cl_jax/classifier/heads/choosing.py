@@ -8,8 +8,8 @@ from cl_jax.classifier.heads.feature_maps import MAPS
 from cl_jax.classifier.heads.ridge import Ridge
 from cl_jax.classifier.heads.solver import Solver
 from cl_jax.classifier.inputs.base import Inputs
+from cl_jax.config.schema import Config
 from cl_jax.errors import InputError
-from cl_jax.settings.setting import Settings
 
 HEADS = ("ridge", "ncm", "slda", "fecam", "ranpac")
 REGULARISERS = {"slda": "slda.shrinkages", "fecam": "fecam.shrinkages", "ranpac": "ranpac.ridges"}
@@ -17,7 +17,7 @@ EMBEDDING_WIDTHS = range(256, 4096)  # Wider features need no waves, and narrowe
 MAX_WIDTH = 30_000
 
 
-def first_head(name: str | None, inputs: Inputs, settings: Settings, temperature: float | None) -> Solver:
+def first_head(name: str | None, inputs: Inputs, config: Config, temperature: float | None) -> Solver:
     width = len(inputs.names)
     name = name or ("slda" if inputs.kind != "table" and width >= EMBEDDING_WIDTHS.stop else "ridge")
     if name not in HEADS:
@@ -28,9 +28,9 @@ def first_head(name: str | None, inputs: Inputs, settings: Settings, temperature
         return Ridge(MAPS[_feature_map(inputs)], temperature)
     from cl_jax.classifier.heads.tuned import Tuned
 
-    if not (regularisers := settings[REGULARISERS[name]] if name in REGULARISERS else (0.0,)):
+    if not (regularisers := config.parameters[REGULARISERS[name]] if name in REGULARISERS else (0.0,)):
         raise InputError(f"{name} needs one value or more to choose its regularisation from")
-    return Tuned(name, regularisers, settings["ranpac.width"] * (name == "ranpac"), temperature)
+    return Tuned(name, regularisers, config.parameters["ranpac.width"] * (name == "ranpac"), temperature)
 
 
 def _feature_map(inputs: Any) -> str:

@@ -10,6 +10,7 @@ from PIL import Image
 
 from cl_jax.classifier.inputs.base import Examples, Inputs
 from cl_jax.classifier.ledger import digest_of
+from cl_jax.config.schema import Config
 from cl_jax.data.preprocessing import fitting
 from cl_jax.data.preprocessing.arrays import checked_numbers, dense
 from cl_jax.data.preprocessing.columns import fit_columns, table_features
@@ -20,7 +21,6 @@ from cl_jax.data.readers.images import working_size
 from cl_jax.data.readers.limits import Limits
 from cl_jax.data.readers.tables import Table, is_table, read_table
 from cl_jax.errors import InputError
-from cl_jax.settings.setting import Settings
 
 LARGE = 1e6  # Values beyond it that hardly vary, such as Unix times, lose their mean.
 
@@ -32,14 +32,14 @@ class ArrayInputs(Inputs):
     spec: InputSpec  # It has columns if the model began as an experiment on a table.
 
     @classmethod
-    def of(cls, name: str, x: Any, settings: Settings) -> "ArrayInputs":
+    def of(cls, name: str, x: Any, config: Config) -> "ArrayInputs":
         if are_images(x):
             decoder = InputSpec.decoder.for_source(files := as_files(x))
-            size = working_size((decoder.read(own).shape[:2] for own in files), settings["data.image_size"], False)
+            size = working_size((decoder.read(own).shape[:2] for own in files), config.data.image_size, False)
             return cls(dataclasses.replace(fitting.of_bytes((*size, 3)), decoder=decoder))
-        x = checked_numbers(name, dense(name, x, Limits.of(settings)))
+        x = checked_numbers(name, dense(name, x, Limits.of(config)))
         if x.ndim > 2:
-            return cls(fitting.infer_spec(name, x, settings, None, decoded=False))
+            return cls(fitting.infer_spec(name, x, config, None, decoded=False))
         x = x[:10_000].reshape(min(len(x), 10_000), -1)
         mean, deviation = x.mean(axis=0, dtype=float), x.std(axis=0, dtype=float)
         if not (large := np.abs(mean) > np.maximum(LARGE, fitting.PRECISION_LOST * deviation)).any():

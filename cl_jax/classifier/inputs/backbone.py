@@ -17,15 +17,20 @@ from cl_jax.backbones.sources import as_pictures
 from cl_jax.classifier.inputs.arrays import as_files
 from cl_jax.classifier.inputs.base import Examples, Inputs
 from cl_jax.classifier.ledger import digest_of
+from cl_jax.config.schema import Config
+from cl_jax.config.setting import Settings
 from cl_jax.data.preprocessing.arrays import checked_numbers, dense
 from cl_jax.data.preprocessing.values import table_texts
 from cl_jax.data.readers.images import Decoder
 from cl_jax.data.readers.limits import Limits
 from cl_jax.data.readers.tables import Table, read_table
 from cl_jax.errors import InputError
-from cl_jax.settings.setting import Settings
 
 SETTINGS = ("backbone.crop", "backbone.size", "backbone.precision", "data.channels", "data.pixel_range", "text")
+
+
+def stored_settings(config: Config) -> Settings:
+    return {key: value for key, value in config.flat().items() if key in SETTINGS}
 
 
 class Encoded(NamedTuple):
@@ -49,8 +54,8 @@ class BackboneInputs(Inputs):
     filters: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # Those of `patches`.
 
     @classmethod
-    def of(cls, name: str, x: Any, settings: Settings) -> "BackboneInputs":
-        own, backbone = {key: settings[key] for key in SETTINGS}, settings["backbone"]
+    def of(cls, name: str, x: Any, config: Config) -> "BackboneInputs":
+        own, backbone = stored_settings(config), config.backbone.id
         inputs, filters = cls(backbone, (), 0, own), {}
         items, encoder = inputs._items(name, x, []), Encoder(inputs.backbone)
         decoder = inputs._decoder(items)
@@ -62,11 +67,15 @@ class BackboneInputs(Inputs):
         return inputs
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "backbone"}
+        return {key: value for key, value in vars(self).items() if key not in ("backbone", "config")}
+
+    @cached_property
+    def config(self) -> Config:
+        return Config.of(self.settings)
 
     @cached_property
     def backbone(self) -> Backbone:
-        crop, size, precision = (self.settings[f"backbone.{key}"] for key in ("crop", "size", "precision"))
+        crop, size, precision = self.config.backbone.crop, self.config.backbone.size, self.config.backbone.precision
         files = tuple((path.resolve(), path.stat().st_mtime_ns) for path in Path(self.name).expanduser().glob("*"))
         backbone = _loaded(self.name, crop, self.identity, size, files)
         backbone = backbone.with_filters(jax.device_put(self.filters)) if self.filters else backbone
@@ -111,12 +120,12 @@ class BackboneInputs(Inputs):
         remove_from_caches([*_keys(digests), *(content_key(items[row]) for row in range(len(items)))])
 
     def describe(self) -> list[str]:
-        what = f"the texts in the column '{self.settings['text']}'" if self.settings["text"] else "the inputs"
+        what = f"the texts in the column '{self.config.text}'" if self.config.text else "the inputs"
         return [f"{what}, as {self.width} features of {self.name}"]
 
     def merged(self, other: Inputs) -> "BackboneInputs":
         def facts(inputs: Any) -> Any:
-            return inputs.identity[1], [inputs.settings[key] for key in SETTINGS if key.startswith("backbone.")]
+            return inputs.identity[1], inputs.config.backbone
 
         return self if isinstance(other, BackboneInputs) and facts(self) == facts(other) else super().merged(other)
 
@@ -143,7 +152,7 @@ class BackboneInputs(Inputs):
         if isinstance(x, str | Path | Image.Image):
             raise InputError(f"{name} must be a list of images, even if there is one")
         if getattr(x, "ndim", 1) > 1:
-            return as_pictures(name, checked_numbers(name, dense(name, x, Limits())), self.settings, notes)
+            return as_pictures(name, checked_numbers(name, dense(name, x, Limits())), self.config, notes)
         items = np.empty(len(x), object)
         for row, own in enumerate(as_files(x)):
             if isinstance(own, Path | Image.Image):
@@ -154,9 +163,9 @@ class BackboneInputs(Inputs):
 
     def _texts(self, name: str, x: Any) -> np.ndarray:
         if isinstance(x, Table):
-            if not self.settings["text"] and len(x.frame.columns) > 1:
+            if not self.config.text and len(x.frame.columns) > 1:
                 raise InputError(f"{name} has several columns: name the one that holds the texts, with --text or text=")
-            return table_texts(x, self.settings["text"] or x.frame.columns[0])
+            return table_texts(x, self.config.text or x.frame.columns[0])
         texts = np.asarray(x, object)
         texts = texts[:, 0] if texts.shape[1:] == (1,) else texts
         if texts.ndim != 1 or not all(isinstance(text, str) for text in texts):

@@ -6,11 +6,10 @@ from typing import Protocol
 
 import numpy as np
 
+from cl_jax.config.schema import ALEXNET_SMALLEST_SIDE, Config
 from cl_jax.data.preprocessing import pixels
 from cl_jax.data.preprocessing.input_spec import MAX_CHANNELS, InputSpec, compact, sample
 from cl_jax.errors import InputError
-from cl_jax.settings.benchmarks import ALEXNET_SMALLEST_SIDE
-from cl_jax.settings.setting import Settings
 from cl_jax.storage.disk import chunks
 
 STATISTICS_SAMPLE, STATISTICS_VALUES = 5000, 2**24
@@ -26,33 +25,33 @@ class Needs(Protocol):
     def takes_channel_axis(self, shape: tuple[int, ...]) -> bool: ...
 
 
-def infer_spec(name: str, x: np.ndarray, settings: Settings, model: Needs | None, decoded: bool) -> InputSpec:
+def infer_spec(name: str, x: np.ndarray, config: Config, model: Needs | None, decoded: bool) -> InputSpec:
     """All but the statistics, which `measured` adds."""
-    kind, side = settings["data.kind"], settings["data.image_size"]
+    kind, side = str(config.data.kind), config.data.image_size
     if decoded:
-        if kind not in ("auto", "images") or settings["data.pixel_range"] not in (0, pixels.BYTE):
+        if kind not in ("auto", "images") or config.data.pixel_range not in (0, pixels.BYTE):
             raise InputError(f"{name} holds image files, to which data.kind and data.pixel_range do not apply")
         return dataclasses.replace(of_bytes(x.shape[1:]), binary=_is_binary(x))
     shape = x.shape[1:] or (1,)
     if kind == "auto":
-        kind = _kind(x, model, bool(side or settings["data.pixel_range"]))
+        kind = _kind(x, model, bool(side or config.data.pixel_range))
     if kind == "tokens" and model is None:
         raise InputError("data.kind=tokens needs your own model, with an embedding")
     if kind != "images":
-        if settings["data.pixel_range"]:
+        if config.data.pixel_range:
             raise InputError(f"{name} holds {kind}, to which data.pixel_range does not apply")
         needs_axis = kind != "tokens" and x.ndim == 3 and model and model.takes_channel_axis(shape)
         spec = InputSpec(kind, (*shape, 1) if needs_axis else shape)
         return _with_offset(spec, x)
     if x.ndim not in (3, 4):
         raise InputError(f"{name} has shape {x.shape}, but images are [N, H, W], with channels or not")
-    first = x.ndim == 4 and channels_first(name, x.shape, settings["data.channels"])
+    first = x.ndim == 4 and channels_first(name, x.shape, config.data.channels)
     shape = (*shape[1:], shape[0]) if first else shape
     shape = (side, side, *shape[2:]) if side else shape
     if x.ndim == 3 and (model is None or model.takes_channel_axis(shape)):
         shape = (*shape, 1)
-    white = settings["data.pixel_range"] or pixels.infer_range(sample(x))
-    either = bool(white) and not settings["data.pixel_range"]
+    white = config.data.pixel_range or pixels.infer_range(sample(x))
+    either = bool(white) and not config.data.pixel_range
     spec = InputSpec(kind, shape, 0, first, bool(side or white), white, either, either and _is_binary(x))
     return spec if white or side else _with_offset(spec, x)
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from cl_jax.config.schema import Config
 from cl_jax.data.names import folded, value_key
 from cl_jax.data.preprocessing.values import column_numbers, decimal_marks_of, typed_and_text
 from cl_jax.data.readers.limits import Limits
 from cl_jax.data.readers.numbers import is_number
 from cl_jax.data.readers.tables import Table, read_table
 from cl_jax.errors import InputError
-from cl_jax.settings.setting import Settings
 
 LEFT_OUT = {
     "ignored": "as asked",
@@ -55,11 +55,11 @@ class Field(NamedTuple):
         return [] if self.kind in LEFT_OUT else [self.name]
 
 
-def users_decisions(settings: Settings) -> tuple[dict[str, str], str]:
+def users_decisions(config: Config) -> tuple[dict[str, str], str]:
     """Return the kinds of column and the decimal mark that the settings fix."""
-    kinds = {"data.numeric": "number", "data.categorical": "category", "data.ignore": "ignored"}
+    kinds = {"number": config.data.numeric, "category": config.data.categorical, "ignored": config.data.ignore}
     marks = {"auto": "", "point": ".", "comma": ","}
-    return {column: kind for key, kind in kinds.items() for column in settings[key]}, marks[settings["data.decimal"]]
+    return {column: kind for kind, columns in kinds.items() for column in columns}, marks[config.data.decimal]
 
 
 def read_with_schema(

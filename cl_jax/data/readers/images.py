@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
+from cl_jax.config.schema import ALEXNET_SMALLEST_SIDE
 from cl_jax.errors import InputError
-from cl_jax.settings.benchmarks import ALEXNET_SMALLEST_SIDE
 
 with suppress(ImportError):
     import pi_heif

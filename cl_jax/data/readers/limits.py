@@ -2,20 +2,19 @@
 
 from typing import NamedTuple
 
+from cl_jax.config.schema import Config, DataConfig
 from cl_jax.errors import InputError
-from cl_jax.settings.general import DATA
-from cl_jax.settings.setting import Settings
 
 MAX_EXAMPLES = 20_000_000
 
 
 class Limits(NamedTuple):
-    max_gb: float = DATA["data.max_gb"].default
-    resident_gb: float = DATA["data.resident_gb"].default
+    max_gb: float = DataConfig.max_gb
+    resident_gb: float = DataConfig.resident_gb
 
     @classmethod
-    def of(cls, settings: Settings) -> "Limits":
-        return cls(settings["data.max_gb"], settings["data.resident_gb"])
+    def of(cls, config: Config) -> "Limits":
+        return cls(config.data.max_gb, config.data.resident_gb)
 
     def check(self, name: str, examples: int, size: int) -> None:
         """Refuse so many examples, or so many bytes in memory, if that is too much."""

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from cl_jax.config.benchmarks import BENCHMARKS
+from cl_jax.config.schema import Config
 from cl_jax.data.tasks.corpus import Corpus
 from cl_jax.data.tasks.holdout import held_out
 from cl_jax.data.tasks.source import Source
 from cl_jax.data.tasks.splits import PIXEL_STREAM, SPLIT_STREAM, Blueprint, blueprints, random_stream, task_order
 from cl_jax.errors import InputError
-from cl_jax.settings.benchmarks import BENCHMARKS
-from cl_jax.settings.setting import Settings
 
 
 class Examples(NamedTuple):
@@ -52,27 +52,27 @@ class Curriculum:
     outputs: int  # the width of a head
 
 
-def make_curriculum(corpus: Corpus, settings: Settings, seed: int) -> Curriculum:
-    offered = blueprints(corpus.sources, settings, seed)
-    order = task_order(len(offered), settings, seed)
+def make_curriculum(corpus: Corpus, config: Config, seed: int) -> Curriculum:
+    offered = blueprints(corpus.sources, config, seed)
+    order = task_order(len(offered), config, seed)
     # A benchmark's heads are as wide as its longest run needs, so that adding tasks changes no rounding.
     unused = [i for i in range(len(offered)) if i not in order and offered[i].shuffle is None]
     chosen = [offered[i] for i in (*order, *unused)]
-    classes = [_class_names(corpus.sources[plan.source], plan, settings["scenario"]) for plan in chosen]
-    outputs = _assign_outputs(classes, settings["scenario"])
-    splits = [_split(source, settings, seed) for source in corpus.sources]
+    classes = [_class_names(corpus.sources[plan.source], plan, config.scenario) for plan in chosen]
+    outputs = _assign_outputs(classes, config.scenario)
+    splits = [_split(source, config, seed) for source in corpus.sources]
     tasks = [
-        _task(corpus, plan, splits[plan.source], classes[i], outputs[i], settings, seed)
+        _task(corpus, plan, splits[plan.source], classes[i], outputs[i], config, seed)
         for i, plan in enumerate(chosen[: len(order)])
     ]
-    if settings["objective"] == "regression":  # a shared head's outputs must mean the same in every task
-        scales = [_scale((task if settings["scenario"] == "task" else tasks[0]).train.labels) for task in tasks]
+    if config.objective == "regression":  # a shared head's outputs must mean the same in every task
+        scales = [_scale((task if config.scenario == "task" else tasks[0]).train.labels) for task in tasks]
         tasks = [dataclasses.replace(task, target_scale=scale) for task, scale in zip(tasks, scales, strict=True)]
     return Curriculum(tasks, 1 + max(map(max, outputs)))
 
 
-def validation_rows(source: Source, settings: Settings, seed: int) -> np.ndarray:
-    return _split(source, settings, seed)[1]
+def validation_rows(source: Source, config: Config, seed: int) -> np.ndarray:
+    return _split(source, config, seed)[1]
 
 
 def _scale(targets: np.ndarray) -> np.ndarray:
@@ -104,12 +104,12 @@ def _assign_outputs(classes: list[tuple[str, ...]], scenario: str) -> list[tuple
     return outputs
 
 
-def _split(source: Source, settings: Settings, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _split(source: Source, config: Config, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The training, validation and test examples, each in random order."""
     order = random_stream(seed, SPLIT_STREAM).permutation(len(source.y_train))
-    held = held_out(source.y_train, settings["data.valid_share"], order, source.groups)[order]
+    held = held_out(source.y_train, config.data.valid_share, order, source.groups)[order]
     # Mixed, because a test batch should be a fair sample of its task; and the same for every seed.
-    return order[~held], order[held], random_stream(settings["data.split_seed"]).permutation(len(source.y_test))
+    return order[~held], order[held], random_stream(config.data.split_seed).permutation(len(source.y_test))
 
 
 def _task(
@@ -118,19 +118,19 @@ def _task(
     split: tuple[np.ndarray, ...],
     classes: tuple[str, ...],
     outputs: tuple[int, ...],
-    settings: Settings,
+    config: Config,
     seed: int,
 ) -> Task:
     source, (train_start, test_start) = corpus.sources[plan.source], corpus.starts[plan.source]
     name, permutation = _task_name(source, plan), None
     if plan.shuffle is not None:
         random, pixels = random_stream(seed, PIXEL_STREAM, plan.shuffle), corpus.pool[0].size
-        if BENCHMARKS[settings["benchmark"]].rotated:
+        if BENCHMARKS[config.benchmark].rotated:
             degrees = random.uniform(0, 180) if plan.shuffle else 0
             name, permutation = f"{source.name} {degrees:.0f}°", _rotation(corpus.pool.shape[1], degrees)
         else:
             permutation = random.permutation(pixels) if plan.shuffle else np.arange(pixels)
-    if len(classes) < 2 and settings["scenario"] != "class" and settings["objective"] == "classification":
+    if len(classes) < 2 and config.scenario != "class" and config.objective == "classification":
         raise InputError(
             f"task '{name}' has one class, so there is nothing to learn: use fewer tasks, or --scenario class"
         )
@@ -144,9 +144,9 @@ def _task(
         if labels.ndim == 1:
             labels = units[labels]
             indices = indices[labels[indices] >= 0]
-        limit = settings["data.train_per_task" if kind == "training" else "data.test_per_task"]
+        limit = config.data.train_per_task if kind == "training" else config.data.test_per_task
         indices = indices[: limit or None]
-        if not len(indices) and (kind != "validation" or settings["data.valid_share"]):
+        if not len(indices) and (kind != "validation" or config.data.valid_share):
             raise InputError(f"{source.name}: task '{name}' has too few examples; none is left for {kind}")
         digest.update(indices.astype("<i4").tobytes())
         rows = indices if source.kept_rows is None or kind == "test" else np.searchsorted(source.kept_rows, indices)

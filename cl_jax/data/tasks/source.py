@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from cl_jax.config.schema import Config
 from cl_jax.data.preprocessing.labels import encode_labels
 from cl_jax.data.tasks.holdout import held_out
 from cl_jax.errors import InputError
-from cl_jax.settings.setting import Settings
 from cl_jax.storage.disk import Rows, chunks, selected
 
 
@@ -42,19 +42,19 @@ class Source:
 def labelled_source(
     name: str,
     arrays: Mapping[str, Any],
-    settings: Settings,
+    config: Config,
     groups: np.ndarray | None = None,
     notes: Sequence[str] = (),
 ) -> Source:
     """Make a source from checked arrays. Without a test split, one is held out that keeps the `groups` whole."""
     x, y, x_test, y_test = arrays["x_train"], arrays["y_train"], arrays.get("x_test"), arrays.get("y_test")
-    notes, merge = list(notes), settings["data.merge_names"]
+    notes, merge = list(notes), config.data.merge_names
     if y.ndim == 2:
         classes = tuple(map(str, range(y.shape[1])))
     else:
         classes, y = encode_labels(name, y, (), merge, notes)
     if y_test is None:
-        share, seed = settings["data.test_share"], settings["data.split_seed"]
+        share, seed = config.data.test_share, config.data.split_seed
         held = held_out(y, share, np.random.RandomState(seed).permutation(len(y)), groups)
         train, test = np.flatnonzero(~held), np.flatnonzero(held)
         x, y, x_test, y_test = selected(x, train), y[train], selected(x, test), y[test]

@@ -3,18 +3,30 @@
 from pathlib import Path
 
 from cl_jax.files import Content
+from cl_jax.storage.migrations import settings
 from cl_jax.storage.migrations.input_spec import current_input_spec
 
 
 def _add_settings(manifest: Content, path: Path) -> Content:
-    settings = path.with_name("settings.toml").read_text("utf-8-sig")
-    return manifest | {"settings": settings, "predates": [], "measured": {}}
+    text = path.with_name("settings.toml").read_text("utf-8-sig")
+    return manifest | {"settings": text, "measured": {}}
 
 
-def _mark_sources(manifest: Content, path: Path) -> Content:
-    """Today's readers cannot promise the fingerprints that the earlier ones gave."""
-    sources = [source | {"exact": False} for source in manifest["sources"]]
-    return manifest | {"sources": sources, "preprocessing": current_input_spec(manifest["preprocessing"], path.parent)}
+def _add_what_was_implied(manifest: Content, path: Path) -> Content:
+    """Today's readers cannot promise the fingerprints that the earlier ones gave, so no source is exact.
+
+    Where a run did not record which settings were given, all of them stand in for the defaults.
+    """
+    return (
+        {"given": {}}
+        | manifest
+        | {
+            "sources": [source | {"exact": False} for source in manifest["sources"]],
+            "preprocessing": current_input_spec(manifest["preprocessing"], path.parent),
+            "implied": settings.GENERAL | settings.OF_METHODS,
+            "sweep_order": settings.SWEEP_ORDER.split(),
+        }
+    )
 
 
-STEPS = (_add_settings, _mark_sources)
+STEPS = (_add_settings, _add_what_was_implied)

@@ -1,1 +1,0 @@
-"""The one training loop. It never asks which method it runs."""

@@ -1,0 +1,1 @@
+"""An experiment trains a method on a sequence of tasks, and measures what it forgets."""

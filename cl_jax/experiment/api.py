@@ -1,0 +1,96 @@
+"""`cl_jax.run`."""
+
+import os
+from collections.abc import Mapping, Sequence, Sized
+from typing import Any
+
+import optax
+
+from cl_jax.core.objectives import PerExample
+from cl_jax.core.strategy import Strategy
+from cl_jax.data.readers.records import is_records
+from cl_jax.data.readers.tables import is_table
+from cl_jax.errors import InputError
+from cl_jax.experiment.classifier_run import classifier_folder, run_classifier
+from cl_jax.experiment.custom import Custom
+from cl_jax.experiment.prepare import prepare
+from cl_jax.experiment.request.making import make_request
+from cl_jax.experiment.study import run_study
+from cl_jax.methods.names import as_name, merged_settings
+
+Location = str | os.PathLike[str]
+Data = Location | Mapping[str, Any] | Sized
+
+OPTIMIZER_SETTINGS = ("train.optimizer", "train.learning_rate", "train.momentum", "train.weight_decay")
+
+
+def run(
+    method: str | Strategy | Sequence[str | Strategy] | None = None,
+    *,
+    out: Location,
+    data: Data | Sequence[Data | None] | None = None,
+    model: Any = None,
+    optimizer: optax.GradientTransformation | None = None,
+    strategies: Sequence[Strategy] = (),
+    settings: Mapping[str, Any] | None = None,
+    metrics: Mapping[str, PerExample] | None = None,
+    **flags: Any,
+) -> dict[str, Any]:
+    """Trains a method, or resumes or continues it, and returns what `results.json` holds.
+
+    Args:
+        method: an object of `cl_jax.methods` or your own `Strategy`; a name such as `"ewc_xda"`; or a list of these. A
+            field that is not given takes the default that is tuned for the benchmark. By default the method is `"sgd"`,
+            or with a `backbone` the command's closed-form head.
+        out: the run's folder.
+        data: one source, or a list with one for each task, in which `None` may stand for a task already learned. A
+            source is a path; a data frame, with `label=`; a mapping of `x_train`, `y_train` and optionally `x_test`,
+            `y_test`, which may be memory-mapped; or a Grain or TFDS data source of `(x, y)`, or a mapping of `train`
+            and `test` to such.
+        model: a Flax Linen or NNX module that returns features, one of `cl_jax.models`, or `"module:Name"`. A bound
+            Linen module starts from its own variables.
+        optimizer: any Optax optimiser.
+        strategies: your own, combined with `method`.
+        settings: what `--set` takes, such as `{"ewc.strength": 100}`. A list of values is a sweep.
+        metrics: by name, functions from the outputs `[examples, outputs]` and the targets to `[examples]`. Their means
+            on the test data are reported under `metrics`, in the shape of `accuracy`.
+        **flags: the command's other flags, such as `benchmark`, `tasks`, `epochs` or `seeds`. `augment` may be a
+            function of a key and one example. With `dry_run` it prints what it understood, and returns `{}`.
+
+    Returns:
+        The content of `results.json`.
+    """
+    name, of_objects, strategies = as_name(() if method is None else method, strategies)
+    given = {**merged_settings(of_objects, settings), **flags, "out": out}
+    if method is not None or strategies or not given.get("backbone"):
+        given["method"] = name
+    if isinstance(model, str):
+        given["model"], model = model, None
+    augment = given.pop("augment") if callable(given.get("augment")) else None
+    origins = None
+    if data is not None:
+        several = isinstance(data, list | tuple)
+        sources: list[Any] = list(data) if several else [data]  # type: ignore[call-overload]
+        sources = [{"train": source} if is_records(source) else source for source in sources]
+        if not sources or not all(
+            isinstance(source, str | os.PathLike | Mapping | None) or is_table(source) for source in sources
+        ):
+            raise InputError(
+                "data must be a path, a mapping of x_train and y_train, a data frame or source, or a list of these"
+            )
+        origins = [os.fspath(source) if isinstance(source, os.PathLike) else source for source in sources]
+        given["data"] = [origin if isinstance(origin, str) else f"data[{i}]" for i, origin in enumerate(origins)]
+    request = make_request(given)
+    for key in request.common:
+        if (model is not None and key.startswith("model.")) or (optimizer is not None and key in OPTIMIZER_SETTINGS):
+            raise InputError(f"{key} has no effect on your own {'model' if key.startswith('model.') else 'optimizer'}")
+    if len(request.methods) > 1:
+        raise InputError("run takes one method a call; join parts with +")
+    custom = Custom(None, "", optimizer, strategies, tuple((metrics or {}).items()), augment).with_model(model)
+    if folder := classifier_folder(request, custom):
+        return run_classifier(folder, request, origins)
+    study = prepare(request, custom, origins)
+    if request.launch.dry_run:
+        print(study.describe())
+        return {}
+    return run_study(study)[0]

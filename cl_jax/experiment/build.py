@@ -1,0 +1,105 @@
+"""Turning a configuration into a trainer and a job."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from cl_jax.config.schema import Config
+from cl_jax.core.composition import Combination
+from cl_jax.core.extensions import ScoringHead
+from cl_jax.core.objectives import OBJECTIVES, PerExample, blank_targets
+from cl_jax.core.values import Layout, Problem
+from cl_jax.data.preprocessing.input_spec import InputSpec
+from cl_jax.data.tasks.curriculum import Curriculum
+from cl_jax.errors import InputError
+from cl_jax.experiment.custom import Custom
+from cl_jax.experiment.job.batches import make_device_data
+from cl_jax.experiment.job.devices import Devices
+from cl_jax.experiment.job.feed import Feed
+from cl_jax.experiment.job.job import Job
+from cl_jax.models import built_in
+from cl_jax.models.stack import Stack
+from cl_jax.training.augmentation import augmentation
+from cl_jax.training.network import check_model
+from cl_jax.training.optimizer import Optimizer
+from cl_jax.training.state import TrainerState
+from cl_jax.training.trainer import Trainer
+
+
+def build_trainer(method: Combination, config: Config, custom: Custom, outputs: int, spec: InputSpec) -> Trainer:
+    objective, shape, train = OBJECTIVES[config.objective], spec.padded_shape, config.train
+    inputs = jax.ShapeDtypeStruct((1, *shape), "int32" if spec.kind == "tokens" else "float32")
+    changes: Any = (*config.augment, *filter(None, [custom.augment]))
+    problem = Problem(
+        config.scenario,
+        config.tasks,
+        outputs,
+        shape,
+        train.batch_size,
+        objective=objective,
+        stream=config.is_stream,
+        augment=augmentation(changes, inputs) if changes else None,
+        _layout=Layout.of(inputs, blank_targets(objective, outputs)),
+        _init=config.model.init,
+    )
+    model = custom.with_named(config).model or built_in(config.model)
+    method.check_problem(problem)
+    check_model(method, model)
+    optimizer = Optimizer(train.optimizer, train.momentum, train.weight_decay, custom.optimizer)
+    # Only what a step reads goes into the trainer, so that a sweep over the rest shares its compiled code.
+    return Trainer(method, model, optimizer, dataclasses.replace(problem, tasks=0), train.for_steps())
+
+
+def build_job(
+    method: Combination,
+    config: Config,
+    custom: Custom,
+    seed: int,
+    curriculum: Curriculum,
+    feed: Feed,
+    spec: InputSpec,
+    devices: Devices,
+) -> Job:
+    trainer = build_trainer(method, config, custom, curriculum.outputs, spec)
+    data = make_device_data(curriculum, spec, devices).replace(hides_task=config.is_stream)
+    if method.of_kind(ScoringHead) and isinstance(trainer.model, Stack):
+        data = data.replace(mean=np.zeros_like(data.mean), deviation=np.ones_like(data.deviation))
+    about = {
+        "config": config.flat(),
+        "custom": custom.describe(),
+        "preprocessing": spec.to_stored(),
+        "tasks": [{"classes": task.classes, "outputs": task.outputs} for task in curriculum.tasks],
+    }
+    return Job(trainer, config, seed, curriculum.tasks, feed, data, about, len(curriculum.tasks), custom.metrics)
+
+
+def state_shapes(trainer: Trainer, capacity: int) -> TrainerState:
+    classes = np.ones((capacity, trainer.problem.outputs), bool)
+    return jax.eval_shape(lambda: trainer.init(jax.random.key(0), classes=classes))
+
+
+def check_job(job: Job) -> None:
+    """Find, without computing anything, what would otherwise fail in the middle of training."""
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state_shapes(job.trainer, job.capacity)))
+    if size > (memory := job.devices.memory()):
+        raise InputError(
+            f"the model and the method's state need {size / 1e9:,.3g} GB, but the device has {memory / 1e9:.3g} GB: "
+            "lower model.widths, --tasks or the buffer's capacity"
+        )
+    for task in range(min(2, len(job.tasks))):
+        if any(stage.split == "valid" for stage in job.stages(task)) and not job.has_validation:
+            raise InputError("this method chooses on validation data, and data.valid_share=0 leaves none")
+    for name, metric in job.metrics:
+        _check_metric(name, metric, job.problem)
+
+
+def _check_metric(name: str, metric: PerExample, problem: Problem) -> None:
+    targets = problem.blank_batch().labels.repeat(3, axis=0)
+    try:
+        shape = jax.eval_shape(metric, jax.ShapeDtypeStruct((3, problem.outputs), "float32"), targets).shape
+    except Exception as error:  # a user's code may raise anything
+        raise InputError(f"the metric {name} fails on JAX arrays of outputs and targets: {error}") from error
+    if shape != (3,):
+        raise InputError(f"the metric {name} must give one value an example, not shape {shape} for 3")

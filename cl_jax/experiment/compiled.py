@@ -1,0 +1,129 @@
+"""The trainer's functions, compiled. Each takes a chunk of batches in one dispatch, and none depends on the task."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cl_jax.core.values import Batch
+from cl_jax.experiment.job.batches import Chunk
+from cl_jax.experiment.job.devices import Devices
+from cl_jax.training.planning import TaskStage
+from cl_jax.training.state import StepInfo, TrainerState
+from cl_jax.training.trainer import StepFunction, Trainer
+
+Carry = TypeVar("Carry")
+BLOCK = 16
+
+# This is for code that runs a few times a task at most, where optimising it would take longer than running it.
+jit_lightly = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 1})
+
+
+class FitReport(NamedTuple):
+    sums: dict[str, jax.Array]  # The steps' metrics, summed over the batches.
+    finite: jax.Array
+    monitors: dict[str, jax.Array]
+    contexts: jax.Array  # It ends with the context that the method chose for each of a stream's batches.
+
+
+@partial(jax.jit, donate_argnums=1)
+def fit(
+    trainer: Trainer, state: TrainerState, stage: TaskStage, chunk: Chunk, rate: jax.Array
+) -> tuple[TrainerState, FitReport]:
+    def loop(step: StepFunction, state: TrainerState) -> tuple[TrainerState, FitReport]:
+        def visit(carry: Any, batch: Batch) -> Any:
+            state, metrics = step(carry[0], batch)
+            contexts = jnp.append(carry[2][1:], metrics["context"]) if "context" in metrics else carry[2]
+            return state, {name: total + metrics[name] for name, total in carry[1].items()}, contexts
+
+        start = state, {"loss": jnp.zeros(())}, jnp.zeros(len(chunk.batches), jnp.int32)
+        state, sums, contexts = _fold(visit, start, stage, chunk)
+        # A gate turns NaN into 0, so the loss alone could hide a divergence.
+        finite = jnp.isfinite(sums["loss"] + optax.tree.sum(state.learner.trained()))
+        ctx = stage.context(trainer.method, state.learner, StepInfo.of(state, stage.name, stage.repeat))
+        return state, FitReport(sums, finite, trainer.method.monitor(state.learner, ctx), contexts)
+
+    return chunk.data.devices.replicate(trainer.run_steps(state, stage, loop, rate))
+
+
+@jax.jit
+def validate(trainer: Trainer, state: TrainerState, stage: TaskStage, chunk: Chunk) -> jax.Array:
+    """Return the loss with all penalties, and the objective's metric, each summed over the examples."""
+    penalty = trainer.penalty(state, stage)
+
+    def add(total: jax.Array, batch: Batch) -> jax.Array:
+        metrics = trainer.validate(state, batch, stage)
+        means = [metrics["loss"] + penalty, metrics[trainer.problem.objective.metric_name]]
+        return total + batch.weight.sum() * jnp.stack(means)
+
+    return _fold(add, jnp.zeros(2), stage, chunk)
+
+
+@partial(jax.jit, donate_argnums=(1, 4))
+def visit(
+    trainer: Trainer, state: TrainerState, stage: TaskStage, chunk: Chunk, mean: Any, examples: Any
+) -> tuple[TrainerState, Any]:
+    """Run a `Sweep`, or add the chunk's part to the `mean` of an `Average` over so many `examples`."""
+
+    def loop(step: StepFunction, state: TrainerState) -> tuple[TrainerState, Any]:
+        def add(carry: tuple[TrainerState, Any], batch: Batch) -> tuple[TrainerState, Any]:
+            state, value = step(carry[0], batch)
+            return state, optax.tree.add_scale(carry[1], batch.weight.sum() / examples, value)
+
+        return _fold(add, (state, mean), stage, chunk)
+
+    return trainer.run_steps(state, stage, loop)
+
+
+@jit_lightly
+def zero_mean(trainer: Trainer, state: TrainerState, stage: TaskStage, chunk: Chunk) -> Any:
+    """Return zeros in the shape of what the stage's steps return."""
+    batch = chunk.batch(0, stage.all_tasks)
+    shapes = jax.eval_shape(lambda: trainer.run_steps(state, stage, lambda step, state: step(state, batch))[1])
+    return chunk.data.devices.replicate(jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), shapes))
+
+
+@partial(jit_lightly, static_argnums=0)
+def init(devices: Devices, trainer: Trainer, seed: Any, classes: Any) -> TrainerState:
+    return devices.replicate(trainer.init(jax.random.key(seed, impl="threefry2x32"), classes=classes))
+
+
+@partial(jit_lightly, static_argnums=0)
+def grow(devices: Devices, trainer: Trainer, state: TrainerState, classes: Any) -> TrainerState:
+    return devices.replicate(trainer.grow(state, classes))
+
+
+@partial(jit_lightly, static_argnums=0, donate_argnums=2)
+def begin_stage(devices: Devices, trainer: Trainer, state: TrainerState, stage: TaskStage, steps: Any) -> TrainerState:
+    return devices.replicate(trainer.begin_stage(state, stage, steps))
+
+
+@partial(jit_lightly, static_argnums=0, donate_argnums=2)
+def end_stage(devices: Devices, trainer: Trainer, state: TrainerState, stage: TaskStage, mean: Any) -> TrainerState:
+    return devices.replicate(trainer.end_stage(state, stage, mean))
+
+
+@jax.jit
+def copy(tree: Carry) -> Carry:
+    """The next step reuses the original's memory, so what must outlive it is copied."""
+    return jax.tree.map(jnp.copy, tree)
+
+
+def _fold(body: Callable[[Carry, Batch], Carry], carry: Carry, stage: TaskStage, chunk: Chunk) -> Carry:
+    def visit(index: int | jax.Array, carry: Carry) -> Carry:
+        return chunk.data.devices.replicate(body(carry, chunk.batch(index, stage.all_tasks)))
+
+    if not stage.network.model.runs_in_loops:
+        return visit(0, carry)
+    if jax.default_backend() == "cpu":
+        return jax.lax.fori_loop(0, chunk.length, visit, carry)
+
+    # At each turn of a loop whose length is traced, a GPU waits for the host. So most steps run in blocks.
+    def block(number: jax.Array, carry: Carry) -> Carry:
+        return jax.lax.fori_loop(0, BLOCK, lambda index, carry: visit(number * BLOCK + index, carry), carry)
+
+    blocks = chunk.length // BLOCK
+    return jax.lax.fori_loop(blocks * BLOCK, chunk.length, visit, jax.lax.fori_loop(0, blocks, block, carry))

@@ -1,0 +1,103 @@
+"""What a Python caller brings that settings cannot name, and how a later call is known to bring the same."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cl_jax.backbones.adapters import Adapted
+from cl_jax.backbones.backbone import Backbone
+from cl_jax.config.code import imported, model_settings
+from cl_jax.config.schema import Config
+from cl_jax.core.model import Model
+from cl_jax.core.objectives import PerExample
+from cl_jax.core.strategy import Strategy
+from cl_jax.core.values import Learner
+from cl_jax.errors import InputError
+from cl_jax.models.adapters import adapt, describe, named_model
+from cl_jax.training.optimizer import Optimizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Custom:
+    model: Model | None = None
+    model_name: str = ""
+    optimizer: optax.GradientTransformation | None = None
+    strategies: tuple[Strategy, ...] = ()
+    metrics: tuple[tuple[str, PerExample], ...] = ()
+    augment: Callable[[Any, Any], Any] | None = None
+
+    def with_model(self, module: Any) -> "Custom":
+        return self if module is None else dataclasses.replace(self, model=adapt(module), model_name=describe(module))
+
+    def with_named(self, config: Config, metrics: tuple[str, ...] = ()) -> "Custom":
+        """With the model and the metrics that a command names."""
+        named = [(name.rpartition(":")[2], imported(name)) for name in metrics]
+        if not (name := config.model.code):
+            return dataclasses.replace(self, metrics=(*self.metrics, *named)) if named else self
+        model = named_model(name, **{key.partition(".")[2]: config.parameters[key] for key in model_settings(name)})
+        return dataclasses.replace(self, model=model, metrics=(*self.metrics, *named))
+
+    def with_adapters(self, backbone: Backbone | None) -> "Custom":
+        if not backbone or not backbone.rank:
+            return self
+        if self.model:
+            raise InputError("with backbone.rank the backbone is the model: leave out yours")
+        return dataclasses.replace(self, model=Adapted(backbone))
+
+    def describe(self) -> dict[str, str]:
+        return dict(self._descriptions)
+
+    @cached_property
+    def _descriptions(self) -> dict[str, str]:
+        descriptions = {
+            "model": self.model_name,
+            "optimizer": _first_steps(self.optimizer) if self.optimizer else "",
+            "augment": getattr(self.augment, "__qualname__", "your own") if self.augment else "",
+            "strategies": ", ".join(map(repr, self.strategies)),
+        }
+        return {key: re.sub(r" at 0x\w+", "", text) for key, text in descriptions.items() if text}
+
+    def measure(self, trained: Learner, inputs: Any) -> dict[str, list[int]]:
+        """What no description shows, from the shapes of what is trained. It refuses an optimiser that cannot run."""
+        figures: dict[str, list[int]] = {}
+        if self.model:
+            weights = jax.eval_shape(self.model.init, jax.random.key(0), inputs)[0]
+            figures["the model's weights"] = [leaf.size for leaf in jax.tree.leaves(weights)]
+        if self.optimizer:
+            optimizer = Optimizer(custom=self.optimizer)
+            _check_optimizer(optimizer, trained)
+            # The sizes grow with the tasks, but the number of axes does not.
+            figures["the optimiser's states"] = [
+                leaf.ndim for leaf in jax.tree.leaves(jax.eval_shape(optimizer.init, trained))
+            ]
+        return figures
+
+
+def _check_optimizer(optimizer: Optimizer, trained: Learner) -> None:
+    try:
+        jax.eval_shape(lambda w: optimizer.update(w, optimizer.init(w), w, jnp.zeros(())), trained)
+    except Exception as error:  # a user's code may raise anything
+        raise InputError(
+            f"your optimizer cannot take a step ({str(error).strip().partition(chr(10))[0][:200]}). "
+            "It gets the gradients, the parameters and value=loss, but no value_fn for a line search. The parameters "
+            "are a cl_jax.Learner with your module's under .shared['body'], so make masks with jax.tree.map_with_path"
+        ) from error
+
+
+def _first_steps(optimizer: optax.GradientTransformation) -> str:
+    """An optimiser is a pair of closures, so it is recognised by its steps on a toy problem."""
+    params: Any = Learner({"body": jnp.ones((1, 1))})
+    with suppress(Exception):  # it needs the real parameters, or the loss
+        state, steps = optimizer.init(params), []
+        for gradient in (0.5, -2.0, 30.0):
+            updates, state = optimizer.update(jax.tree.map(lambda p, g=gradient: g * p, params), state, params)
+            steps.append(f"{updates.shared['body'].item():.3g}")
+        return f"first steps {' '.join(steps)}"
+    return "your own"

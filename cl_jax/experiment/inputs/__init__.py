@@ -1,0 +1,1 @@
+"""These modules read an experiment's sources, and keep what later tasks need of them."""

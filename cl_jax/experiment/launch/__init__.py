@@ -1,0 +1,1 @@
+"""These modules run independent jobs in threads, in processes or under Slurm."""

@@ -1,0 +1,1 @@
+"""These methods are the simple rivals that the others are measured against."""

@@ -1,0 +1,19 @@
+"""Joint training: a new network on all tasks so far. It is the forgetting ratio's reference."""
+
+from cl_jax.core.stages import Apply, Fit, Plan
+from cl_jax.core.strategy import Strategy
+from cl_jax.core.values import Context, Learner, Problem
+
+
+class Joint(Strategy):
+    """Retrains on all tasks so far."""
+
+    name = "joint"
+    uses_old_heads = True
+    runs_alone = "it retrains on all tasks, so there is nothing to protect"
+
+    def plan(self, task: int, problem: Problem) -> Plan:
+        return Plan(fit=[Apply(self.restart), Fit(all_tasks=True)])
+
+    def restart(self, learner: Learner, ctx: Context) -> Learner:
+        return ctx.initial(0).replace(own=learner.own, state=learner.state)

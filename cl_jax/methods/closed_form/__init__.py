@@ -1,0 +1,1 @@
+"""These methods solve for a head from sums over fixed features."""

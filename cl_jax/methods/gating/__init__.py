@@ -1,0 +1,1 @@
+"""These methods change the activation function, most of them for each task."""

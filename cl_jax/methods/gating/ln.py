@@ -1,0 +1,21 @@
+"""Layer norm, then ReLU: the control that shows how much of XdA's gain is normalisation."""
+
+from dataclasses import replace
+
+import jax
+
+from cl_jax import ops
+from cl_jax.core.strategy import Role, Strategy
+from cl_jax.core.values import Batch, Context, Learner, View
+
+
+class LN(Strategy):
+    """Layer norm before ReLU, the control for XdA."""
+
+    name = "ln"
+    needs_sites = True
+    takes_streams = True
+    claims = (Role.ACTIVATION, Role.UNIT_INTERACTION)
+
+    def view(self, view: View, learner: Learner, batch: Batch, ctx: Context) -> View:
+        return replace(view, activate=lambda site, z: (jax.nn.relu(ops.layer_norm(z)), None))

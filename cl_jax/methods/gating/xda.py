@@ -1,0 +1,123 @@
+"""Context-Dependent Activations (Dinu, 2019, chapter 5): each task has its own activation thresholds."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from cl_jax import ops
+from cl_jax.config.setting import AT_LEAST_ZERO, POSITIVE, setting
+from cl_jax.core.extensions import Reporter
+from cl_jax.core.stages import Average, Plan
+from cl_jax.core.strategy import Role, Step, Variant
+from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, View
+from cl_jax.errors import InputError
+from cl_jax.methods.gating.xda_diagnostics import CHARTS, describe_context
+from cl_jax.ops.trees import tree_row, tree_set_row
+
+
+class State(NamedTuple):
+    """Per site, stacked over contexts. The optimiser trains a copy of the current phi, in `own`."""
+
+    phi: list[jax.Array]
+    mu: list[jax.Array]
+
+
+class XdA(Reporter):
+    """Context-Dependent Activations."""
+
+    strength: float = setting(10.0, "lambda2, the weight of the penalty that trains the thresholds", AT_LEAST_ZERO)
+    gamma: float = setting(1000.0, "the distance at which that penalty halves", POSITIVE)
+    momentum: float = setting(0.99, "of the running mean mu", "[0, 1]")
+    scales: tuple[float, ...] = setting(
+        (1.0,),
+        "weight of each layer's distance; the last repeats",
+        AT_LEAST_ZERO,
+        by_model={"alexnet": (1.0, 1 / 2, 1 / 4, 1 / 32, 1 / 32)},
+    )
+    layer_norm: bool = setting(True, "normalise before the gate")
+    shifted: bool = setting(False, "use max(h - phi, 0) as the gate")
+    pooled: bool = setting(False, "one reciprocal of the summed distances, as in the author's code")
+    single: bool = False
+
+    name = "xda"
+    variants: ClassVar[Mapping[str, Variant]] = {
+        "xda": Variant("Context-Dependent Activations"),
+        "1xda": Variant("XdA with one context for all tasks", {"single": True}),
+    }
+    charts = CHARTS
+    needs_sites = True
+    claims = (Role.ACTIVATION, Role.UNIT_INTERACTION)
+
+    @property
+    def needs_task(self) -> bool:
+        return not self.single
+
+    def check_problem(self, problem: Problem) -> None:
+        if not self.scales:
+            raise InputError("xda.scales needs at least one entry")
+
+    def init(self, learner: Learner, ctx: Context) -> Learner:
+        zeros = [jnp.zeros((1 if self.single else ctx.problem.tasks, *shape)) for shape in ctx.problem.sites]
+        return learner.replace(own=tree_row(zeros, 0), state=State(zeros, zeros))
+
+    def plan(self, task: int, problem: Problem) -> Plan:
+        return Plan() if self.single and task > 0 else Plan(before=[Average(self.first_means, self.prime, batches=1)])
+
+    def first_means(self, learner: Learner, batch: Batch, ctx: Context) -> list[jax.Array]:
+        def at_own_mean(site: int, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+            mean = batch.mean(h := self.normalise(z))
+            return self.gate(h, mean), mean
+
+        return ctx.forward(batch, mode="train", activate=at_own_mean).notes
+
+    def prime(self, learner: Learner, means: list[jax.Array], ctx: Context) -> Learner:
+        return self._store(learner.replace(own=means), means, ctx)
+
+    def view(self, view: View, learner: Learner, batch: Batch, ctx: Context) -> View:
+        def activate(site: int, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+            h = self.normalise(z)
+            return self.gate(h, learner.state.phi[site][self._context(batch.task)]), h
+
+        return replace(view, activate=activate)
+
+    def penalty(self, learner: Learner, ctx: Context) -> jax.Array:
+        scales = [self.scales[min(site, len(self.scales) - 1)] for site in range(len(learner.own))]
+        return self.strength * ops.xda_penalty(
+            learner.own, self._mu(learner, ctx), scales, self.gamma, pooled=self.pooled
+        )
+
+    def observe(self, learner: Learner, step: Step, ctx: Context) -> Learner:
+        sites = zip(self._mu(learner, ctx), step.outputs.notes, strict=True)
+        return self._store(
+            learner, [self.momentum * mu + (1 - self.momentum) * step.batch.mean(h) for mu, h in sites], ctx
+        )
+
+    def monitor(self, learner: Learner, ctx: Context) -> dict[str, jax.Array]:
+        sites = zip(learner.own, self._mu(learner, ctx), strict=True)
+        return {"distance": jnp.stack([jnp.abs(phi - mu).mean() for phi, mu in sites])}
+
+    def describe(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> dict[str, Any]:
+        phi, mu = tree_row(learner.state, self._context(batch.task))
+        return describe_context(phi, mu, batch, outputs)
+
+    def extra_parameters(self, learner: Learner, problem: Problem) -> int:
+        return sum(math.prod(phi.shape) for phi in learner.state.phi)
+
+    def normalise(self, z: jax.Array) -> jax.Array:
+        return ops.layer_norm(z) if self.layer_norm else z
+
+    def gate(self, h: jax.Array, phi: jax.Array) -> jax.Array:
+        return ops.shifted_relu(h, phi) if self.shifted else ops.xda(h, phi)
+
+    def _context(self, task: jax.Array) -> int | jax.Array:
+        return 0 if self.single else task
+
+    def _mu(self, learner: Learner, ctx: Context) -> list[jax.Array]:
+        return tree_row(learner.state.mu, self._context(ctx.task))
+
+    def _store(self, learner: Learner, mu: list[jax.Array], ctx: Context) -> Learner:
+        return learner.replace(state=tree_set_row(learner.state, self._context(ctx.task), State(learner.own, mu)))

@@ -1,0 +1,1 @@
+"""These methods give each task weights of its own, and freeze them."""

@@ -1,0 +1,121 @@
+"""Incremental Moment Matching (Lee et al., 2017): tasks train one after another, and their merge predicts."""
+
+from dataclasses import replace
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cl_jax import ops
+from cl_jax.config.setting import AT_LEAST_ZERO, POSITIVE, SHARE, setting
+from cl_jax.core.stages import Apply, Average, Plan
+from cl_jax.core.strategy import Quadratic, Role, Strategy, Variant
+from cl_jax.core.values import Batch, Context, Learner, Problem, View
+from cl_jax.errors import InputError
+from cl_jax.methods.regularization.fisher import BATCHES, LABELS, batch_fisher, check_likelihood
+from cl_jax.ops.fisher import Labels
+from cl_jax.ops.trees import Params, tree_repeat, tree_row, tree_set_row
+
+
+class Moments(NamedTuple):
+    """Stacks with a row per task; or, without `keep_tasks`, one row that holds the merge so far."""
+
+    means: Params
+    fishers: Params | None
+
+
+class IMM(Strategy):
+    """Incremental Moment Matching."""
+
+    alphas: tuple[float, ...] = setting((), "each task's mixing ratio; equal if empty", AT_LEAST_ZERO)
+    keep_tasks: bool = setting(True, "keep each task's moments, so that the ratios can change afterwards")
+    weight_transfer: bool = setting(True, "start each task from the previous one's weights")
+    l2_transfer: bool = setting(False, "penalise the distance from the previous task's weights")
+    l2_strength: float = setting(1e-4, "weight of that penalty", AT_LEAST_ZERO)
+    drop_transfer: bool = setting(False, "drop units to the previous task's weights")
+    drop_rate: float = setting(0.5, "share of units dropped", SHARE)
+    labels: Labels = LABELS
+    batches: int = BATCHES
+    eps: float = setting(1e-8, "added to the Fisher", POSITIVE)
+    mode: bool = False
+
+    name = "imm"
+    variants: ClassVar = {
+        "imm_mean": Variant("Incremental Moment Matching: the mean of the tasks' weights"),
+        "imm_mode": Variant("The same, weighted by Fisher information", {"mode": True}),
+    }
+    claims = (Role.OLD_WEIGHTS,)
+
+    @property
+    def anchors_weights(self) -> bool:
+        return self.l2_transfer
+
+    @property
+    def adjustable(self) -> tuple[str, ...]:
+        return ("alphas", "eps") if self.keep_tasks else ()
+
+    def check_problem(self, problem: Problem) -> None:
+        if self.mode:
+            check_likelihood("imm_mode", problem)
+        if self.alphas and (len(self.alphas) != problem.tasks or not any(self.alphas)):
+            tasks = f"{problem.tasks} tasks" if problem.tasks else "tasks, whose number you must give"
+            raise InputError(f"imm.alphas needs one ratio for each of the {tasks}, not all 0")
+
+    def init(self, learner: Learner, ctx: Context) -> Learner:
+        means = tree_repeat(learner.shared, ctx.problem.tasks if self.keep_tasks else 1)
+        return learner.replace(
+            state={
+                "moments": Moments(means, optax.tree.zeros_like(means) if self.mode else None),
+                "last": learner.shared,
+            }
+        )
+
+    def plan(self, task: int, problem: Problem) -> Plan:
+        restart = [Apply(self.restart)] if task > 0 and not self.weight_transfer else []
+        record = Average(self.fisher, self.record, batches=self.batches) if self.mode else Apply(self.record_mean)
+        return Plan(before=restart, after=[record])
+
+    def restart(self, learner: Learner, ctx: Context) -> Learner:
+        return learner.replace(shared=ctx.initial(ctx.task).shared)
+
+    def view(self, view: View, learner: Learner, batch: Batch, ctx: Context) -> View:
+        if not self.drop_transfer or ctx.mode != "train":
+            return view
+        rate = self.drop_rate * (ctx.task > 0)
+        return replace(view, shared=ops.drop_transfer(ctx.key, view.shared, learner.state["last"], rate))
+
+    def quadratics(self, learner: Learner, ctx: Context) -> list[Quadratic]:
+        stiffness = jax.tree.map(lambda w: jnp.full_like(w, 2 * self.l2_strength * (ctx.task > 0)), learner.shared)
+        return [Quadratic(stiffness, learner.state["last"])] if self.l2_transfer else []
+
+    def fisher(self, learner: Learner, batch: Batch, ctx: Context) -> Params:
+        return batch_fisher(learner, batch, ctx, self.labels)
+
+    def record_mean(self, learner: Learner, ctx: Context) -> Learner:
+        return self.record(learner, None, ctx)
+
+    def record(self, learner: Learner, fisher: Params | None, ctx: Context) -> Learner:
+        moments = Moments(learner.shared, fisher)
+        if not self.keep_tasks:
+            share = self._ratios(ctx)[ctx.task]
+            moments = self._merge([tree_row(learner.state["moments"], 0), moments], jnp.stack([1 - share, share]))
+        stacks = tree_set_row(learner.state["moments"], ctx.task if self.keep_tasks else 0, moments)
+        return learner.replace(state={"moments": stacks, "last": learner.shared})
+
+    def deploy(self, learner: Learner, ctx: Context) -> Learner:
+        rows = [tree_row(learner.state["moments"], row) for row in range(ctx.problem.tasks if self.keep_tasks else 1)]
+        merged = (self._merge(rows, self._ratios(ctx)) if self.keep_tasks else rows[0]).means
+        return learner.replace(shared=optax.tree.where(ctx.ended, merged, learner.shared))
+
+    def _ratios(self, ctx: Context) -> jax.Array:
+        """The mixing ratios of the tasks so far, summing to 1. If all are 0, the latest task stands alone."""
+        tasks = jnp.arange(ctx.problem.tasks)
+        alphas = jnp.asarray(self.alphas[: len(tasks)] or 1.0) * (tasks <= ctx.task)
+        return jnp.where(alphas.sum() > 0, alphas / alphas.sum(), tasks == ctx.task)
+
+    def _merge(self, rows: list[Moments], ratios: jax.Array) -> Moments:
+        means, fishers = [row.means for row in rows], [row.fishers for row in rows]
+        if self.mode:
+            return Moments(ops.imm_mode(means, fishers, ratios, self.eps), ops.imm_mean(fishers, ratios))
+        return Moments(ops.imm_mean(means, ratios), None)

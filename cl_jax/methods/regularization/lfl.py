@@ -1,0 +1,35 @@
+"""Less-Forgetting Learning (Jung et al., 2016): the features stay near the old network's, under frozen old heads."""
+
+import jax
+
+from cl_jax import ops
+from cl_jax.config.setting import AT_LEAST_ZERO, setting
+from cl_jax.core.stages import Apply, Plan
+from cl_jax.core.strategy import Strategy
+from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem
+from cl_jax.ops.trees import Params
+
+
+class LFL(Strategy):
+    """Less-Forgetting Learning."""
+
+    strength: float = setting(0.05, "weight of the feature distance", AT_LEAST_ZERO)
+
+    name = "lfl"
+
+    def init(self, learner: Learner, ctx: Context) -> Learner:
+        return self.remember(learner, ctx)
+
+    def plan(self, task: int, problem: Problem) -> Plan:
+        return Plan(after=[Apply(self.remember)])
+
+    def remember(self, learner: Learner, ctx: Context) -> Learner:
+        return learner.replace(state={"shared": learner.shared, "stats": learner.stats})
+
+    def loss(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
+        # The old network drops the same units, so an unchanged network has no loss.
+        old = ctx.forward(batch, **learner.state)
+        return (ctx.task > 0) * self.strength * batch.mean(ops.feature_distance(outputs.features, old.features))
+
+    def plasticity(self, learner: Learner, ctx: Context) -> Params | None:
+        return {"body": 1, "head": ~ctx.outputs_through(ctx.task - 1)[0]} if "head" in learner.shared else None

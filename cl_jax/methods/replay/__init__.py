@@ -1,0 +1,1 @@
+"""These methods store examples of earlier tasks."""

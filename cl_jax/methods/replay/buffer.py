@@ -1,0 +1,108 @@
+"""The buffer that the rehearsal methods share. A task's examples are offered when it ends, a stream's as they pass."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from cl_jax import ops
+from cl_jax.config.setting import setting
+from cl_jax.core.objectives import CLASSIFICATION
+from cl_jax.core.stages import Plan, Sweep
+from cl_jax.core.strategy import Role, Step, Strategy
+from cl_jax.core.values import Batch, Context, Learner, Problem, Rehearsal
+from cl_jax.errors import InputError
+from cl_jax.ops.trees import Params, tree_row
+
+
+class Buffer(NamedTuple):
+    examples: dict[str, Any]
+    offered: jax.Array
+
+
+class Replay(Strategy, abstract=True):
+    """A base for rehearsal methods: it keeps a uniform sample of all examples so far in its state.
+
+    Attributes:
+        capacity: how many examples it stores.
+        balanced: whether each class gets an equal share of them.
+    """
+
+    capacity: int = setting(1100, "examples stored", "[1, 1e7]")
+    balanced: bool = setting(False, "store equally many of each class")
+
+    uses_old_heads = True
+    takes_streams = True
+    claims = (Role.REPLAY,)
+
+    def check_problem(self, problem: Problem) -> None:
+        """Balancing needs a `problem` with classes."""
+        if self.balanced:
+            check_classes(self.name, problem)
+
+    def stored(self, batch: Batch, ctx: Context) -> dict[str, Any]:
+        """What is kept of a `batch`, as arrays `[examples, ...]`. Extend it to keep more."""
+        return {"inputs": batch.inputs, "labels": batch.labels, "task": jnp.full(batch.weight.shape, batch.task)}
+
+    def init(self, learner: Learner, ctx: Context) -> Learner:
+        """An empty buffer."""
+        return learner.replace(state=self._empty(self.capacity, ctx))
+
+    def plan(self, task: int, problem: Problem) -> Plan:
+        """Each `task` of the `problem` ends by offering its examples."""
+        return Plan() if problem.stream else Plan(after=[Sweep(self.offer)])
+
+    def observe(self, learner: Learner, step: Step, ctx: Context) -> Learner:
+        """In a stream, each `step` offers its examples, as they were before augmentation."""
+        return self.offer(learner, step.batch.unaugmented(), ctx) if ctx.problem.stream else learner
+
+    def offer(self, learner: Learner, batch: Batch, ctx: Context) -> Learner:
+        """Gives each example of the `batch` its chance of a place."""
+        return learner.replace(state=self._offered(learner.state, batch, ctx))
+
+    def sample(self, learner: Learner, key: jax.Array, ctx: Context) -> tuple[Batch, Params]:
+        """A batch drawn with `key` and augmented afresh, and all that is stored for it.
+
+        While the buffer is empty they are zeros, which must not count.
+        """
+        filled = jnp.minimum(learner.state.offered, self.capacity)
+        size = ctx.problem.batch_size
+        drawn = tree_row(learner.state.examples, jax.random.randint(key, (size,), 0, jnp.maximum(filled, 1)))
+        return ctx.augmented(Batch(drawn["inputs"], drawn["labels"], drawn["task"], jnp.ones(size)), key), drawn
+
+    def rehearsal(self, learner: Learner, key: jax.Array, ctx: Context) -> Rehearsal:
+        """One for `rehearsals`, drawn with `key`. Its weights are 0 while the buffer is empty."""
+        sample_key, dropout_key = jax.random.split(key)
+        batch, stored = self.sample(learner, sample_key, ctx)
+        return Rehearsal(batch.replace(weight=batch.weight * (learner.state.offered > 0)), dropout_key, stored)
+
+    def replayed_loss(self, learner: Learner, key: jax.Array, ctx: Context, **weights: Params) -> jax.Array:
+        """The objective's loss on a batch drawn with `key`; 0 in the first task. `weights` go to `ctx.forward`."""
+        batch, dropout_key, *_ = self.rehearsal(learner, key, ctx)
+        outputs = ctx.forward(batch.replace(weight=jnp.ones_like(batch.weight)), key=dropout_key, **weights)
+        return outputs.mean(ctx.problem.objective.loss, batch)
+
+    def _empty(self, capacity: int, ctx: Context) -> Buffer:
+        shapes = jax.eval_shape(lambda: self.stored(ctx.problem.blank_batch(), ctx))
+        examples = jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape[1:]), leaf.dtype), shapes)
+        return Buffer(examples | ({"lot": jnp.full(capacity, 2.0)} if self.balanced else {}), jnp.zeros((), jnp.int32))
+
+    def _offered(self, buffer: Buffer, batch: Batch, ctx: Context) -> Buffer:
+        real, new, kept = batch.weight > 0, self.stored(batch, ctx), buffer.examples
+        if self.balanced:
+            new["lot"] = jnp.where(real, jax.random.uniform(ctx.key, real.shape), 2)
+            slots = ops.balanced_slots(class_of(kept, ctx), kept["lot"], class_of(new, ctx), new["lot"])
+        else:
+            slots = ops.reservoir_slots(ctx.key, buffer.offered, real, len(kept["task"]))
+        examples = jax.tree.map(lambda kept, new: kept.at[slots].set(new, mode="drop"), kept, new)
+        return Buffer(examples, buffer.offered + real.sum(dtype=jnp.int32))
+
+
+def class_of(examples: dict[str, Any], ctx: Context) -> jax.Array:
+    """A number for each head's each output."""
+    return examples["labels"] + ctx.problem.outputs * examples["task"] * (ctx.problem.scenario == "task")
+
+
+def check_classes(name: str, problem: Problem) -> None:
+    if problem.objective != CLASSIFICATION:
+        raise InputError(f"{name} needs classes, which this objective lacks. Use er, unbalanced")

@@ -1,0 +1,41 @@
+"""Dark Experience Replay++ (Buzzega et al., 2020): replays the logits of stored examples as well as their labels."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from cl_jax import ops
+from cl_jax.config.setting import AT_LEAST_ZERO, setting
+from cl_jax.core.strategy import Step
+from cl_jax.core.values import Batch, Context, Learner, Outputs, Rehearsal
+from cl_jax.methods.replay.buffer import Replay
+
+
+class DERPP(Replay):
+    """Replay of labels and logits."""
+
+    alpha: float = setting(0.1, "weight of the stored logits", AT_LEAST_ZERO)
+    beta: float = setting(0.5, "weight of the stored labels", AT_LEAST_ZERO)
+
+    name = "derpp"
+
+    def stored(self, batch: Batch, ctx: Context) -> dict[str, Any]:
+        logits = ctx.forward(batch).logits
+        known = logits > jnp.finfo(logits.dtype).min  # classes that come later have no logit yet
+        return super().stored(batch, ctx) | {"logits": jnp.where(known, logits, 0), "known": known}
+
+    def observe(self, learner: Learner, step: Step, ctx: Context) -> Learner:
+        """A stream stores the logits that the step has just computed."""
+        return super().observe(learner, step, replace(ctx, forward=lambda batch: step.outputs))
+
+    def rehearsals(self, learner: Learner, ctx: Context) -> list[Rehearsal]:
+        sample_key, dropout_key, label_key = jax.random.split(ctx.key, 3)
+        labelled, (batch, stored) = self.rehearsal(learner, label_key, ctx), self.sample(learner, sample_key, ctx)
+        return [Rehearsal(batch.replace(weight=labelled.batch.weight), dropout_key, stored), labelled]
+
+    def loss(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
+        dark, labelled = outputs.rehearsed
+        drift = dark.batch.mean(ops.logit_distance(dark.outputs.logits, dark.stored["logits"], dark.stored["known"]))
+        return self.alpha * drift + self.beta * labelled.loss(ctx)

@@ -1,1 +1,0 @@
-"""From settings to a folder of results: data, jobs, references, sweeps and loading."""

@@ -1,0 +1,1 @@
+"""These modules load a stored model as a pure function."""

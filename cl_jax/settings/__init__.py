@@ -1,1 +1,0 @@
-"""Every name, default and range. Nothing here imports NumPy or JAX, so `--help` and `list` answer at once."""
