@@ -1,4 +1,4 @@
-"""Small runs on the bundled digits, and a view into the engine while they train."""
+"""Small runs on the bundled digits, and a view into an experiment while it trains."""
 
 import json
 import os
@@ -11,22 +11,24 @@ import jax
 import numpy as np
 from sklearn.datasets import load_digits
 
-from cl_jax.experiment.job.batches import index_batches
-from cl_jax.experiment.evaluation.accuracy import deploy
-from cl_jax.experiment.job.job import Listener, StopRequest
-from cl_jax.experiment.stacking import drive
-from cl_jax.experiment.evaluation.record import learn_sequence
-from cl_jax.experiment.job.session import Session
+from cl_jax.experiment import compiled
 from cl_jax.experiment.custom import Custom
+from cl_jax.experiment.evaluation.accuracy import deploy
+from cl_jax.experiment.job.batches import index_batches
+from cl_jax.experiment.job.session import Listener, Session
+from cl_jax.experiment.job.signals import StopRequest
+from cl_jax.experiment.loop import learn_sequence
 from cl_jax.experiment.prepare import prepare
-from cl_jax.experiment.request.request import make_request
 from cl_jax.experiment.request.defaults import candidates
+from cl_jax.experiment.request.making import make_request
+from cl_jax.methods.names import NAMES
 from cl_jax.storage.checkpoints import Checkpoint
-from cl_jax.training.building import build_method
+from cl_jax.training.predicting import predict_context
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, str(ROOT / "run.py")]
 SMALL = {"epochs": 4, "reference": "none", "model.widths": [48, 48], "train.batch_size": 32}
+METHODS = tuple(NAMES)
 CLOSED_FORMS = ("ncm", "slda", "fecam", "ranpac")
 QUICK = ["--epochs", "3", "--reference", "none", "--set", "model.widths=[48,48]"]
 
@@ -45,22 +47,22 @@ def digit_arrays(classes=range(10), count=None):
 
 
 def unequal_tasks():
-    """3, 2, 3 and 2 classes, and no number of examples that a batch size divides."""
+    """The tasks have 3, 2, 3 and 2 classes, and no batch size divides the number of their examples."""
     sizes = {(0, 1, 2): 411, (3, 4): 230, (5, 6, 7): 333, (8, 9): 301}
     return [digit_arrays(classes, count) for classes, count in sizes.items()]
 
 
 def make_job(method, data=None, custom=None, **settings):
-    """Keys are written with a double underscore for the dot."""
+    """The keys of the settings have a double underscore in place of the dot."""
     custom = custom or Custom()
     given = SMALL | {"method": method, "out": "unused"} | {key.replace("__", "."): v for key, v in settings.items()}
     study = prepare(make_request(given | ({"data": [f"d{i}" for i in range(len(data))]} if data else {})), custom, data)
-    (chosen,) = candidates(study.choices[method])
-    return study.job(build_method(method, chosen, custom.strategies), chosen, chosen["seeds"][0])
+    (chosen,) = candidates(method, study.choices[method])
+    return study.job(chosen, chosen.seeds[0])
 
 
 class MemoryCheckpoints:
-    """Keeps every checkpoint."""
+    """It keeps every checkpoint in memory."""
 
     def __init__(self, start=None):
         self.start, self.saved = start, []
@@ -72,32 +74,42 @@ class MemoryCheckpoints:
         return self.start and Checkpoint(jax.tree.map(np.array, self.start.arrays), json.loads(self.start.record))
 
 
-class Trained(Listener):
-    """Trains a job, and keeps its learner after each task."""
+def open_session(job, checkpoints=None, interval=np.inf, listener=None, fit=None):
+    listener, checkpoints = listener or Listener(), checkpoints or MemoryCheckpoints()
+    return Session(job, checkpoints, interval, StopRequest(), listener, fit or compiled.fit)
 
-    def __init__(self, job, start=None, interval=np.inf, after_task=lambda: None):
+
+class Trained(Listener):
+    """It trains a job, and keeps the state after each task."""
+
+    def __init__(self, job, start=None, interval=np.inf, after_task=lambda: None, fit=None):
         self.job, self.checkpoints, self.after_task = job, MemoryCheckpoints(start), after_task
-        self.learners, self.observations = [], []
-        self.session = Session(job, self.checkpoints, interval, StopRequest(), self)
-        assert drive([learn_sequence(self.session)]) == [None]
+        self.states, self.observations = [], []
+        self.session = open_session(job, self.checkpoints, interval, self, fit)
+        learn_sequence(self.session)
+        self.learners = [state.learner for state in self.states]
         self.record = {key: value for key, value in self.session.record.items() if key != "cost"}
         self.accuracy = self.record["accuracy"]
 
     def task_ended(self, task, accuracies):
-        self.learners.append(jax.tree.map(np.array, self.session.state.learner))
+        self.states.append(jax.tree.map(np.array, self.session.state))
         self.observations.append(self.after_task())
 
+    def deployed(self, after):
+        """Return the state that predicts after a task."""
+        job = self.job
+        return deploy(job.network, job.devices, job.method, job.after(self.states[after], after))
+
     def outputs(self, task, after, rows=slice(None)):
-        """On a task's test data, with the learner as it was after another."""
-        job, clock = self.job, self.job.clock(after)
+        """Run a task's test data through the network as it was after another task."""
+        job = self.job
         index = index_batches({task: job.tasks[task].test}, 40, 40)[0, rows]
-        learner = deploy(job.network, job.method, job.tables, self.learners[after], clock)
-        return _predict(job.network, job.method, job.tables, job.feed.resident, learner, index, clock)
+        return _predict(job.network, job.method, job.data, job.feed.resident, self.deployed(after), index)
 
 
 @jax.jit(static_argnums=0)
-def _predict(network, method, tables, pool, learner, index, clock):
-    return network.context(method, learner, clock, "predict").forward(tables.batch(pool, index, False))
+def _predict(network, method, data, pool, state, index):
+    return predict_context(network, method, state).forward(data.batch(pool, index, False))
 
 
 def flat(tree):
@@ -116,7 +128,7 @@ def snapshot(folder):
 
 
 def python(*arguments, devices=1, **options):
-    """A new process that can import the checkout."""
+    """Run a new process that can import the checkout."""
     flags = f"{os.environ['XLA_FLAGS']} --xla_force_host_platform_device_count={devices}"
     environment = os.environ | {"PYTHONPATH": str(ROOT), "XLA_FLAGS": flags}
     command = [sys.executable, *map(str, arguments)]
