@@ -1,4 +1,8 @@
-"""The command line's grammar. Values stay text here; `cl_jax.config` checks them as it checks a file's."""
+"""The command line's grammar. Settings stay text here, and `cl_jax.config` checks them as it checks a file's.
+
+Each command names its handler as `module:function` within this package. Only the chosen handler is imported, so help
+and the commands that need no JAX do not wait for it.
+"""
 
 import argparse
 from contextlib import suppress
@@ -8,7 +12,7 @@ from typing import Any, NoReturn
 from cl_jax import __version__
 from cl_jax.config.parsing import typed
 from cl_jax.config.schema import FLAGS
-from cl_jax.errors import InputError
+from cl_jax.errors import InputError, unknown
 
 EXAMPLES = """\
 examples:
@@ -34,40 +38,51 @@ The same command resumes a run, or prints its results. More --tasks or --data co
 METAVARS = {"data": "SRC", "data_dir": "DIR", "out": "DIR", "checkpoint_every": "S", "task_order": "I", "seeds": "S"}
 METAVARS |= {"model": "NAME", "backbone": "NAME", "metric": "NAME", "label": "COLUMN", "text": "COLUMN"}
 METAVARS |= {"task_sizes": "N", "augment": "NAME", "slurm": "KEY=VALUE", "encoding": "NAME"}
+SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+
+Commands = argparse._SubParsersAction
 
 
 class Parser(argparse.ArgumentParser):
+    """A parser that raises `InputError` where argparse would print its usage and exit."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **options)
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
 
 
-def _parser(prog: str, description: str, epilog: str = "") -> Parser:
-    style = argparse.RawDescriptionHelpFormatter
-    return Parser(prog=prog, description=description, epilog=epilog, formatter_class=style, allow_abbrev=False)
+def parse_arguments(argv: list[str], prog: str) -> argparse.Namespace:
+    """Return the options of a command line, with its `handler`. A line that names no command means `train`."""
+    parser = Parser(prog=prog)
+    commands = parser.add_subparsers(required=True)
+    _add_train(commands, prog)
+    for add in (_add_list, _add_report, _add_learn, _add_predict, _add_evaluate, _add_changes, _add_export):
+        add(commands)
+    name, *rest = argv if argv and not argv[0].startswith("-") else ["train", *argv]
+    if (name := name.lower()) not in commands.choices:
+        raise unknown("command", name, commands.choices)
+    options, unrecognized = parser.parse_known_args([name, *rest])
+    if unrecognized:  # The message should point to the help of the command that was chosen.
+        commands.choices[name].error(f"unrecognized arguments: {' '.join(unrecognized)}")
+    return options
 
 
-def _add_set(parser: Parser, help: str) -> None:
-    parser.add_argument("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help=help)
-
-
-def _add_code(parser: Parser) -> None:
-    parser.add_argument("--method", default="", metavar="M", help="a method with your own module:Class in it")
-    parser.add_argument("--model", default="", metavar="NAME", help="your own model, as module:Name")
-
-
-def train_parser(prog: str) -> Parser:
-    parser = _parser(prog, "Train one network on task after task, and measure what it forgets.", EXAMPLES)
+def _add_train(commands: Commands, prog: str) -> None:
+    description = "Train one network on task after task, and measure what it forgets."
+    parser = _command(commands, "train", "train:train", description, prog=prog, epilog=EXAMPLES)
     for key, setting in FLAGS.items():
         flag, choices = f"--{key.replace('_', '-')}", setting.choices
         help = setting.help + (f": {', '.join(choices)}" if choices else "")
-        if setting.default and key not in ("tasks", "epochs", "class_order"):  # those depend on the benchmark
+        if setting.default and key not in ("tasks", "epochs", "class_order"):  # Those depend on the benchmark.
             help += f" (default: {typed(setting.default).strip('[]')})"
         if setting.default is False:
             parser.add_argument(flag, action="store_const", const=True, help=help)
             continue
         metavar = METAVARS.get(key, "N" if isinstance(setting.default, int) else key[0].upper())
-        many = {"nargs": "+", "action": "extend"} if setting.is_list else {}
-        parser.add_argument(flag, metavar=metavar, help=help, **many)  # type: ignore[arg-type]
+        many: dict[str, Any] = {"nargs": "+", "action": "extend"} if setting.is_list else {}
+        parser.add_argument(flag, metavar=metavar, help=help, **many)
     _add_set(parser, "any other setting; a,b,c sweeps it and chooses on validation data")
     parser.add_argument("--config", type=Path, metavar="FILE", help="the same settings as TOML; flags win")
     parser.add_argument(
@@ -77,20 +92,92 @@ def train_parser(prog: str) -> Parser:
         help="run on several hosts; under Slurm the three values can be left out",
     )
     parser.add_argument("--version", action="version", version=f"cl_jax {__version__}")
-    return parser
 
 
-def list_parser(prog: str) -> Parser:
-    parser = _parser(f"{prog} list", "List the methods, the benchmarks, and the settings with their defaults.")
+def _add_list(commands: Commands) -> None:
+    description = "List the methods, the benchmarks, and the settings with their defaults."
+    parser = _command(commands, "list", "listing:print_lists", description)
     parser.add_argument("benchmark", nargs="?", default=FLAGS["benchmark"].default, help="whose defaults to show")
     _add_code(parser)
+
+
+def _add_report(commands: Commands) -> None:
+    parser = _command(commands, "report", "report:report", "Write report.html, figures and tables from stored results.")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_DIR")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: the first RUN_DIR")
+
+
+def _add_learn(commands: Commands) -> None:
+    description = "Learn every example of the sources. A new folder becomes a classifier."
+    parser = _folder_command(commands, "learn", "classifier_commands:learn", description)
+    parser.add_argument("sources", nargs="+", metavar="SRC", help="tables, folders of images by class, or .npz files")
+    _add_reading(parser)
+    parser.add_argument("--text", metavar="COLUMN", help="a table's column of texts; the others are then not read")
+    parser.add_argument("--backbone", metavar="NAME", help="for texts or images; by default one is picked")
+    parser.add_argument("--head", type=str.lower, metavar="NAME", help="ridge, ncm, slda, fecam or ranpac")
+    parser.add_argument("--class-weight", choices=("balanced", "none"), help="balanced gives all classes one prior")
+    _add_set(parser, "a setting for a new classifier, as in data.ignore=[name]")
+    parser.add_argument("--augment", nargs="+", metavar="NAME", help="an experiment's, if it names your own code")
+    _add_code(parser)
+
+
+def _add_predict(commands: Commands) -> None:
+    description = "Predict with a classifier or a run's last finished task, and print a CSV."
+    parser = _folder_command(commands, "predict", "predict:print_predictions", description)
+    parser.add_argument("inputs", nargs="+", type=Path, metavar="INPUT", help="images, folders, tables, .npy or .npz")
+    parser.add_argument("--keep", metavar="COLUMN", help="copy these of a table to the output", **SEVERAL)
+    parser.add_argument("--encoding", metavar="NAME", help=FLAGS["encoding"].help)
+    parser.add_argument("--unknown", action="store_true", help="decline inputs that are unlike every known class")
+    help = "like --unknown, with the share of known inputs that may be declined (default: 0.05)"
+    parser.add_argument("--decline", type=float, metavar="SHARE", help=help)
+    parser.add_argument("--top", type=int, default=1, metavar="K", help="give the K likeliest classes")
+    _add_choice_of_model(parser)
+
+
+def _add_evaluate(commands: Commands) -> None:
+    description = "Score a classifier on labelled examples. It does not learn them."
+    parser = _folder_command(commands, "evaluate", "evaluate:evaluate", description)
+    parser.add_argument("source", metavar="SRC")
+    _add_reading(parser)
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    help = "write a page with the worst mistakes (default: report.html)"
+    parser.add_argument("--report", nargs="?", const=Path("report.html"), type=Path, metavar="FILE", help=help)
+
+
+def _add_changes(commands: Commands) -> None:
+    description = "Remove examples that a classifier has learned, from all its versions."
+    forget = _folder_command(commands, "forget", "classifier_commands:forget", description)
+    forget.add_argument("sources", nargs="+", metavar="SRC", help="the examples, with the labels that they have")
+    _add_reading(forget)
+
+    edit = _folder_command(
+        commands, "edit", "classifier_commands:edit", "Rename, merge or drop a classifier's classes."
+    )
+    edit.add_argument("--rename", metavar="OLD=NEW", help="an existing name merges the two", **SEVERAL)
+    edit.add_argument("--drop", metavar="CLASS", help="stop predicting it", **SEVERAL)
+
+    _folder_command(commands, "history", "classifier_commands:print_history", "List the changes to a classifier.")
+
+    undo = _folder_command(commands, "undo", "classifier_commands:undo", "Take back the last change to a classifier.")
+    undo.add_argument("--past-forget", action="store_true", help="take back the change before a forget")
+
+
+def _add_export(commands: Commands) -> None:
+    description = "Write a classifier, or a run's last finished model, as one ONNX file."
+    parser = _folder_command(commands, "export", "export:export", description)
+    parser.add_argument("file", type=Path, metavar="FILE.onnx")
+    _add_choice_of_model(parser)
+
+
+def _command(commands: Commands, name: str, handler: str, description: str, **options: Any) -> Parser:
+    parser = commands.add_parser(name, description=description, **options)
+    parser.set_defaults(handler=f"{__package__}.{handler}", set=[])
     return parser
 
 
-def report_parser(prog: str) -> Parser:
-    parser = _parser(f"{prog} report", "Write report.html, figures and tables from stored results.")
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_DIR")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="default: the first RUN_DIR")
+def _folder_command(commands: Commands, name: str, handler: str, description: str) -> Parser:
+    parser = _command(commands, name, handler, description)
+    parser.add_argument("run", type=_folder, metavar="FOLDER")
     return parser
 
 
@@ -103,10 +190,13 @@ def _folder(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def _of_a_folder(prog: str, command: str, description: str) -> Parser:
-    parser = _parser(f"{prog} {command}", description)
-    parser.add_argument("run", type=_folder, metavar="FOLDER")
-    return parser
+def _add_set(parser: Parser, help: str) -> None:
+    parser.add_argument("--set", metavar="KEY=VALUE", help=help, **SEVERAL)
+
+
+def _add_code(parser: Parser) -> None:
+    parser.add_argument("--method", default="", metavar="M", help="a method with your own module:Class in it")
+    parser.add_argument("--model", default="", metavar="NAME", help="your own model, as module:Name")
 
 
 def _add_reading(parser: Parser) -> None:
@@ -114,73 +204,8 @@ def _add_reading(parser: Parser) -> None:
     parser.add_argument("--encoding", metavar="NAME", help=FLAGS["encoding"].help)
 
 
-def learn_parser(prog: str) -> Parser:
-    parser = _of_a_folder(prog, "learn", "Learn every example of the sources. A new folder becomes a classifier.")
-    parser.add_argument("sources", nargs="+", metavar="SRC", help="tables, folders of images by class, or .npz files")
-    _add_reading(parser)
-    parser.add_argument("--text", metavar="COLUMN", help="a table's column of texts; the others are then not read")
-    parser.add_argument("--backbone", metavar="NAME", help="for texts or images; by default one is picked")
-    parser.add_argument("--head", type=str.lower, metavar="NAME", help="ridge, ncm, slda, fecam or ranpac")
-    parser.add_argument("--class-weight", choices=("balanced", "none"), help="balanced gives all classes one prior")
-    _add_set(parser, "a setting for a new classifier, as in data.ignore=[name]")
-    parser.add_argument("--augment", nargs="+", metavar="NAME", help="an experiment's, if it names your own code")
-    _add_code(parser)
-    return parser
-
-
-def evaluate_parser(prog: str) -> Parser:
-    parser = _of_a_folder(prog, "evaluate", "Score a classifier on labelled examples. It does not learn them.")
-    parser.add_argument("source", metavar="SRC")
-    _add_reading(parser)
-    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
-    help = "write a page with the worst mistakes (default: report.html)"
-    parser.add_argument("--report", nargs="?", const=Path("report.html"), type=Path, metavar="FILE", help=help)
-    return parser
-
-
-def change_parser(prog: str, command: str) -> Parser:
-    descriptions = {
-        "forget": "Remove examples that a classifier has learned, from all its versions.",
-        "edit": "Rename, merge or drop a classifier's classes.",
-        "history": "List the changes to a classifier.",
-        "undo": "Take back the last change to a classifier.",
-    }
-    parser = _of_a_folder(prog, command, descriptions[command])
-    several: Any = {"nargs": "+", "action": "extend", "default": []}
-    if command == "forget":
-        parser.add_argument("sources", nargs="+", metavar="SRC", help="the examples, with the labels that they have")
-        _add_reading(parser)
-    elif command == "edit":
-        parser.add_argument("--rename", metavar="OLD=NEW", help="an existing name merges the two", **several)
-        parser.add_argument("--drop", metavar="CLASS", help="stop predicting it", **several)
-    elif command == "undo":
-        parser.add_argument("--past-forget", action="store_true", help="take back the change before a forget")
-    return parser
-
-
-def predict_parser(prog: str) -> Parser:
-    parser = _of_a_folder(prog, "predict", "Predict with a classifier or a run's last finished task, and print a CSV.")
-    parser.add_argument("inputs", nargs="+", type=Path, metavar="INPUT", help="images, folders, tables, .npy or .npz")
-    parser.add_argument(
-        "--keep", nargs="+", action="extend", default=[], metavar="COLUMN", help="copy these of a table to the output"
-    )
-    parser.add_argument("--encoding", metavar="NAME", help=FLAGS["encoding"].help)
-    parser.add_argument("--unknown", action="store_true", help="decline inputs that are unlike every known class")
-    help = "like --unknown, with the share of known inputs that may be declined (default: 0.05)"
-    parser.add_argument("--decline", type=float, metavar="SHARE", help=help)
-    parser.add_argument("--top", type=int, default=1, metavar="K", help="give the K likeliest classes")
-    return _of_a_model(parser)
-
-
-def export_parser(prog: str) -> Parser:
-    parser = _of_a_folder(prog, "export", "Write a classifier, or a run's last finished model, as one ONNX file.")
-    parser.add_argument("file", type=Path, metavar="FILE.onnx")
-    return _of_a_model(parser)
-
-
-def _of_a_model(parser: Parser) -> Parser:
+def _add_choice_of_model(parser: Parser) -> None:
     parser.add_argument("--task", type=int, metavar="K", help="the inputs' task, counted from 0")
     parser.add_argument("--seed", type=int, metavar="S", help="which seed's network (default: the first)")
     _add_code(parser)
     _add_set(parser, "a setting that acts only after training, as in imm.alphas=[0.3,0.7]")
-    return parser

@@ -13,7 +13,6 @@ from cl_jax.classifier.model import Model
 from cl_jax.classifier.options import config_of
 from cl_jax.classifier.sources import read_labelled, typed_label
 from cl_jax.config.parsing import check_local
-from cl_jax.config.setting import Settings
 from cl_jax.errors import InputError
 from cl_jax.report.tables import Number, Table
 from cl_jax.storage.versions import is_classifier, read_history
@@ -29,14 +28,14 @@ def prepare_process(uses_jax: bool) -> None:
         tune_process()
 
 
-def learn(options: argparse.Namespace, changes: Settings) -> None:
+def learn(options: argparse.Namespace) -> None:
     check_local("the folder", str(options.run))
     flags = {key: getattr(options, key) for key in ("backbone", "head", "text", "class_weight")}
-    settings = changes | {key: value for key in ("label", "encoding") if (value := getattr(options, key))}
+    settings = options.settings | {key: value for key in ("label", "encoding") if (value := getattr(options, key))}
     if (options.run / "run.json").exists() and not is_classifier(options.run) and not can_convert(options.run):
         from cl_jax.cli.learn_run import learn_task
 
-        return learn_task(options, flags | changes)
+        return learn_task(options, flags | options.settings)
     if options.method or options.model or options.augment:
         raise InputError("--method, --model and --augment are for an experiment's own code; a classifier takes --head")
     lines, notes = list[str](), list[str]()

@@ -3,14 +3,13 @@
 import argparse
 
 from cl_jax.cli.process import tune_process
-from cl_jax.config.setting import Settings
 from cl_jax.errors import InputError, RunError
 from cl_jax.experiment.custom import Custom
 from cl_jax.files import replacing
 from cl_jax.serving.loading import load_predictor
 
 
-def export(options: argparse.Namespace, changes: Settings) -> None:
+def export(options: argparse.Namespace) -> None:
     if options.file.suffix.lower() != ".onnx":
         raise InputError(f"export writes ONNX, so the file's name must end in .onnx, unlike {options.file}")
     try:
@@ -20,7 +19,7 @@ def export(options: argparse.Namespace, changes: Settings) -> None:
     except ModuleNotFoundError as error:
         raise InputError("export needs cl_jax's extra: pip install '.[onnx]'") from error
     tune_process()
-    predictor = load_predictor(options.run, Custom(), options.seed, changes, options.method, options.model)
+    predictor = load_predictor(options.run, Custom(), options.seed, options.settings, options.method, options.model)
     model = onnx_model(predictor, options.task)
     try:
         with replacing(options.file) as file:

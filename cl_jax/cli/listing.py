@@ -1,5 +1,7 @@
 """The `list` command."""
 
+import argparse
+
 from cl_jax.config.benchmarks import BENCHMARKS
 from cl_jax.config.code import is_code
 from cl_jax.config.parsing import typed
@@ -10,9 +12,9 @@ from cl_jax.experiment.request.request import Request
 from cl_jax.methods.names import BUILT_IN, PAIRS, entry_of, method_name, parts_of
 
 
-def print_lists(benchmark: str, method: str, model: str) -> None:
-    """With the parts of `method` and the `model` that are the user's own."""
-    request = make_request({"benchmark": benchmark, "model": model})
+def print_lists(options: argparse.Namespace) -> None:
+    """Print the methods, benchmarks and settings, including those of the user's own `--method` and `--model`."""
+    request, method = make_request({"benchmark": options.benchmark, "model": options.model}), options.method
     shared, names = shared_config(request), [*BUILT_IN, *filter(is_code, parts_of(method_name(method or "sgd")))]
     print("Methods (join any with +, as in er+ewc+xda)")
     _print_columns([("sgd", "Plain fine-tuning"), *((name, entry_of(name).variant.summary) for name in names)])

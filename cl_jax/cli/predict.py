@@ -25,30 +25,22 @@ from cl_jax.storage.versions import is_classifier
 MOST_COLUMNS = 1000
 
 
-def print_predictions(options: argparse.Namespace, changes: Settings) -> None:
+def print_predictions(options: argparse.Namespace) -> None:
     if not 1 <= options.top <= MOST_COLUMNS:
         raise InputError(f"--top must be from 1 to {MOST_COLUMNS}, not {options.top}")
     notes: list[str] = []
     if is_classifier(options.run):
-        rows = _rows(options, changes, notes)
+        rows = _rows(options, notes)
     else:
         from cl_jax.cli.predict_run import experiment_rows
 
-        rows = experiment_rows(options, changes, notes)
+        rows = experiment_rows(options, notes)
     predictions.print_rows(rows, notes)
 
 
-def _rows(options: argparse.Namespace, changes: Settings, notes: list[str]) -> Iterator[predictions.Row]:
+def _rows(options: argparse.Namespace, notes: list[str]) -> Iterator[predictions.Row]:
     model, stored = folder.load(options.run)
-    if other := changes.keys() - {"class_weight"}:
-        raise InputError(f"cannot set {min(other)}: a classifier takes only class_weight=balanced or class_weight=none")
-    weights = (
-        {"balanced": "balanced", "none": None}.get("".join(changes.get("class_weight", "")).lower(), "")
-        if changes
-        else stored["class_weight"]
-    )
-    if weights == "":
-        raise InputError("class_weight must be balanced or none")
+    weights = _class_weight(options.settings) if options.settings else stored["class_weight"]
     config = config_of(stored, encoding=options.encoding)
     prepare_process(model.inputs.kind == "backbone")
     asks_novelty, names = options.unknown or options.decline is not None, model.classes.names
@@ -59,6 +51,14 @@ def _rows(options: argparse.Namespace, changes: Settings, notes: list[str]) -> I
         for place, row in enumerate(rows):
             row |= predictions.class_columns(shares[place], names, options.top)
             yield predictions.with_novelty(row, novelty[place] - threshold) if asks_novelty else row
+
+
+def _class_weight(settings: Settings) -> str | None:
+    if other := settings.keys() - {"class_weight"}:
+        raise InputError(f"cannot set {min(other)}: a classifier takes only class_weight=balanced or class_weight=none")
+    if (value := ",".join(map(str, settings["class_weight"])).lower()) not in ("balanced", "none"):
+        raise InputError("class_weight must be balanced or none")
+    return None if value == "none" else value
 
 
 def _read(path: Path, model: Model, config: Config, keep: list[str], notes: list[str]) -> tuple[Any, Any]:

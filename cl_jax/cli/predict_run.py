@@ -13,7 +13,6 @@ from cl_jax.backbones.encoder import Encoder
 from cl_jax.backbones.sources import as_pictures
 from cl_jax.cli import predictions
 from cl_jax.cli.process import tune_process
-from cl_jax.config.setting import Settings
 from cl_jax.core.objectives import CLASSIFICATION, OBJECTIVES, Objective
 from cl_jax.data.readers.folders import ImageFolder, check_exists
 from cl_jax.data.readers.limits import Limits
@@ -27,11 +26,11 @@ from cl_jax.serving.predictor import Prediction, Predictor
 BATCH_SIZE = 64
 
 
-def experiment_rows(options: argparse.Namespace, changes: Settings, notes: list[str]) -> Iterator[predictions.Row]:
+def experiment_rows(options: argparse.Namespace, notes: list[str]) -> Iterator[predictions.Row]:
     if options.decline is not None:
         raise InputError("--decline needs a classifier's folder; an experiment has only the threshold of --unknown")
     tune_process()
-    predictor = load_experiment(options.run, Custom(), options.seed, changes, options.method, options.model)
+    predictor = load_experiment(options.run, Custom(), options.seed, options.settings, options.method, options.model)
     learned, task, objective = len(predictor._names), options.task, predictor._network.problem.objective
     if task is not None and not 0 <= task < learned:
         raise InputError(f"--task must be from 0 to {learned - 1}, not {task}")

@@ -1,17 +1,22 @@
-"""The main command: run the study, then print its results."""
+"""The main command, which runs a study and then prints its results."""
+
+import argparse
 
 from cl_jax.cli.process import join_hosts, share_gpu_memory, tune_process
 from cl_jax.cli.summary import print_summary
+from cl_jax.config.schema import FLAGS
 from cl_jax.errors import InputError
 from cl_jax.experiment.classifier_run import classifier_folder, run_classifier
 from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.prepare import prepare
-from cl_jax.experiment.request.request import Request
+from cl_jax.experiment.request.making import make_request
 from cl_jax.experiment.study import run_study
 from cl_jax.storage.hosts import is_leader, together
 
 
-def train(request: Request, distributed: list[str] | None) -> None:
+def train(options: argparse.Namespace) -> None:
+    flags = {key: value for key in FLAGS if (value := getattr(options, key)) is not None}
+    request, distributed = make_request(options.settings | flags, options.config), options.distributed
     if distributed is None and (folder := classifier_folder(request, Custom())):
         if not request.launch.dry_run:
             tune_process()
