@@ -15,7 +15,11 @@ from matplotlib.figure import Figure
 
 import cl_jax
 from cl_jax.cli.process import tune_process
-from cl_jax.errors import RunError
+from cl_jax.experiment.custom import Custom
+from cl_jax.experiment.job.job import Job
+from cl_jax.experiment.prepare import prepare
+from cl_jax.experiment.request.defaults import candidates
+from cl_jax.experiment.request.making import make_request
 from cl_jax.files import read_json, write_json
 from cl_jax.report.style import styled
 from cl_jax.report.tables import Number, number
@@ -51,7 +55,7 @@ class Experiment:
         write_json(self.path, {"cells": self.cells | {name: value}})
         jax.clear_caches()  # thousands of compiled programs would exhaust the process's memory maps
 
-    def run(self, name: str, method: str, **options: Any) -> dict[str, Any]:
+    def run(self, name: str, method: Any, **options: Any) -> dict[str, Any]:
         return cl_jax.run(method, out=self.runs / name, data_dir=self.data_dir, **{"reference": "none"} | options)
 
     def tune(self, name: str, method: str, key: str, values: list[float], **options: Any) -> dict[str, Any]:
@@ -67,7 +71,7 @@ class Experiment:
             try:
                 (run,) = self.run(f"{name}-{value}", method, seeds=[TUNING_SEED], **options | {key: value})["runs"]
                 score = run["validation_accuracy"]
-            except RunError:  # it diverged
+            except cl_jax.RunError:  # It diverged.
                 score = None
             cell["chosen"] = value if (score or 0) > max(filter(None, cell["validation_accuracy"])) else cell["chosen"]
             cell["values"].append(value)
@@ -85,6 +89,13 @@ def _beyond(key: str, chosen: float, values: list[float]) -> float | None:
         return round(chosen / 2 if chosen == low else (1 + chosen) / 2, 4)
     ratio = (high / low) ** (1 / (len(values) - 1))
     return float(f"{chosen / ratio if chosen == low else chosen * ratio:.1g}")
+
+
+def make_job(method: str, settings: dict[str, Any]) -> Job:
+    """Return the job that `cl_jax.run` would train, for experiments that look inside it. Nothing is written."""
+    study = prepare(make_request(settings | {"method": method, "out": "runs/unused"}), Custom())
+    (config,) = candidates(method, study.choices[method])
+    return study.job(config, config.seeds[0])
 
 
 def per_seed(results: dict[str, Any], key: str) -> list[Any]:

@@ -12,55 +12,47 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cl_jax.core.composition import Hook
-from cl_jax.core.stages import Fit
-from cl_jax.experiment import compiled as kernels
-from cl_jax.experiment.job.batches import index_batches
+from cl_jax import Average, Fit
+from cl_jax.experiment import compiled
+from cl_jax.experiment.job.batches import Chunk
 from cl_jax.experiment.job.job import Job
-from cl_jax.experiment.custom import Custom
-from cl_jax.experiment.prepare import prepare
-from cl_jax.experiment.request.request import make_request
-from cl_jax.experiment.request.defaults import candidates
-from cl_jax.training.building import build_method
-from cl_jax.training.step import Fitting
+from experiments.harness import make_job
 
 PEERS = Path(__file__).with_name("peers.py")
 STEPS = 8
 
 
 class Stepper:
-    """Runs a few batches of the second task, again and again."""
+    """Runs a few batches of the second task again and again, through the same compiled code as an experiment."""
 
     def __init__(self, method: str, data_dir: str, settings: dict[str, Any] | None = None) -> None:
-        given = {"method": method, "benchmark": "split_cifar100", "data.classes_per_task": 20, "tasks": 2}
-        study = prepare(make_request(given | (settings or {}) | {"data_dir": data_dir, "out": "runs/unused"}), Custom())
-        (settings,) = candidates(study.choices[method])
-        job = self.job = study.job(build_method(method, settings), settings, 0)
-        size, clock = job.problem.batch_size, job.clock(1)
-        self.batches = index_batches({1: job.tasks[1].train}, size, size)[:STEPS]
-        self.state = kernels.initialise(job.network, job.optimizer, job.method, job.tables, clock)
-        self.work = kernels.Work(job.method, job.tables, clock, self.batches, *np.int32([STEPS, 0, STEPS]))
+        given = {"benchmark": "split_cifar100", "data.classes_per_task": 20, "tasks": 2, "data_dir": data_dir}
+        job = self.job = make_job(method, given | (settings or {}))
+        self.batches = job.batches([1], "train")[:STEPS]
+        self.chunk = Chunk(job.data, job.feed.resident, self.batches, np.int32(STEPS))
+        self.stages = {type(stage.definition): stage for stage in job.stages(1)}
+        state = job.learning(compiled.init(job.devices, job.trainer, np.uint32(0), job.classes_after(0)), 1)
+        self.state = compiled.begin_stage(job.devices, job.trainer, state, self.stages[Fit], STEPS)
 
     def step_arguments(self) -> tuple[Any, ...]:
-        job = self.job
-        return Fitting(job.network, job.optimizer, Fit()), job.feed.resident, self.state, self.work, np.float32(0.01)
+        return self.job.trainer, self.state, self.stages[Fit], self.chunk, np.float32(0.01)
 
     def compiled_text(self) -> str:
-        return kernels.fit.lower(*self.step_arguments()).compile().as_text()
+        return compiled.fit.lower(*self.step_arguments()).compile().as_text()
 
     def step_seconds(self) -> float:
         started = time.perf_counter()
-        self.state, report = kernels.fit(*self.step_arguments())
+        self.state, report = compiled.fit(*self.step_arguments())
         assert report.finite
         return (time.perf_counter() - started) / STEPS
 
     def fisher_arguments(self) -> tuple[Any, ...]:
-        fixed, given = (self.job.network, Hook("ewc", "fisher")), (self.state.learner, self.work)
-        return *fixed, self.job.feed.resident, *given, kernels.zero_mean(*fixed, *given), np.float32(64 * STEPS), False
+        given = self.job.trainer, self.state, self.stages[Average], self.chunk
+        return *given, compiled.zero_mean(*given), np.float32(64 * STEPS)
 
     def fisher_seconds(self) -> float:
         arguments, started = jax.block_until_ready(self.fisher_arguments()), time.perf_counter()
-        jax.block_until_ready(kernels.average(*arguments))
+        self.state, _ = jax.block_until_ready(compiled.visit(*arguments))
         return (time.perf_counter() - started) / STEPS
 
 
@@ -99,7 +91,7 @@ def compare_step(
         return 2 * 2048**3 / (time.perf_counter() - started)
 
     with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
-        batch = stepper.job.tables.batch(stepper.job.feed.resident, stepper.batches.reshape(-1, 4), mixed=False)
+        batch = stepper.job.data.batch(stepper.job.feed.resident, stepper.batches.reshape(-1, 4), mixed=False)
         np.savez(data := Path(folder, "batches.npz"), x=batch.inputs, y=batch.labels)
         sides = {peer: running.enter_context(peer_measure(peer_python, peer, method, str(data))) for peer in peers}
         if "autocast" in peers:
@@ -110,9 +102,10 @@ def compare_step(
 
 def fisher_cost(name: str, data_dir: str, rounds: int) -> dict[str, Any]:
     stepper = Stepper("ewc", data_dir)
-    memory = kernels.average.lower(*stepper.fisher_arguments()).compile().memory_analysis()
+    memory = compiled.visit.lower(*stepper.fisher_arguments()).compile().memory_analysis()
     timings = alternate(rounds, fisher=stepper.fisher_seconds, step=stepper.step_seconds)
-    return timings | {"extra_bytes": memory.temp_size_in_bytes + memory.output_size_in_bytes}
+    state_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(stepper.state))  # The pass hands the state through.
+    return timings | {"extra_bytes": memory.temp_size_in_bytes + memory.output_size_in_bytes - state_bytes}
 
 
 def _step_flops(job: Job) -> int:

@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from cl_jax.config.schema import Config
 from cl_jax.data.preprocessing.schema import infer_schema, read_with_schema
 from cl_jax.data.preprocessing.values import table_labels, table_values
 from cl_jax.experiment.inputs.table_source import table_source
-from cl_jax.experiment.request.request import ALL
 
 ROWS, TURNS = 1_000_000, 5
 SIDES = {"pandas": "pandas", "frame": "read", "values": "and typed", "all": "and split, and encoded for a network"}
@@ -44,7 +44,7 @@ def read(side: str, path: str, form: str) -> None:
         table = read_with_schema(path, path, (), ["y"])
         table_values(table, infer_schema(table, "y")), table_labels(table, "y")
     else:
-        table_source(path, path, {key: own.default for key, own in ALL.items()} | {"label": "y"}, None)
+        table_source(path, path, Config(label="y"), None)
 
 
 def measure(side: str, path: str, form: str) -> None:
