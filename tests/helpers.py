@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from sklearn.datasets import load_digits
 
 from cl_jax.experiment import compiled
+from cl_jax.experiment.build import state_shapes
 from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.evaluation.accuracy import deploy
 from cl_jax.experiment.job.batches import index_batches
@@ -19,11 +20,14 @@ from cl_jax.experiment.job.session import Listener, Session
 from cl_jax.experiment.job.signals import StopRequest
 from cl_jax.experiment.loop import learn_sequence
 from cl_jax.experiment.prepare import prepare
-from cl_jax.experiment.request.defaults import candidates
+from cl_jax.experiment.request.defaults import candidates, shared_config
 from cl_jax.experiment.request.making import make_request
+from cl_jax.experiment.stacking import run_stacked
 from cl_jax.methods.names import NAMES
+from cl_jax.models.adapters import adapt
 from cl_jax.storage.checkpoints import Checkpoint
 from cl_jax.training.predicting import predict_context
+from cl_jax.training.state import StepInfo, stage_number
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, str(ROOT / "run.py")]
@@ -52,13 +56,67 @@ def unequal_tasks():
     return [digit_arrays(classes, count) for classes, count in sizes.items()]
 
 
-def make_job(method, data=None, custom=None, **settings):
+def config_of(**given):
+    """Return the settings that decide a command's tasks."""
+    return shared_config(make_request(given))
+
+
+def make_job(method, data=None, *, module=None, optimizer=None, strategies=(), **settings):
     """The keys of the settings have a double underscore in place of the dot."""
-    custom = custom or Custom()
+    custom = Custom(module and adapt(module), optimizer=optimizer, strategies=tuple(strategies))
     given = SMALL | {"method": method, "out": "unused"} | {key.replace("__", "."): v for key, v in settings.items()}
     study = prepare(make_request(given | ({"data": [f"d{i}" for i in range(len(data))]} if data else {})), custom, data)
     (chosen,) = candidates(method, study.choices[method])
     return study.job(chosen, chosen.seeds[0])
+
+
+def set_steps_per_chunk(monkeypatch, steps):
+    """A run can save only between chunks, and a small task would be a single one."""
+    monkeypatch.setattr("cl_jax.experiment.job.job.steps_per_chunk", lambda network, batch_size: steps)
+
+
+def first_state(job):
+    return open_session(job).state
+
+
+def shapes_of(job):
+    return state_shapes(job.trainer, job.capacity)
+
+
+def first_batch(job, task, split="train", size=8):
+    return job.data.batch(
+        job.feed.resident, index_batches({task: getattr(job.tasks[task], split)}, size, size)[0], False
+    )
+
+
+def batches_of_run(job, task, epoch):
+    """Return the batches of one epoch of the main stage, in the order in which `run` takes them."""
+    rows = job.batches([task], "train", (job.seed, task, stage_number("fit"), 0, epoch))
+    return [job.data.batch(job.feed.resident, index, False) for index in rows]
+
+
+def context_in(job, learner, task, mode):
+    """Return what a method's hooks would be given within a task."""
+    state = job.learning(first_state(job), task)
+    return job.network.context(job.method, jax.device_put(learner), StepInfo.of(state), mode)
+
+
+def learned_by(predictor):
+    """Return the learner with which a loaded run predicts."""
+    return predictor._state.learner
+
+
+def train_stacked(jobs, stores, interval=np.inf, before=lambda session: None):
+    """Train jobs side by side under `vmap`, and return their sessions."""
+    sessions = []
+
+    def work(job, store, fit):
+        sessions.append(session := open_session(job, store, interval, fit=fit))
+        before(session)
+        learn_sequence(session)
+
+    run_stacked([partial(work, job, store) for job, store in zip(jobs, stores, strict=True)])
+    return sessions
 
 
 class MemoryCheckpoints:
@@ -102,14 +160,13 @@ class Trained(Listener):
 
     def outputs(self, task, after, rows=slice(None)):
         """Run a task's test data through the network as it was after another task."""
-        job = self.job
-        index = index_batches({task: job.tasks[task].test}, 40, 40)[0, rows]
-        return _predict(job.network, job.method, job.data, job.feed.resident, self.deployed(after), index)
+        batch = jax.tree.map(lambda x: x[rows] if x.ndim else x, first_batch(self.job, task, "test", 40))
+        return _predict(self.job.network, self.job.method, self.deployed(after), batch)
 
 
 @jax.jit(static_argnums=0)
-def _predict(network, method, data, pool, state, index):
-    return predict_context(network, method, state).forward(data.batch(pool, index, False))
+def _predict(network, method, state, batch):
+    return predict_context(network, method, state).forward(batch)
 
 
 def flat(tree):

@@ -191,10 +191,3 @@ def test_si_measures_the_real_steps_anywhere_in_a_chain(chain):
 
     expected = two_tasks(transforms.si(optax.adam(0.1), 0.5))
     assert two_tasks(chain(partial(transforms.si, strength=0.5))) == pytest.approx(expected, rel=1e-4)
-
-
-def test_a_stored_si_state_of_four_fields_goes_on():
-    optimizer = transforms.si(optax.sgd(0.5), strength=3.0)
-    stored = transforms.SIState(optimizer.init(jnp.zeros(())).inner, jnp.array(2.0), jnp.array(0.0), jnp.array(0.0))
-    update, state = optimizer.update(jnp.array(2.0), stored, jnp.array(-1.0))
-    assert transforms.consolidate_si(state, update - 1, damping=4.0).importance == (2 + 2) / (4 + 4)

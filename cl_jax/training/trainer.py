@@ -226,7 +226,7 @@ class Trainer(struct.PyTreeNode):
             raise InputError("begin_task may grow the state: call it outside jit and vmap, or give trainer its tasks=")
         if is_known(task) and task >= len(state.classes):
             if self.tasks:
-                raise InputError(f"this trainer has room for {self.tasks} tasks: give it a larger tasks=")
+                raise InputError(f"this trainer has a capacity of {self.tasks} tasks: give it a larger tasks=")
             larger = laid_over(jnp.ones((capacity_for(int(task) + 1), self.problem.outputs), bool), state.classes)
             state = self.grow(state, larger, examples)
         state = state._replace(task=jnp.int32(task), step=jnp.int32(0), phase=jnp.int32(OPEN))

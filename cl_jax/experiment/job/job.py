@@ -104,15 +104,21 @@ class Job:
         return index_batches(examples, size, self.devices.padded(size), None if arrives else shuffle or None)
 
     def chunks(self, batches: np.ndarray) -> Iterator[Chunk]:
-        """Each is long enough to hide the cost of a dispatch, and short enough that Ctrl-C is answered promptly."""
+        """Cut a pass over the data into the parts that go to the device in one dispatch each."""
         size = self.config.train.batch_size
-        steps = (
-            int(np.clip(5e7 // (size * self.network.activations), 4, 128)) if jax.default_backend() == "cpu" else 256
-        )
-        most = (steps if self.network.model.runs_in_loops else 1) * self.devices.padded(size) // batches.shape[1]
+        most = steps_per_chunk(self.network, size) * self.devices.padded(size) // batches.shape[1]
         for pool, part, count in self.feed.parts(batches, max(1, most)):
             yield Chunk(self.data, pool, part, np.int32(count))
 
     def _at(self, state: TrainerState, task: int, phase: int, classes: np.ndarray) -> TrainerState:
         place = {"task": np.int32(0 if self.config.is_stream else task), "phase": np.int32(phase), "classes": classes}
         return state._replace(**self.devices.put(place))
+
+
+def steps_per_chunk(network: Network, batch_size: int) -> int:
+    """A chunk is long enough to hide the cost of a dispatch, and short enough that Ctrl-C is answered promptly."""
+    if not network.model.runs_in_loops:
+        return 1
+    if jax.default_backend() != "cpu":
+        return 256
+    return int(np.clip(5e7 // (batch_size * network.activations), 4, 128))

@@ -1,0 +1,97 @@
+"""What only a GPU or a cluster would show, checked on the programs and settings that they would get."""
+
+import jax
+import numpy as np
+import pytest
+
+import cl_jax
+from cl_jax.cli import process
+from cl_jax.experiment import compiled
+from cl_jax.experiment.evaluation import accuracy as evaluator
+from cl_jax.training.state import blank_state
+from tests.helpers import (
+    Trained,
+    flat,
+    make_job,
+    train_stacked,
+)
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    def switch():
+        monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+        jax.clear_caches()
+
+    yield switch
+    jax.clear_caches()
+
+
+def test_memory_is_checked_against_the_devices(monkeypatch):
+    monkeypatch.setattr(type(jax.devices()[0]), "memory_stats", lambda device: {"bytes_limit": 10**6})
+    with pytest.raises(cl_jax.InputError, match=r"the device has 0\.001 GB"):
+        make_job("si", model__widths=[512, 512])
+
+
+def test_evaluation_takes_fewer_images_the_larger_they_are(as_on_a_gpu, monkeypatch):
+    as_on_a_gpu()
+    data = {"x_train": np.zeros((8, 96, 96, 3), np.uint8), "y_train": np.arange(8) % 2}
+    job, widths = make_job("sgd", [data], model__widths=[64, 8, 8, 8], data__image_size=96), []
+
+    def count_hits(network, metrics, method, pool, data, state, lanes):
+        widths.append(lanes[..., 0].size)
+        return {"accuracy": np.zeros(len(lanes))}
+
+    monkeypatch.setattr(evaluator, "count_hits", count_hits)
+    evaluator.evaluate(job, job.method, blank_state(jax.random.key(0), [[True]]), 0, [0])
+    assert widths == [32]
+
+
+def test_most_steps_run_in_loops_of_a_fixed_length_and_give_the_same_weights(as_on_a_gpu):
+    job = make_job("si", tasks=1, epochs=1)
+    on_a_cpu = Trained(job)
+    as_on_a_gpu()
+
+    def fit(*arguments):
+        assert "length=16" in str(compiled.fit.trace(*arguments).jaxpr)
+        return compiled.fit(*arguments)
+
+    np.testing.assert_allclose(flat(Trained(job, fit=fit).learners), flat(on_a_cpu.learners), atol=1e-6)
+
+
+def test_jobs_under_vmap_donate_their_states():
+    donated = []
+
+    def watch(session):
+        def fit(trainer, state, *others, fit=session.fit):
+            result = fit(trainer, state, *others)
+            donated.append(all(leaf.is_deleted() for leaf in jax.tree.leaves(state.learner.shared)))
+            return result
+
+        session.fit = fit
+
+    train_stacked([make_job("sgd", tasks=1, epochs=1, seeds=seed) for seed in (0, 1)], [None, None], before=watch)
+    assert donated == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("visible", "tasks", "rank", "expected"),
+    [
+        ("0,1,2,3", "1(x2)", 0, [0, 1, 2, 3]),
+        ("0,1,2,3", "2(x2)", 1, [1, 3]),
+        ("0,1,2,3", "4", 2, [2]),
+        ("3", "4", 3, [0]),
+    ],
+)
+def test_under_srun_a_process_takes_its_whole_share_of_the_gpus(monkeypatch, visible, tasks, rank, expected):
+    for name, value in {
+        "CUDA_VISIBLE_DEVICES": visible,
+        "SLURM_STEP_TASKS_PER_NODE": tasks,
+        "SLURM_LOCALID": rank,
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    calls = []
+    monkeypatch.setattr(jax.config, "update", lambda name, value: None)
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *cluster, **options: calls.append(options))
+    process.join_hosts([])
+    assert calls == [{"local_device_ids": expected}]

@@ -1,0 +1,119 @@
+"""One pass, with no task or boundary."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import cl_jax
+from tests.helpers import (
+    Trained,
+    learned_by,
+    make_job,
+    results_in,
+    set_steps_per_chunk,
+)
+
+ONLINE = {"benchmark": "split_digits", "class_order": "natural", "epochs": 1, "train__batch_size": 10}
+
+
+def arrivals(kind, **settings):
+    """`[stretches, classes]` of counts, and all labels in their order."""
+    tasks = make_job("er", stream=kind, **ONLINE, **settings).tasks
+    rows = [np.sort(np.concatenate([getattr(task, own).rows for task in tasks])) for own in ("arriving", "train")]
+    assert np.array_equal(*rows), "each example comes exactly once"
+    labels = [task.arriving.labels for task in tasks]
+    return np.array([np.bincount(own, minlength=10) for own in labels]), np.concatenate(labels)
+
+
+def test_classes_arrive_sharp_blurry_or_gaussian():
+    home = np.arange(10) // 2 == np.arange(5)[:, None]
+    assert np.array_equal(arrivals("sharp")[0] > 0, home)
+
+    counts, _ = arrivals("blurry")
+    strays = (counts * ~home).sum(axis=0)
+    assert (strays > 0).sum() == 5 and strays.sum() == round(0.1 * counts[:, strays > 0].sum())
+
+    _, labels = arrivals("gaussian", stream__spread=0.25)
+    times = [np.flatnonzero(labels == label) * 5 / len(labels) for label in range(2, 8)]
+    np.testing.assert_allclose([own.mean() for own in times], np.arange(2, 8) / 2 + 0.25, atol=0.1)
+    np.testing.assert_allclose([own.std() for own in times], 0.25, atol=0.05)
+
+
+class Spy(cl_jax.Strategy):
+    takes_streams = True
+
+    def init(self, learner, ctx):
+        return learner.replace(state={"steps": 0, "told": 0})
+
+    def observe(self, learner, step, ctx):
+        told = ctx.task + step.batch.task + (~ctx.outputs_through(ctx.task)).sum()
+        return learner.replace(state={"steps": learner.state["steps"] + 1, "told": learner.state["told"] + told})
+
+
+def test_the_method_is_told_nothing_and_each_task_has_one_column():
+    settings = {"stream.visits": 2, "stream.evaluations": 4, "model.widths": [48], "train.batch_size": 50}
+    results = cl_jax.run("sgd", strategies=[Spy()], tasks=3, stream="sharp", settings=settings, out="run")
+    (run,), state = results["runs"], learned_by(cl_jax.load("run", strategies=[Spy()])).state["spy"]
+    examples = 2 * sum(task["n_train"] for task in run["tasks"])
+    assert (state["told"], state["steps"]) == (0, 6 * -(-run["tasks"][0]["n_train"] // 50))
+    assert np.shape(run["accuracy"]) == (3, 3) and results["config"]["scenario"] == "domain"
+    np.testing.assert_allclose([entry["examples"] for entry in run["anytime"]], np.arange(1, 5) * examples / 4, atol=50)
+    assert run["anytime_accuracy"] == pytest.approx(np.mean([entry["accuracy"] for entry in run["anytime"]]))
+
+
+@pytest.mark.parametrize(
+    ("method", "kind"),
+    [
+        ("er_ace", "blurry"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("er", "sharp"), ("derpp", "gaussian"), ("gdumb", "sharp")]
+        ),
+    ],
+)
+def test_buffers_fill_as_examples_pass_and_a_stream_resumes_exactly(method, kind, monkeypatch):
+    set_steps_per_chunk(monkeypatch, 7)
+    own = {f"{method}__capacity": 300} | ({"gdumb__epochs": 10} if method == "gdumb" else {})
+    whole = Trained(job := make_job(method, stream=kind, stream__visits=2, **ONLINE, **own), interval=0)
+    assert np.mean(whole.accuracy[-1]) > 0.8 and len(whole.record["anytime"]) == 20
+    first = whole.checkpoints.saved[0]
+    assert first.arrays[f"run/learner/state/{method}/offered"] == 10 * json.loads(first.record)["cursor"]["batch"] > 0
+    # With all test examples, the last anytime accuracy is the pooled one.
+    pooled = np.average(whole.accuracy[-1], weights=[len(task.test.rows) for task in job.tasks])
+    assert whole.record["anytime"][-1]["accuracy"] == pytest.approx(pooled)
+    for checkpoint in whole.checkpoints.saved[3 :: len(whole.checkpoints.saved) // 3]:
+        resumed = Trained(job, checkpoint)
+        assert resumed.record == whole.record
+        jax.tree.map(np.testing.assert_array_equal, resumed.session.state, whole.session.state)
+
+
+def test_the_anytime_accuracy_counts_only_classes_that_have_arrived():
+    whole = Trained(
+        job := make_job("sgd", stream="sharp", stream__evaluations=10_000, **ONLINE | {"train__batch_size": 100})
+    )
+    ends = np.cumsum([len(task.train.rows) for task in job.tasks])
+    at_ends = [entry["accuracy"] for entry in whole.record["anytime"] if entry["examples"] in ends]
+    counts = [len(task.test.rows) for task in job.tasks]
+    np.testing.assert_allclose(at_ends, [np.average(row, weights=counts[: len(row)]) for row in whole.accuracy])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--method", "ewc"], "ewc must be told where tasks end"),
+        (["--scenario", "task"], "a stream tells of no task"),
+        (["--epochs", 2], "one pass"),
+        (["--set", "stream.blur=0.2"], "without --stream blurry"),
+    ],
+)
+def test_what_cannot_work_is_refused(cli, flags, message):
+    assert message in cli("--benchmark", "split_digits", "--stream", "sharp", *flags)[2]
+
+
+@pytest.mark.slow
+def test_a_stream_has_a_joint_reference_and_takes_no_more_tasks(cli):
+    job = ["--benchmark", "split_digits", "--stream", "sharp", "--reference", "final", "--out", "run", "--tasks"]
+    assert "anytime" in cli(*job, 2)[1] and results_in("run")["runs"][0]["forgetting_ratio"][-1] is not None
+    assert "none to a stream" in cli(*job, 3)[2]

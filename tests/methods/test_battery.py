@@ -1,0 +1,125 @@
+"""What must hold for every registered method, on tasks of unequal size and class count."""
+
+import json
+from functools import cache
+from itertools import starmap
+
+import jax
+import numpy as np
+import pytest
+
+from cl_jax import Fit
+from cl_jax.training.step import train_step
+from tests.helpers import (
+    CLOSED_FORMS,
+    METHODS,
+    Trained,
+    make_job,
+    set_steps_per_chunk,
+    unequal_tasks,
+)
+
+QUICK = ("sgd", "ewc", "si", "xda", "hat", "er", "lwf", "imm_mode", "packnet", "slda")
+COMBINATIONS = ["er+ewc+xda", "si+er+hat"]
+WITHOUT_TASK = [("er+ewc", "class"), ("derpp", "class"), ("si_cos_axda", "class"), ("lwf", "class"), ("agem", "domain")]
+SETTINGS = {
+    "pathnet": {"pathnet__generations": 2},
+    "packnet": {"packnet__prune": 0.6},
+    "xdg": {"xdg__share": 0.5},
+    "gdumb": {"gdumb__capacity": 200, "gdumb__epochs": 20},
+    "ranpac": {"ranpac__width": 200},
+}
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """Every trace of a training step, and every program lowered for compiling."""
+    events = []
+
+    def listen(event, seconds, **_):
+        if event == "/jax/core/compile/jaxpr_to_mlir_module_duration":
+            events.append("program")
+
+    def counted(*arguments, step=train_step):
+        events.append("step")
+        return step(*arguments)
+
+    monkeypatch.setattr("cl_jax.training.trainer.train_step", counted)
+    jax.clear_caches()
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def settings_of(method):
+    return {key: value for part, own in SETTINGS.items() if part in method for key, value in own.items()}
+
+
+def case(method, scenario="task"):
+    return pytest.param(method, scenario, marks=() if method in QUICK else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("method", "scenario"), [*map(case, (*METHODS, *COMBINATIONS)), *starmap(case, WITHOUT_TASK)])
+def test_learns_without_recompiling_and_resumes_inside_every_stage(method, scenario, traces, monkeypatch):
+    set_steps_per_chunk(monkeypatch, 3)
+    job = make_job(
+        method, unequal_tasks(), scenario=scenario, epochs=6, train__learning_rate=0.1, **settings_of(method)
+    )
+    whole = Trained(job, interval=0, after_task=lambda: (traces.count("step"), traces.count("program")))
+
+    # In a shared head, what protects old classes also holds new ones back.
+    assert min(row[-1] for row in whole.accuracy) > (0.7 if scenario == "task" else 0.5), whole.accuracy
+
+    # Stages that begin with the second task compile there. The last task adds only the diagnostics.
+    steps, programs = zip(*whole.observations, strict=True)
+    assert steps[0] == (
+        2 if method == "packnet" else int(any(isinstance(stage.definition, Fit) for stage in job.stages(0)))
+    )
+    assert steps[1] == steps[3] <= 2
+    assert 0 < programs[1] == programs[2]
+
+    inside_each_stage = {}
+    for checkpoint in whole.checkpoints.saved:
+        cursor = json.loads(checkpoint.record)["cursor"]
+        if (
+            cursor["task"] == 2
+            and cursor["epoch"] < 3
+            and (cursor["batch"] or cursor["stage"] not in inside_each_stage)
+        ):
+            inside_each_stage[cursor["stage"]] = checkpoint
+    assert len(inside_each_stage) == len(job.stages(2))
+    for checkpoint in inside_each_stage.values():
+        resumed = Trained(job, checkpoint)
+        assert resumed.record == whole.record
+        jax.tree.map(np.testing.assert_array_equal, resumed.session.state, whole.session.state)
+
+    if scenario == "task":
+        outputs = whole.outputs(task=1, after=3)
+        assert np.all(jax.nn.softmax(outputs.logits)[:, 2] == 0), "the third output pads a task of two classes"
+
+
+def first_task_at_the_end(method, scenario):
+    """The network is narrow and the rate high, so that the later tasks overwrite what nothing protects."""
+    benchmark = "split_digits" if scenario == "class" else "permuted_digits"
+    options = {"tasks": 5, "epochs": 5, "train__schedule": "fixed", "train__learning_rate": 0.2}
+    job = make_job(method, benchmark=benchmark, scenario=scenario, **options | settings_of(method))
+    return Trained(job).accuracy[-1][0]
+
+
+@cache
+def left_by_sgd(scenario):
+    return first_task_at_the_end("sgd", scenario)
+
+
+# These methods are made for new classes in one head. The others are made for a head for each task.
+FOR_CLASSES = ("er", "derpp", "er_ace", "icarl", "gdumb", *CLOSED_FORMS)
+
+
+@pytest.mark.parametrize(
+    ("method", "scenario"),
+    [case(name, "class" if name in FOR_CLASSES else "task") for name in METHODS if name != "sgd"],
+)
+def test_keeps_an_old_task_better_than_sgd(method, scenario):
+    kept = first_task_at_the_end(method, scenario)
+    print("KEPT", method, kept, left_by_sgd(scenario))
+    assert kept > left_by_sgd(scenario) + 0.05
