@@ -1,0 +1,44 @@
+"""What the methods for adapters share."""
+
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cl_jax.core.model import Model
+from cl_jax.core.objectives import token_cross_entropy
+from cl_jax.core.strategy import Strategy
+from cl_jax.core.values import Batch, Context, Learner, Problem
+from cl_jax.errors import InputError
+from cl_jax.models.language.adapters import fisher_margins
+from cl_jax.models.language.model import PADDING, LanguageModel
+from cl_jax.ops.trees import Params
+
+
+class AdapterMethod(Strategy, abstract=True):
+    """A method that needs a pretrained language model, whose shared weights are adapters."""
+
+    def architecture(self, model: Model, problem: Problem) -> Model:
+        if not isinstance(model, LanguageModel):
+            raise InputError(f"{type(self).__name__} needs a pretrained model: use cl_jax.run with objective='language'")
+        return model
+
+    def fisher(self, learner: Learner, batch: Batch, ctx: Context) -> Params:
+        """Return the margins of the adapted weights' Fisher for each scored token, on targets that the model draws."""
+        is_scored = (batch.labels >= 0) & (batch.weight > 0)[:, None]
+
+        def log_likelihood(adapters: Params) -> jax.Array:
+            logits = ctx.forward(batch, shared={"body": adapters}).logits
+            drawn = jax.random.categorical(ctx.key, jax.lax.stop_gradient(logits))
+            return -token_cross_entropy(logits, jnp.where(is_scored, drawn, PADDING)).sum()
+
+        return optax.tree.scale(1 / is_scored.sum().clip(1), fisher_margins(log_likelihood, learner.shared["body"]))
+
+
+def language_model(ctx: Context) -> LanguageModel:
+    return cast(LanguageModel, ctx.model)
+
+
+def text_batch(inputs: Params, labels: jax.Array, ctx: Context) -> Batch:
+    return Batch(inputs, labels, ctx.task, jnp.ones(len(labels)))
