@@ -15,6 +15,7 @@ from cl_jax.classifier.sources import read_labelled, typed_label
 from cl_jax.config.parsing import check_local
 from cl_jax.errors import InputError
 from cl_jax.report.tables import Number, Table
+from cl_jax.report.terminal import printable
 from cl_jax.storage.versions import is_classifier, read_history
 
 log = logging.getLogger("cl_jax")
@@ -140,7 +141,7 @@ def print_history(options: argparse.Namespace) -> None:
                 for key in ("examples", "classes")
             ),
             "yes" if entry["file"] else "no",
-            _printable(entry["summary"]),
+            entry["summary"],
         ]
         for entry in history
     ]
@@ -165,11 +166,7 @@ def _holds(path: Path, model: Model) -> str:
     return f"{path} now holds {model.examples:,} example(s) of {len(model.classes.predicted):,} class(es)."
 
 
-def _printable(text: str) -> str:
-    return text if text.isprintable() else repr(text)[1:-1]
-
-
 def _print(lines: list[str], notes: list[str]) -> None:
     for note in dict.fromkeys(notes):
-        log.info(_printable(note))
-    print("\n".join(map(_printable, lines)))
+        log.info(printable(note))
+    print("\n".join(map(printable, lines)))

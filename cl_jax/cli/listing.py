@@ -1,6 +1,7 @@
 """The `list` command."""
 
 import argparse
+import textwrap
 
 from cl_jax.config.benchmarks import BENCHMARKS
 from cl_jax.config.code import is_code
@@ -10,6 +11,7 @@ from cl_jax.experiment.request.defaults import method_choices, shared_config
 from cl_jax.experiment.request.making import make_request
 from cl_jax.experiment.request.request import Request
 from cl_jax.methods.names import BUILT_IN, PAIRS, entry_of, method_name, parts_of
+from cl_jax.report.terminal import aligned
 
 
 def print_lists(options: argparse.Namespace) -> None:
@@ -39,6 +41,4 @@ def print_lists(options: argparse.Namespace) -> None:
 
 
 def _print_columns(rows: list[tuple[str, ...]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print(textwrap.indent(aligned(rows, gap=2), "  "))

@@ -18,6 +18,7 @@ from cl_jax.errors import InputError
 from cl_jax.files import cache_folder
 
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
+CACHE_WARNING = r"Error (reading|writing) persistent compilation cache entry for '(?P<program>.*?)'"
 
 
 def tune_process() -> None:
@@ -57,35 +58,42 @@ def cache_compilations() -> None:
 
 def mend_cache_entries() -> None:
     """JAX compiles again when a kill has cut an entry short, but never replaces the entry. Its warning is the cue."""
-    show = warnings.showwarning
+    warnings.filterwarnings("always", CACHE_WARNING)
+    logging.captureWarnings(True)
+    captured = logging.getLogger("py.warnings")
+    captured.handlers, captured.propagate = [_WarningHandler()], False
 
-    def mend(message: Warning | str, *details: Any, **options: Any) -> None:
-        found = re.match(r"Error (reading|writing) persistent compilation cache entry for '(.*?)'", str(message))
-        if not found:
-            return show(message, *details, **options)
-        from jax._src.compilation_cache import decompress_executable
 
-        for entry in Path(jax.config.jax_compilation_cache_dir).glob(f"{found[2]}-*-cache"):  # type: ignore[attr-defined]
-            try:
-                decompress_executable(entry.read_bytes())[0]
-            except Exception:  # each compression library has its own
-                with suppress(OSError):
-                    entry.unlink()
-        return None
+class _WarningHandler(logging.Handler):
+    """It answers a warning about the compilation cache, and prints any other as Python would."""
 
-    warnings.showwarning = mend
-    warnings.filterwarnings("always", "Error (reading|writing) persistent compilation cache")
+    def emit(self, record: logging.LogRecord) -> None:
+        if found := re.search(CACHE_WARNING, record.getMessage()):
+            _remove_damaged_entries(found["program"])
+        else:
+            print(record.getMessage(), end="", file=sys.stderr)
+
+
+def _remove_damaged_entries(program: str) -> None:
+    from jax._src.compilation_cache import decompress_executable
+
+    for entry in Path(jax.config.jax_compilation_cache_dir).glob(f"{program}-*-cache"):  # type: ignore[attr-defined]
+        try:
+            decompress_executable(entry.read_bytes())[0]
+        except Exception:  # Each compression library has its own errors.
+            with suppress(OSError):
+                entry.unlink()
 
 
 def join_hosts(values: list[str]) -> None:
-    """With no values, JAX reads them from Slurm, Open MPI or a TPU pod."""
+    """Join the other hosts. With no `values`, JAX reads the cluster from Slurm, Open MPI or a TPU pod."""
     if values and (len(values) != 3 or not all(map(str.isdecimal, values[1:])) or int(values[2]) >= int(values[1])):
         raise InputError(
             "--distributed takes HOST:PORT, the number of processes and this one's rank from 0; or nothing"
         )
     # In JAX 0.12, CPU hosts that load their programs from the cache wait for each other for ever.
     jax.config.update("jax_enable_compilation_cache", False)
-    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
+    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM for itself.
     cluster: list[Any] = [values[0], int(values[1]), int(values[2])] if values else [None] * 3
     # No handler runs while JAX waits for the other hosts, and nothing needs saving yet.
     handlers = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGINT, signal.SIGTERM)}
@@ -99,7 +107,7 @@ def join_hosts(values: list[str]) -> None:
 
 
 def own_gpus() -> list[int] | None:
-    """This process's share of the GPUs that Slurm shows it. JAX would take one, whatever it was given."""
+    """Return this process's share of the GPUs that Slurm shows it. JAX would take one, whatever it was given."""
     visible, tasks = os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("SLURM_STEP_TASKS_PER_NODE")
     if not visible or not tasks or "JAX_LOCAL_DEVICE_IDS" in os.environ:
         return None

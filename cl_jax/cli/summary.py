@@ -8,6 +8,7 @@ import numpy as np
 from cl_jax.report.protocols import as_text
 from cl_jax.report.series import series_of
 from cl_jax.report.tables import summary_table
+from cl_jax.report.terminal import aligned
 
 MATRIX_SIDE = 12
 MEANS = """\
@@ -28,10 +29,10 @@ def print_summary(all_results: list[dict[str, Any]], folders: list[Path]) -> Non
         seeds = f"seed {main.seeds[0]}" if len(main.seeds) == 1 else f"mean of {len(main.seeds)} seeds"
         if "error" in main.runs[0]:
             print(f"\n{main.label}: mean squared test error on each task, {seeds}")
-            _print_matrix(main.values("error").mean(axis=0), 10, ".4g")
+            _print_matrix(main.values("error").mean(axis=0), ".4g")
         else:
             print(f"\n{main.label}: test accuracy (%) on each task, {seeds}")
-            _print_matrix(100 * main.values("accuracy").mean(axis=0), 6, ".1f")
+            _print_matrix(100 * main.values("accuracy").mean(axis=0), ".1f")
     table = summary_table([one for several in series for one in several])
     print(f"\n{table.text()}\n")
     if "pooled" in table.header:
@@ -40,12 +41,17 @@ def print_summary(all_results: list[dict[str, Any]], folders: list[Path]) -> Non
         print(f"Results: {folder / 'results.json'}\nFigure:  {folder / 'accuracy.png'}")
 
 
-def _print_matrix(accuracy: np.ndarray, width: int, digits: str) -> None:
-    shown = np.unique(np.linspace(0, len(accuracy) - 1, MATRIX_SIDE).round().astype(int))
-    print(f"{'after task':>12}" + "".join(f"{task:>{width}}" for task in shown) + f"{'mean':>{width + 1}}")
-    tested = np.flatnonzero(np.isfinite(accuracy[:, 0]))
-    for after in tested[np.unique(np.linspace(0, len(tested) - 1, MATRIX_SIDE).round().astype(int))]:
-        cells = "".join(f"{accuracy[after, task]:>{width}{digits}}" if task <= after else " " * width for task in shown)
-        print(f"{after:>12}{cells}{accuracy[after, : after + 1].mean():>{width + 1}{digits}}")
-    if len(shown) < len(accuracy):
-        print(f"  ({len(shown)} of {len(accuracy)} tasks are shown; the means cover all)")
+def _print_matrix(matrix: np.ndarray, digits: str) -> None:
+    """Print the figure of each task after each task. Of a long sequence, only evenly spaced tasks are shown."""
+    shown = _spaced(np.arange(len(matrix)))
+    rows = [["after task", *map(str, shown), "mean"]]
+    for after in _spaced(np.flatnonzero(np.isfinite(matrix[:, 0]))):
+        cells = (f"{matrix[after, task]:{digits}}" if task <= after else "" for task in shown)
+        rows.append([str(after), *cells, f"{matrix[after, : after + 1].mean():{digits}}"])
+    print(aligned(rows, right=[True] * len(rows[0]), gap=2))
+    if len(shown) < len(matrix):
+        print(f"  ({len(shown)} of {len(matrix)} tasks are shown; the means cover all)")
+
+
+def _spaced(tasks: np.ndarray) -> np.ndarray:
+    return tasks[np.unique(np.linspace(0, len(tasks) - 1, MATRIX_SIDE).round().astype(int))]

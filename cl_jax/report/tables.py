@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from cl_jax.report.series import Series, estimate
+from cl_jax.report.terminal import aligned
 
 LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
 LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
@@ -41,13 +42,7 @@ class Table:
         return [isinstance(cell, Number) for cell in (self.rows[0] if self.rows else self.header)]
 
     def text(self) -> str:
-        lines = self._lines(lambda text: text)
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        aligns = [str.rjust if numeric else str.ljust for numeric in self.numeric()]
-        padded = [
-            [align(cell, width) for cell, width, align in zip(line, widths, aligns, strict=True)] for line in lines
-        ]
-        return "\n".join("   ".join(line).rstrip() for line in padded)
+        return aligned(self._lines(str), self.numeric())
 
     def markdown(self) -> str:
         header, *rows = self._lines(lambda text: re.sub(r"([\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", text))
@@ -89,7 +84,7 @@ def number(values: np.ndarray, scale: float = 100, digits: int = 1) -> Number:
 
 
 def _significant(values: np.ndarray) -> Number:
-    """With four digits, at any scale."""
+    """Return the estimate with four significant digits, at any scale."""
     size = np.nan_to_num(np.abs(values.mean())) or 1
     return number(values, 1, max(0, 3 - int(np.floor(np.log10(size)))))
 
@@ -136,7 +131,7 @@ def summary_table(all_series: list[Series]) -> Table:
 
 
 def task_table(all_series: list[Series]) -> Table:
-    """Final accuracy on each task. A position's name and classes are given where all seeds agree on them."""
+    """Tabulate the final accuracy on each task, with its name and classes where all seeds agree on them."""
     rows: list[list[str | Number]] = []
     for position in range(len(all_series[0].runs[0]["tasks"])):
         tasks = [run["tasks"][position] for series in all_series for run in series.runs]
