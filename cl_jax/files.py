@@ -19,7 +19,7 @@ Migrations = Sequence[Callable[[Content, Path], Content]]
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is complete."""
+    """Open a file that takes the place of `path` only once it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
@@ -33,7 +33,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def sealed(content: Content, migrations: Migrations = ()) -> Content:
-    """As JSON gives it back, with its format and checksum."""
+    """Return the content as JSON gives it back, with its format and checksum."""
     content = json.loads(json.dumps({"format": len(migrations) + 1} | content, allow_nan=False))
     return content | {"checksum": _checksum(content)}
 
@@ -44,7 +44,7 @@ def write_json(path: Path, content: Content, migrations: Migrations = ()) -> Non
 
 
 def read_json(path: Path, migrations: Migrations = ()) -> Content:
-    """The content in today's format."""
+    """Return the file's content in today's format, once its checksum has proved right."""
     try:
         content = json.loads(path.read_bytes())
         version = content["format"]
@@ -62,7 +62,7 @@ def read_json(path: Path, migrations: Migrations = ()) -> Content:
 
 
 def cache_folder() -> Path:
-    """What runs share: downloads, joint references and compiled code. Deleting it is always safe."""
+    """Return the folder of downloads, joint references and compiled code. Deleting it is always safe."""
     return Path(os.environ.get("CL_JAX_CACHE") or platformdirs.user_cache_dir("cl_jax"))
 
 
@@ -74,10 +74,10 @@ def check_format(version: Any, newest: int, path: Path) -> None:
 
 
 class NewerFormat(InputError):
-    """Not damage: nothing may fall back from it, or overwrite it."""
+    """A later release wrote the file. It is not damaged, so nothing may fall back from it or overwrite it."""
 
 
 def _checksum(content: Content) -> str:
-    """Of the values, so that a tool may indent the file or change its line ends."""
+    """The checksum covers only the values, so that a tool may indent the file or change its line ends."""
     values = {key: value for key, value in content.items() if key != "checksum"}
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]

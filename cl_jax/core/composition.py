@@ -23,7 +23,7 @@ Kind = TypeVar("Kind", bound=Strategy)
 
 @dataclasses.dataclass(frozen=True)
 class Hook:
-    """A stage's function by name, so that compiled code outlives the values of the method's settings."""
+    """It names a stage's function, so that compiled code outlives the values of the method's settings."""
 
     part: str
     function: str

@@ -14,6 +14,8 @@ _statistics_held: ContextVar[bool] = ContextVar("statistics_held", default=False
 
 
 class Model(Protocol):
+    """What a trainer needs of a network. `models.adapters` makes one of any Flax module."""
+
     def __hash__(self) -> int:
         """Equal models share compiled code."""
 
@@ -22,35 +24,42 @@ class Model(Protocol):
         """Whether a step stays fast inside `lax.fori_loop`. On a CPU, XLA's convolutions do not."""
 
     def init(self, key: jax.Array, inputs: jax.Array) -> tuple[Params, Params]:
-        """The parameters and the running statistics."""
+        """Return the parameters and the running statistics."""
 
     def apply(
         self, params: Params, stats: Params, inputs: jax.Array, weight: jax.Array, key: jax.Array, train: bool
     ) -> tuple[jax.Array, Params]:
-        """The features and the new statistics, which must ignore examples of weight 0."""
+        """Return the features and the new statistics, which must ignore examples of weight 0."""
 
 
 def activation(z: jax.Array) -> jax.Array:
-    """An activation site: `max(z, 0)`, unless the running method replaces or gates it.
+    """Mark an activation site, which computes `max(z, 0)` unless the running method replaces or gates it.
 
-    Sites are numbered in the order of their calls.
+    Call it in your model in place of ReLU, so that methods such as XdA and XdG can act there. Sites are numbered in the
+    order of their calls.
 
     Args:
-        z: `[examples, ..., units]`, with units or channels on the last axis.
+        z: the pre-activations, `[examples, ..., units]`, with units or channels on the last axis.
 
     Returns:
         An array like `z`.
+
+    Examples:
+        >>> import cl_jax, jax.numpy as jnp
+        >>> cl_jax.activation(jnp.array([[-1.0, 2.0]])).tolist()
+        [[0.0, 2.0]]
     """
     return _site.get()(z)
 
 
 def statistics_held() -> bool:
-    """Whether batch norm must use its running statistics, and leave them alone, although dropout is on."""
+    """Return whether batch norm must use its running statistics, and leave them alone, although dropout is on."""
     return _statistics_held.get()
 
 
 @contextmanager
 def sites_running(site: Callable[[jax.Array], jax.Array], hold_statistics: bool = False) -> Iterator[None]:
+    """Within this block, `activation` calls `site`."""
     site_token, statistics_token = _site.set(site), _statistics_held.set(hold_statistics)
     try:
         yield

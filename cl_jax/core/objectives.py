@@ -11,7 +11,7 @@ import optax
 from cl_jax.errors import InputError, unknown
 from cl_jax.ops.fisher import LIKELIHOODS, Likelihood
 
-PerExample = Callable[[jax.Array, Any], jax.Array]  # (outputs, targets) -> [examples]
+PerExample = Callable[[jax.Array, Any], jax.Array]  # It maps outputs and targets to one value an example.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,12 +19,21 @@ class Objective:
     """Your own loss, for `trainer`. Each function maps outputs `[examples, outputs]` and targets to `[examples]`.
 
     Attributes:
-        loss: is averaged over the batch. It may return that mean itself, and then cannot ignore padding.
+        loss: the function whose mean is minimised. It may return that mean itself, but then cannot ignore padding.
         likelihood: for methods that take a Fisher information: `"categorical"`, `"gaussian"` or `"bernoulli"`, as in
             `ops.fisher_diagonal`; or the log-likelihood of the targets, whose squared gradients are then averaged.
-        metric: is averaged like the loss, and reported by each step.
+        metric: a function that is averaged like the loss, and reported by each step.
         metric_name: its key among a step's metrics.
-        inputs: takes the model's inputs from a batch, which may then be any pytree and is itself the targets.
+        inputs: a function that takes the model's inputs from a batch. That may then be any pytree, and is the targets.
+
+    Examples:
+        >>> import cl_jax, jax, numpy as np, optax
+        >>> huber = cl_jax.Objective(lambda outputs, targets: optax.huber_loss(outputs, targets).sum(-1), "gaussian")
+        >>> trainer = cl_jax.trainer("sgd", cl_jax.models.mlp([4]), optax.sgd(0.1), outputs=1, objective=huber)
+        >>> batch = np.zeros((2, 3), "float32"), np.array([[3.0], [5.0]])
+        >>> state = trainer.begin_task(trainer.init(jax.random.key(0), batch[0]), batch)
+        >>> float(jax.jit(trainer.step)(state, batch)[1]["loss"])
+        3.5
     """
 
     loss: PerExample
@@ -43,7 +52,7 @@ class Objective:
         return jnp.finfo(jnp.float32).min if self.likelihood in ("categorical", "bernoulli") else 0.0
 
     def _expected(self, outputs: jax.Array) -> jax.Array:
-        """The mean of the targets under the likelihood: probabilities, or values."""
+        """Return the mean of the targets under the likelihood, which makes probabilities of logits."""
         links: dict[Any, Any] = {"categorical": jax.nn.softmax, "bernoulli": jax.nn.sigmoid}
         return links.get(self.likelihood, lambda values: values)(outputs)
 
@@ -82,14 +91,14 @@ OBJECTIVES = {
 
 
 def blank_targets(objective: Objective, outputs: int) -> jax.ShapeDtypeStruct | None:
-    """One example's, in a batch. Only a batch can tell those of a user's objective."""
+    """Return the shape of the targets in a batch of one example. For a user's objective, only a real batch can tell."""
     if objective == CLASSIFICATION:
         return jax.ShapeDtypeStruct((1,), jnp.int32)
     return jax.ShapeDtypeStruct((1, outputs), jnp.float32) if objective in OBJECTIVES.values() else None
 
 
 def checked_targets(objective: Objective, outputs: int, targets: Any, count: int) -> Any:
-    """In the shape that the loss expects. Broadcasting would otherwise compare every output with every target."""
+    """Return the targets in the loss's shape, since broadcasting would compare every output with every target."""
     if (blank := blank_targets(objective, outputs)) is None:
         return jax.tree.map(jnp.asarray, targets)
     targets, shape = jnp.asarray(targets), (count, *blank.shape[1:])

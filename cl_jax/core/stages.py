@@ -12,7 +12,7 @@ from cl_jax.core.values import Batch, Context, Learner
 
 @dataclass(frozen=True)
 class Fit:
-    """Optimises, on the run's schedule.
+    """A stage that takes optimiser steps, on the run's schedule.
 
     Attributes:
         name: hooks see it as `ctx.stage`.
@@ -22,6 +22,14 @@ class Fit:
         freeze_stats: whether the model runs in evaluation mode. `freeze_body` implies it.
         draw: `batch = draw(learner, ctx)` gives each step's batch, in place of the task's examples.
         steps: how many batches it draws. They are all taken at the first rate, with no schedule.
+
+    Examples:
+        >>> import cl_jax
+        >>> class WarmUp(cl_jax.Strategy):
+        ...     def plan(self, task, problem):
+        ...         return cl_jax.Plan(before=[cl_jax.Fit("warm_up", epoch_share=0.25, freeze_body=True)])
+        >>> WarmUp().plan(1, None).before[0].name
+        'warm_up'
     """
 
     name: str = "fit"
@@ -39,10 +47,20 @@ class Fit:
 
 @dataclass(frozen=True)
 class Apply:
-    """One transition.
+    """A stage that changes the learner once, and takes no data.
 
     Attributes:
         change: `learner = change(learner, ctx)`.
+
+    Examples:
+        >>> import cl_jax
+        >>> class Remember(cl_jax.Strategy):
+        ...     def init(self, learner, ctx):
+        ...         return learner.replace(state=learner.shared)
+        ...     def plan(self, task, problem):
+        ...         return cl_jax.Plan(after=[cl_jax.Apply(self.init)])
+        >>> Remember().plan(0, None).after[0].change(cl_jax.Learner(shared=3.0), None).state
+        3.0
     """
 
     change: Callable[[Learner, Context], Learner]
@@ -50,13 +68,13 @@ class Apply:
 
 @dataclass(frozen=True)
 class Sweep:
-    """One pass over the task's examples.
+    """A stage that passes once over the task's examples, and may change the learner at each batch.
 
     Attributes:
         visit: `learner = visit(learner, batch, ctx)`, for each batch.
         split: the examples to take.
-        batch_size: in place of the run's. `trainer` takes the batches as they come.
-        batches: only the first so many, in the order that training sees them; 0 is all.
+        batch_size: a size in place of the run's, which 0 keeps. `trainer` takes the batches as they come.
+        batches: how many it takes, from the start of the first epoch's order. With 0 it takes all.
     """
 
     visit: Callable[[Learner, Batch, Context], Learner]
@@ -67,14 +85,14 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Average:
-    """A mean over the task's examples.
+    """A stage that takes a mean over the task's examples, and then changes the learner with it.
 
     Attributes:
         measure: `measure(learner, batch, ctx)` gives a pytree of means over one batch.
         use: `learner = use(learner, mean, ctx)`, once all batches are averaged.
         split: the examples to take.
-        batches: only the first so many, in the order that training sees them; 0 is all.
-        batch_size: in place of the run's. `trainer` takes the batches as they come.
+        batches: how many it takes, from the start of the first epoch's order. With 0 it takes all.
+        batch_size: a size in place of the run's, which 0 keeps. `trainer` takes the batches as they come.
         all_tasks: whether it takes those of every task so far, mixed.
     """
 
@@ -94,9 +112,24 @@ class Plan:
     """A strategy's stages for one task.
 
     Attributes:
-        before: run before training.
-        fit: run in place of the usual single `Fit()`.
-        after: run after training.
+        before: the stages that run before training.
+        fit: the stages that run in place of the usual single `Fit()`. Only one method of a combination may give them.
+        after: the stages that run after training.
+
+    Examples:
+        >>> import cl_jax, jax, numpy as np, optax
+        >>> class CountExamples(cl_jax.Strategy):
+        ...     def init(self, learner, ctx):
+        ...         return learner.replace(state=0.0)
+        ...     def plan(self, task, problem):
+        ...         return cl_jax.Plan(after=[cl_jax.Sweep(self.count)])
+        ...     def count(self, learner, batch, ctx):
+        ...         return learner.replace(state=learner.state + batch.weight.sum())
+        >>> batch = np.eye(3, dtype="float32"), np.array([0, 1, 1])
+        >>> trainer = cl_jax.trainer(CountExamples(), cl_jax.models.mlp([4]), optax.sgd(0.1), outputs=2)
+        >>> state = trainer.begin_task(trainer.init(jax.random.key(0), batch[0]), batch)
+        >>> float(trainer.end_task(state, [batch, batch]).learner.state["countexamples"])
+        6.0
     """
 
     before: Sequence[Stage] = ()

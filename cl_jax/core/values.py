@@ -13,7 +13,7 @@ from cl_jax.errors import InputError
 from cl_jax.ops.trees import Params
 
 Mode = Literal["train", "measure", "predict"]
-AUGMENTATION_STREAM = 2**31 - 1  # no layer or strategy folds this into a key
+AUGMENTATION_STREAM = 2**31 - 1  # No layer or strategy folds this into a key.
 
 
 class Learner(struct.PyTreeNode):
@@ -23,10 +23,15 @@ class Learner(struct.PyTreeNode):
 
     Attributes:
         shared: the weights of all tasks: `"body"`, and `"head"` where the scenario has only one.
-        heads: a `"kernel"` `[heads, features, outputs]` and a `"bias"`; None where the head is shared.
+        heads: a `"kernel"` `[heads, features, outputs]` and a `"bias"`, or None where the head is shared.
         own: parameters that a strategy has the optimiser train.
         stats: the model's running statistics.
         state: what a strategy remembers.
+
+    Examples:
+        >>> import cl_jax
+        >>> cl_jax.Learner(shared={"body": 1.0}, state=7).trained()
+        Learner(shared={'body': 1.0}, heads=None, own=None, stats=None, state=None)
     """
 
     shared: Params = None
@@ -36,24 +41,24 @@ class Learner(struct.PyTreeNode):
     state: Any = None
 
     def trained(self) -> "Learner":
-        """Only the fields that the optimiser sees."""
+        """Return only the fields that the optimiser sees."""
         return Learner(self.shared, self.heads, self.own)
 
     def with_trained(self, trained: "Learner") -> "Learner":
-        """With those fields taken from `trained`."""
+        """Return a copy whose weights, heads and own parameters are those of `trained`."""
         return self.replace(shared=trained.shared, heads=trained.heads, own=trained.own)
 
     def with_state(self, **changes: Any) -> "Learner":
-        """With the `changes` made to a state that is a named tuple."""
+        """Return a copy with the `changes` made to its state, which must be a named tuple."""
         return self.replace(state=self.state._replace(**changes))
 
     def all_logits(self, features: jax.Array) -> jax.Array:
-        """Every head's unmasked outputs for `features`, `[heads, examples, outputs]`."""
+        """Return every head's unmasked outputs for `features`, `[heads, examples, outputs]`."""
 
         def logits(head: Params) -> jax.Array:
             return jnp.matmul(features, head["kernel"], precision="highest") + head["bias"]
 
-        # Head after head, so that the number of heads cannot change the rounding.
+        # The heads run one after another, so that the number of heads cannot change the rounding.
         return logits(self.shared["head"])[None] if self.heads is None else jax.lax.map(logits, self.heads)
 
 
@@ -61,12 +66,19 @@ class Batch(struct.PyTreeNode):
     """Examples as the network gets them.
 
     Attributes:
-        inputs: `[examples, ...]`, standardised. Under `trainer` it is as given, and may be a pytree.
+        inputs: `[examples, ...]`. `run` standardises them. Under `trainer` they are as given, and may be a pytree.
         labels: the targets: output units `[examples]`, values `[examples, outputs]`, or your objective's pytree.
-        task: one for the batch, or `[examples]` where tasks are mixed.
-        weight: `[examples]`: 1, or 0 for padding.
+        task: the batch's task, or each example's as `[examples]` where tasks are mixed.
+        weight: `[examples]`, which is 1 for a real example and 0 for padding.
         axis_name: the axis that `mean` also reduces over, under `pmap`.
         originals: the inputs before augmentation, if there was any.
+
+    Examples:
+        >>> import cl_jax, jax.numpy as jnp
+        >>> inputs, labels = jnp.eye(3), jnp.array([1, 0, 0])
+        >>> batch = cl_jax.Batch(inputs, labels, task=jnp.array([0, 1, 1]), weight=jnp.array([1.0, 1.0, 0.0]))
+        >>> float(batch.mean(jnp.array([2.0, 4.0, 99.0])))
+        3.0
     """
 
     inputs: Any
@@ -77,7 +89,7 @@ class Batch(struct.PyTreeNode):
     originals: Any = None
 
     def unaugmented(self) -> "Batch":
-        """With the inputs as they came."""
+        """Return the batch with its inputs as they were before augmentation."""
         return self if self.originals is None else self.replace(inputs=self.originals, originals=None)
 
     def device_key(self, key: jax.Array) -> jax.Array:
@@ -85,8 +97,8 @@ class Batch(struct.PyTreeNode):
         return key if self.axis_name is None else jax.random.fold_in(key, jax.lax.axis_index(self.axis_name))
 
     def mean(self, values: jax.Array) -> jax.Array:
-        """The mean of `values`, `[examples, ...]`, over the real examples on all devices; 0 if there are none."""
-        # As a product, which XLA runs thirty times faster on a CPU than a sum over the first axis.
+        """Return the mean of `values`, `[examples, ...]`, over the real examples on all devices, or 0 without any."""
+        # XLA runs this product thirty times faster on a CPU than a sum over the first axis.
         total = jnp.dot(self.weight, values.reshape(values.shape[0], -1), precision="highest").reshape(values.shape[1:])
         count = self.weight.sum()
         if self.axis_name is not None:
@@ -104,7 +116,7 @@ class Outputs(struct.PyTreeNode):
         activations: one array for each activation site.
         notes: for each site, what `View.activate` returned beside the activations.
         stats: the model's running statistics after this batch.
-        layer_tasks: `[sites, examples]`: each layer's own guess at the task.
+        layer_tasks: each layer's own guess at the task, `[sites, examples]`.
         rehearsed: in the hook `loss`, the strategy's `rehearsals` with their outputs.
     """
 
@@ -118,14 +130,14 @@ class Outputs(struct.PyTreeNode):
     rehearsed: Any = None
 
     def mean(self, function: PerExample, batch: Batch) -> jax.Array:
-        """The mean of `function(logits, labels)` over the `batch`. For the loss, pass `ctx.problem.objective.loss`."""
+        """Return the mean of `function(logits, labels)` over the `batch`, such as of `ctx.problem.objective.loss`."""
         values = jnp.asarray(function(self.logits, batch.labels))
         if values.ndim and len(values) != len(batch.weight):
             raise InputError(f"a loss or metric must give one value an example, not shape {values.shape}")
         return batch.mean(values if values.ndim else jnp.full_like(batch.weight, values)).mean()
 
     def accuracy(self, batch: Batch) -> jax.Array:
-        """The share of a `batch` of classes whose largest logit is the label's."""
+        """Return the share of a `batch` of classes whose largest logit is the label's."""
         return self.mean(is_right, batch)
 
 
@@ -133,10 +145,10 @@ class Rehearsal(NamedTuple):
     """A batch that runs through the network with a step's own.
 
     Attributes:
-        batch: with a task for each example.
-        key: draws its dropout.
+        batch: the examples, each with its task.
+        key: the key that draws its dropout.
         stored: whatever else the strategy's `loss` needs.
-        outputs: the network's, once it has run.
+        outputs: the network's outputs, once it has run.
     """
 
     batch: Batch
@@ -145,7 +157,7 @@ class Rehearsal(NamedTuple):
     outputs: Any = None
 
     def loss(self, ctx: "Context") -> jax.Array:
-        """The objective's."""
+        """Return the objective's mean loss on these examples."""
         return self.outputs.mean(ctx.problem.objective.loss, self.batch)
 
 
@@ -191,14 +203,14 @@ class Problem:
         scenario: `"task"`, `"domain"` or `"class"`.
         tasks: the capacity, which is how many tasks the state has a place for. It grows as tasks begin.
         outputs: the width of a head.
-        input_shape: of one example; of its first array, if it has several.
-        batch_size: on all devices together.
+        input_shape: the shape of one example, or of its first array if it has several.
+        batch_size: the examples of one step, on all devices together.
         sites: one example's shape at each activation site.
         gated: whether the body runs differently for each task.
-        epochs: the most that a task gets; only `plan` is told.
+        epochs: the most epochs that a task gets. Only `plan` is told of them.
         objective: the loss, likelihood and metric.
         own_model: whether the model is any but the built-in MLP or AlexNet.
-        stream: whether examples come with no task: then the task is always 0, and has all outputs.
+        stream: whether examples come with no task. The task is then always 0, and has all outputs.
         augment: maps a key and one training example to another, or is None.
     """
 
@@ -219,16 +231,16 @@ class Problem:
 
     @property
     def heads(self) -> int:
-        """How many there is room for: one a task in the `task` scenario, and else one."""
+        """The number of heads in the state: the capacity in the `task` scenario, and otherwise 1."""
         return self.tasks if self.scenario == "task" else 1
 
     @property
     def contexts(self) -> int:
-        """How many there is room for: one a task if the body is gated, and else one."""
+        """The number of ways in which the body can run: the capacity if it is gated, and otherwise 1."""
         return self.tasks if self.gated else 1
 
     def blank_batch(self) -> Batch:
-        """One example of zeros, from which to take shapes."""
+        """Return a batch of one example of zeros, from which to take shapes."""
         structure, leaves = self._layout or Layout.of(jnp.zeros((1, *self.input_shape)), jnp.zeros(1, int))
         inputs, targets = jax.tree.unflatten(structure, [jnp.zeros((1, *shape), dtype) for shape, dtype in leaves])
         return Batch(inputs, targets, jnp.int32(0), jnp.ones(1))
@@ -240,12 +252,12 @@ class Context:
 
     Attributes:
         problem: all that is static.
-        task: the one being learned, or the last one learned.
-        key: this strategy's own, new at each step.
+        task: the task that is being learned, or the last one learned.
+        key: this strategy's own random key, which is new at each step.
         mode: in `"train"` dropout is on; in `"measure"` it is off; `"predict"` is for test data.
         stage: the name of the `Fit`, or the strategy and function of another stage.
-        progress: 0 at an epoch's first batch, 1 at its last.
-        classes: `[tasks, outputs]`: the outputs that each task uses.
+        progress: a number that rises from 0 at an epoch's first batch to 1 at its last.
+        classes: `[tasks, outputs]`, true at the outputs that each task uses.
         forward: `(batch, *, mode, key, activate, **replaced) -> Outputs`, as all the combined strategies see it.
             `activate` replaces the view's, and the other keywords replace fields of the learner.
         initial: maps an index to untrained `shared` and `heads`; 0 gives those that the run began with.
@@ -264,13 +276,13 @@ class Context:
     ended: jax.Array | bool = True
 
     def augmented(self, batch: Batch, key: jax.Array) -> Batch:
-        """The `batch` changed at random by `key` in the mode `"train"`, if the run augments; else as it is."""
+        """Return the `batch` changed at random by `key`. Outside training, or with no augmentation, it is unchanged."""
         if self.problem.augment is None or self.mode != "train":
             return batch
         keys = jax.random.split(jax.random.fold_in(key, AUGMENTATION_STREAM), len(batch.weight))
         return batch.replace(inputs=jax.vmap(self.problem.augment)(keys, batch.inputs), originals=batch.inputs)
 
     def outputs_through(self, task: jax.Array) -> jax.Array:
-        """The outputs that tasks up to `task` use, `[heads, outputs]`."""
+        """Return `[heads, outputs]`, true at the outputs that the tasks up to `task` use."""
         used = self.classes & (jnp.arange(self.problem.tasks) <= task)[:, None]
         return used if self.problem.scenario == "task" else used.any(axis=0, keepdims=True)

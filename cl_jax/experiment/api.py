@@ -1,4 +1,4 @@
-"""`cl_jax.run`."""
+"""`cl_jax.run`, which runs an experiment from Python."""
 
 import os
 from collections.abc import Mapping, Sequence, Sized
@@ -36,7 +36,10 @@ def run(
     metrics: Mapping[str, PerExample] | None = None,
     **flags: Any,
 ) -> dict[str, Any]:
-    """Trains a method, or resumes or continues it, and returns what `results.json` holds.
+    """Train a method on a sequence of tasks, and return what `results.json` holds.
+
+    The same call on the same folder resumes the run, and a call with more tasks or sources continues it. Bad input
+    raises an `InputError` before anything is written.
 
     Args:
         method: an object of `cl_jax.methods` or your own `Strategy`; a name such as `"ewc_xda"`; or a list of these. A
@@ -50,15 +53,24 @@ def run(
         model: a Flax Linen or NNX module that returns features, one of `cl_jax.models`, or `"module:Name"`. A bound
             Linen module starts from its own variables.
         optimizer: any Optax optimiser.
-        strategies: your own, combined with `method`.
+        strategies: your own methods, which are combined with `method`.
         settings: what `--set` takes, such as `{"ewc.strength": 100}`. A list of values is a sweep.
         metrics: by name, functions from the outputs `[examples, outputs]` and the targets to `[examples]`. Their means
             on the test data are reported under `metrics`, in the shape of `accuracy`.
         **flags: the command's other flags, such as `benchmark`, `tasks`, `epochs` or `seeds`. `augment` may be a
-            function of a key and one example. With `dry_run` it prints what it understood, and returns `{}`.
+            function of a key and one example. With `dry_run` it prints how it read the data, and returns `{}`.
 
     Returns:
         The content of `results.json`.
+
+    Examples:
+        >>> import cl_jax, numpy as np, tempfile
+        >>> x, y = np.tile(np.eye(4), (20, 1)) + np.linspace(0, 0.1, 80)[:, None], np.tile(np.arange(4), 20)
+        >>> small = {"model.widths": [16], "train.learning_rate": 0.5, "epochs": 10, "reference": "none"}
+        >>> with tempfile.TemporaryDirectory() as out:
+        ...     results = cl_jax.run("si", data={"x_train": x, "y_train": y}, tasks=2, out=out, settings=small)
+        >>> results["runs"][0]["accuracy"]
+        [[1.0, None], [1.0, 1.0]]
     """
     name, of_objects, strategies = as_name(() if method is None else method, strategies)
     given = {**merged_settings(of_objects, settings), **flags, "out": out}

@@ -99,7 +99,7 @@ def _check_metric(name: str, metric: PerExample, problem: Problem) -> None:
     targets = problem.blank_batch().labels.repeat(3, axis=0)
     try:
         shape = jax.eval_shape(metric, jax.ShapeDtypeStruct((3, problem.outputs), "float32"), targets).shape
-    except Exception as error:  # a user's code may raise anything
+    except Exception as error:  # A user's code may raise anything.
         raise InputError(f"the metric {name} fails on JAX arrays of outputs and targets: {error}") from error
     if shape != (3,):
         raise InputError(f"the metric {name} must give one value an example, not shape {shape} for 3")

@@ -37,7 +37,7 @@ class Custom:
         return self if module is None else dataclasses.replace(self, model=adapt(module), model_name=describe(module))
 
     def with_named(self, config: Config, metrics: tuple[str, ...] = ()) -> "Custom":
-        """With the model and the metrics that a command names."""
+        """Add the model and the metrics that a command names."""
         named = [(name.rpartition(":")[2], imported(name)) for name in metrics]
         if not (name := config.model.code):
             return dataclasses.replace(self, metrics=(*self.metrics, *named)) if named else self
@@ -65,7 +65,7 @@ class Custom:
         return {key: re.sub(r" at 0x\w+", "", text) for key, text in descriptions.items() if text}
 
     def measure(self, trained: Learner, inputs: Any) -> dict[str, list[int]]:
-        """What no description shows, from the shapes of what is trained. It refuses an optimiser that cannot run."""
+        """Return the sizes that no description shows, and refuse an optimiser that cannot take a step."""
         figures: dict[str, list[int]] = {}
         if self.model:
             weights = jax.eval_shape(self.model.init, jax.random.key(0), inputs)[0]
@@ -83,7 +83,7 @@ class Custom:
 def _check_optimizer(optimizer: Optimizer, trained: Learner) -> None:
     try:
         jax.eval_shape(lambda w: optimizer.update(w, optimizer.init(w), w, jnp.zeros(())), trained)
-    except Exception as error:  # a user's code may raise anything
+    except Exception as error:  # A user's code may raise anything.
         raise InputError(
             f"your optimizer cannot take a step ({str(error).strip().partition(chr(10))[0][:200]}). "
             "It gets the gradients, the parameters and value=loss, but no value_fn for a line search. The parameters "
@@ -94,7 +94,7 @@ def _check_optimizer(optimizer: Optimizer, trained: Learner) -> None:
 def _first_steps(optimizer: optax.GradientTransformation) -> str:
     """An optimiser is a pair of closures, so it is recognised by its steps on a toy problem."""
     params: Any = Learner({"body": jnp.ones((1, 1))})
-    with suppress(Exception):  # it needs the real parameters, or the loss
+    with suppress(Exception):  # It may need the real parameters, or the loss.
         state, steps = optimizer.init(params), []
         for gradient in (0.5, -2.0, 30.0):
             updates, state = optimizer.update(jax.tree.map(lambda p, g=gradient: g * p, params), state, params)

@@ -47,7 +47,7 @@ class RunFolder:
             if any(part.is_file() for part in (path, *path.parents)):
                 raise InputError(f"--out {path} is a file, or lies inside one")
             with suppress(FileNotFoundError):
-                path.stat()  # since Python 3.14, `is_file` hides such errors as a name that is too long
+                path.stat()  # Since Python 3.14, `is_file` hides such errors as a name that is too long.
         except OSError as error:
             raise InputError(f"cannot use --out {path}: {error.strerror}") from error
         self.manifest = read_json(path / MANIFEST, migrations.STEPS) if (path / MANIFEST).exists() else {}

@@ -23,7 +23,7 @@ from cl_jax.storage.hosts import highest, is_leader, together
 
 JOINT = Combination((Joint(),))
 
-TrainRow = Callable[[Job, Path, int], list[float]]  # (the job, a folder for its checkpoints, the last task) -> the row
+TrainRow = Callable[[Job, Path, int], list[float]]  # It gets a job, a folder for checkpoints and the last task.
 
 log = logging.getLogger("cl_jax")
 
@@ -36,17 +36,17 @@ def training_settings(config: Config) -> Settings:
 
 @dataclasses.dataclass(frozen=True)
 class References:
-    """Those of one seed. The run's folder holds them too, so that it is complete wherever it is moved."""
+    """The references of one seed. The run's folder holds them too, so that it is complete wherever it is moved."""
 
-    job: Job  # of joint training, with the plain model
+    job: Job  # This is the job of joint training, with the plain model.
     run_folder: Path
-    shareable: bool  # a user's own model or optimiser has no name that another run could trust
-    reported: list[list[float] | None]  # by the run's earlier results, which stand
-    _claims: dict[int, Any] = dataclasses.field(default_factory=dict)  # a lock for each row
+    shareable: bool  # A user's own model or optimiser has no name that another run could trust.
+    reported: list[list[float] | None]  # The run's earlier results gave these rows, which stand.
+    _claims: dict[int, Any] = dataclasses.field(default_factory=dict)  # Each row has a lock.
 
     @property
     def wanted(self) -> list[int]:
-        """The longest first, so that threads end together."""
+        """The last task of each reference to train. The longest comes first, so that threads end together."""
         count = len(self.job.tasks)
         return {"all": [*range(count)][::-1], "final": [count - 1], "none": []}[self.job.config.reference]
 
@@ -63,7 +63,7 @@ class References:
         return rows
 
     def row(self, last: int, train: TrainRow, wait: bool = False) -> list[float] | None:
-        """None without the data, or without `wait` while another thread is at it."""
+        """Return one reference's accuracies, or None if its data is gone or, without `wait`, another thread has it."""
         if not (claim := self._claims.setdefault(last, threading.Lock())).acquire(wait):
             return None
         try:
@@ -85,7 +85,7 @@ class References:
         if is_leader() and _read(own) is None:
             write_json(own, {"accuracy": accuracy})
             for path in shared:
-                with suppress(OSError):  # the cache only saves time
+                with suppress(OSError):  # The cache only saves time.
                     write_json(path, {"accuracy": accuracy})
 
     def _stored(self, last: int) -> list[float] | None:

@@ -1,4 +1,4 @@
-"""`cl_jax.load`."""
+"""`cl_jax.load`, which opens a stored run for predicting."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -21,20 +21,30 @@ def load(
     seed: int | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> BasePredictor:
-    """A run's last finished model, as a pure function `predict(inputs, task=None) -> (probabilities, task)`.
+    """Return a run's last finished model, as a pure function `predict(inputs, task=None) -> (probabilities, task)`.
 
     A run stores no code and imports none, so pass your own again.
 
     Args:
-        folder: the run's, or that of one of its methods.
-        model: your own, as `run` got it.
-        strategies: your own, as `run` got them.
-        method: as `run` got it, if it held a method of your own.
-        seed: which seed's network; the run's first by default.
-        settings: those that act only after training, such as `{"imm.alphas": [0.3, 0.7]}`.
+        folder: the run's folder, or that of one of its methods.
+        model: your own model, as `run` got it.
+        strategies: your own methods, as `run` got them.
+        method: what `run` got, if that held a method of your own.
+        seed: the seed whose network predicts. By default it is the run's first.
+        settings: new values for settings that act only after training, such as `{"imm.alphas": [0.3, 0.7]}`.
 
     Returns:
         The function, which is also a pytree and has `class_names`.
+
+    Examples:
+        >>> import cl_jax, numpy as np, tempfile
+        >>> x, y = np.tile(np.eye(4), (20, 1)) + np.linspace(0, 0.1, 80)[:, None], np.tile(np.arange(4), 20)
+        >>> small = {"model.widths": [16], "train.learning_rate": 0.5, "epochs": 10, "reference": "none"}
+        >>> with tempfile.TemporaryDirectory() as out:
+        ...     results = cl_jax.run("sgd", data={"x_train": x, "y_train": y}, out=out, settings=small)
+        ...     predict = cl_jax.load(out)
+        >>> [predict.class_names()[output] for output in predict(x[:4]).probabilities.argmax(axis=1)]
+        ['0', '1', '2', '3']
     """
     named, model = (model, None) if isinstance(model, str) else ("", model)
     name, _, strategies = as_name(method or (), strategies)

@@ -83,7 +83,7 @@ def load_experiment(
 
 
 def _last_finished(folder: Path, seed: int | None) -> tuple[dict[str, Any], Checkpoint]:
-    """What is known about the model, and its checkpoint."""
+    """Return what is known about the model, and its checkpoint."""
     check_place(folder)
     finish_commit(folder)
     results = _results(folder)
@@ -112,7 +112,7 @@ def _results(folder: Path) -> dict[str, Any]:
 
 
 def _places(folder: Path, results: dict[str, Any]) -> dict[int, str]:
-    """Each seed's checkpoints. Only results can say which candidate of a sweep was chosen."""
+    """Return where each seed's checkpoints lie. Only results can say which candidate of a sweep was chosen."""
     if results:
         return {run["seed"]: place for run, place in zip(results["runs"], results["checkpoints"], strict=True)}
     if inner := sorted([*folder.glob("*/results.json"), *folder.glob("*/checkpoints")]):

@@ -35,8 +35,8 @@ class Prediction(NamedTuple):
     """What a `Predictor` returns.
 
     Attributes:
-        probabilities: `[examples, outputs]`, of the classes or labels; for a regression, the values in their own units.
-        task: `[examples]`: the task given or inferred, or -1 where there is none.
+        probabilities: `[examples, outputs]`, for each class or label. A regression gives values in their own units.
+        task: each example's given or inferred task, or -1 where there is none.
     """
 
     probabilities: jax.Array
@@ -44,8 +44,8 @@ class Prediction(NamedTuple):
 
 
 class Calibration(NamedTuple):
-    sharpness: float = 1.0  # one over the temperature
-    threshold: float | None = None  # the novelty above which an input is declined
+    sharpness: float = 1.0  # This is one over the temperature.
+    threshold: float | None = None  # An input is declined if its novelty is above this.
 
 
 class BasePredictor(abc.ABC):
@@ -56,14 +56,14 @@ class BasePredictor(abc.ABC):
     _backbone: Backbone | None
 
     def __call__(self, inputs: Any, task: int | jax.Array | None = None) -> Prediction:
-        """`inputs` is a batch like those that the run was given, with images of its size unless it has a backbone.
+        """Predict on `inputs` like those that the run was given. Images need its size, unless it has a backbone.
 
-        After a table it is a data frame, or a list of texts. `task` counts from 0.
+        A run that learned from a table takes a data frame, or a list of texts. The `task` counts from 0.
         """
         return self._on_values(self._values(inputs), task)
 
     def novelty(self, inputs: Any, task: int | jax.Array | None = None) -> jax.Array:
-        """`[examples]`: above 0 for `inputs` that are less like the known classes than 95% of validation examples."""
+        """Return a score that is above 0 for `inputs` less like the known classes than 95% of validation examples."""
         return self._novelty(self._values(inputs), task)
 
     def _values(self, inputs: Any) -> Any:
@@ -127,7 +127,7 @@ class Predictor(BasePredictor):
     _state: TrainerState
     _network: Network = dataclasses.field(metadata={"static": True})
     _spec: InputSpec = dataclasses.field(metadata={"static": True})
-    _names: tuple[tuple[str, ...], ...] = dataclasses.field(metadata={"static": True})  # [finished task][output]
+    _names: tuple[tuple[str, ...], ...] = dataclasses.field(metadata={"static": True})  # Each task has a row.
     _config: Config = dataclasses.field(metadata={"static": True})
     _backbone: Backbone | None
     _calibration: Calibration = dataclasses.field(metadata={"static": True})
@@ -158,7 +158,7 @@ class Predictor(BasePredictor):
         return serve(self._network, self._method, self._state, inputs, given, learned)
 
     def class_names(self, task: int | None = -1) -> list[str]:
-        """Each output's class. Without a `task`, classes that share an output are joined by `|`."""
+        """Return each output's class. Without a `task`, classes that share an output are joined by `|`."""
         if task is not None and task >= len(self._names):
             raise InputError(f"the run has learned tasks 0 to {len(self._names) - 1}, not {task}")
         rows = self._names if task is None or task < 0 else [self._names[task]]

@@ -1,1 +1,1 @@
-"""What cl_jax keeps on disk."""
+"""These modules write and read what cl_jax keeps on disk."""

@@ -24,7 +24,7 @@ from cl_jax.storage.stored_arrays import Arrays
 
 RECORD = Path("record", "metadata")
 
-_one_at_a_time = threading.Lock()  # Orbax counts its operations in global state
+_one_at_a_time = threading.Lock()  # Orbax counts its operations in global state.
 
 log = logging.getLogger("cl_jax")
 # Orbax warns at each save that it finds no OCDBT store, although it was told to write none.
@@ -33,11 +33,11 @@ logging.getLogger("absl").addFilter(lambda record: "Skipping merge of OCDBT" not
 
 class Checkpoint(NamedTuple):
     arrays: Arrays
-    record: dict[str, Any]  # its `serves` marks the end of a task, whose model may predict
+    record: dict[str, Any]  # Its `serves` marks the end of a task, whose model may predict.
 
 
 class Checkpoints:
-    """Keeps the latest, one to fall back on, and the latest that serves."""
+    """A job's checkpoints. It keeps the latest, one to fall back on, and that of the last finished task."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
@@ -50,7 +50,7 @@ class Checkpoints:
                 self._write(checkpoint)
 
     def latest(self) -> Checkpoint | None:
-        """The newest one that is intact."""
+        """Return the newest checkpoint that is intact."""
         paths = self._numbered()
         with together():
             found = self._first_intact(paths)
@@ -59,7 +59,7 @@ class Checkpoints:
         return found
 
     def serving(self) -> Checkpoint | None:
-        """That of the last finished task. Another process may be training, and replacing checkpoints, meanwhile."""
+        """Return that of the last finished task, although another process may be replacing checkpoints meanwhile."""
         while True:
             paths = self._numbered()
             found = self._first_intact(paths, only_serving=True)
@@ -87,7 +87,7 @@ class Checkpoints:
                     draft / "arrays", {str(i): array for i, array in enumerate(checkpoint.arrays.values())}
                 )
             draft.rename(target)
-        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             self._remove_all_but(paths)
             cause = _cause_among(error, errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or error
             raise RunError(f"cannot save in {self.folder}: {cause}. Fix that, and the same command resumes") from error
@@ -101,7 +101,7 @@ class Checkpoints:
                     return Checkpoint(_read_arrays(path, record.pop("arrays")), record)
             except NewerFormat:
                 raise
-            except Exception as error:  # Orbax and TensorStore raise many kinds, and plain Exception too
+            except Exception as error:  # Orbax and TensorStore raise many kinds, and plain Exception too.
                 if cause := _passing_cause(error):
                     raise RunError(
                         f"cannot read {path}: {cause}. Nothing was changed; fix that, and try again"
@@ -112,7 +112,7 @@ class Checkpoints:
         return None
 
     def _numbered(self) -> list[Path]:
-        """Newest first."""
+        """Return the checkpoints' folders, the newest first."""
         return sorted((p for p in self.folder.glob("*") if p.name.isdecimal()), key=lambda path: -int(path.name))
 
     def _remove_all_but(self, kept: list[Path]) -> None:
@@ -122,7 +122,7 @@ class Checkpoints:
 
 
 def check_place(folder: Path) -> None:
-    """Refuses the few legal paths that Orbax misreads."""
+    """Refuse the few legal paths that Orbax misreads."""
     if found := re.search(r"\*\*|\\|(?<=/)(gs|s3|az):(?=/|$)|[\ud800-\udfff]", folder.absolute().as_posix()):
         cause = f"has '{found[0]}' in it" if found[0].isascii() else "is not UTF-8"
         raise InputError(f"checkpoints cannot lie in {str(folder.absolute())!r}, since that path {cause}")
@@ -130,7 +130,7 @@ def check_place(folder: Path) -> None:
 
 @contextmanager
 def _checkpointer() -> Iterator[ocp.Checkpointer]:
-    """For this host alone. Merging an OCDBT store would glob the path, and so fail on a name such as `a[1]`."""
+    """Open one for this host alone. It uses no OCDBT store, whose merging fails on a path such as `a[1]`."""
     host = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(host, {host}, f"host{host}")
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, multiprocessing_options=alone)
@@ -159,7 +159,7 @@ def _read_arrays(path: Path, checksums: list[tuple[str, int]]) -> Arrays:
 
 
 def _passing_cause(error: BaseException | None) -> str:
-    """What went wrong with the machine, and not with the checkpoint. Orbax wraps such errors in its own."""
+    """Return what went wrong with the machine, and not with the checkpoint. Orbax wraps such errors in its own."""
     if error is None:
         return ""
     if isinstance(error, MemoryError) or re.search("RESOURCE_EXHAUSTED|bad_alloc", str(error)):

@@ -22,13 +22,13 @@ from cl_jax.errors import InputError, RunError
 from cl_jax.files import cache_folder, replacing
 
 CHUNK_VALUES = 2**22
-ALIGNMENT = 64  # XLA takes such an array on a CPU without copying it
+ALIGNMENT = 64  # XLA takes an array that is so aligned on a CPU without copying it.
 
 _reading = threading.Lock()
 
 
 class _Lazy:
-    """As much of an array's interface as the readers use. Indexing reads."""
+    """It has as much of an array's interface as the readers use. Indexing it reads from the disk."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -61,7 +61,7 @@ class _Lazy:
 
 
 class _File:
-    """Stays open while any array reads it."""
+    """The file stays open while any array reads it."""
 
     def __init__(self, raw: Any) -> None:
         self.raw = raw
@@ -74,7 +74,7 @@ class DiskArray(_Lazy):
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype
-    chosen: np.ndarray | None = None  # the file's rows that it stands for; all by default
+    chosen: np.ndarray | None = None  # It stands for these rows of the file, or by default for all.
 
     @classmethod
     def of(cls, path: Any, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> "DiskArray":
@@ -83,7 +83,7 @@ class DiskArray(_Lazy):
     def read(self, rows: np.ndarray, into: np.ndarray | None = None) -> np.ndarray:
         out = np.empty((len(rows), *self.shape[1:]), self.dtype) if into is None else into
         rows, width = rows if self.chosen is None else self.chosen[rows], self.itemsize * math.prod(self.shape[1:])
-        firsts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)  # neighbouring rows take one read
+        firsts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)  # Neighbouring rows take one read.
         places = self.offset + rows[firsts].astype(np.int64) * width
         edges, view = (np.append(firsts, len(rows)) * width).tolist(), out.reshape(-1).view(np.uint8).data
         seek, read_into = self.file.raw.seek, self.file.raw.readinto
@@ -98,15 +98,15 @@ class DiskArray(_Lazy):
 
 
 class Joined(_Lazy):
-    """Arrays of one shape, in memory or on disk, end to end."""
+    """It joins arrays of one shape end to end, whether they are in memory or on disk."""
 
     def __init__(self, parts: Sequence[Any]) -> None:
         self._parts, self._edges = parts, np.cumsum([0, *map(len, parts)])
         self.shape, self.dtype = (int(self._edges[-1]), *parts[0].shape[1:]), np.result_type(*(x.dtype for x in parts))
 
-    def read(self, rows: np.ndarray, room: int = 0) -> np.ndarray:
-        """With `room` for more rows after them, which are left undefined."""
-        shape = (max(room, len(rows)), *self.shape[1:])
+    def read(self, rows: np.ndarray, capacity: int = 0) -> np.ndarray:
+        """Read the rows into an array that has at least `capacity` rows. The spare ones are left undefined."""
+        shape = (max(capacity, len(rows)), *self.shape[1:])
         raw = np.empty(math.prod(shape) * self.itemsize + ALIGNMENT, np.uint8)
         out = raw[-raw.ctypes.data % ALIGNMENT :][: len(raw) - ALIGNMENT].view(self.dtype).reshape(shape)
         homes = np.searchsorted(self._edges, rows, "right") - 1
@@ -119,7 +119,7 @@ class Joined(_Lazy):
         return out
 
 
-Rows = Any  # a NumPy array or a DiskArray
+Rows = Any  # This is a NumPy array or a DiskArray.
 
 
 def chunks(x: Rows) -> Iterator[np.ndarray]:
@@ -128,14 +128,14 @@ def chunks(x: Rows) -> Iterator[np.ndarray]:
 
 
 def selected(x: Rows, rows: np.ndarray) -> Rows:
-    """`x[rows]`, which stays on disk if `x` does."""
+    """Return `x[rows]`, which stays on disk if `x` does."""
     if not isinstance(x, DiskArray):
         return x[rows]
     return dataclasses.replace(x, shape=(len(rows), *x.shape[1:]), chosen=rows if x.chosen is None else x.chosen[rows])
 
 
 def mapped_file(x: Any) -> tuple[str, int] | None:
-    """The file behind a memory-mapped array, and where its first value lies."""
+    """Return the file behind a memory-mapped array, and where its first value lies."""
     root = x
     while isinstance(getattr(root, "base", None), np.ndarray):
         root = root.base
@@ -146,14 +146,14 @@ def mapped_file(x: Any) -> tuple[str, int] | None:
 
 
 def left_on_disk(name: str, x: Any) -> DiskArray:
-    """A memory-mapped array in place if its rows lie one after another; otherwise a copy."""
+    """Use a memory-mapped array's own file if its rows lie one after another, and otherwise make a copy."""
     if (place := mapped_file(x)) and place[0] and x.flags.c_contiguous:
         return DiskArray.of(*place, x.shape, x.dtype)
     return gathered(name, lambda: chunks(x), len(x), on_disk=True)
 
 
 def gathered(name: str, parts: Callable[[], Iterable[np.ndarray]], count: int, on_disk: bool) -> Rows:
-    """`count` rows that come in parts, in the dtype that holds them all. On disk, they lie in a file with no name."""
+    """Join `count` rows that come in parts, in a dtype that holds them all. On disk, their file has no name."""
     if not on_disk:
         return np.concatenate(list(parts()))
     dtype = np.result_type(next(iter(parts())))
@@ -176,11 +176,11 @@ def gathered(name: str, parts: Callable[[], Iterable[np.ndarray]], count: int, o
 
 
 def converted(name: str, x: Rows, convert: Callable[[int, np.ndarray], np.ndarray]) -> Rows:
-    """`convert(number, chunk)` of each chunk, on disk if `x` is. If that changes no value, nothing is copied."""
+    """Apply `convert(number, chunk)` to each chunk, on disk if `x` is. If no value changes, nothing is copied."""
     for number, old in enumerate(chunks(x)):
         new = convert(number, old)
         if new.flags.c_contiguous and new.dtype == old.dtype and np.may_share_memory(new, old):
-            break  # it did not look at the values
+            break  # The conversion did not look at the values.
         if new.dtype != old.dtype or not np.array_equal(new.ravel(), old.ravel()):
             return gathered(name, lambda: itertools.starmap(convert, enumerate(chunks(x))), len(x), is_on_disk(x))
     shape = (len(x), *new.shape[1:])
@@ -188,7 +188,7 @@ def converted(name: str, x: Rows, convert: Callable[[int, np.ndarray], np.ndarra
 
 
 def write_npz(path: Path, arrays: dict[str, Rows]) -> None:
-    """As `np.savez` does, but a part at a time."""
+    """Write as `np.savez` does, but a part at a time."""
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for key, x in arrays.items():
             with archive.open(f"{key}.npy", "w", force_zip64=True) as member:

@@ -19,7 +19,7 @@ def is_leader() -> bool:
 
 
 def highest(*values: int) -> list[int]:
-    """The maxima over all processes. Anything that depends on a clock, a signal or a file is agreed through this."""
+    """Return the maxima over all processes. They agree in this way on whatever depends on time, a signal or a file."""
     if jax.process_count() == 1:
         return list(values)
     return np.max(multihost_utils.process_allgather(np.array(values, np.int32)), axis=0).tolist()

@@ -1,4 +1,4 @@
-"""From a pytree to the named arrays of a checkpoint, and back."""
+"""Turning a pytree into the named arrays of a checkpoint, and back."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -23,7 +23,7 @@ from cl_jax.files import Content, check_format, read_json, replacing, write_json
 from cl_jax.storage.lock import locked
 
 INDEX, VERSIONS = "classifier.json", "versions"
-FORMAT = 1  # That of a version's file. The index has its own.
+FORMAT = 1  # This is the format of a version's file. The index has its own.
 MOST_VERSIONS, LEAST_VERSIONS, BUDGET = 20, 2, 160e6  # Beyond the least, versions are kept while they fit the budget.
 PATIENCE = 600
 FILE_NAME = re.compile(r"[0-9a-f]{16}\.npz")

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from cl_jax.config.code import imported, is_code
 from cl_jax.errors import InputError, unknown
 
-Change = Callable[[jax.Array, Any], Any]  # (key, one example) -> the example
+Change = Callable[[jax.Array, Any], Any]  # It maps a key and one example to the changed example.
 
 
 def crop(key: jax.Array, image: jax.Array) -> jax.Array:
-    """Shifts by up to an eighth of the side, which is CIFAR's usual four pixels. The edge has the mean colour."""
+    """Shift by up to an eighth of the side, which is CIFAR's usual four pixels. The edge has the mean colour."""
     margins = [(side // 8, side // 8) for side in image.shape[:2]]
     return _library().random_crop(key, jnp.pad(image, [*margins, (0, 0)]), image.shape)
 
@@ -37,7 +37,7 @@ class Augmentation:
 
 
 def augmentation(given: Sequence[str | Change], inputs: Any) -> Augmentation:
-    """Of names or functions, which must fit a batch like `inputs`."""
+    """Chain the changes that are given as names or functions, and check that each fits a batch like `inputs`."""
     for name in given:
         if isinstance(name, str) and not is_code(name) and name.lower() not in BUILT_IN:
             raise unknown("augmentation", name, BUILT_IN)
@@ -49,7 +49,7 @@ def augmentation(given: Sequence[str | Change], inputs: Any) -> Augmentation:
             result = jax.eval_shape(jax.vmap(change, (None, 0)), jax.random.key(0), inputs)
         except InputError:
             raise
-        except Exception as error:  # a user's code may raise anything
+        except Exception as error:  # A user's code may raise anything.
             raise InputError(f"the augmentation {name} fails on a key and one example: {error}") from error
         if (getattr(result, "shape", None), getattr(result, "dtype", None)) != (inputs.shape, inputs.dtype):
             raise InputError(f"the augmentation {name} must keep the example's shape and dtype")

@@ -32,7 +32,7 @@ class Network:
 
     @property
     def activations(self) -> int:
-        """Roughly how many values one example makes."""
+        """The rough number of values that one example makes, from which the size of a dispatch is chosen."""
         return sum(map(math.prod, self.problem.sites)) or 50 * max(self.features, math.prod(self.problem.input_shape))
 
     def initial(self, info: StepInfo, index: int | jax.Array) -> Learner:
@@ -150,7 +150,7 @@ def make_network(model: Model, method: Combination, problem: Problem) -> Network
 
 @lru_cache(256)
 def _traced(model: Model, problem: Problem) -> Network:
-    """Traces the model once, to learn its activation sites and its number of features."""
+    """Trace the model once, to learn its activation sites and its number of features."""
     sites = []
 
     def site(z: jax.Array) -> jax.Array:

@@ -36,7 +36,7 @@ class Optimizer:
     def update(
         self, grads: Any, state: optax.OptState, trained: Learner, loss: jax.Array
     ) -> tuple[Any, optax.OptState]:
-        """Steps the weights, and a strategy's own parameters, such as thresholds, which must not decay.
+        """Step the weights, and a strategy's own parameters, such as thresholds, which must not decay.
 
         The optimiser sees the latter as 0. That would halt one that sizes its steps by a parameter's norm, as Adafactor
         does, so it steps from their values and from their negatives. Both have the same norm, and decay cancels in the
@@ -64,7 +64,7 @@ class Optimizer:
 
 
 def check_plain_sgd(optimizer: optax.GradientTransformation, rate: float) -> None:
-    """With any other, an implicit step at that rate would lead to another optimum."""
+    """Refuse any optimiser but plain SGD, because an implicit step would then lead to another optimum."""
     own, weights = Optimizer(custom=optimizer), Learner({"body": jnp.zeros(1)})
     state = own.init(weights)
     for gradient in (1e-4, -3e-4):
@@ -79,7 +79,7 @@ def _weights(trained: Learner) -> Any:
 
 
 def _takes_norms(function: Callable[[Params], Any], params: Params) -> bool:
-    """Whether `function` reduces anything that depends on `params` to fewer values, and so is not elementwise."""
+    """Return whether `function` reduces anything that depends on `params`, and so is not elementwise."""
     jaxpr = jax.make_jaxpr(function)(params).jaxpr
     dependent: set[Any] = set(jaxpr.invars)
     for equation in jaxpr.eqns:

@@ -48,6 +48,7 @@ class TaskStage(struct.PyTreeNode):
         return getattr(self.definition, "all_tasks", False)
 
     def context(self, method: Combination, learner: Learner, info: StepInfo, mode: Mode = "measure") -> Context:
+        """Return the `Context` that the hooks of a `method` get in this stage, for a step's `info` and `mode`."""
         freeze_stats = getattr(self.definition, "freeze_stats", False)
         return self.network.context(method, learner, info, mode, self.name, freeze_stats, self.holds_stats)
 

@@ -29,7 +29,7 @@ def deployed(network: Network, method: Combination, state: TrainerState) -> Trai
 
 
 def serve(network: Network, method: Combination, state: TrainerState, inputs: Any, task: Any, learned: int) -> Served:
-    """The `state` must be deployed."""
+    """Predict as a user asks, with or without a task. The `state` must come from `deployed`."""
     count, problem = jax.tree.leaves(inputs)[0].shape[0], network.problem
     targets = jax.tree.map(lambda y: jnp.zeros((count, *y.shape[1:]), y.dtype), problem.blank_batch().labels)
     batch = Batch(inputs, targets, jnp.asarray(0 if task is None else task), jnp.ones(count))

@@ -50,6 +50,20 @@ class Trainer(struct.PyTreeNode):
 
     A batch is `(inputs, targets)`, or `(inputs, targets, weights)` with a weight of 0 for padding. Where it mixes
     tasks, as `joint` needs, it is a `Batch` with each example's task.
+
+    Examples:
+        >>> import cl_jax, jax, numpy as np, optax
+        >>> x = np.eye(4, dtype="float32")
+        >>> tasks = [(x, np.array([0, 0, 1, 1])), (x, np.array([0, 1, 0, 1]))]
+        >>> trainer = cl_jax.trainer("si", cl_jax.models.mlp([16]), optax.sgd(0.5), outputs=2, tasks=2)
+        >>> state = trainer.init(jax.random.key(0), x)
+        >>> for batch in tasks:
+        ...     state = trainer.begin_task(state, batch)
+        ...     for _ in range(30):
+        ...         state, metrics = jax.jit(trainer.step)(state, batch)
+        ...     state = trainer.end_task(state, [batch])
+        >>> [trainer.predict(state, x, task).argmax(axis=1).tolist() for task in (0, 1)]
+        [[0, 0, 1, 1], [0, 1, 0, 1]]
     """
 
     method: Combination
@@ -198,7 +212,7 @@ class Trainer(struct.PyTreeNode):
         Args:
             state: any state.
             inputs: a batch of inputs.
-            task: one for the batch, or `[examples]`. It may be None where the method and the scenario need none.
+            task: the batch's task, or `[examples]` of tasks. It may be None if the method and the scenario need none.
 
         Returns:
             Logits or values, `[examples, outputs]`. Logits that may not be predicted are hugely negative.
@@ -255,6 +269,14 @@ class Trainer(struct.PyTreeNode):
 
         Returns:
             The stages, in the order in which they must run.
+
+        Examples:
+            >>> import cl_jax, jax, numpy as np, optax
+            >>> batch = np.eye(2, dtype="float32"), np.array([0, 1])
+            >>> trainer = cl_jax.trainer("packnet", cl_jax.models.mlp([4]), optax.sgd(0.1), outputs=2, epochs=10)
+            >>> state = trainer.open_task(trainer.init(jax.random.key(0), batch[0]), batch)
+            >>> [(stage.name, stage.epochs) for stage in trainer.stages(state, batch)]
+            [('fit', 10), ('packnet.release_smallest', 0), ('retrain', 5)]
         """
         return self.plan(int(state.task), self._network_for(len(state.classes), batch), epochs)
 
@@ -367,9 +389,11 @@ class Trainer(struct.PyTreeNode):
         return initialisation.grown(network, self.optimizer, self.method, state._replace(classes=jnp.asarray(classes)))
 
     def network(self, capacity: int, inputs: Any = None, targets: Any = None, batch_size: int = 1) -> Network:
+        """Return the model with heads for `capacity` tasks, traced for `inputs`, `targets` and a `batch_size`."""
         return make_network(self.model, self.method, with_shapes(self.problem, capacity, inputs, targets, batch_size))
 
     def plan(self, task: int, network: Network, epochs: int = 0) -> list[TaskStage]:
+        """Return the stages of any `task` of so many `epochs`, for a `network`. Unlike `stages`, it needs no state."""
         epochs = epochs or self.epochs or Config.epochs
         return plan_stages(self.method, network, task, epochs, self.config.keep_statistics)
 

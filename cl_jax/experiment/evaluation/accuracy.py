@@ -18,7 +18,7 @@ from cl_jax.training.network import Network
 from cl_jax.training.predicting import deployed, predict_context
 from cl_jax.training.state import TrainerState
 
-ON_CPU, ON_ACCELERATOR = (256, 2**21), (2048, 2**25)  # the most examples, and activations, of a dispatch
+ON_CPU, ON_ACCELERATOR = (256, 2**21), (2048, 2**25)  # These are a dispatch's most examples and activations.
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -43,7 +43,7 @@ def count_hits(
     state: TrainerState,
     lanes: jax.Array,
 ) -> dict[str, jax.Array]:
-    """Per lane: the sum of each metric and, where the method infers the task, how often it chose each."""
+    """Return for each lane the sum of each metric and, where the method infers the task, how often it chose each."""
     ctx, objective = predict_context(network, method, state), network.problem.objective
 
     def lane(index: jax.Array) -> dict[str, jax.Array]:
@@ -70,7 +70,7 @@ def count_hits(
 
 
 def lanes_per_dispatch(network: Network) -> int:
-    """Wide enough to fill the device, but within a CPU's cache, and never far above a training step's memory."""
+    """A dispatch should fill the device, but stay within a CPU's cache and near a training step's memory."""
     examples, activations = ON_CPU if jax.default_backend() == "cpu" else ON_ACCELERATOR
     return max(1, min(examples, activations // network.activations) // network.problem.batch_size)
 
@@ -84,7 +84,7 @@ def evaluate(
 
 
 def evaluate_on(job: Job, method: Combination, state: TrainerState, examples: dict[int, Examples]) -> dict[str, Any]:
-    """Each figure of `count_hits` as a share, with one entry per task."""
+    """Return each figure of `count_hits` as a share, with one entry per task."""
     network, size = job.network, job.problem.batch_size
     each = [index_batches({task: own}, size, job.devices.padded(size)) for task, own in examples.items()]
     batches, starts = np.concatenate(each), np.cumsum([0, *map(len, each)])[:-1]
@@ -96,6 +96,6 @@ def evaluate_on(job: Job, method: Combination, state: TrainerState, examples: di
     for key in dispatches[0]:
         sums = np.add.reduceat(np.concatenate([part[key] for part in dispatches])[: len(batches)], starts, dtype=float)
         figures[key] = (sums.T / sizes).T
-    if "error" in figures:  # R², which plays the part of the accuracy
+    if "error" in figures:  # R² plays the part of the accuracy.
         figures["accuracy"] = 1 - figures["error"] / [own.labels.var(0, float).mean() or 1 for own in examples.values()]
     return {key: np.where(np.isfinite(shares), shares, np.array(None)).tolist() for key, shares in figures.items()}

@@ -22,7 +22,7 @@ def arrival_stage(job: Job, stages: list[TaskStage]) -> TaskStage | None:
 
 
 def due_batches(job: Job, visit: int, task: int) -> list[int]:
-    """After how many of this stretch's batches an evaluation is due."""
+    """Return after how many of this stretch's batches an evaluation is due."""
     sizes = [-(-len(own.training.rows) // job.problem.batch_size) for own in job.tasks]
     total, start = job.config.stream.visits * sum(sizes), visit * sum(sizes) + sum(sizes[:task])
     marks = np.unique(np.ceil(np.linspace(0, total, job.config.stream.evaluations + 1)).astype(int)) - start
@@ -37,7 +37,7 @@ def evaluate_at_end(session: Session) -> None:
 
 
 def evaluate_now(session: Session, batches: int) -> None:
-    """With so many batches of the cursor's stretch learned."""
+    """Record the accuracy, once so many batches of the cursor's stretch have been learned."""
     job, at, started = session.job, session.cursor, time.perf_counter()
     passed = [task.training for task in job.tasks[: at.task]]
     passed.append(Examples(*(column[: batches * job.problem.batch_size] for column in job.tasks[at.task].training)))

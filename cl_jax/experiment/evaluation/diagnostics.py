@@ -28,7 +28,7 @@ def _probe(
 
 
 def diagnose(job: Job, state: TrainerState) -> dict[str, Any]:
-    """Lists with one entry per task."""
+    """Return each diagnostic as a list with one entry for each task."""
     size = job.problem.batch_size
     activities, descriptions = [], []
     for number, task in enumerate(job.tasks):
@@ -47,7 +47,7 @@ def diagnose(job: Job, state: TrainerState) -> dict[str, Any]:
 
 
 def overlap(activity: np.ndarray) -> np.ndarray:
-    """`[tasks, units]` of activity rates -> `[tasks, tasks]`: 1 for equal use, 0 where no unit is shared.
+    """Compare activity rates `[tasks, units]` pair by pair. Equal use gives 1, and no shared unit gives 0.
 
     This is the weighted Jaccard index: the sum of the smaller rates over the sum of the larger.
     """

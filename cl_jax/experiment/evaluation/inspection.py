@@ -19,7 +19,7 @@ from cl_jax.training.network import Network
 from cl_jax.training.predicting import serve
 from cl_jax.training.state import TrainerState
 
-ACCEPTED = 0.95  # the share of known inputs that lie below the threshold
+ACCEPTED = 0.95  # This share of the known inputs lies below the threshold.
 MISTAKES = 24
 
 
@@ -70,7 +70,7 @@ def _calibration(job: Job, state: TrainerState) -> dict[str, Any]:
 
 
 def _examples(job: Job, state: TrainerState, split: str, sharpness: float) -> list[dict[str, np.ndarray]]:
-    """For each task, what `_serve` finds. Only the sum of `fit` is held."""
+    """Return what `_serve` finds for each task. Only the sum of `fit` is held."""
     size = job.problem.batch_size * lanes_per_dispatch(job.network)
     static, tasks = (job.network, split, _calibrates(job), sharpness), []
     for number, task in enumerate(job.tasks):

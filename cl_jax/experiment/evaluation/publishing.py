@@ -25,7 +25,7 @@ def previous_results(folder: Path) -> dict[str, Any] | None:
 
 
 def reported_references(previous: dict[str, Any] | None, config: Config, seed: int) -> list[list[float] | None]:
-    """None of them hold if a sweep now chooses other training settings."""
+    """Return the references in earlier results. None of them hold if a sweep now chooses other training settings."""
     if not previous or not _same_settings(previous["config"], training_settings(config)):
         return []
     rows: list[Any] = next((run["joint_accuracy"] for run in previous["runs"] if run["seed"] == seed), [])
@@ -33,7 +33,7 @@ def reported_references(previous: dict[str, Any] | None, config: Config, seed: i
 
 
 def _same_settings(stored: Settings, settings: Settings) -> bool:
-    old, new = json.loads(json.dumps([stored, settings]))  # in which tuples are lists
+    old, new = json.loads(json.dumps([stored, settings]))  # JSON makes lists of tuples.
     return all(old.get(key) == value for key, value in new.items())
 
 
@@ -52,7 +52,7 @@ def publish(results: dict[str, Any], previous: dict[str, Any] | None, folder: Pa
         and len(previous["runs"]) == len(results["runs"])
         and all(map(_agrees, previous["runs"], results["runs"]))
     )
-    with together():  # no process leaves before the files are written
+    with together():  # No process leaves before the files are written.
         if is_leader() and not (unchanged and (folder / FIGURE).exists()):
             from cl_jax.report.figures import save_run_figure
 

@@ -36,13 +36,13 @@ def record_task(session: Session, task: int) -> None:
     job, record, started = session.job, session.record, time.perf_counter()
     state, seen = _deployed(session, task), range(0 if job.tests_all_after(task) else task, task + 1)
     untested = [None] * seen.start
-    record.pop("calibration", None)  # that of a shorter sequence does not hold for this model
+    record.pop("calibration", None)  # That of a shorter sequence does not hold for this model.
     for name, method in {"": job.method, **job.method.readouts(job.network.problem)}.items():
         figures = evaluate(job, method, state, task, seen)
         entry = record.setdefault("readouts", {}).setdefault(name, {}) if name else record
         for key in sorted(figures.keys() & {"accuracy", "error"}):
             entry.setdefault(key, []).append(untested + figures.pop(key))
-        for key, _ in job.metrics:  # one that is new to the run has no earlier rows
+        for key, _ in job.metrics:  # A metric that is new to the run has no earlier rows.
             rows = entry.setdefault("metrics", {}).setdefault(key, [])
             rows += [*[None] * (task - len(rows)), untested + figures.pop(f"metrics.{key}")]
         if "task_confusion" in figures:
@@ -79,7 +79,7 @@ def _digest(learner: Learner) -> str:
 
 
 def _count_parameters(job: Job, learner: Learner) -> int:
-    """Without the padding that gives all heads one width."""
+    """The count leaves out the padding that gives all heads one width."""
     units = [(number, unit) for number, task in enumerate(job.tasks) for unit in task.outputs]
     outputs = len(units) if learner.heads is not None else len({unit for _, unit in units})
     body = sum(leaf.size for leaf in jax.tree.leaves(learner.shared["body"]))

@@ -29,7 +29,7 @@ def versions() -> dict[str, str]:
 def seed_results(
     seed: int, tasks: list[Task], record: dict[str, Any], joint: list[Any], config: Config
 ) -> dict[str, Any]:
-    """One entry of `runs`. It holds nothing that depends on the clock, so a resumed run's is identical."""
+    """Return one entry of `runs`. It holds no timings, so a resumed run's is identical."""
     chance = _chance(tasks, config.objective, among_all=config.scenario == "class")
     before, untrained = (np.array(record[key], float) for key in ("accuracy_before", "untrained_accuracy"))
     baselines = (_square(joint), chance, before, untrained)
@@ -38,7 +38,7 @@ def seed_results(
         figures["anytime_accuracy"] = float(np.mean([entry["accuracy"] for entry in record["anytime"]]))
     tested = [t for t, row in enumerate(joint) if row is not None and None not in record["accuracy"][t]]
     undefined = [t for t in tested if figures["forgetting_ratio"][t] is None]
-    if undefined := [t for t in undefined if chance[t, 0] < 1]:  # a single class leaves nothing to choose
+    if undefined := [t for t in undefined if chance[t, 0] < 1]:  # A single class leaves nothing to choose.
         log.warning(f"seed {seed}: no forgetting ratio after task {undefined[0]}: the joint model is not above chance")
     readouts = {
         name: entry
@@ -86,7 +86,7 @@ def _pooled(rows: list[list[float]], tasks: list[Task]) -> dict[str, Any]:
 
 
 def _other_metrics(record: dict[str, Any]) -> dict[str, Any]:
-    """Each in the shape of the accuracy."""
+    """Return each in the shape of the accuracy."""
     count = len(record["accuracy"])
     own = {name: _nulled(_square([*rows, *[None] * count][:count])) for name, rows in record.get("metrics", {}).items()}
     return ({"metrics": own} if own else {}) | (
@@ -105,8 +105,8 @@ def _metrics(accuracy: Any, joint: Any, chance: Any, before: Any, untrained: Any
 
 
 def _chance(tasks: list[Task], objective: str, among_all: bool) -> np.ndarray:
-    """`[t, u]`: the accuracy on task u of guessing among the classes that its head offers after task t."""
-    if objective == "regression":  # the R² of the mean
+    """Return `[t, u]`, the accuracy on task u of guessing among the classes that its head offers after task t."""
+    if objective == "regression":  # Predicting the mean has an R² of 0.
         return np.zeros((len(tasks), len(tasks)))
     if objective == "multilabel":
         shares = [(task.train.labels.mean(0, float), task.test.labels.mean(0, float)) for task in tasks]

@@ -24,7 +24,7 @@ ARRAYS = ("filters.weight", "filters.bias")
 
 
 def with_default_head(request: Request) -> Request:
-    """Where the request names a backbone and no method, nor a setting of one."""
+    """Choose the head, if the request names a backbone but neither a method nor a method's setting."""
     if request.launch.method != WITH_BACKBONE["method"] or request.common.keys() & {"method", *METHOD_SETTINGS}:
         return request
     if not request.config.backbone.id or (transformer_width(request.config.backbone.id) or math.inf) > NARROW_BACKBONE:

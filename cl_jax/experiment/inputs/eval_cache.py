@@ -47,7 +47,7 @@ def keep_sources(folder: Path, corpus: Corpus, config: Config) -> None:
 def with_kept_sources(
     folder: Path, stored: list[dict[str, str]], names: Sequence[str], origins: Sequence[Any]
 ) -> list[Any]:
-    """Puts what was kept in the place of each earlier source that is gone."""
+    """Put what was kept in the place of each earlier source that is gone."""
     found = list(origins)
     for index, (name, origin) in enumerate(zip(names, origins, strict=True)):
         known = index < len(stored) and (origin is None or PurePath(name).name == PurePath(stored[index]["name"]).name)

@@ -17,7 +17,7 @@ SIDE, TEXT_LENGTH = 48, 200
 
 
 def previews(shown: Rows, rows: range | list[int], decoder: Decoder) -> np.ndarray:
-    """Of texts, files, or arrays of images. Those of previews are the same again."""
+    """Return previews of texts, files, or arrays of images. A preview of a preview is unchanged."""
     small = []
     for example in (shown[row] for row in rows):
         if isinstance(example, str):
@@ -31,7 +31,7 @@ def previews(shown: Rows, rows: range | list[int], decoder: Decoder) -> np.ndarr
 
 
 def preview(source: Source, row: int, spec: InputSpec, is_shown: bool) -> dict[str, str]:
-    """A `text`, or a `png` in Base64."""
+    """Return a `text`, or a `png` in Base64."""
     if not is_shown or (source.shown is None and spec.kind != "images"):
         return {"text": f"test example {row} of {Path(source.name).name}"}
     return example_preview((source.x_test if source.shown is None else source.shown)[row], spec.decoder)
@@ -47,7 +47,7 @@ def example_preview(example: Any, decoder: Decoder = Decoder()) -> dict[str, str
 
 def _picture(x: np.ndarray) -> Image.Image:
     x = x.reshape(*x.shape[:2], -1)
-    if x.shape[2] != 3 or x.dtype != np.uint8:  # stretched, since such values may have any range
+    if x.shape[2] != 3 or x.dtype != np.uint8:  # Such values may have any range, so they are stretched.
         x = x if x.shape[2] == 3 else x.mean(axis=2, keepdims=True).repeat(3, axis=2)
         x = (255.0 * (x - x.min()) / (np.ptp(x) or 1)).astype(np.uint8)
     return Image.fromarray(x)

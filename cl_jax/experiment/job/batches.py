@@ -1,4 +1,4 @@
-"""From tasks to batches: which rows of the pool each holds, and how they reach the network."""
+"""Cutting tasks into batches of rows of the pool, and bringing those rows to the network."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,18 +19,26 @@ ROW, LABEL, TASK, WEIGHT = range(4)
 class Pool(NamedTuple):
     """Raw examples on the device."""
 
-    inputs: jax.Array  # flat
-    targets: jax.Array | None  # where they are not classes
+    inputs: jax.Array  # Each example is flat.
+    targets: jax.Array | None  # They are here only where they are not classes.
 
 
 class DeviceData(struct.PyTreeNode):
-    """All that turning raw inputs into predictions needs, beside the learner."""
+    """All that turning raw inputs into predictions needs, beside the learner.
 
-    mean: jax.Array  # in the shape and dtype of one input; token ids are integers, and stay as they are
+    Attributes:
+        mean: what is subtracted, in the shape and dtype of one input. Token ids are integers, and stay as they are.
+        deviation: what the inputs are then divided by.
+        permutations: each task's order of the pixels, `[tasks, pixels]`.
+        class_ids: `[tasks, outputs]`, equal for equal class names, and -1 where the task has no such output.
+        target_scale: the mean and the deviation of a regression's targets, `[2, tasks, outputs]`.
+    """
+
+    mean: jax.Array
     deviation: jax.Array
-    permutations: jax.Array | None  # [tasks, pixels]
-    class_ids: jax.Array  # [tasks, outputs]: equal for equal class names, and -1 where the task has no such output
-    target_scale: jax.Array | None = None  # [2, tasks, outputs]: the mean and deviation of a regression's targets
+    permutations: jax.Array | None
+    class_ids: jax.Array
+    target_scale: jax.Array | None = None
     devices: Devices = struct.field(pytree_node=False, default=Devices())
     hides_task: bool = struct.field(pytree_node=False, default=False)
 
@@ -45,7 +53,7 @@ class DeviceData(struct.PyTreeNode):
         return self.target_scale[0, task] + self.target_scale[1, task] * values
 
     def normalise(self, raw: jax.Array, task: jax.Array | None) -> jax.Array:
-        """Works on flat examples: XLA does not vectorise over a last axis of one or three channels."""
+        """It works on flat examples, because XLA does not vectorise over a last axis of one or three channels."""
         flat = raw.reshape(raw.shape[0], self.mean.size)
         if self.permutations is not None and task is not None:
             order = self.permutations[task]
@@ -92,7 +100,7 @@ def make_device_data(curriculum: Curriculum, spec: InputSpec, devices: Devices) 
 def index_batches(
     examples: dict[int, Examples], batch_size: int, padded_size: int, shuffle: Sequence[int] | None = None
 ) -> np.ndarray:
-    """`[batches, padded_size, 4]` for the examples of some tasks. Padding repeats a real example, with weight 0."""
+    """Return `[batches, padded_size, 4]` for the tasks' examples. Padding repeats a real example, with weight 0."""
     columns = [(e.rows, e.units, np.full_like(e.rows, task), np.ones_like(e.rows)) for task, e in examples.items()]
     entries = np.concatenate([np.stack(task, axis=1) for task in columns])
     order = np.arange(len(entries)) if shuffle is None else np.random.RandomState(shuffle).permutation(len(entries))
@@ -104,7 +112,7 @@ def index_batches(
 
 
 def balanced_tail(batches: np.ndarray, batch_size: int) -> np.ndarray:
-    """A last batch under a quarter full shares evenly with the one before: a full step on a handful undoes an epoch."""
+    """Even out the last two batches if the last is under a quarter full. A full step on a handful undoes an epoch."""
     left = batches[-1, :, WEIGHT].sum()
     if len(batches) == 1 or 4 * left >= batch_size:
         return batches
@@ -116,7 +124,7 @@ def balanced_tail(batches: np.ndarray, batch_size: int) -> np.ndarray:
 
 
 def filled(batches: np.ndarray, count: int) -> np.ndarray:
-    """Padded to `count` batches, so that every dispatch has one shape."""
+    """Pad to `count` batches, so that every dispatch has one shape."""
     padding = np.repeat(batches[:1], count - len(batches), axis=0)
     padding[..., WEIGHT] = 0
     return np.concatenate([batches, padding])

@@ -14,11 +14,11 @@ from cl_jax.storage.stored_arrays import is_key
 
 @dataclasses.dataclass(frozen=True)
 class Devices:
-    mesh: Mesh | None = None  # None is the default device alone
+    mesh: Mesh | None = None  # Without a mesh, the default device works alone.
 
     @classmethod
     def first(cls, count: int) -> "Devices":
-        """0 is all."""
+        """Take the first `count` devices, or all of them if it is 0."""
         available = jax.devices()
         if count > len(available) or (count and jax.process_count() > 1 and count != len(available)):
             raise InputError(f"--devices is {count}, but there are {len(available)} {available[0].platform} device(s)")
@@ -26,11 +26,11 @@ class Devices:
         return cls(Mesh(np.array(chosen), "batch") if len(chosen) > 1 else None)
 
     def padded(self, batch_size: int) -> int:
-        """The next size that divides evenly."""
+        """Return the next size that divides evenly among the devices."""
         return batch_size + -batch_size % (self.mesh.size if self.mesh else 1)
 
     def memory(self) -> int:
-        """Of one device, in bytes."""
+        """Return the memory of one device, in bytes."""
         return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
 
     def put(self, tree: Any) -> Any:
@@ -47,11 +47,11 @@ class Devices:
         return jax.tree.map(spread, tree)
 
     def shard(self, tree: Any, axis: int = 0) -> Any:
-        """Inside `jit`."""
+        """Split an axis of each array over the devices. Call it inside `jit`."""
         return self._constrain(tree, PartitionSpec(*[None] * axis, "batch"))
 
     def replicate(self, tree: Any) -> Any:
-        """Inside `jit`."""
+        """Keep each array whole on every device. Call it inside `jit`."""
         return self._constrain(tree, PartitionSpec())
 
     def _constrain(self, tree: Any, spec: PartitionSpec) -> Any:

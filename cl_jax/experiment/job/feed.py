@@ -17,8 +17,8 @@ PART_BYTES = 2**25
 
 class Part(NamedTuple):
     pool: Pool
-    batches: np.ndarray  # they point into that pool, and all parts of a pass have as many
-    real: int  # the others are padding
+    batches: np.ndarray  # They point into that pool, and all parts of a pass have as many.
+    real: int  # The batches after so many are padding.
 
 
 class Feed:
@@ -33,7 +33,7 @@ class Feed:
             self.resident = devices.put(Pool(inputs.reshape(len(inputs), -1), targets))  # type: ignore[arg-type]
 
     def parts(self, batches: np.ndarray, most: int) -> Iterator[Part]:
-        """The batches of `index_batches`, up to `most` at a time."""
+        """Yield the batches of `index_batches`, up to `most` at a time."""
         if self.resident is None:
             most = int(np.clip(PART_BYTES // (batches.shape[1] * self._inputs[0].nbytes), 1, most))
         runs = (batches[start : start + most] for start in range(0, len(batches), most))
@@ -48,14 +48,14 @@ class Feed:
                 yield part._replace(pool=self._devices.put(part.pool))
 
     def settled(self, result: Any) -> Any:
-        """Waits for what a part gave, if parts would otherwise pile up in memory ahead of the device."""
+        """Wait for what a part gave, if parts would otherwise pile up in memory ahead of the device."""
         return jax.block_until_ready(result) if self.resident is None else result
 
     def _fetch(self, run: np.ndarray, size: int) -> Part:
         assert isinstance(self._inputs, Joined)
         batches = filled(run, size)
         rows = batches[..., ROW].ravel().copy()
-        inputs = self._inputs.read(rows[: run[..., ROW].size], room=len(rows))
+        inputs = self._inputs.read(rows[: run[..., ROW].size], capacity=len(rows))
         targets = None if self._targets is None else self._targets[rows]
         batches[..., ROW] = np.arange(len(rows)).reshape(size, -1) % run[..., ROW].size
         return Part(Pool(inputs.reshape(len(rows), -1), targets), batches, len(run))  # type: ignore[arg-type]

@@ -104,7 +104,7 @@ class Session:
             self._stored_scratch = {}
 
     def chance_to_save(self) -> None:
-        """Call only where the cursor describes the state exactly."""
+        """Save if it is due, and stop if asked to. Call this only where the cursor describes the state exactly."""
         due, signal_number = highest(time.perf_counter() - self.saved_at >= self._interval, self._stop.signal_number)
         if due or signal_number:
             self.save()
@@ -112,7 +112,7 @@ class Session:
             raise Interrupted(signal_number)
 
     def stop_if_asked(self) -> None:
-        """Call only right after saving."""
+        """Stop if a signal has asked for it. Call this only right after saving."""
         if signal_number := highest(self._stop.signal_number)[0]:
             raise Interrupted(signal_number)
 

@@ -20,7 +20,7 @@ class StopRequest:
 
 @contextmanager
 def deferring_signals() -> Iterator[StopRequest]:
-    """Turns Ctrl-C and SIGTERM into a request, which training honours at its next chance to save."""
+    """Turn Ctrl-C and SIGTERM into a request, which training honours at its next chance to save."""
     request = StopRequest()
 
     def note(signal_number: int, frame: Any) -> None:

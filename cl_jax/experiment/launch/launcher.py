@@ -35,10 +35,10 @@ def check_spreading(request: Request) -> None:
 
 
 def spread(work: Callable[..., None], cells: Sequence[Any], request: Request, folder: Path, stop: StopRequest) -> None:
-    """Calls `work(request, some of the cells)` in each job, and waits for all of them."""
+    """Call `work(request, some of the cells)` in each job, and wait for all of them."""
     count, logs = min(request.launch.jobs or len(cells), len(cells)), folder / "jobs"
     calls = [partial(work, request, cells[number::count]) for number in range(count)]
-    shutil.rmtree(logs, ignore_errors=True)  # submitit unpickles what it finds there, so nothing old may be left
+    shutil.rmtree(logs, ignore_errors=True)  # submitit unpickles what it finds there, so nothing old may stay.
     start: Callable[..., Any] = local_jobs
     if request.launch.slurm:
         from cl_jax.experiment.launch.slurm import slurm_jobs

@@ -28,7 +28,7 @@ class LocalJob(NamedTuple):
 
 @contextmanager
 def local_jobs(calls: Sequence[Callable[[], None]], folder: Path) -> Iterator[list[LocalJob]]:
-    """Starts a process for each call. On leaving, it asks those that still run to save and stop, and waits for them."""
+    """Start a process for each call. On leaving, ask those that still run to save and stop, and wait for them."""
     folder.mkdir(parents=True, exist_ok=True)
     # JAX would reserve most of a GPU's memory for whichever worker came first.
     environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -52,12 +52,12 @@ def local_jobs(calls: Sequence[Callable[[], None]], folder: Path) -> Iterator[li
 
 
 def _exit_with_parent() -> None:
-    """Exits without saving, because the parent's lock on the run is gone and another command may take it."""
+    """Exit without saving, because the parent's lock on the run is gone and another command may take it."""
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
 
 
 if __name__ == "__main__":
-    pickled = pickle.load(sys.stdin.buffer)  # still bytes, so that the watch starts before the slow imports
+    pickled = pickle.load(sys.stdin.buffer)  # It stays bytes, so that the watch starts before the slow imports.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     pickle.loads(pickled)()

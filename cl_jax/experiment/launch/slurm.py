@@ -18,17 +18,17 @@ from submitit.slurm.slurm import SlurmInfoWatcher
 from cl_jax.errors import InputError, Interrupted, RunError
 
 DEFAULT_TIME = "1-0"
-MAX_TIMEOUTS = 20  # a job that makes no progress must not be requeued for ever
-NOTICE_SECONDS = 90  # before the time limit
-SECONDS_AFTER_SIGTERM = 2  # for a notice to follow, as it does when a job is preempted
-REQUEUE_SECONDS = 120  # for Slurm to put a lost job back in the queue, where the cluster does that
+MAX_TIMEOUTS = 20  # A job that makes no progress must not be requeued for ever.
+NOTICE_SECONDS = 90  # The notice comes so long before the time limit.
+SECONDS_AFTER_SIGTERM = 2  # A notice may follow within this time, as it does when a job is preempted.
+REQUEUE_SECONDS = 120  # Slurm gets this long to put a lost job back in the queue, where the cluster does that.
 ENDED = ("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "OUT_OF_MEMORY", "TIMEOUT")
 LOST = ("NODE_FAIL", "PREEMPTED")
 RESERVED = ("array", "no_requeue", "signal", "wrap")
 
 
 def sbatch_options(words: Sequence[str]) -> dict[str, Any]:
-    """Parses `KEY=VALUE` words, with keys as submitit spells them and the time in minutes."""
+    """Parse `KEY=VALUE` words, with keys as submitit spells them and the time in minutes."""
     if bad := [word for word in words if "=" not in word or not word.isprintable()]:
         raise InputError(f"--slurm takes sbatch's options as KEY=VALUE, as in partition=gpu, not {bad[0]!r}")
     options = {key.lstrip("-").replace("-", "_"): value for key, value in (word.split("=", 1) for word in words)}
@@ -38,7 +38,7 @@ def sbatch_options(words: Sequence[str]) -> dict[str, Any]:
 
 
 def _minutes(limit: str) -> int:
-    """Reads a time limit as sbatch does. It rounds up to whole minutes, and 0 means no limit."""
+    """Read a time limit as sbatch does. It rounds up to whole minutes, and 0 means no limit."""
     if limit.upper() in ("UNLIMITED", "INFINITE"):
         return 0
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit)):
@@ -62,7 +62,7 @@ class SlurmJob(NamedTuple):
 
 @contextmanager
 def slurm_jobs(words: Sequence[str], calls: Sequence[Callable[[], None]], folder: Path) -> Iterator[list[SlurmJob]]:
-    """Submits a job for each call. They are cancelled if this process leaves early, or is killed."""
+    """Submit a job for each call. They are cancelled if this process leaves early, or is killed."""
     options = sbatch_options(words)
     minutes = options.pop("time")
     notice = min(NOTICE_SECONDS, 15 * minutes or NOTICE_SECONDS)
@@ -112,17 +112,17 @@ class _Requeued(submitit.helpers.Checkpointable):
 
     def __call__(self) -> None:
         environment = submitit.JobEnvironment()
-        if environment.global_rank:  # with ntasks or nodes, srun starts copies that would write the same files
+        if environment.global_rank:  # With ntasks or nodes, srun starts copies that would write the same files.
             return
         notice, noticed = getattr(signal, f"SIG{environment.USR_SIG}"), []
-        requeue: Any = signal.getsignal(notice)  # submitit's handler, which exits
+        requeue: Any = signal.getsignal(notice)  # This is submitit's handler, which exits.
 
         def save_first(number: int, frame: Any) -> None:
             noticed.append(number)
-            signal.alarm(self.notice_seconds * 2 // 3)  # requeues anyway if no chance to save comes in time
+            signal.alarm(self.notice_seconds * 2 // 3)  # The job is requeued even if no chance to save comes in time.
             signal.raise_signal(signal.SIGTERM)
 
-        def stop(number: int, frame: Any) -> None:  # training replaces this with a handler that saves first
+        def stop(number: int, frame: Any) -> None:  # Training replaces this with a handler that saves first.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             raise Interrupted(number)
 
@@ -132,7 +132,7 @@ class _Requeued(submitit.helpers.Checkpointable):
         try:
             self.call()
         except Interrupted:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # requeueing sends another
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Requeueing sends another.
             time.sleep(0 if noticed else SECONDS_AFTER_SIGTERM)
             if noticed:
                 signal.alarm(0)

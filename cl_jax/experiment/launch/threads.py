@@ -12,7 +12,7 @@ from cl_jax.experiment.job.job import Job
 from cl_jax.experiment.job.signals import StopRequest
 from cl_jax.models.stack import Stack
 
-MOST_THREADS = 7  # beyond them, they would wait for Python's lock
+MOST_THREADS = 7  # More would only wait for Python's lock.
 
 
 def spare_cores(job: Job) -> int:
@@ -21,7 +21,7 @@ def spare_cores(job: Job) -> int:
         and not job.trainer.model.layers[0].kernel
         and job.feed.resident is not None
     )
-    if not small or jax.default_backend() != "cpu" or jax.device_count() > 1:  # collectives from two threads can hang
+    if not small or jax.default_backend() != "cpu" or jax.device_count() > 1:  # Collectives from two threads can hang.
         return 0
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores - 1, MOST_THREADS)
@@ -31,7 +31,7 @@ def spare_cores(job: Job) -> int:
 def beside(
     chores: Sequence[Callable[[StopRequest], None]], threads: int, stop: StopRequest
 ) -> Iterator[Callable[[], None]]:
-    """Gives the function that starts them. They only save time: one that fails is left for the caller to report."""
+    """Yield the function that starts the chores. They only save time, so the caller must report one that fails."""
     own_stop, waiting = StopRequest(follows=stop), iter(chores if threads else ())
 
     def start() -> None:

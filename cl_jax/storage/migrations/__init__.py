@@ -1,1 +1,1 @@
-"""Reading what earlier releases stored."""
+"""These modules bring what earlier releases stored into today's formats. No other code knows an old format."""
