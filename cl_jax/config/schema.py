@@ -152,7 +152,7 @@ class Config(Section):
 
     benchmark: str = setting("permuted_digits", "a named sequence of tasks", tuple(BENCHMARKS))
     scenario: Literal["task", "domain", "class"] = setting("task", "what is known at test time")
-    objective: Literal["classification", "regression", "multilabel"] = setting("classification", "what the targets are")
+    objective: Literal["classification", "regression", "multilabel", "language"] = setting("classification", "what the targets are")
     label: str = setting("", "a table's column to predict")
     text: str = setting("", "a table's column that a text backbone reads")
     encoding: str = setting("", "the encoding of a table that is neither Unicode nor Windows-1252, such as cp1251")
@@ -221,6 +221,7 @@ class Launch(Section):
     )
     out: str = setting("", "the run's folder (default: under runs/, named from its settings)")
     data_dir: str = setting("", "where a benchmark's files are, or are downloaded to (default: your cache folder)")
+    general: str = setting("", "for a language model: text that is only scored, to measure what fine-tuning costs")
     checkpoint_every: float = setting(
         60.0, "seconds between checkpoints inside a task; 0 takes every chance", AT_LEAST_ZERO
     )

@@ -32,6 +32,14 @@ class Model(Protocol):
         """Return the features and the new statistics, which must ignore examples of weight 0."""
 
 
+class AdapterModel:
+    """A base for a model whose parameters are adapters of frozen weights, which its caller supplies as its statistics.
+
+    It has its own output layer and no activation sites. Given a list of inputs, whose shapes may differ, it returns a
+    list of outputs from one pass.
+    """
+
+
 def activation(z: jax.Array) -> jax.Array:
     """Mark an activation site, which computes `max(z, 0)` unless the running method replaces or gates it.
 

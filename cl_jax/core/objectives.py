@@ -65,6 +65,13 @@ def is_right(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return logits.argmax(-1) == labels
 
 
+def token_cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """Return `[examples, tokens]`, with 0 where a label is negative."""
+    if logits.shape[:-1] != labels.shape:
+        raise InputError(f"the model must return logits for targets of shape {labels.shape}, not of shape {logits.shape}")
+    return jnp.where(labels >= 0, cross_entropy(logits, labels.clip(0)), 0)
+
+
 def _half_squared_error(values: jax.Array, targets: jax.Array) -> jax.Array:
     return optax.l2_loss(values, targets).sum(-1)
 
@@ -83,7 +90,9 @@ def _share_right(logits: jax.Array, labels: jax.Array) -> jax.Array:
 
 # Each loss is the negative log-likelihood, so that a strength means the same under all three.
 CLASSIFICATION = Objective(cross_entropy, "categorical", is_right, "accuracy")
+LANGUAGE = Objective(token_cross_entropy, "categorical", is_right, "accuracy")
 OBJECTIVES = {
+    "language": LANGUAGE,
     "classification": CLASSIFICATION,
     "regression": Objective(_half_squared_error, "gaussian", _mean_squared_error, "error"),
     "multilabel": Objective(_binary_cross_entropy, "bernoulli", _share_right, "accuracy"),
@@ -94,11 +103,13 @@ def blank_targets(objective: Objective, outputs: int) -> jax.ShapeDtypeStruct | 
     """Return the shape of the targets in a batch of one example. For a user's objective, only a real batch can tell."""
     if objective == CLASSIFICATION:
         return jax.ShapeDtypeStruct((1,), jnp.int32)
-    return jax.ShapeDtypeStruct((1, outputs), jnp.float32) if objective in OBJECTIVES.values() else None
+    return jax.ShapeDtypeStruct((1, outputs), jnp.float32) if outputs and objective in OBJECTIVES.values() else None
 
 
 def checked_targets(objective: Objective, outputs: int, targets: Any, count: int) -> Any:
     """Return the targets in the loss's shape, since broadcasting would compare every output with every target."""
+    if objective == LANGUAGE:
+        return masked_tokens(*targets) if isinstance(targets, tuple) else masked_tokens(targets)
     if (blank := blank_targets(objective, outputs)) is None:
         return jax.tree.map(jnp.asarray, targets)
     targets, shape = jnp.asarray(targets), (count, *blank.shape[1:])
@@ -107,3 +118,11 @@ def checked_targets(objective: Objective, outputs: int, targets: Any, count: int
         wanted = "whole numbers" if objective == CLASSIFICATION else "numbers"
         raise InputError(f"the targets must be {wanted} of shape {shape}, not {targets.dtype} of shape {targets.shape}")
     return targets.reshape(shape).astype(blank.dtype)
+
+
+def masked_tokens(ids: Any, mask: Any = None) -> jax.Array:
+    """Return the targets with -1 wherever the mask is 0, so that whatever stores targets also stores their mask."""
+    ids = jnp.asarray(ids)
+    if ids.ndim != 2 or ids.dtype.kind not in "iu" or (mask is not None and jnp.shape(mask) != ids.shape):
+        raise InputError("the targets must be whole numbers [examples, tokens], or a pair of those and a mask of that shape")
+    return jnp.where(True if mask is None else jnp.asarray(mask) != 0, ids.astype(jnp.int32), -1)

@@ -81,6 +81,7 @@ class Strategy(Section, abstract=True):
         variants: several names for the command to offer, in place of `name`.
         needs_sites: whether the model must call `activation`.
         needs_layers: whether the model must be the built-in MLP or AlexNet.
+        needs_heads: whether it needs the trainer's heads, and so cannot take a model with its own output layer.
         uses_old_heads: whether a step needs every task's head, and not only the current one.
         uses_progress: whether it reads `ctx.progress`, for which `trainer` needs `steps_per_epoch`.
         takes_streams: whether it needs no task and no boundary. Its stages may then run at any point of a stream.
@@ -104,6 +105,7 @@ class Strategy(Section, abstract=True):
     variants: ClassVar[Mapping[str, Variant]] = {}
     needs_sites: ClassVar[bool] = False
     needs_layers: ClassVar[bool] = False
+    needs_heads: ClassVar[bool] = False
     uses_old_heads: ClassVar[bool] = False
     uses_progress: ClassVar[bool] = False
     takes_streams: ClassVar[bool] = False

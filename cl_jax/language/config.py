@@ -24,6 +24,7 @@ class LanguageConfig(Section):
     weight_decay: float = setting(0.0, "AdamW's weight decay", AT_LEAST_ZERO, key="train.weight_decay")
     batch_size: int = setting(8, "examples that pass through the model at once", "[1, 65536]", key="train.batch_size")
     accumulate: int = setting(1, "batches whose gradients make one step", COUNT, key="train.accumulate")
+    rematerialise: bool = setting(False, "compute each block again for its gradient, to save memory", key="train.remat")
     train_per_task: int = setting(0, "train on a sample of this size; 0 takes all", "[0, 1e9]", key="data.train_per_task")
     test_share: float = setting(0.1, "share of a source that is held out for testing", "[0, 0.5]", key="data.test_share")
     test_per_task: int = setting(200, "the most examples that are held out", COUNT, key="data.test_per_task")
@@ -31,14 +32,6 @@ class LanguageConfig(Section):
 
     def flat(self) -> dict[str, Any]:
         return {own.key: getattr(self, name) for name, own in declared_settings(type(self)).items()}
-
-
-class LanguageLaunch(Section):
-    """What may change from one start of a run to the next."""
-
-    name = ""
-
-    rematerialise: bool = setting(False, "compute each block again for its gradient, to save memory", key="train.remat")
 
 
 class Generation(Section):

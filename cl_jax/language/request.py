@@ -31,8 +31,11 @@ class LanguageRequest:
     encoding: str
 
 
-def language_request(given: Mapping[str, Any], stored: Settings, strategies: Sequence[Strategy] = ()) -> LanguageRequest:
-    """A run's `stored` settings stand in for the defaults, and may not be changed."""
+def language_request(given: Mapping[str, Any], stored: Settings, strategies: Sequence[Strategy] = (), length: int = 0) -> LanguageRequest:
+    """A run's `stored` settings stand in for the defaults, and may not be changed.
+
+    A method's `task_length` is at least the usual `length` of the examples, unless it is given.
+    """
     named = parse_choices({"method": given["method"]}, GENERAL)["method"][0] if "method" in given else ()
     if len(named) > 1:
         raise InputError("a language model's run takes one method; join parts with +")
@@ -51,6 +54,7 @@ def language_request(given: Mapping[str, Any], stored: Settings, strategies: Seq
             raise InputError(f"{key} takes one value for a language model: run each in its own --out")
         chosen[key] = value
     settings = {key: chosen[key] if key in chosen else _earlier(key, one, stored) for key, one in own.items()}
+    settings |= {key: max(settings[key], length) for key in own if key.endswith(".task_length") and key not in chosen}
     settings |= {"method": name, "strategies": ", ".join(map(repr, strategies))}
     if not settings["backbone"]:
         raise InputError("--objective language needs a --backbone, such as HuggingFaceTB/SmolLM2-135M")

@@ -8,7 +8,10 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
 
 from cl_jax.core.strategy import Strategy
 from cl_jax.errors import InputError, RunError
@@ -19,7 +22,7 @@ from cl_jax.experiment.job.signals import deferring_signals
 from cl_jax.experiment.progress import Display
 from cl_jax.files import Content, sealed, write_json
 from cl_jax.language.batching import grouped
-from cl_jax.language.folder import LanguageFolder
+from cl_jax.language.folder import LanguageFolder, serving_adapters
 from cl_jax.language.loop import Saving, TaskLoop, language_trainer
 from cl_jax.language.pretrained import Pretrained
 from cl_jax.language.request import LanguageRequest, language_request
@@ -34,6 +37,13 @@ GENERAL = "general"
 log = logging.getLogger("cl_jax")
 
 
+class Gone(NamedTuple):
+    """A source that no longer exists, or that a Python caller gave as None."""
+
+    name: str
+    is_none: bool
+
+
 def run_language(
     given: Mapping[str, Any], origins: Sequence[Any], strategies: Sequence[Strategy] = (), appends: bool = False
 ) -> tuple[Content, Path]:
@@ -45,11 +55,13 @@ def run_language(
     request = language_request(given, folder.manifest.get("settings", {}), strategies)
     pretrained = Pretrained(request.config, Devices.first(request.launch.devices), folder.manifest.get("backbone", ("", "")))
     tasks = [_read(number, origin, request, pretrained, bool(folder.manifest)) for number, origin in enumerate(origins)]
+    if not folder.manifest:
+        request = language_request(given, {}, strategies, _usual_length(tasks))
     general = request.general and read_general(
         request.general, pretrained.tokeniser, pretrained.longest, request.config.general_tokens, request.encoding
     )
     if request.launch.dry_run:
-        print("\n".join(printable(task.describe(pretrained.longest)) for task in tasks if task))
+        print("\n".join(printable(task.describe(pretrained.longest)) for task in tasks if isinstance(task, TextTask)))
         return {}, folder.path
     try:
         with locked(folder.path):
@@ -67,7 +79,7 @@ def _learn(
     request: LanguageRequest,
     pretrained: Pretrained,
     folder: LanguageFolder,
-    tasks: list[TextTask | None],
+    tasks: list[TextTask | Gone],
     general: list[Example],
     appends: bool,
 ) -> Content:
@@ -89,7 +101,7 @@ def _learn(
         _note_long_examples(task, request)
     trainer, base = language_trainer(request.method, pretrained), pretrained.weights()
     if not folder.manifest:
-        about = {"name": PurePath(request.general).name, "content": _content(general)}
+        about: Content = {"name": PurePath(request.general).name, "content": _content(general)}
         folder.keep(GENERAL, general := general or base_samples(pretrained, base))
         about["tokens"] = sum(int(example.scored.sum()) for example in general)
         folder.record({"settings": request.settings, "backbone": pretrained.identity, GENERAL: about})
@@ -115,7 +127,7 @@ def _learn(
             adapters, trained = jax.block_until_ready(loop.adapters()), time.perf_counter()
             folder.keep(task.fingerprint, task.test)
             tests.append(task.test)
-            entry = {"name": PurePath(task.name).name, "fingerprint": task.fingerprint, "too_long": task.too_long}
+            entry: Content = {"name": PurePath(task.name).name, "fingerprint": task.fingerprint, "too_long": task.too_long}
             entry |= {"n_train": len(task.train), "n_test": len(task.test), "held_out": task.is_held_out}
             entry |= {"before": record.pop("before"), "after": [score(pretrained, base, adapters, own)._asdict() for own in tests]}
             entry["general_loss"] = score(pretrained, base, adapters, general).loss
@@ -161,6 +173,12 @@ def _not_yet_learned(tasks: list[TextTask | Gone], learned: list[Content], path:
             new.append(task)
             known.append(task.fingerprint)
     return new
+
+
+def _usual_length(tasks: list[TextTask | Gone]) -> int:
+    """Return a length that holds nine in ten examples of each task. A plain text needs none, since any part will do."""
+    lengths = ([len(own.ids) for own in task.train if not own.scored[1:].all()] for task in tasks if isinstance(task, TextTask))
+    return int(max((np.quantile(own, 0.9) for own in lengths if own), default=0))
 
 
 def _note_long_examples(task: TextTask, request: LanguageRequest) -> None:

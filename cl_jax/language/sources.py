@@ -40,9 +40,10 @@ class TextTask:
     test: list[Example]
     too_long: int
     fingerprint: str
+    is_held_out: bool  # A source with too few examples is tested on those that it trains on.
 
     def describe(self, longest: int) -> str:
-        tested = f"{len(self.test):,} held out" if self.test is not self.train else "tested on the same, with none held out"
+        tested = f"{len(self.test):,} held out" if self.is_held_out else "tested on the same, with none held out"
         left_out = f"; {self.too_long:,} of more than {longest:,} tokens are left out (see backbone.size)"
         return f"{self.name}: {len(self.train):,} training examples, {tested}{left_out * bool(self.too_long)}"
 

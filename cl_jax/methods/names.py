@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from types import ModuleType
 from cl_jax import methods
 from cl_jax.config.code import imported, is_code, parameter_settings
 from cl_jax.config.setting import Setting, Settings, declared_settings, normal_name
@@ -43,12 +44,16 @@ def _summary(kind: type) -> str:
     return "" if line.startswith(f"{kind.__name__}(") else line.removesuffix(".")
 
 
-BUILT_IN = {
-    name: Entry(kind, variant, declared_settings(kind))
-    for kind in vars(methods).values()
-    if isinstance(kind, type) and issubclass(kind, Strategy)
-    for name, variant in (kind.variants or {kind.name: Variant(_summary(kind))}).items()
-}
+def entries_of(registry: ModuleType) -> dict[str, Entry]:
+    return {
+        name: Entry(kind, variant, declared_settings(kind))
+        for kind in vars(registry).values()
+        if isinstance(kind, type) and issubclass(kind, Strategy)
+        for name, variant in (kind.variants or {kind.name: Variant(_summary(kind))}).items()
+    }
+
+
+BUILT_IN = entries_of(methods)
 METHOD_SETTINGS = {key: declared for entry in BUILT_IN.values() for key, declared in entry.settings.items()}
 # An underscore may join any two names. These are the pairs that the literature uses, and that `list` shows.
 PAIRS = [f"{stem}_{name}" for stem in ("ewc", "si") for name, entry in BUILT_IN.items() if entry.kind.needs_sites]
@@ -86,7 +91,7 @@ def build_method(name: str, settings: Mapping[str, Any], own: Iterable[Strategy]
     return Combination((*(entry_of(part).build(settings) for part in parts_of(name)), *own))
 
 
-def as_name(method: Any, strategies: Iterable[Any] = ()) -> tuple[str, Settings, tuple[Strategy, ...]]:
+def as_name(method: Any, strategies: Iterable[Any] = (), known: Mapping[str, Entry] = BUILT_IN) -> tuple[str, Settings, tuple[Strategy, ...]]:
     """Return what a caller's objects are as a name, the settings that were given to them, and the objects of their own.
 
     A built-in object so means exactly what its name means, with the same defaults for what was not given.
@@ -95,8 +100,8 @@ def as_name(method: Any, strategies: Iterable[Any] = ()) -> tuple[str, Settings,
     for part in method if isinstance(method, list | tuple) else [method]:
         if isinstance(part, str):
             names.append(method_name(part))
-        elif name := next((name for name, entry in BUILT_IN.items() if entry.describes(part)), None):
-            given = {field: own for field, own in BUILT_IN[name].fields.items() if field in vars(part)["_given"]}
+        elif name := next((name for name, entry in known.items() if entry.describes(part)), None):
+            given = {field: own for field, own in known[name].fields.items() if field in vars(part)["_given"]}
             names.append(name)
             settings |= {declared.key: getattr(part, field) for field, declared in given.items()}
         else:

@@ -6,11 +6,13 @@ from typing import Any
 
 import optax
 
+from cl_jax.core.composition import Combination
+from cl_jax.models.resnet import ResNet
 from cl_jax.config.parsing import parse_choices
 from cl_jax.config.schema import GENERAL, Config
 from cl_jax.config.setting import Settings
 from cl_jax.core.model import Model
-from cl_jax.core.objectives import OBJECTIVES, Objective
+from cl_jax.core.objectives import LANGUAGE, OBJECTIVES, Objective
 from cl_jax.core.stages import Fit
 from cl_jax.core.strategy import Strategy
 from cl_jax.core.values import Problem
@@ -30,7 +32,7 @@ def trainer(
     model: Any,
     optimizer: optax.GradientTransformation,
     *,
-    outputs: int,
+    outputs: int | None = None,
     objective: str | Objective = Config.objective,
     scenario: str = Config.scenario,
     settings: Mapping[str, Any] | None = None,
@@ -48,9 +50,9 @@ def trainer(
         method: an object of `cl_jax.methods` or your own `Strategy`; a name such as `"ewc_xda"`; or a list of these.
         model: a Flax Linen or NNX module that returns features `[examples, ...]`, or one of `cl_jax.models`.
         optimizer: any Optax optimiser.
-        outputs: the width of a head.
+        outputs: the width of a head. With None, the model has its own output layer, and no head is added.
         objective: `"classification"` of whole numbers `[examples]`, `"regression"` of values or `"multilabel"` of 0 and
-            1, both `[examples, outputs]`; or your own `Objective`.
+            1, both `[examples, outputs]`; `"language"` of token ids `[examples, tokens]`, with a mask; or your own `Objective`.
         scenario: `"task"` gives each task a head, while `"domain"` and `"class"` share one.
         settings: the method's, such as `{"ewc.strength": 100}`. It also takes `train.keep_optimizer`,
             `train.keep_statistics` and `train.join_batches`.
@@ -79,14 +81,20 @@ def trainer(
         [0, 1, 1, 0]
     """
     for key, count in {"outputs": outputs, "tasks": tasks, "epochs": epochs}.items():
-        if (count is not None or key == "outputs") and not (isinstance(count, Integral) and count >= 1):
+        if count is not None and not (isinstance(count, Integral) and count >= 1):
             raise InputError(f"{key} must be a whole number of 1 or more, not {count!r}")
     if not isinstance(objective, Objective):
         objective = OBJECTIVES[GENERAL["objective"].parse("objective", objective)]
     (name, of_objects, own), body = as_name(method, strategies), adapt(model)
     config = Config.of(_settings(name, merged_settings(of_objects, settings), body) | {"scenario": scenario})
     combination = build_method(name, config.parameters, own)
-    problem = Problem(config.scenario, int(tasks or 0), int(outputs), (), 1, objective=objective, augment=augment)
+    if outputs is None:
+        _check_own_head(combination, body)
+        # All tasks share that output layer, so the task matters only to a method that gates the body.
+        config = config if any(part.needs_task for part in combination.parts) else config.changed({"scenario": "domain"})
+    elif objective == LANGUAGE:
+        raise InputError("a language model has its own output layer: leave out outputs=")
+    problem = Problem(config.scenario, int(tasks or 0), int(outputs or 0), (), 1, objective=objective, augment=augment)
     combination.check(config.scenario)
     combination.check_problem(problem)
     check_model(combination, body)
@@ -96,6 +104,13 @@ def trainer(
         check_plain_sgd(optimizer, sgd_rate)
     wrapped, counts = Optimizer(custom=optimizer, custom_sgd_rate=sgd_rate), (problem.tasks, int(epochs or 0))
     return Trainer(combination, body, wrapped, problem, config.train, *counts, steps_per_epoch, axis_name)
+
+
+def _check_own_head(method: Combination, model: Model) -> None:
+    if isinstance(model, Stack | ResNet):
+        raise InputError("the built-in models return features: give trainer the outputs= of a head")
+    for part in (part for part in method.parts if part.needs_heads):
+        raise InputError(f"{part.name} needs the trainer's own heads: return features from the model, and give outputs=")
 
 
 def _settings(method: str, given: Mapping[str, Any], model: Model) -> Settings:

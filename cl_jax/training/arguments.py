@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cl_jax.core.objectives import checked_targets
+from cl_jax.core.objectives import LANGUAGE, checked_targets, masked_tokens
 from cl_jax.core.values import Batch, Problem
 from cl_jax.errors import InputError
 from cl_jax.training.state import is_known
@@ -24,6 +24,8 @@ def as_batch(given: Any, task: Any, problem: Problem) -> Batch:
     inputs = jax.tree.map(jnp.asarray, given[0])
     count = len(jax.tree.leaves(inputs)[0])
     targets = checked_targets(problem.objective, problem.outputs, given[1], count)
+    if problem.objective == LANGUAGE and given[2:] and jnp.ndim(given[2]) == 2:
+        targets, given = masked_tokens(targets, given[2]), given[:2]
     weights = jnp.asarray(given[2], jnp.float32).reshape(count) if given[2:] else jnp.ones(count)
     return Batch(inputs, targets, jnp.asarray(task), weights, axis_name)
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from cl_jax.core.model import AdapterModel
 from cl_jax.core.composition import Combination
 from cl_jax.core.extensions import TaskFinder
 from cl_jax.core.model import Model, sites_running
@@ -38,6 +39,8 @@ class Network:
     def initial(self, info: StepInfo, index: int | jax.Array) -> Learner:
         body_key, head_key = jax.random.split(jax.random.fold_in(info.seed, index))
         body, stats = self.model.init(body_key, self.problem.blank_batch().inputs)
+        if not self.problem.outputs:
+            return Learner({"body": body}, stats=stats)
         classes, small = jnp.sum(info.classes, axis=1), self.problem._init == "pytorch"
         if small and isinstance(self.model, Stack):
             body = {name: layer | {"kernel": within_pytorch_bound(layer["kernel"])} for name, layer in body.items()}
@@ -74,7 +77,7 @@ class Network:
             return inferred or self._forward(method, changed, batch, inner, train, hold_stats, activate)
 
         place = (info.task, info.key, mode, stage, info.progress, info.classes)
-        ctx = Context(self.problem, *place, forward, lambda index: self.initial(info, index), info.ended)
+        ctx = Context(self.problem, *place, forward, lambda index: self.initial(info, index), info.ended, self.model)
         return ctx
 
     def _forward(
@@ -103,6 +106,9 @@ class Network:
         inputs = batch.inputs if view.inputs is None else view.inputs
         with sites_running(site, hold_stats):
             features, stats = self.model.apply(view.shared["body"], learner.stats, inputs, batch.weight, key, train)
+        if not self.problem.outputs:
+            logits = jax.tree.map(lambda own: own.astype(jnp.float32), features)
+            return Outputs(logits, logits, batch.task, activations, notes, stats)
         features = features.reshape(features.shape[0], -1).astype(jnp.float32)
         layer_tasks, task = view.route(notes) if view.route else (None, batch.task)
         if learner.heads is None:
@@ -151,6 +157,8 @@ def make_network(model: Model, method: Combination, problem: Problem) -> Network
 @lru_cache(256)
 def _traced(model: Model, problem: Problem) -> Network:
     """Trace the model once, to learn its activation sites and its number of features."""
+    if isinstance(model, AdapterModel):
+        return Network(model, problem, 0, False)
     sites = []
 
     def site(z: jax.Array) -> jax.Array:

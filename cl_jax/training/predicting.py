@@ -36,10 +36,10 @@ def serve(network: Network, method: Combination, state: TrainerState, inputs: An
     method = method.for_serving(task is not None)
     ctx = predict_context(network, method, state)
     outputs = ctx.forward(batch)
-    if task is not None:
+    if task is not None and problem.outputs:
         logits = jnp.where(ctx.classes[batch.task], outputs.logits, problem.objective._absent)
         outputs = outputs.replace(logits=logits, task=batch.task)
-    elif not outputs.task.ndim and problem.scenario == "task" and learned > 1:
+    elif task is None and not outputs.task.ndim and problem.scenario == "task" and learned > 1:
         raise InputError(f"this run has one head per task: give the task, from 0 to {learned - 1}")
     tasks = jnp.broadcast_to(outputs.task if outputs.task.ndim or task is not None else -1, (count,))
     return Served(outputs.logits, tasks, method.novelty(state.learner, batch, outputs, ctx))
@@ -51,4 +51,5 @@ def predict(
 ) -> jax.Array:
     """A traced task cannot be refused, so the outputs for one that was never learned are NaN."""
     outputs, tasks, _ = serve(network, method, deployed(network, method, state), inputs, task, heads)
-    return jnp.where(((tasks > state.task) | ((tasks < 0) & (task is not None)))[:, None], jnp.nan, outputs)
+    is_unknown = (tasks > state.task) | ((tasks < 0) & (task is not None))
+    return jnp.where(jnp.expand_dims(is_unknown, range(1, outputs.ndim)), jnp.nan, outputs)

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+import dataclasses
+from cl_jax.core.model import AdapterModel
 from cl_jax import ops
 from cl_jax.core.composition import Combination
 from cl_jax.core.strategy import Quadratic, Step
@@ -74,7 +76,7 @@ def forward_all(method: Combination, learner: Learner, batch: Batch, ctx: Contex
 
     If `joined`, they take one pass, so that batch norm sees old and new examples together, as it will at test time.
     """
-    rehearsals = method.rehearsals(learner, ctx)
+    rehearsals = method.rehearsals(learner, dataclasses.replace(ctx, batch=batch))
     others = [rehearsal for own in rehearsals.values() for rehearsal in own]
     if joined and others:
         outputs, *rest = _in_one_pass([batch, *(other.batch for other in others)], ctx)
@@ -89,6 +91,9 @@ def forward_all(method: Combination, learner: Learner, batch: Batch, ctx: Contex
 
 
 def _in_one_pass(batches: list[Batch], ctx: Context) -> list[Outputs]:
+    if isinstance(ctx.model, AdapterModel):
+        whole = ctx.forward(batches[0].replace(inputs=[batch.inputs for batch in batches]))
+        return [whole.replace(logits=own, features=own) for own in whole.logits]
     spread = (batch.replace(task=jnp.broadcast_to(batch.task, batch.weight.shape), originals=None) for batch in batches)
     whole = ctx.forward(jax.tree.map(lambda *parts: jnp.concatenate(parts), *spread))
 
@@ -126,9 +131,9 @@ def _restore_frozen(new: Learner, old: Learner, plasticities: list[Params], ctx:
     """This comes after the optimiser, so that neither momentum nor weight decay moves a frozen weight."""
     shared, heads = new.shared, new.heads
     seen = ctx.outputs_through(ctx.task)
-    if heads is None:
+    if "head" in shared:
         plasticities = [*plasticities, {"body": 1, "head": seen[0]}]
-    elif len(heads["bias"]) > 1:
+    elif heads is not None and len(heads["bias"]) > 1:
         heads = _scale_change({"kernel": seen[:, None], "bias": seen}, heads, old.heads)
     for factors in plasticities:
         shared = _scale_change(factors, shared, old.shared)

@@ -97,7 +97,7 @@ class Trainer(struct.PyTreeNode):
             The state to pass to `begin_task`.
         """
         if classes is None:
-            classes = jnp.ones((self.tasks or capacity_for(tasks), self.problem.outputs), bool)
+            classes = jnp.ones((self.tasks or capacity_for(tasks), self.problem.outputs or 1), bool)
         state = blank_state(key, classes)._replace(steps_per_epoch=jnp.int32(self.steps_per_epoch or ENDLESS))
         return initialisation.untrained(self.network(len(classes), inputs, targets), self.optimizer, self.method, state)
 
@@ -241,10 +241,12 @@ class Trainer(struct.PyTreeNode):
         if is_known(task) and task >= len(state.classes):
             if self.tasks:
                 raise InputError(f"this trainer has a capacity of {self.tasks} tasks: give it a larger tasks=")
-            larger = laid_over(jnp.ones((capacity_for(int(task) + 1), self.problem.outputs), bool), state.classes)
+            larger = laid_over(jnp.ones((capacity_for(int(task) + 1), self.problem.outputs or 1), bool), state.classes)
             state = self.grow(state, larger, examples)
         state = state._replace(task=jnp.int32(task), step=jnp.int32(0), phase=jnp.int32(OPEN))
         if classes is not None:
+            if not self.problem.outputs:
+                raise InputError("classes= needs a head of the trainer's: give trainer its outputs=")
             used = output_mask(classes, self.problem.outputs)
             state = state._replace(classes=jnp.asarray(state.classes).at[task].set(used))
         network = self._network_for(len(state.classes), examples)

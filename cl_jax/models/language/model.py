@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from cl_jax.core.model import AdapterModel
 from cl_jax.models.language.adapters import new_adapter
 from cl_jax.models.language.architecture import HEAD, Architecture
 from cl_jax.models.language.transformer import attention, hidden_states, output_logits
@@ -27,7 +28,7 @@ class Tokens(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class LanguageModel:
+class LanguageModel(AdapterModel):
     """The published weights go in as its `stats`: no method trains those, and no step has them compiled in."""
 
     sizes: Architecture
@@ -38,7 +39,6 @@ class LanguageModel:
     rematerialise: bool = False
 
     runs_in_loops = False  # A step takes long enough to be a dispatch of its own.
-    joins_lists = True
 
     def init(self, key: jax.Array, inputs: Any) -> tuple[Params, Params]:
         shapes = self.sizes.linear_layers | {HEAD: (self.sizes.width, self.sizes.vocabulary)}
