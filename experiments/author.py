@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from cl_jax.config.parsing import first_values
+from cl_jax.experiment.request.making import make_request
 from cl_jax.report.tables import Table
-from cl_jax.experiment.request.request import read_settings_file
 from experiments.harness import Experiment, parser, percent
 
-FILE = read_settings_file(Path(__file__).with_name("protocols") / "dinu2019.toml")
-HIS = {key: FILE.get(key) for key in FILE.common if key != "method"}
+FILE = make_request({}, Path(__file__).with_name("protocols") / "dinu2019.toml")
+HIS = {key: value for key, value in first_values(FILE.common).items() if key != "method"}
 ORDER = {key: HIS[key] for key in ("benchmark", "class_order", "task_order")}
 WITHOUT_XDA = {key: value for key, value in HIS.items() if not key.startswith("xda.")}
 EIGHT: dict[str, tuple[str, dict[str, Any]]] = {

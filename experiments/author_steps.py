@@ -1,8 +1,8 @@
 """Do `si_xda` and its PyTorch form take the same steps? Both learn three short tasks on a narrow AlexNet.
 
-The engine trains with the settings of `experiments.author eight`. `author_peer.py` reads CIFAR itself, and replays the
+cl_jax trains with the settings of `experiments.author eight`. `author_peer.py` reads CIFAR itself, and replays the
 run from the same weights, shuffles and dropout masks. A gate is a jump, so rounding alone soon parts two free runs.
-Most rows are therefore kept in step: after each step the peer takes over the engine's weights, phi, mu and integral.
+Most rows are therefore kept in step: after each step the peer takes over cl_jax's weights, phi, mu and integral.
 Its schedule, best epoch, anchors and importances stay its own.
 """
 
@@ -21,30 +21,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cl_jax import Learner, TaskStage, Trainer, TrainerState
 from cl_jax.cli.process import tune_process
-from cl_jax.core.values import Learner
 from cl_jax.data.tasks.curriculum import Examples
-from cl_jax.experiment import compiled as kernels
-from cl_jax.experiment import loop as scheduler
-from cl_jax.experiment.job.batches import ROW, WEIGHT
-from cl_jax.experiment.job.job import Job, Listener, StopRequest
-from cl_jax.experiment.stacking import drive
-from cl_jax.experiment.loop import Dispatch, Training
-from cl_jax.experiment.evaluation.record import learn_sequence
-from cl_jax.experiment.job.session import Session
+from cl_jax.experiment import compiled, loop
+from cl_jax.experiment.job.batches import ROW, WEIGHT, Chunk
+from cl_jax.experiment.job.job import Job
+from cl_jax.experiment.job.session import Listener, Session
+from cl_jax.experiment.job.signals import StopRequest
 from cl_jax.models.primitives import dropout
 from cl_jax.models.stack import layer_name
 from cl_jax.report.tables import Table
-from cl_jax.experiment.custom import Custom
-from cl_jax.experiment.prepare import prepare
-from cl_jax.experiment.request.request import make_request
-from cl_jax.experiment.request.defaults import candidates
 from cl_jax.storage.checkpoints import Checkpoints
-from cl_jax.training.building import build_method
-from cl_jax.training.step_info import StepInfo, wrap
-from cl_jax.training.passes import streams
+from cl_jax.training.state import StepInfo
 from experiments.author import HIS
-from experiments.harness import parser
+from experiments.harness import make_job, parser
 
 PEER = Path(__file__).with_name("author_peer.py")
 WIDTHS = (52, 16, 16, 64, 64)  # These are wide enough for the convolutions to take the same code as at full width.
@@ -61,12 +52,9 @@ Arrays = list[np.ndarray]
 States = dict[str, list[dict[str, Arrays]]]
 
 
-def make_job(data_dir: str, folder: Path, settings: dict[str, Any]) -> Job:
-    short = {"epochs": 8, "task_order": HIS["task_order"][:3], "model.widths": WIDTHS}
-    given = HIS | short | {"method": "si_xda", "data_dir": data_dir, "out": str(folder)} | settings
-    study = prepare(make_request(given), Custom())
-    (chosen,) = candidates(study.choices["si_xda"])
-    return study.job(build_method("si_xda", chosen, Custom().strategies), chosen, chosen["seeds"][0])
+def short_job(data_dir: str, settings: dict[str, Any]) -> Job:
+    short = {"epochs": 8, "task_order": HIS["task_order"][:3], "model.widths": WIDTHS, "data_dir": data_dir}
+    return make_job("si_xda", HIS | short | settings)
 
 
 def torch_body(shared: Any) -> Arrays:
@@ -91,7 +79,7 @@ class Recorded(Listener):
         tasks = [dataclasses.replace(task, **own) for task, own in zip(whole.tasks, cut, strict=True)]
         self.job, self.states = dataclasses.replace(whole, tasks=tasks), {moment: [] for moment in COLUMNS}
         self.shuffles, self.masks, self.handicaps = list[np.ndarray](), list[Arrays](), list[float]()
-        self.session = Session(self.job, Checkpoints(folder), np.inf, StopRequest(), self)
+        self.session = Session(self.job, Checkpoints(folder), np.inf, StopRequest(), self, self.fit)
         learner = self.session.state.learner
         heads = [array for task in range(len(tasks)) for array in self.head(learner, task)]
         self.record = {"initial": torch_body(learner.shared) + heads, "widths": WIDTHS, "splits": [], "tests": []}
@@ -99,10 +87,8 @@ class Recorded(Listener):
             rows = np.sort(np.concatenate([full.train.rows, full.valid.rows]))
             self.record["splits"].append([np.searchsorted(rows, own.rows) for own in (task.valid, task.train)])
             self.record["tests"].append(np.searchsorted(np.sort(full.test.rows), task.test.rows))
-        with mock.patch.object(scheduler, "_validate", partial(self.handicapped, scheduler._validate)):
-            (failure,) = drive([self.watched(learn_sequence(self.session))])
-        if failure:
-            raise failure
+        with mock.patch.object(loop, "_validate", partial(self.handicapped, loop._validate)):
+            loop.learn_sequence(self.session)
         masks = [np.packbits(mask) for step in self.masks for mask in step]
         self.record |= {"shuffles": self.shuffles, "masks": masks, "handicaps": self.handicaps, "states": self.states}
 
@@ -122,40 +108,31 @@ class Recorded(Listener):
         weights = torch_body(learner.shared) + self.head(learner, task)
         self.states[moment].append({"weights": weights, "phi": phi, "mu": mu} | more)
 
-    def keep_masks(self, clock: StepInfo, examples: int) -> None:
-        sites = enumerate(zip(self.job.model.layers, self.job.network.problem.sites, strict=True))
+    def keep_masks(self, state: TrainerState, stage: TaskStage, step: int, examples: int) -> None:
+        """Draw the dropout masks of one step of a stage again, from that step's key."""
+        key = StepInfo.of(state, stage.name, stage.repeat).at_step(state._replace(step=step)).key
+        sites = enumerate(zip(self.job.trainer.model.layers, self.job.problem.sites, strict=True))
         kept = [
-            dropout(jax.random.fold_in(wrap(clock.key), index), jnp.ones((examples, *shape)), layer.dropout) > 0
+            dropout(jax.random.fold_in(key, index), jnp.ones((examples, *shape)), layer.dropout) > 0
             for index, (layer, shape) in sites
             if layer.dropout
         ]
         self.masks += [[np.moveaxis(np.array(mask), -1, 1) for mask in kept]] if kept else []
 
-    def watched(self, training: Training) -> Training:
-        """Passes the engine's dispatches on unchanged."""
-        result = None
-        while True:
-            try:
-                dispatch = training.send(result)
-            except StopIteration:
-                return
-            self.look_into(dispatch)
-            result = yield dispatch
-
-    def look_into(self, dispatch: Dispatch) -> None:
-        """A dispatch holds a short task's whole epoch, so each of its beginnings runs on a copy of the state."""
-        fitting, pool, state, work, rate = dispatch
-        task, batches = self.session.cursor.task, work.batches[: work.count]
+    def fit(self, trainer: Trainer, state: TrainerState, stage: TaskStage, chunk: Chunk, rate: Any) -> Any:
+        """Take the loop's steps unchanged. A chunk is a whole epoch here, so its beginnings first run on copies."""
+        task, batches = self.session.cursor.task, chunk.batches[: chunk.length]
         if self.session.cursor.epoch == 0:
             self.keep("first batch", state.learner)
-            clock = self.job.clock(task, *streams(self.job.plan(task))[0], 0)
-            self.keep_masks(clock.at_batch(0, 1), batches[0, :, WEIGHT].sum())
+            self.keep_masks(state, self.job.stages(task)[0], 0, batches[0, :, WEIGHT].sum())
         rows = batches[..., ROW][batches[..., WEIGHT] > 0]
         self.shuffles.append(np.argmax(rows[:, None] == self.job.tasks[task].train.rows, axis=1))
         for index, batch in enumerate(batches):
-            after, _ = kernels.fit(fitting, pool, kernels.copy(state), work._replace(count=np.int32(index + 1)), rate)
+            beginning = chunk._replace(length=np.int32(index + 1))
+            after, _ = compiled.fit(trainer, compiled.copy(state), stage, beginning, rate)
             self.keep("step", after.learner, integral=torch_body(after.learner.state["si"].path_integral))
-            self.keep_masks(work.clock.at_batch(index, work.total), batch[:, WEIGHT].sum())
+            self.keep_masks(state, stage, int(state.step) + index, batch[:, WEIGHT].sum())
+        return compiled.fit(trainer, state, stage, chunk, rate)
 
     def epoch_ended(self, entry: dict[str, Any], epochs_so_far: int) -> None:
         self.states["epoch"].append({"objective": [np.array(entry["valid_objective"])]})
@@ -202,7 +179,7 @@ def describe_start(job: Job, run: Recorded) -> str:
 
 def describe_masks(run: Recorded) -> str:
     """The replay shares the masks, so it cannot tell whether they are independent. Then each score is about 1."""
-    rates = [layer.dropout for layer in run.job.model.layers]
+    rates = [layer.dropout for layer in run.job.trainer.model.layers]
     steps = [step for step in run.masks if len(step[0]) == run.job.problem.batch_size]
     layers = [
         (np.stack(own).reshape(*np.shape(own)[:2], -1)[..., :1024] - (1 - rate)) / np.sqrt(rate * (1 - rate))
@@ -230,8 +207,8 @@ def main(data_dir: str, peer_python: str, folder: Path) -> None:
         subprocess.run([peer_python, PEER, "0", data_dir, "--replay", path, *choices], check=True)
         return pickle.loads(path.read_bytes())
 
-    plain = Recorded(make_job(data_dir, folder / "run", {"model.dropout": [0.0]}), folder / "plain")
-    job = make_job(data_dir, folder / "run", {})
+    plain = Recorded(short_job(data_dir, {"model.dropout": [0.0]}), folder / "plain")
+    job = short_job(data_dir, {})
     dropped = Recorded(job, folder / "dropped")
     in_step, free = replay(plain), replay(plain, in_step=False)
     rows = {

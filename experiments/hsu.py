@@ -5,13 +5,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from cl_jax.core.strategy import Strategy
-from cl_jax.core.values import Batch, Context, Learner, Outputs
+from cl_jax import Batch, Context, Learner, Outputs, Strategy
+from cl_jax.methods import SI, LwF
 from cl_jax.models.stack import within_pytorch_bound
 from cl_jax.ops.trees import Scalar
 from cl_jax.report.tables import Table
-from cl_jax.methods.regularization.lwf import LwF
-from cl_jax.methods.regularization.si import SI
 from experiments.harness import Experiment, parser, per_seed
 
 SCENARIOS = ("task", "domain", "class")
@@ -39,7 +37,8 @@ class UnclippedSI(SI):
         def add(importance: jax.Array, integral: jax.Array, weight: jax.Array, anchor: jax.Array) -> jax.Array:
             return importance + integral / ((weight - anchor) ** 2 + self.damping)
 
-        importance = jax.tree.map(add, learner.state.importance, learner.state.path_integral, learner.shared, learner.state.anchor)
+        state = learner.state
+        importance = jax.tree.map(add, state.importance, state.path_integral, learner.shared, state.anchor)
         return super().consolidate(learner, ctx).with_state(importance=importance)
 
 
@@ -54,7 +53,8 @@ class SmallStart(Strategy):
     """Unlike `model.init=pytorch`, it leaves the tasks' own heads alone."""
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
-        return learner.replace(shared=jax.tree.map(lambda w: within_pytorch_bound(w) if w.ndim == 2 else w, learner.shared))
+        shared = jax.tree.map(lambda w: within_pytorch_bound(w) if w.ndim == 2 else w, learner.shared)
+        return learner.replace(shared=shared)
 
 
 # Where the shipped defaults land outside the tolerance: the same row, with the published run's own choices.
@@ -71,24 +71,24 @@ CONTROLS: dict[str, tuple[str, dict[str, Any], tuple[str, ...]]] = {
     "SI, their strength, Adam never reset": ("SI", {"si.strength": 3000} | KEEP_ADAM, ("domain",)),
     "SI, their strength, Adam never reset, unclipped": (
         "SI",
-        {"method": "sgd", "strategies": [THEIR_SI]} | KEEP_ADAM,
+        {"method": THEIR_SI} | KEEP_ADAM,
         ("domain",),
     ),
     "SI, all three, and PyTorch's initial weights": (
         "SI",
-        {"method": "sgd", "strategies": [SmallStart(), THEIR_SI]} | KEEP_ADAM,
+        {"method": [SmallStart(), THEIR_SI]} | KEEP_ADAM,
         ("domain",),
     ),
     "LwF as replay": ("LwF", AS_REPLAY | KEEP_ADAM, SCENARIOS),
     "LwF as replay, 2,000 steps a task": ("LwF", AS_REPLAY | KEEP_ADAM | {"epochs": 24}, ("class",)),
     "LwF as replay, mean over classes": (
         "LwF",
-        {"method": "sgd", "strategies": [THEIR_LWF]} | KEEP_ADAM,
+        {"method": THEIR_LWF} | KEEP_ADAM,
         ("domain", "class"),
     ),
     "LwF, van de Ven and Tolias's protocol": (
         "LwF",
-        {"method": "sgd", "strategies": [SmallStart(), THEIR_LWF], "epochs": 24, "class_order": "random"} | KEEP_ADAM,
+        {"method": [SmallStart(), THEIR_LWF], "epochs": 24, "class_order": "random"} | KEEP_ADAM,
         SCENARIOS,
     ),
 }

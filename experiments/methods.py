@@ -4,15 +4,16 @@ from typing import Any
 
 import numpy as np
 
+from cl_jax.methods.names import NAMES
 from cl_jax.report.figures import curves_figure
 from cl_jax.report.tables import Number, Table, number
-from cl_jax.methods.names import METHODS, SUFFIXES
 from experiments.harness import Experiment, parser, per_seed, percent, save_figure
 
-# The suffixes that are no methods of their own in the thesis appear with ewc and si. Closed forms train no network.
-CLOSED_FORMS = {"ncm", "slda", "fecam", "ranpac"}
-UNTUNED = {"er_ace", "gdumb"}
-COMPARED = [name for name in METHODS if name not in CLOSED_FORMS | UNTUNED | set(SUFFIXES) - {"xda", "xdg"}]
+# Closed-form heads train no network, and the last two of these have no tuned settings.
+LEFT_OUT = {"ncm", "slda", "fecam", "ranpac", "er_ace", "gdumb"}
+# These are no methods of their own in the thesis, so they appear only with ewc and si.
+ONLY_IN_PAIRS = {"ln", "1xda", "axda", "cos_axda", "mse_axda", "sxda"}
+COMPARED = [name for name in NAMES if name not in LEFT_OUT | ONLY_IN_PAIRS]
 KEPT = ("average_accuracy", "forgetting", "parameters")
 
 

@@ -16,11 +16,11 @@ from sklearn.metrics import roc_auc_score
 
 import cl_jax
 from cl_jax.data.readers.cifar import read_cifar
-from cl_jax.files import cache_folder
-from cl_jax.report.tables import Number, Table
 from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.prepare import prepare
-from cl_jax.experiment.request.request import make_request
+from cl_jax.experiment.request.making import make_request
+from cl_jax.files import cache_folder
+from cl_jax.report.tables import Number, Table
 from experiments.harness import Experiment, parser, percent
 
 IMAGES, TEXTS = "facebook/dinov2-small", "sentence-transformers/all-MiniLM-L6-v2"
@@ -51,9 +51,8 @@ def text_job(fortunes: Path) -> dict[str, Any]:
 
 
 def features(job: dict[str, Any]) -> Any:
-    return prepare(make_request(job | {"data": "given", "out": "runs/unused"}), Custom(), [job["data"]]).corpus.sources[
-        0
-    ]
+    study = prepare(make_request(job | {"data": "given", "out": "runs/unused"}), Custom(), [job["data"]])
+    return study.corpus.sources[0]
 
 
 def calibration_error(confidence: np.ndarray, right: np.ndarray, bins: int = 15) -> float:
@@ -63,9 +62,8 @@ def calibration_error(confidence: np.ndarray, right: np.ndarray, bins: int = 15)
 
 def head(name: str, experiment: Experiment, method: str, job: dict[str, Any]) -> dict[str, Any]:
     started = time.perf_counter()
-    experiment.run(
-        name, method, **job | AS_EXPERIMENT | ({"tasks": 1} if method == "ranpac" else {})
-    )  # a minute a task, to one result
+    one_task = {"tasks": 1} if method == "ranpac" else {}  # Each task takes a minute, and the result is the same.
+    experiment.run(name, method, **job | AS_EXPERIMENT | one_task)
     seconds, predict, source = time.perf_counter() - started, cl_jax.load(experiment.runs / name), features(job)
     shares = np.asarray(predict._on_values(source.x_test, None).probabilities)
     right = np.array(predict.class_names())[shares.argmax(axis=1)] == np.array(source.classes)[source.y_test]

@@ -93,7 +93,7 @@ def predicting(name: str, experiment: Experiment, settings: dict[str, Any]) -> d
     digits = read_mnist("mnist", Path(experiment.data_dir or cache_folder() / "data")).x_test.reshape(-1, 784)
 
     def batches(model: Any) -> np.ndarray:
-        orders = np.asarray(model._tables.permutations)
+        orders = np.asarray(model._data.permutations)
         chosen = orders[np.random.default_rng(0).integers(len(orders), size=2560)]
         return np.take_along_axis(digits[:2560], chosen, 1).reshape(10, 256, 28, 28)
 

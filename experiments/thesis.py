@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from cl_jax.methods.names import METHOD_SETTINGS
 from cl_jax.report.figures import curves_figure
 from cl_jax.report.tables import Number, Table, number
-from cl_jax.methods.names import METHOD_SETTINGS
 from experiments.harness import Experiment, parser, percent, save_figure
 
 # The self-predicting variants train exactly as si_xda does, so one run with several readouts gives them all.

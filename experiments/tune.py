@@ -1,4 +1,4 @@
-"""Chooses the defaults that ship with the digit and MNIST benchmarks, and writes cl_jax/settings/tuned.toml.
+"""Chooses the defaults that ship with the digit and MNIST benchmarks, and writes them to `tuned.toml`.
 
 Every method gets the same budget: five values of its main setting, on one seed, judged by validation accuracy. While
 the best lies at an end of the grid, the next value beyond is tried too.
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import tomli_w
 
-import cl_jax.settings
+from cl_jax.experiment import request
 from cl_jax.methods.names import parts_of
 from experiments.harness import Experiment, parser
 
@@ -69,7 +69,7 @@ def write_defaults() -> None:
                 methods = tables.setdefault(benchmark, {}).setdefault(scenario, {})
                 methods["+".join(parts_of(method))] = {cell["setting"]: cell["chosen"]}
     header = "# Written by experiments/tune.py: [benchmark.scenario.method], chosen on validation data.\n\n"
-    Path(cl_jax.settings.__file__).with_name("tuned.toml").write_text(header + tomli_w.dumps(tables))
+    Path(request.__file__).with_name("tuned.toml").write_text(header + tomli_w.dumps(tables))
 
 
 if __name__ == "__main__":
