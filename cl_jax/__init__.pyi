@@ -3,6 +3,7 @@ from . import methods as methods
 from . import models as models
 from . import ops as ops
 from . import transforms as transforms
+from .api import run as run
 from .classifier.estimator import Classifier as Classifier
 from .config.charts import Chart as Chart
 from .config.setting import setting as setting
@@ -31,7 +32,6 @@ from .core.values import Rehearsal as Rehearsal
 from .core.values import View as View
 from .errors import InputError as InputError
 from .errors import RunError as RunError
-from .experiment.api import run as run
 from .methods.replay.buffer import Replay as Replay
 from .serving.api import load as load
 from .training.api import trainer as trainer

@@ -21,6 +21,7 @@ examples:
   %(prog)s --method ewc --set ewc.strength=10,100,1000
   %(prog)s --method er+ewc --data photos/ --tasks 5 --scenario class
   %(prog)s --method my_package:MAS+er --set mas.strength=1,10
+  %(prog)s --objective language --backbone HuggingFaceTB/SmolLM2-135M --data intents.jsonl
 
 other commands:
   %(prog)s list [BENCHMARK]             methods, benchmarks, settings and defaults
@@ -37,7 +38,7 @@ The same command resumes a run, or prints its results. More --tasks or --data co
 """
 METAVARS = {"data": "SRC", "data_dir": "DIR", "out": "DIR", "checkpoint_every": "S", "task_order": "I", "seeds": "S"}
 METAVARS |= {"model": "NAME", "backbone": "NAME", "metric": "NAME", "label": "COLUMN", "text": "COLUMN"}
-METAVARS |= {"task_sizes": "N", "augment": "NAME", "slurm": "KEY=VALUE", "encoding": "NAME"}
+METAVARS |= {"task_sizes": "N", "augment": "NAME", "slurm": "KEY=VALUE", "encoding": "NAME", "general": "FILE"}
 SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 
 Commands = argparse._SubParsersAction
@@ -56,7 +57,7 @@ class Parser(argparse.ArgumentParser):
 def parse_arguments(argv: list[str], prog: str) -> argparse.Namespace:
     """Return the options of a command line, with its `handler`. A line that names no command means `train`."""
     parser = Parser(prog=prog)
-    commands = parser.add_subparsers(required=True)
+    commands = parser.add_subparsers(dest="command", required=True)
     _add_train(commands, prog)
     for add in (_add_list, _add_report, _add_learn, _add_predict, _add_evaluate, _add_changes, _add_export):
         add(commands)
@@ -163,7 +164,9 @@ def _add_changes(commands: Commands) -> None:
 
 
 def _add_export(commands: Commands) -> None:
-    description = "Write a classifier, or a run's last finished model, as one ONNX file."
+    description = (
+        "Write a classifier, or a run's last finished model, as one ONNX file, or a language model as a PEFT folder."
+    )
     parser = _folder_command(commands, "export", "export:export", description)
     parser.add_argument("file", type=Path, metavar="FILE.onnx")
     _add_choice_of_model(parser)

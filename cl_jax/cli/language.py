@@ -1,12 +1,14 @@
-"""The commands on a language model: training, `learn`, `predict` and `export`."""
+"""The commands on a language model: training, `learn`, `predict`, `evaluate` and `export`."""
 
 import argparse
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from cl_jax.cli import predictions
 from cl_jax.cli.process import tune_process
+from cl_jax.config.schema import GENERAL
 from cl_jax.errors import InputError
 from cl_jax.files import Content
 from cl_jax.language.completing import Completer
@@ -16,7 +18,13 @@ from cl_jax.language.sources import read_prompts
 from cl_jax.report.tables import Number, Table
 
 
-def train(given: Mapping[str, Any], sources: list[str], appends: bool = False) -> None:
+def train(given: Mapping[str, Any], distributed: list[str] | None) -> None:
+    if distributed is not None:
+        raise InputError("a language model trains on the devices of one host: leave out --distributed")
+    _run(given, list(GENERAL["data"].parse("data", given.get("data", ()))))
+
+
+def _run(given: Mapping[str, Any], sources: list[str], appends: bool = False) -> None:
     tune_process()
     results, folder = run_language(given, sources, appends=appends)
     if results:
@@ -26,7 +34,7 @@ def train(given: Mapping[str, Any], sources: list[str], appends: bool = False) -
 def learn(options: argparse.Namespace) -> None:
     _refuse(options, "label", "text", "head", "class_weight", "augment", "model")
     flags = {flag: value for flag in ("method", "backbone", "encoding") if (value := getattr(options, flag))}
-    train(options.settings | flags | {"out": options.run}, options.sources, appends=True)
+    _run(options.settings | flags | {"out": options.run}, options.sources, appends=True)
 
 
 def predict(options: argparse.Namespace) -> None:
@@ -40,6 +48,17 @@ def predict(options: argparse.Namespace) -> None:
         rows += [own | {"completion": text} for own, text in zip(names, completions, strict=True)]
         notes += [f"{cut:,} completion(s) of {table.name} were cut off: see --set generate.tokens=N"] * bool(cut)
     predictions.print_rows(rows, notes)
+
+
+def evaluate(options: argparse.Namespace) -> None:
+    _refuse(options, "label", "report")
+    tune_process()
+    found = Completer(options.run, {}).score(options.source, options.encoding or "")
+    print(
+        json.dumps(found._asdict())
+        if options.json
+        else f"loss {found.loss:.3f} nats per token; {found.exact:.1%} exact"
+    )
 
 
 def export(options: argparse.Namespace) -> None:
@@ -70,5 +89,9 @@ def _cost(results: Content) -> str:
     origin = general["name"] or "samples of the base model that no method has seen, since no --general was given"
     lines = [f"{results['method']}: loss in nats per token, before and after {run['tasks'][last]['name']}"]
     lines += [table.without_empty_columns().text(), f"General text: {general['tokens']:,} tokens of {origin}."]
-    lines += [f"{own['name']} is too small to hold examples out, so it is tested on its own." for own in run["tasks"] if not own["held_out"]]
+    lines += [
+        f"{own['name']} is too small to hold examples out, so it is tested on its own."
+        for own in run["tasks"]
+        if not own["held_out"]
+    ]
     return "\n".join(lines)

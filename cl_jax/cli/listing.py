@@ -7,9 +7,12 @@ from cl_jax.config.benchmarks import BENCHMARKS
 from cl_jax.config.code import is_code
 from cl_jax.config.parsing import typed
 from cl_jax.config.schema import GENERAL
+from cl_jax.config.setting import settings_by_key
 from cl_jax.experiment.request.defaults import method_choices, shared_config
 from cl_jax.experiment.request.making import make_request
 from cl_jax.experiment.request.request import Request
+from cl_jax.language.config import LANGUAGE, Generation
+from cl_jax.language.request import DEFAULT_METHOD, METHODS
 from cl_jax.methods.names import BUILT_IN, PAIRS, entry_of, method_name, parts_of
 from cl_jax.report.terminal import aligned
 
@@ -38,6 +41,11 @@ def print_lists(options: argparse.Namespace) -> None:
                 rows[key] = (key, typed(default), own[key].help + choices)
     _print_columns(list(rows.values()))
     print("\nA combination may have its own tuned defaults; each run writes all of its settings to settings.toml.")
+
+    print(f"\nMethods for --objective language (default: {DEFAULT_METHOD}), and its settings")
+    _print_columns([(name, entry.variant.summary) for name, entry in METHODS.items()])
+    own = LANGUAGE | {key: one for entry in METHODS.values() for key, one in entry.settings.items()}
+    _print_columns([(key, typed(one.default), one.help) for key, one in (own | settings_by_key(Generation)).items()])
 
 
 def _print_columns(rows: list[tuple[str, ...]]) -> None:

@@ -1,5 +1,6 @@
 """The entry point. It runs a command, and turns errors into one message and an exit status."""
 
+import argparse
 import gc
 import logging
 import os
@@ -13,6 +14,7 @@ from cl_jax.cli.arguments import parse_arguments
 from cl_jax.config.code import is_code
 from cl_jax.config.parsing import CODE_FLAGS, parse_assignments
 from cl_jax.errors import InputError, Interrupted, RunError
+from cl_jax.storage.kinds import is_language_run
 
 
 def main() -> NoReturn:
@@ -50,7 +52,16 @@ def _dispatch(argv: list[str], prog: str) -> None:
     if any(is_code(str(getattr(options, flag, ""))) for flag in CODE_FLAGS):
         # Code that the command names may lie in the working folder. It comes last, so that it shadows no library.
         sys.path.append(str(Path.cwd()))
-    pkgutil.resolve_name(options.handler)(options)
+    pkgutil.resolve_name(_handler(options))(options)
+
+
+def _handler(options: argparse.Namespace) -> str:
+    """A language model's folder has handlers of its own."""
+    if not hasattr(options, "run") or not is_language_run(options.run):
+        return options.handler
+    if options.command not in ("learn", "predict", "evaluate", "export"):
+        raise InputError(f"{options.run} holds a language model, which takes only learn, predict, evaluate and export")
+    return f"cl_jax.cli.language:{options.command}"
 
 
 def _terminate(signal_number: int, frame: Any) -> None:

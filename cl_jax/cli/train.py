@@ -2,6 +2,7 @@
 
 import argparse
 
+from cl_jax.cli import language
 from cl_jax.cli.process import join_hosts, share_gpu_memory, tune_process
 from cl_jax.cli.summary import print_summary
 from cl_jax.config.schema import FLAGS
@@ -11,11 +12,15 @@ from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.prepare import prepare
 from cl_jax.experiment.request.making import make_request
 from cl_jax.experiment.study import run_study
+from cl_jax.language.request import as_language
 from cl_jax.storage.hosts import is_leader, together
 
 
 def train(options: argparse.Namespace) -> None:
     flags = {key: value for key in FLAGS if (value := getattr(options, key)) is not None}
+    if (given := as_language(options.settings | flags, options.config)) is not None:
+        language.train(given, options.distributed)
+        return
     request, distributed = make_request(options.settings | flags, options.config), options.distributed
     if distributed is None and (folder := classifier_folder(request, Custom())):
         if not request.launch.dry_run:

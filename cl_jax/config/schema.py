@@ -152,7 +152,9 @@ class Config(Section):
 
     benchmark: str = setting("permuted_digits", "a named sequence of tasks", tuple(BENCHMARKS))
     scenario: Literal["task", "domain", "class"] = setting("task", "what is known at test time")
-    objective: Literal["classification", "regression", "multilabel", "language"] = setting("classification", "what the targets are")
+    objective: Literal["classification", "regression", "multilabel", "language"] = setting(
+        "classification", "what the targets are"
+    )
     label: str = setting("", "a table's column to predict")
     text: str = setting("", "a table's column that a text backbone reads")
     encoding: str = setting("", "the encoding of a table that is neither Unicode nor Windows-1252, such as cp1251")

@@ -68,7 +68,9 @@ def is_right(logits: jax.Array, labels: jax.Array) -> jax.Array:
 def token_cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     """Return `[examples, tokens]`, with 0 where a label is negative."""
     if logits.shape[:-1] != labels.shape:
-        raise InputError(f"the model must return logits for targets of shape {labels.shape}, not of shape {logits.shape}")
+        raise InputError(
+            f"the model must return logits for targets of shape {labels.shape}, not of shape {logits.shape}"
+        )
     return jnp.where(labels >= 0, cross_entropy(logits, labels.clip(0)), 0)
 
 
@@ -124,5 +126,7 @@ def masked_tokens(ids: Any, mask: Any = None) -> jax.Array:
     """Return the targets with -1 wherever the mask is 0, so that whatever stores targets also stores their mask."""
     ids = jnp.asarray(ids)
     if ids.ndim != 2 or ids.dtype.kind not in "iu" or (mask is not None and jnp.shape(mask) != ids.shape):
-        raise InputError("the targets must be whole numbers [examples, tokens], or a pair of those and a mask of that shape")
+        raise InputError(
+            "the targets must be whole numbers [examples, tokens], or a pair of those and a mask of that shape"
+        )
     return jnp.where(True if mask is None else jnp.asarray(mask) != 0, ids.astype(jnp.int32), -1)

@@ -105,6 +105,11 @@ class Batch(struct.PyTreeNode):
             total, count = jax.lax.pmean((total, count), self.axis_name)
         return total / jnp.maximum(count, 1e-6)
 
+    def token_mean(self, values: jax.Array) -> jax.Array:
+        """Return the mean of `values`, `[examples, tokens]`, over the scored tokens, whose labels are not -1."""
+        is_scored = self.labels >= 0
+        return self.mean(jnp.sum(values, axis=1, where=is_scored)) / self.mean(is_scored.sum(axis=1)).clip(1e-6)
+
 
 class Outputs(struct.PyTreeNode):
     """What the network made of a batch.
@@ -134,6 +139,8 @@ class Outputs(struct.PyTreeNode):
         values = jnp.asarray(function(self.logits, batch.labels))
         if values.ndim and len(values) != len(batch.weight):
             raise InputError(f"a loss or metric must give one value an example, not shape {values.shape}")
+        if values.ndim == 2 == self.logits.ndim - 1 and getattr(batch.labels, "shape", ()) == values.shape:
+            return batch.token_mean(values)
         return batch.mean(values if values.ndim else jnp.full_like(batch.weight, values)).mean()
 
     def accuracy(self, batch: Batch) -> jax.Array:
@@ -202,7 +209,7 @@ class Problem:
     Attributes:
         scenario: `"task"`, `"domain"` or `"class"`.
         tasks: the capacity, which is how many tasks the state has a place for. It grows as tasks begin.
-        outputs: the width of a head.
+        outputs: the width of a head, or 0 if the model has its own output layer.
         input_shape: the shape of one example, or of its first array if it has several.
         batch_size: the examples of one step, on all devices together.
         sites: one example's shape at each activation site.
@@ -262,6 +269,8 @@ class Context:
             `activate` replaces the view's, and the other keywords replace fields of the learner.
         initial: maps an index to untrained `shared` and `heads`; 0 gives those that the run began with.
         ended: in the mode `"predict"`, whether all stages of `task` have run. `trainer` may predict before that.
+        model: the model that `forward` runs.
+        batch: in the hook `rehearsals`, the step's own batch.
     """
 
     problem: Problem
@@ -274,6 +283,8 @@ class Context:
     forward: Callable[..., Outputs]
     initial: Callable[[int | jax.Array], Learner]
     ended: jax.Array | bool = True
+    model: Any = None
+    batch: Batch | None = None
 
     def augmented(self, batch: Batch, key: jax.Array) -> Batch:
         """Return the `batch` changed at random by `key`. Outside training, or with no augmentation, it is unchanged."""

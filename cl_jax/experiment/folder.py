@@ -20,6 +20,7 @@ from cl_jax.experiment.request.settings_file import parse_settings, settings_tom
 from cl_jax.files import read_json, replacing, write_json
 from cl_jax.methods.names import parts_of
 from cl_jax.storage.checkpoints import check_place
+from cl_jax.storage.kinds import is_language_run
 from cl_jax.storage.migrations import manifest as migrations
 from cl_jax.storage.versions import is_classifier
 
@@ -61,6 +62,8 @@ class RunFolder:
             written = parse_settings(self.manifest["settings"], path / SETTINGS, known)
             implied = parse_choices(self.manifest.get("implied", {}), known)
             self.stored = Request(implied | written.common, written.by_method)
+        if is_language_run(path):
+            raise InputError(f"{path} holds a language model's run: give another --out")
         if is_classifier(path):
             raise InputError(f"{path} holds a classifier, and this is another experiment: give another --out")
         if not self.manifest and any((path / name).exists() for name in ("results.json", "checkpoints")):

@@ -28,7 +28,10 @@ class Group(NamedTuple):
     scored: int
 
     def padded(self, rows: int) -> TextBatch:
-        ids, (places, targets) = np.full((rows, self.length), PADDING, np.int32), np.zeros((2, rows, self.scored), np.int32)
+        ids, (places, targets) = (
+            np.full((rows, self.length), PADDING, np.int32),
+            np.zeros((2, rows, self.scored), np.int32),
+        )
         targets[:] = PADDING
         for row, example in enumerate(self.examples):
             before = np.flatnonzero(example.scored) - 1
@@ -38,7 +41,7 @@ class Group(NamedTuple):
 
 
 def grouped(examples: Sequence[Example], size: int, shuffle: Sequence[int] = ()) -> list[Group]:
-    """Every epoch has the same shapes. With a `shuffle` seed, examples are mixed within each, and so are the batches."""
+    """Every epoch has the same shapes. A `shuffle` seed mixes the examples of each shape, and then the batches."""
     order = sorted(range(len(examples)), key=lambda row: len(examples[row].ids))
     starts = np.arange(0, len(order), size)
     lengths = np.array([len(examples[order[min(start + size, len(order)) - 1]].ids) - 1 for start in starts])

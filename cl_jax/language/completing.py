@@ -15,6 +15,8 @@ from cl_jax.experiment.job.devices import Devices
 from cl_jax.language.config import Generation, LanguageConfig
 from cl_jax.language.folder import LanguageFolder, serving_adapters
 from cl_jax.language.pretrained import Pretrained
+from cl_jax.language.scoring import Score, score
+from cl_jax.language.sources import read_examples
 from cl_jax.models.language.generation import generate
 from cl_jax.models.language.model import PADDING, Tokens
 
@@ -37,15 +39,29 @@ class Completer:
         checkpoint, config = folder.finished(), section_of(LanguageConfig, folder.manifest["settings"])
         self._pretrained = Pretrained(config, Devices.first(0), folder.manifest["backbone"])
         self.tokeniser = self._pretrained.tokeniser
-        self._base, self.adapters = self._pretrained.weights(), self._pretrained.devices.put(serving_adapters(checkpoint))
+        self._base, self.adapters = (
+            self._pretrained.weights(),
+            self._pretrained.devices.put(serving_adapters(checkpoint)),
+        )
 
     def __call__(self, prompts: Sequence[str | Sequence[Mapping[str, str]]]) -> list[str]:
         """Each of the `prompts` is a text, or a list of messages for the model's chat template."""
         if isinstance(prompts, str):
             raise InputError("the prompts must be a list of texts, or of lists of messages")
         tokeniser = self._pretrained.tokeniser
-        ids = [tokeniser.prompt(own) if isinstance(own, str) else tokeniser.chat_prompt([*map(dict, own)]) for own in prompts]
+        ids = [
+            tokeniser.prompt(own) if isinstance(own, str) else tokeniser.chat_prompt([*map(dict, own)])
+            for own in prompts
+        ]
         return self.complete_ids(ids)[0]
+
+    def score(self, source: Any, encoding: str = "") -> Score:
+        """Return the `loss` in nats per token on all of a `source`, and the share of its completions that are `exact`."""
+        own = self._pretrained
+        name = str(source) if isinstance(source, str | Path) else "the source"
+        return score(
+            own, self._base, self.adapters, read_examples(name, source, own.tokeniser, own.longest, encoding)[0]
+        )
 
     def logits(self, ids: Any) -> jax.Array:
         """Return the logits of the next token after each of the `ids`, `[texts, tokens, vocabulary]`."""
@@ -56,13 +72,17 @@ class Completer:
         """Return the completions of tokenised `prompts`, and how many were cut off before the model ended them."""
         options, model, tokeniser = self._options, self._pretrained.model, self._pretrained.tokeniser
         for number in (number for number, own in enumerate(prompts) if len(own) >= model.sizes.context):
-            raise InputError(f"prompt {number + 1} has {len(prompts[number]):,} tokens; the model takes {model.sizes.context - 1:,}")
+            raise InputError(
+                f"prompt {number + 1} has {len(prompts[number]):,} tokens; the model takes {model.sizes.context - 1:,}"
+            )
         order, completions, cut = sorted(range(len(prompts)), key=lambda row: len(prompts[row])), [""] * len(prompts), 0
         size = max(1, min(options.batch_size, len(prompts)))
         for start in range(0, len(order), size):
             rows = order[start : start + size]
             length = min(max(32, 1 << (len(prompts[rows[-1]]) - 1).bit_length()), model.sizes.context)
-            batch = np.array([[*prompts[row], *[PADDING] * (length - len(prompts[row]))] for row in np.resize(rows, size)], np.int32)
+            batch = np.array(
+                [[*prompts[row], *[PADDING] * (length - len(prompts[row]))] for row in np.resize(rows, size)], np.int32
+            )
             key = None if self._key is None else jax.random.fold_in(self._key, start)
             steps = min(options.tokens, model.sizes.context)
             made = _generate(model, self.adapters, self._base, batch, steps, key, options.temperature, tokeniser.stops)

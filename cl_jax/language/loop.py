@@ -65,7 +65,13 @@ class TaskLoop:
     """It learns one task. `stored` is the checkpoint of the task before, or one from within this task."""
 
     def __init__(
-        self, trainer: Trainer, pretrained: Pretrained, base: Params, task: TextTask, number: int, stored: Checkpoint | None
+        self,
+        trainer: Trainer,
+        pretrained: Pretrained,
+        base: Params,
+        task: TextTask,
+        number: int,
+        stored: Checkpoint | None,
     ) -> None:
         self.trainer, self.base, self.task, self.number = trainer, base, task, number
         self.config, self.devices = pretrained.config, pretrained.devices
@@ -77,7 +83,9 @@ class TaskLoop:
         # The state has a place for exactly the tasks so far, so that no step pays for later ones.
         resumes = bool(stored and not stored.record["serves"])
         classes, key = np.ones((number + 1, 1), bool), jax.random.key(self.config.seeds[0])
-        state = trainer.init(key, batch.inputs, batch.targets, classes=classes if resumes or not stored else classes[1:])
+        state = trainer.init(
+            key, batch.inputs, batch.targets, classes=classes if resumes or not stored else classes[1:]
+        )
         self.cursor, self.mean = {"stage": 0, "step": 0}, None
         self._stored = stored.arrays if stored and resumes else {}
         if stored:
@@ -124,7 +132,15 @@ class TaskLoop:
         updates, update = math.ceil(len(groups) / accumulate), step // accumulate
         warm_up = min(WARM_UP_STEPS, updates)
         rate = self.config.learning_rate * min((update + 1) / warm_up, (updates - update) / (updates - warm_up + 1))
-        arguments: Any = (self.devices, self.trainer, self.base, self.state, stage, group.padded(self.rows), np.float32(rate))
+        arguments: Any = (
+            self.devices,
+            self.trainer,
+            self.base,
+            self.state,
+            stage,
+            group.padded(self.rows),
+            np.float32(rate),
+        )
         self.state, value = compiled.step(*arguments)
         if isinstance(stage.definition, Average):
             if step and self.mean is None:

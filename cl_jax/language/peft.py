@@ -25,7 +25,10 @@ def export_adapter(run: Path, target: Path) -> None:
     for name, adapter in adapters.items():
         for layer, (down, up) in enumerate(zip(adapter["down"], adapter["up"], strict=True)):
             path = f"base_model.model.{sizes.path(layer, name)}"
-            tensors |= {f"{path}.lora_A.weight": np.ascontiguousarray(down.T), f"{path}.lora_B.weight": np.ascontiguousarray(up.T)}
+            tensors |= {
+                f"{path}.lora_A.weight": np.ascontiguousarray(down.T),
+                f"{path}.lora_B.weight": np.ascontiguousarray(up.T),
+            }
     options = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -40,7 +43,10 @@ def export_adapter(run: Path, target: Path) -> None:
     from safetensors.numpy import save
 
     try:
-        with replacing(target / "adapter_config.json") as text, replacing(target / "adapter_model.safetensors") as weights:
+        with (
+            replacing(target / "adapter_config.json") as text,
+            replacing(target / "adapter_model.safetensors") as weights,
+        ):
             weights.write(save(tensors, {"format": "pt"}))
             text.write(json.dumps(options, indent=2).encode() + b"\n")
     except OSError as error:

@@ -36,7 +36,9 @@ class Pretrained:
             self.check_memory(sizes)
             self.tokeniser = tokeniser = Tokeniser(self._files)
         layers = _adapted_layers(config.layers, sizes)
-        self.model = LanguageModel(sizes, layers, config.rank, tokeniser.start, bool(tokeniser.prefix), config.rematerialise)
+        self.model = LanguageModel(
+            sizes, layers, config.rank, tokeniser.start, bool(tokeniser.prefix), config.rematerialise
+        )
         self.longest = min(config.size, sizes.context)
 
     def weights(self) -> Params:
@@ -59,8 +61,8 @@ class Pretrained:
             remedies = ["backbone.precision=bfloat16"] * (self.config.precision == "float32")
             remedies += ["train.remat=true", "a smaller train.batch_size with train.accumulate"] * bool(tokens)
             raise InputError(
-                f"{self.config.backbone} needs about {math.ceil(needed / 1e9):,} GB here, but there are {memory / 1e9:.3g}: "
-                f"use {', '.join([*remedies, 'more devices'])}, or a smaller model"
+                f"{self.config.backbone} needs about {math.ceil(needed / 1e9):,} GB here, but there are "
+                f"{memory / 1e9:.3g}: use {', '.join([*remedies, 'more devices'])}, or a smaller model"
             )
 
     @contextmanager
@@ -70,7 +72,9 @@ class Pretrained:
         except InputError:
             raise
         except Exception as error:  # The tokeniser's and the weights' libraries raise plain exceptions.
-            raise InputError(f"cannot read the backbone {self.config.backbone}: {type(error).__name__}: {error}") from error
+            raise InputError(
+                f"cannot read the backbone {self.config.backbone}: {type(error).__name__}: {error}"
+            ) from error
 
 
 def _adapted_layers(wanted: Sequence[str], sizes: Architecture) -> tuple[str, ...]:

@@ -73,7 +73,9 @@ def _llama(config: Mapping[str, Any]) -> Architecture:
         activation=config["hidden_act"],
         is_tied=config["tie_word_embeddings"],
         frequencies=tuple(_frequencies(config, head_size).tolist()),
-        biased=tuple(name for name, key in {"self_attn": "attention_bias", "mlp": "mlp_bias"}.items() if config.get(key)),
+        biased=tuple(
+            name for name, key in {"self_attn": "attention_bias", "mlp": "mlp_bias"}.items() if config.get(key)
+        ),
     )
 
 

@@ -2,18 +2,21 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from cl_jax.config.code import is_code
-from cl_jax.config.parsing import check_local, parse_choices
+from cl_jax.config.parsing import check_local, first_values, flatten, parse_choices, setting_key
 from cl_jax.config.schema import GENERAL, Launch, section_of
 from cl_jax.config.setting import Settings
 from cl_jax.core.composition import Combination
 from cl_jax.core.strategy import Strategy
-from cl_jax.errors import InputError, nearest
+from cl_jax.errors import InputError
+from cl_jax.experiment.request.settings_file import read_flat
 from cl_jax.language.config import LANGUAGE, LanguageConfig
 from cl_jax.methods import language
 from cl_jax.methods.names import METHOD_SETTINGS, Entry, entries_of, entry_of, method_name
+from cl_jax.storage.kinds import is_language_run
 
 METHODS = entries_of(language)
 DEFAULT_METHOD = "self_distill"
@@ -31,7 +34,24 @@ class LanguageRequest:
     encoding: str
 
 
-def language_request(given: Mapping[str, Any], stored: Settings, strategies: Sequence[Strategy] = (), length: int = 0) -> LanguageRequest:
+def as_language(given: Mapping[str, Any], file: Path | None = None) -> Settings | None:
+    """Return the settings, with those of a file below them, if they ask for a language model or name its folder."""
+    flags, filed = {setting_key(key): value for key, value in flatten(given)}, read_flat(file) if file else {}
+    merged = filed | flags
+    asked = first_values(parse_choices({key: merged[key] for key in ("objective", "out") if key in merged}, GENERAL))
+    is_stored = bool(asked.get("out")) and is_language_run(Path(asked["out"]).expanduser())
+    if is_stored and asked.get("objective", "language") != "language":
+        raise InputError(f"{asked['out']} holds a language model's run: give another --out")
+    if asked.get("objective") != "language" and not is_stored:
+        return None
+    if "method" not in flags and is_code(str(filed.get("method"))):
+        raise InputError(f"{file} names code, which no file may import: repeat it after --method")
+    return merged | asked
+
+
+def language_request(
+    given: Mapping[str, Any], stored: Settings, strategies: Sequence[Strategy] = (), length: int = 0
+) -> LanguageRequest:
     """A run's `stored` settings stand in for the defaults, and may not be changed.
 
     A method's `task_length` is at least the usual `length` of the examples, unless it is given.
@@ -59,7 +79,10 @@ def language_request(given: Mapping[str, Any], stored: Settings, strategies: Seq
     if not settings["backbone"]:
         raise InputError("--objective language needs a --backbone, such as HuggingFaceTB/SmolLM2-135M")
     _check_unchanged(settings, stored, own)
-    launch, method = section_of(Launch, chosen), Combination((*(one.build(settings) for one in entries.values()), *strategies))
+    launch, method = (
+        section_of(Launch, chosen),
+        Combination((*(one.build(settings) for one in entries.values()), *strategies)),
+    )
     check_local("--out", launch.out)
     method.check("domain")
     config = section_of(LanguageConfig, settings)
@@ -70,8 +93,10 @@ def _entries(method: str) -> dict[str, Entry]:
     names = [name for name in method.split("+") if name != "sgd"]
     for name in (name for name in names if name not in METHODS and not is_code(name)):
         choices = ", ".join(["sgd", *METHODS])
-        raise InputError(f"a language model has no method '{name}'; the nearest is '{nearest(name, METHODS)}'. Join any of {choices} by +")
-    return {name: METHODS[name] for name in METHODS if name in names} | {name: entry_of(name) for name in sorted(filter(is_code, names))}
+        raise InputError(f"a language model has no method '{name}': join any of {choices} by +")
+    return {name: METHODS[name] for name in METHODS if name in names} | {
+        name: entry_of(name) for name in sorted(filter(is_code, names))
+    }
 
 
 def _earlier(key: str, declared: Any, stored: Settings) -> Any:

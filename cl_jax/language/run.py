@@ -29,7 +29,6 @@ from cl_jax.language.request import LanguageRequest, language_request
 from cl_jax.language.scoring import base_samples, score
 from cl_jax.language.sources import Example, TextTask, read_general, read_task
 from cl_jax.report.terminal import printable
-from cl_jax.storage.checkpoints import Checkpoint
 from cl_jax.storage.lock import locked
 
 GENERAL = "general"
@@ -47,13 +46,15 @@ class Gone(NamedTuple):
 def run_language(
     given: Mapping[str, Any], origins: Sequence[Any], strategies: Sequence[Strategy] = (), appends: bool = False
 ) -> tuple[Content, Path]:
-    """Return the results and their folder. The `origins` are all the run's sources, or only new ones if it `appends`."""
+    """Return the results and their folder. The `origins` are all its sources, or only new ones if it `appends`."""
     if not origins:
         raise InputError("--objective language needs --data: a table of prompt and completion, JSON Lines, or a .txt")
     folder = LanguageFolder(_path(given, origins, strategies))
     folder.check_unused()
     request = language_request(given, folder.manifest.get("settings", {}), strategies)
-    pretrained = Pretrained(request.config, Devices.first(request.launch.devices), folder.manifest.get("backbone", ("", "")))
+    pretrained = Pretrained(
+        request.config, Devices.first(request.launch.devices), folder.manifest.get("backbone", ("", ""))
+    )
     tasks = [_read(number, origin, request, pretrained, bool(folder.manifest)) for number, origin in enumerate(origins)]
     if not folder.manifest:
         request = language_request(given, {}, strategies, _usual_length(tasks))
@@ -88,7 +89,9 @@ def _learn(
     record: Content = stored.record["record"] if stored else {"tasks": []}
     new = _not_yet_learned(tasks, record["tasks"], folder.path, appends)
     if general and folder.manifest.get(GENERAL, {}).get("content", _content(general)) != _content(general):
-        raise InputError(f"{folder.path} measures its general loss on other text: leave out --general, or give another --out")
+        raise InputError(
+            f"{folder.path} measures its general loss on other text: leave out --general, or give another --out"
+        )
     if not new:
         return record
     if stored and not stored.record["serves"] and stored.record["learning"] != new[0].fingerprint:
@@ -127,9 +130,16 @@ def _learn(
             adapters, trained = jax.block_until_ready(loop.adapters()), time.perf_counter()
             folder.keep(task.fingerprint, task.test)
             tests.append(task.test)
-            entry: Content = {"name": PurePath(task.name).name, "fingerprint": task.fingerprint, "too_long": task.too_long}
+            entry: Content = {
+                "name": PurePath(task.name).name,
+                "fingerprint": task.fingerprint,
+                "too_long": task.too_long,
+            }
             entry |= {"n_train": len(task.train), "n_test": len(task.test), "held_out": task.is_held_out}
-            entry |= {"before": record.pop("before"), "after": [score(pretrained, base, adapters, own)._asdict() for own in tests]}
+            entry |= {
+                "before": record.pop("before"),
+                "after": [score(pretrained, base, adapters, own)._asdict() for own in tests],
+            }
             entry["general_loss"] = score(pretrained, base, adapters, general).loss
             entry["cost"] = {"training_seconds": trained - begun, "seconds": time.perf_counter() - started}
             record["tasks"].append(entry)
@@ -144,11 +154,17 @@ def _path(given: Mapping[str, Any], origins: Sequence[Any], strategies: Sequence
         return Path(given["out"]).expanduser()
     request = language_request(given, {}, strategies)
     asked = sorted((key, value) for key, value in request.settings.items() if key in given)
-    words = [request.settings["method"], PurePath(origins[0]).stem, hashlib.sha256(repr((asked, origins[0])).encode()).hexdigest()[:8]]
+    words = [
+        request.settings["method"],
+        PurePath(origins[0]).stem,
+        hashlib.sha256(repr((asked, origins[0])).encode()).hexdigest()[:8],
+    ]
     return Path("runs", re.sub(r"[^\w+-]", "_", "-".join(["language", *words])))
 
 
-def _read(number: int, origin: Any, request: LanguageRequest, pretrained: Pretrained, may_be_gone: bool) -> TextTask | Gone:
+def _read(
+    number: int, origin: Any, request: LanguageRequest, pretrained: Pretrained, may_be_gone: bool
+) -> TextTask | Gone:
     name = origin if isinstance(origin, str) else f"data[{number}]"
     if origin is None or (may_be_gone and is_gone(origin)):
         return Gone(name, origin is None)
@@ -177,7 +193,9 @@ def _not_yet_learned(tasks: list[TextTask | Gone], learned: list[Content], path:
 
 def _usual_length(tasks: list[TextTask | Gone]) -> int:
     """Return a length that holds nine in ten examples of each task. A plain text needs none, since any part will do."""
-    lengths = ([len(own.ids) for own in task.train if not own.scored[1:].all()] for task in tasks if isinstance(task, TextTask))
+    lengths = (
+        [len(own.ids) for own in task.train if not own.scored[1:].all()] for task in tasks if isinstance(task, TextTask)
+    )
     return int(max((np.quantile(own, 0.9) for own in lengths if own), default=0))
 
 
@@ -186,7 +204,9 @@ def _note_long_examples(task: TextTask, request: LanguageRequest) -> None:
     for key in (key for key in request.settings if key.endswith(".task_length")):
         pairs = [example for example in task.train if not example.scored[1:].all()]
         if (longer := sum(len(example.ids) > request.settings[key] for example in pairs)) > len(task.train) / 2:
-            log.warning(f"{longer:,} examples of {task.name} are longer than {key}, so later tasks will protect it poorly")
+            log.warning(
+                f"{longer:,} examples of {task.name} are longer than {key}, so later tasks will protect it poorly"
+            )
 
 
 def _content(examples: list[Example]) -> str:
@@ -195,7 +215,10 @@ def _content(examples: list[Example]) -> str:
 
 def _results(request: LanguageRequest, manifest: Content, record: Content) -> Content:
     tasks = record["tasks"]
-    run: Content = {"seed": request.config.seeds[0], "general_loss": [record["base_loss"], *(own["general_loss"] for own in tasks)]}
+    run: Content = {
+        "seed": request.config.seeds[0],
+        "general_loss": [record["base_loss"], *(own["general_loss"] for own in tasks)],
+    }
     run["tasks"] = [{key: own[key] for key in ("name", "n_train", "n_test", "held_out", "too_long")} for own in tasks]
     for key in ("loss", "exact"):
         run[key] = [[*(one[key] for one in own["after"]), *[None] * (len(tasks) - len(own["after"]))] for own in tasks]

@@ -48,23 +48,33 @@ class TextTask:
         return f"{self.name}: {len(self.train):,} training examples, {tested}{left_out * bool(self.too_long)}"
 
 
-def read_task(name: str, origin: Any, tokeniser: Tokeniser, longest: int, config: LanguageConfig, encoding: str) -> TextTask:
+def read_task(
+    name: str, origin: Any, tokeniser: Tokeniser, longest: int, config: LanguageConfig, encoding: str
+) -> TextTask:
     """`origin` is a path, a data frame, or a mapping of `train` and `test` to those."""
     if isinstance(origin, Mapping) and origin.keys() != {"train", "test"}:
         raise InputError(f"{name} must be a path, a data frame, or a mapping of train and test to such")
     splits = [origin["train"], origin["test"]] if isinstance(origin, Mapping) else [origin]
-    read = [list(_examples(name, own, tokeniser, longest, encoding)) for own in splits]
-    train, *given_test = usable = [[own for own in split if own is not None] for split in read]
-    too_long = sum(map(len, read)) - sum(map(len, usable))
-    if not all(usable):
-        reason = f"all have more than {longest:,} tokens (see backbone.size)" if too_long else "it holds no text to score"
-        raise InputError(f"{name} has no example to learn from: {reason}")
+    (train, *given_test), counts = zip(
+        *(read_examples(name, own, tokeniser, longest, encoding) for own in splits), strict=True
+    )
     # The order of the rows makes no difference to what is held out, or to which source it is.
     train.sort(key=lambda example: _digest(example.ids))
     fingerprint = hashlib.sha256(b"".join(own.ids.tobytes() + own.scored.tobytes() for own in train)).hexdigest()[:24]
     train, test = (train, given_test[0]) if given_test else _held_out(train, config)
     train = train[: config.train_per_task or None]
-    return TextTask(name, train, test or train[: config.test_per_task], too_long, fingerprint, bool(test))
+    return TextTask(name, train, test or train[: config.test_per_task], sum(counts), fingerprint, bool(test))
+
+
+def read_examples(
+    name: str, origin: Any, tokeniser: Tokeniser, longest: int, encoding: str
+) -> tuple[list[Example], int]:
+    """Return the examples, and the number of others that are too long."""
+    read = list(_examples(name, origin, tokeniser, longest, encoding))
+    if not (usable := [example for example in read if example is not None]):
+        reason = f"all have more than {longest:,} tokens (see backbone.size)" if read else "it holds no text"
+        raise InputError(f"{name} has no example to use: {reason}")
+    return usable, len(read) - len(usable)
 
 
 def read_general(path: str, tokeniser: Tokeniser, longest: int, most_tokens: int, encoding: str) -> list[Example]:
@@ -95,7 +105,9 @@ def _examples(
     """None stands for an example that is too long. A plain text is never too long, because it can be cut anywhere."""
     table = _table(name, origin, encoding)
     if table.find("completion") or table.find("prompt"):
-        for row, prompt, completion in zip(table.frame.index, table.texts("prompt"), table.texts("completion"), strict=True):
+        for row, prompt, completion in zip(
+            table.frame.index, table.texts("prompt"), table.texts("completion"), strict=True
+        ):
             if not completion.strip():
                 raise InputError(f"{table.row(row)} has no completion")
             is_huge = len(prompt) + len(completion) > CHARACTERS_A_TOKEN * longest
@@ -108,10 +120,14 @@ def _examples(
     elif table.find("text"):
         for text in filter(str.strip, table.texts("text")):
             ids = [*tokeniser.prompt(text), *tokeniser.stops[:ends]]
-            yield from (Example.of([(ids[start : start + longest], True)]) for start in range(0, len(ids) - 1, longest - 1))
+            yield from (
+                Example.of([(ids[start : start + longest], True)]) for start in range(0, len(ids) - 1, longest - 1)
+            )
     else:
         header = ", ".join(map(repr, table.frame.columns[:30]))
-        raise InputError(f"{name} needs the columns prompt and completion, or text, or messages. Its header has {header}")
+        raise InputError(
+            f"{name} needs the columns prompt and completion, or text, or messages. Its header has {header}"
+        )
 
 
 def _table(name: str, origin: Any, encoding: str, keep: list[str] | None = None) -> Table:
@@ -119,7 +135,9 @@ def _table(name: str, origin: Any, encoding: str, keep: list[str] | None = None)
     if isinstance(origin, str | Path):
         check_exists(path := Path(origin).expanduser())
         if ".txt" in map(str.lower, path.suffixes[-2:]) and path.is_file():
-            lines = pd.Series(str(read_utf8(path, encoding, Limits()), "utf-8").replace("\r\n", "\n").split("\n"), dtype=object)
+            lines = pd.Series(
+                str(read_utf8(path, encoding, Limits()), "utf-8").replace("\r\n", "\n").split("\n"), dtype=object
+            )
             return Table(name, pd.DataFrame({"text": lines[lines.str.strip() != ""]}))
     if not is_table(origin):
         raise InputError(f"{name} is not a .txt file, nor {FORMATS}")
@@ -134,7 +152,9 @@ def _conversations(table: Table) -> Iterator[Messages]:
                 raise ValueError
             yield [own | {"role": own["role"].lower()} for own in messages]
         except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise InputError(f"{table.row(row)} must be a list of messages, each with a role and a text as content") from error
+            raise InputError(
+                f"{table.row(row)} must be a list of messages, each with a role and a text as content"
+            ) from error
 
 
 def _if_short(example: Example, longest: int) -> Example | None:
@@ -146,8 +166,14 @@ def _held_out(examples: list[Example], config: LanguageConfig) -> tuple[list[Exa
     groups: dict[bytes, list[Example]] = {}
     for example in examples:
         is_plain_text = example.scored[1:].all()
-        groups.setdefault(_digest(example.ids if is_plain_text else example.ids[: example.scored.argmax()]), []).append(example)
-    wanted, test, held = min(config.test_per_task, round(config.test_share * len(examples))), list[Example](), set[int]()
+        groups.setdefault(_digest(example.ids if is_plain_text else example.ids[: example.scored.argmax()]), []).append(
+            example
+        )
+    wanted, test, held = (
+        min(config.test_per_task, round(config.test_share * len(examples))),
+        list[Example](),
+        set[int](),
+    )
     for _, group in sorted(groups.items())[1:]:
         if len(test) + len(group) <= wanted:
             test += group

@@ -29,7 +29,9 @@ class Tokeniser:
 
         config, generation = files.read(CONFIG), files.read_optional("generation_config.json")
         ends = [self.ids(self._special("eos_token")), config.get("eos_token_id"), generation.get("eos_token_id")]
-        self.stops = tuple(dict.fromkeys(n for own in ends for n in (own if isinstance(own, list) else [own]) if n is not None))
+        self.stops = tuple(
+            dict.fromkeys(n for own in ends for n in (own if isinstance(own, list) else [own]) if n is not None)
+        )
         if not self.stops:
             raise InputError(f"the backbone {self.name} names no token that ends a text")
         marked, plain = self._tokenizer.encode("a").ids, self.ids("a")
@@ -84,7 +86,9 @@ class Tokeniser:
             text = {own["name"]: own["template"] for own in text}.get("default")
         if not text:
             raise InputError(f"{self.name} has no chat template: give prompt and completion, or use its chat version")
-        sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
         sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
         sandbox.globals |= {"raise_exception": _refuse, "strftime_now": datetime.datetime.now().strftime}
         return sandbox.from_string(text)

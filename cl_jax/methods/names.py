@@ -3,10 +3,10 @@
 import dataclasses
 import inspect
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from types import ModuleType
 from typing import Any
 
-from types import ModuleType
 from cl_jax import methods
 from cl_jax.config.code import imported, is_code, parameter_settings
 from cl_jax.config.setting import Setting, Settings, declared_settings, normal_name
@@ -91,7 +91,9 @@ def build_method(name: str, settings: Mapping[str, Any], own: Iterable[Strategy]
     return Combination((*(entry_of(part).build(settings) for part in parts_of(name)), *own))
 
 
-def as_name(method: Any, strategies: Iterable[Any] = (), known: Mapping[str, Entry] = BUILT_IN) -> tuple[str, Settings, tuple[Strategy, ...]]:
+def as_name(
+    method: Any, strategies: Iterable[Any] = (), known: Collection[tuple[str, Entry]] = BUILT_IN.items()
+) -> tuple[str, Settings, tuple[Strategy, ...]]:
     """Return what a caller's objects are as a name, the settings that were given to them, and the objects of their own.
 
     A built-in object so means exactly what its name means, with the same defaults for what was not given.
@@ -100,9 +102,9 @@ def as_name(method: Any, strategies: Iterable[Any] = (), known: Mapping[str, Ent
     for part in method if isinstance(method, list | tuple) else [method]:
         if isinstance(part, str):
             names.append(method_name(part))
-        elif name := next((name for name, entry in known.items() if entry.describes(part)), None):
-            given = {field: own for field, own in known[name].fields.items() if field in vars(part)["_given"]}
-            names.append(name)
+        elif found := next((own for own in known if own[1].describes(part)), None):
+            given = {field: own for field, own in found[1].fields.items() if field in vars(part)["_given"]}
+            names.append(found[0])
             settings |= {declared.key: getattr(part, field) for field, declared in given.items()}
         else:
             own.append(part)

@@ -28,6 +28,8 @@ def read_protocols(folders: Sequence[Path]) -> list[Protocol]:
     groups: dict[str, list[dict[str, Any]]] = {}
     for path in dict.fromkeys(path.resolve() for folder in folders for path in _results_files(folder)):
         results = read_json(path)
+        if "general" in results:
+            raise InputError(f"{path} holds a language model's results: its training command prints them again")
         if missing := NEEDED - results.keys():
             raise InputError(f"{path} is damaged, or is not a cl_jax file: it lacks '{min(missing)}'")
         results = current_results(results, path.parent)

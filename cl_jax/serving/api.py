@@ -7,9 +7,10 @@ from typing import Any
 
 from cl_jax.core.strategy import Strategy
 from cl_jax.experiment.custom import Custom
+from cl_jax.language.completing import Completer
 from cl_jax.methods.names import as_name
 from cl_jax.serving.loading import load_predictor
-from cl_jax.serving.predictor import BasePredictor
+from cl_jax.storage.kinds import is_language_run
 
 
 def load(
@@ -20,7 +21,7 @@ def load(
     method: str | Strategy | Sequence[str | Strategy] = "",
     seed: int | None = None,
     settings: Mapping[str, Any] | None = None,
-) -> BasePredictor:
+) -> Any:
     """Return a run's last finished model, as a pure function `predict(inputs, task=None) -> (probabilities, task)`.
 
     A run stores no code and imports none, so pass your own again.
@@ -34,7 +35,7 @@ def load(
         settings: new values for settings that act only after training, such as `{"imm.alphas": [0.3, 0.7]}`.
 
     Returns:
-        The function, which is also a pytree and has `class_names`.
+        The function, which is also a pytree and has `class_names`. For a language model, it is a `Completer`.
 
     Examples:
         >>> import cl_jax, numpy as np, tempfile
@@ -46,6 +47,8 @@ def load(
         >>> [predict.class_names()[output] for output in predict(x[:4]).probabilities.argmax(axis=1)]
         ['0', '1', '2', '3']
     """
+    if is_language_run(path := Path(folder).expanduser()):
+        return Completer(path, settings or {}, seed)
     named, model = (model, None) if isinstance(model, str) else ("", model)
     name, _, strategies = as_name(method or (), strategies)
     custom = Custom(strategies=strategies).with_model(model)

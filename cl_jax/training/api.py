@@ -6,11 +6,10 @@ from typing import Any
 
 import optax
 
-from cl_jax.core.composition import Combination
-from cl_jax.models.resnet import ResNet
 from cl_jax.config.parsing import parse_choices
 from cl_jax.config.schema import GENERAL, Config
 from cl_jax.config.setting import Settings
+from cl_jax.core.composition import Combination
 from cl_jax.core.model import Model
 from cl_jax.core.objectives import LANGUAGE, OBJECTIVES, Objective
 from cl_jax.core.stages import Fit
@@ -19,6 +18,7 @@ from cl_jax.core.values import Problem
 from cl_jax.errors import InputError
 from cl_jax.methods.names import METHOD_SETTINGS, as_name, build_method, merged_settings, method_settings
 from cl_jax.models.adapters import adapt
+from cl_jax.models.resnet import ResNet
 from cl_jax.models.stack import Stack
 from cl_jax.training.network import check_model
 from cl_jax.training.optimizer import Optimizer, check_plain_sgd
@@ -52,7 +52,8 @@ def trainer(
         optimizer: any Optax optimiser.
         outputs: the width of a head. With None, the model has its own output layer, and no head is added.
         objective: `"classification"` of whole numbers `[examples]`, `"regression"` of values or `"multilabel"` of 0 and
-            1, both `[examples, outputs]`; `"language"` of token ids `[examples, tokens]`, with a mask; or your own `Objective`.
+            1, both `[examples, outputs]`; `"language"` of token ids `[examples, tokens]`, with a mask; or your
+            own `Objective`.
         scenario: `"task"` gives each task a head, while `"domain"` and `"class"` share one.
         settings: the method's, such as `{"ewc.strength": 100}`. It also takes `train.keep_optimizer`,
             `train.keep_statistics` and `train.join_batches`.
@@ -91,7 +92,9 @@ def trainer(
     if outputs is None:
         _check_own_head(combination, body)
         # All tasks share that output layer, so the task matters only to a method that gates the body.
-        config = config if any(part.needs_task for part in combination.parts) else config.changed({"scenario": "domain"})
+        config = (
+            config if any(part.needs_task for part in combination.parts) else config.changed({"scenario": "domain"})
+        )
     elif objective == LANGUAGE:
         raise InputError("a language model has its own output layer: leave out outputs=")
     problem = Problem(config.scenario, int(tasks or 0), int(outputs or 0), (), 1, objective=objective, augment=augment)
@@ -110,7 +113,9 @@ def _check_own_head(method: Combination, model: Model) -> None:
     if isinstance(model, Stack | ResNet):
         raise InputError("the built-in models return features: give trainer the outputs= of a head")
     for part in (part for part in method.parts if part.needs_heads):
-        raise InputError(f"{part.name} needs the trainer's own heads: return features from the model, and give outputs=")
+        raise InputError(
+            f"{part.name} needs the trainer's own heads: return features from the model, and give outputs="
+        )
 
 
 def _settings(method: str, given: Mapping[str, Any], model: Model) -> Settings:

@@ -8,10 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cl_jax.core.model import AdapterModel
 from cl_jax.core.composition import Combination
 from cl_jax.core.extensions import TaskFinder
-from cl_jax.core.model import Model, sites_running
+from cl_jax.core.model import AdapterModel, Model, sites_running
 from cl_jax.core.objectives import blank_targets
 from cl_jax.core.values import Activate, Batch, Context, Layout, Learner, Mode, Outputs, Problem
 from cl_jax.errors import InputError

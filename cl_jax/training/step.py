@@ -1,5 +1,6 @@
 """One training step, for any method. It is pure: it runs under `jit`, and under `pmap` given `Batch.axis_name`."""
 
+import dataclasses
 from functools import reduce
 from itertools import accumulate, pairwise
 
@@ -7,10 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-import dataclasses
-from cl_jax.core.model import AdapterModel
 from cl_jax import ops
 from cl_jax.core.composition import Combination
+from cl_jax.core.model import AdapterModel
 from cl_jax.core.strategy import Quadratic, Step
 from cl_jax.core.values import Batch, Context, Learner, Outputs
 from cl_jax.ops.trees import Params, Scalar

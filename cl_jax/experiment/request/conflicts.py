@@ -31,6 +31,8 @@ def check_request(request: Request, flags: Choices) -> None:
         raise InputError(f"{key} has no effect on {' or '.join(request.methods)}")
     for key in (key for key in flags if key.startswith("model.") and config.model.code):
         raise InputError(f"{key} has no effect on your own model")
+    if request.launch.general:
+        raise InputError("--general is for a language model, with --objective language")
     _check_inputs(config, flags)
     _check_splits(config)
     _check_stream(request, flags)

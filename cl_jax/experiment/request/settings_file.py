@@ -33,26 +33,40 @@ def settings_toml(choices: dict[str, Choices]) -> str:
 
 
 def read_settings_file(path: Path, known: Mapping[str, Setting]) -> Request:
+    return parse_settings(_text(path), path, known)
+
+
+def read_flat(path: Path) -> dict[str, Any]:
+    """Return a file's settings by their keys, with their values still unchecked."""
+    return {setting_key(key): value for key, value in flatten(_table(_text(path), path))}
+
+
+def parse_settings(text: str, path: Path, known: Mapping[str, Setting]) -> Request:
+    """It imports nothing, so it passes over the settings of code that the file names but the command does not."""
+    table = _table(text, path)
     try:
-        return parse_settings(path.read_text(json.detect_encoding(path.read_bytes())), path, known)
+        return _request_of(table, table.pop("for", {}), known)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(json.detect_encoding(path.read_bytes()))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not Unicode text: save it as UTF-8") from error
 
 
-def parse_settings(text: str, path: Path, known: Mapping[str, Setting]) -> Request:
-    """It imports nothing, so it passes over the settings of code that the file names but the command does not."""
+def _table(text: str, path: Path) -> dict[str, Any]:
     try:
         table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         hint = "text needs straight quotes, true and false are lower case, and a Windows path needs 'single quotes'"
         raise InputError(f"{path} is not valid TOML: {error}. In TOML {hint}") from error
     check_format(table.pop("format", FORMAT), FORMAT, path)
-    try:
-        return _request_of(table, table.pop("for", {}), known)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
+    return table
 
 
 def _request_of(table: dict[str, Any], by_method: Any, known: Mapping[str, Setting]) -> Request:

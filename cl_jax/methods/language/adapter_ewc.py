@@ -55,7 +55,9 @@ class AdapterEWC(AdapterMethod):
 
     def protect_base(self, learner: Learner, ctx: Context) -> Learner:
         model, adapters, keys = language_model(ctx), learner.shared["body"], jax.random.split(ctx.key, self.batches + 1)
-        ids, _ = unprompted(model, adapters, learner.stats, keys[0], self.batches * ROWS, min(self.length, model.sizes.context))
+        ids, _ = unprompted(
+            model, adapters, learner.stats, keys[0], self.batches * ROWS, min(self.length, model.sizes.context)
+        )
 
         def fisher(part: tuple[jax.Array, jax.Array]) -> Params:
             return self.fisher(learner, text_batch(Tokens.whole(part[0]), part[0], ctx), replace(ctx, key=part[1]))

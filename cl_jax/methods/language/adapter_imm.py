@@ -51,7 +51,9 @@ class AdapterIMM(AdapterMethod):
         return learner.replace(state=tree_repeat(State(adapters, blank_fisher(adapters)), ctx.problem.tasks))
 
     def plan(self, task: int, problem: Problem) -> Plan:
-        return Plan(after=[Average(self.fisher, self.record, batches=self.batches) if self.mode else Apply(self.record_mean)])
+        return Plan(
+            after=[Average(self.fisher, self.record, batches=self.batches) if self.mode else Apply(self.record_mean)]
+        )
 
     def record_mean(self, learner: Learner, ctx: Context) -> Learner:
         return self.record(learner, optax.tree.ones_like(blank_fisher(learner.shared["body"])), ctx)

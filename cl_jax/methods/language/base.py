@@ -21,7 +21,9 @@ class AdapterMethod(Strategy, abstract=True):
 
     def architecture(self, model: Model, problem: Problem) -> Model:
         if not isinstance(model, LanguageModel):
-            raise InputError(f"{type(self).__name__} needs a pretrained model: use cl_jax.run with objective='language'")
+            raise InputError(
+                f"{type(self).__name__} needs a pretrained model: use cl_jax.run with objective='language'"
+            )
         return model
 
     def fisher(self, learner: Learner, batch: Batch, ctx: Context) -> Params:

@@ -33,8 +33,8 @@ class SelfDistill(AdapterMethod):
     """Keeps the model's predictions on its own samples.
 
     Each step adds `strength * KL(teacher, model)` on a text that the base model sampled, and `task_strength` times the
-    same on texts like an earlier task's. To be able to sample those, the model also learns to write whole examples after
-    a doubled start token, as in LAMOL (Sun et al., 2020).
+    same on texts like an earlier task's. So that it can sample those, the model also learns to write whole examples
+    after a doubled start token, as in LAMOL (Sun et al., 2020).
 
     Examples:
         >>> from cl_jax.methods.language import SelfDistill
@@ -87,7 +87,7 @@ class SelfDistill(AdapterMethod):
         if len(state.tasks.ids):
             task = jax.random.randint(keys[1], (), 0, ctx.task)
             rehearsals.append(_drawn(tree_row(state.tasks, task), self.task_rows, keys[2], ctx))
-        return rehearsals + [self._written(ctx)] if self.written_rows and ctx.batch else rehearsals
+        return [*rehearsals, self._written(ctx)] if self.written_rows and ctx.batch else rehearsals
 
     def loss(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
         total, strengths = jnp.zeros(()), iter([self.strength, self.task_strength * (ctx.task > 0)])
@@ -96,7 +96,9 @@ class SelfDistill(AdapterMethod):
                 total += own.loss(ctx)
                 continue
             taught = language_model(ctx).logits(own.stored.head, learner.stats, own.stored.hidden)
-            divergence = optax.losses.kl_divergence_with_log_targets(*map(jax.nn.log_softmax, (own.outputs.logits, taught)))
+            divergence = optax.losses.kl_divergence_with_log_targets(
+                *map(jax.nn.log_softmax, (own.outputs.logits, taught))
+            )
             total += next(strengths) * divergence.mean()
         return total
 
@@ -107,7 +109,9 @@ class SelfDistill(AdapterMethod):
         (ids, places), labels = jax.tree.map(lambda x: x[: self.written_rows], (ctx.batch.inputs, ctx.batch.labels))
         marked = jnp.pad(ids, ((0, 0), (2, 0)), constant_values=model.start)
         following = jnp.pad(ids, ((0, 0), (1, 1)), constant_values=PADDING)
-        following = following.at[jnp.arange(len(ids))[:, None], places + 2].max(labels)  # The last token is only a label.
+        following = following.at[jnp.arange(len(ids))[:, None], places + 2].max(
+            labels
+        )  # The last token is only a label.
         inputs, labels = (own[:, : model.sizes.context] for own in (marked, following))
         return Rehearsal(text_batch(Tokens.whole(inputs), labels, ctx), ctx.key)
 

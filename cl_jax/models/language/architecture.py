@@ -45,7 +45,9 @@ class Architecture:
     @property
     def norms(self) -> tuple[str, str, str]:
         """The two norms of a block, and the one after the last block."""
-        return ("ln_1", "ln_2", "ln_f") if self.kind == "gpt2" else ("input_layernorm", "post_attention_layernorm", "norm")
+        return (
+            ("ln_1", "ln_2", "ln_f") if self.kind == "gpt2" else ("input_layernorm", "post_attention_layernorm", "norm")
+        )
 
     @property
     def embedding(self) -> str:
@@ -66,7 +68,9 @@ class Architecture:
 
     @property
     def parameters(self) -> int:
-        return self.depth * sum(map(math.prod, self.block_shapes.values())) + sum(map(math.prod, self.outer_shapes.values()))
+        return self.depth * sum(map(math.prod, self.block_shapes.values())) + sum(
+            map(math.prod, self.outer_shapes.values())
+        )
 
     def path(self, layer: int, name: str) -> str:
         """Return a module's or a weight's full name, as transformers has it."""

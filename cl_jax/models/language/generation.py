@@ -44,9 +44,15 @@ def generate(
 
     def draw(step: Any, hidden: jax.Array, done: jax.Array, made: Generated) -> tuple[jax.Array, Generated]:
         logits = model.logits(adapters, base, hidden)
-        ids = logits.argmax(-1) if key is None else jax.random.categorical(jax.random.fold_in(key, step), logits / temperature)
+        ids = (
+            logits.argmax(-1)
+            if key is None
+            else jax.random.categorical(jax.random.fold_in(key, step), logits / temperature)
+        )
         done |= jnp.isin(ids, jnp.array(stops, jnp.int32))
-        return done, Generated(made.ids.at[:, step].set(jnp.where(done, PADDING, ids)), made.hidden.at[:, step].set(hidden))
+        return done, Generated(
+            made.ids.at[:, step].set(jnp.where(done, PADDING, ids)), made.hidden.at[:, step].set(hidden)
+        )
 
     def advance(carry: Any) -> Any:
         step, cache, done, made = carry
@@ -73,5 +79,3 @@ def unprompted(
         first = jax.random.categorical(first_key, model.logits(adapters, base, hidden)[0, 0], shape=(count, 1))
     following = generate(model, adapters, base, first, length, key)
     return jnp.concatenate([first, following.ids[:, :-1]], axis=1), following
-
-

@@ -43,11 +43,15 @@ class LanguageModel(AdapterModel):
     def init(self, key: jax.Array, inputs: Any) -> tuple[Params, Params]:
         shapes = self.sizes.linear_layers | {HEAD: (self.sizes.width, self.sizes.vocabulary)}
         return {
-            name: new_adapter(own_key, 1 if name == HEAD else self.sizes.depth, shapes[name][0], self.rank, shapes[name][1])
+            name: new_adapter(
+                own_key, 1 if name == HEAD else self.sizes.depth, shapes[name][0], self.rank, shapes[name][1]
+            )
             for name, own_key in zip(self.layers, jax.random.split(key, len(self.layers)), strict=True)
         }, None
 
-    def apply(self, params: Params, stats: Params, inputs: Any, weight: Any, key: Any, train: bool) -> tuple[Any, Params]:
+    def apply(
+        self, params: Params, stats: Params, inputs: Any, weight: Any, key: Any, train: bool
+    ) -> tuple[Any, Params]:
         """Return the logits, `[texts, scored, vocabulary]`, of one `Tokens` or of each in a list."""
         hidden = self.hidden(params, stats, inputs if isinstance(inputs, list) else [inputs])
         flat = self.logits(params, stats, jnp.concatenate([own.reshape(-1, self.sizes.width) for own in hidden]))

@@ -1,8 +1,8 @@
 """The blocks of Llama (Touvron et al., 2023) and GPT-2 (Radford et al., 2019).
 
-They are written here because transformers has dropped its Flax models, and the JAX libraries that have these bring their
-own trainers. All blocks are one `lax.scan` over stacked weights, so a deep model compiles as quickly as a shallow one.
-Tokens lie in one flat array, so that batches of different lengths share each product with a weight.
+They are written here because transformers has dropped its Flax models, and the JAX libraries that have these bring
+their own trainers. All blocks are one `lax.scan` over stacked weights, so a deep model compiles as quickly as a shallow
+one. Tokens lie in one flat array, so that batches of different lengths share each product with a weight.
 """
 
 from collections.abc import Callable
@@ -62,10 +62,15 @@ def hidden_states(
         h, activation = _norm(sizes, weights, sizes.norms[1], x), ACTIVATIONS[sizes.activation]
         if sizes.kind == "gpt2":
             return (x + linear("mlp.c_proj", activation(linear("mlp.c_fc", h))), cache), None
-        return (x + linear("mlp.down_proj", activation(linear("mlp.gate_proj", h)) * linear("mlp.up_proj", h)), cache), None
+        return (
+            x + linear("mlp.down_proj", activation(linear("mlp.gate_proj", h)) * linear("mlp.up_proj", h)),
+            cache,
+        ), None
 
     layers = jnp.arange(sizes.depth), base["blocks"], {name: own for name, own in adapters.items() if name != HEAD}
-    (x, cache), _ = jax.lax.scan(jax.checkpoint(block, prevent_cse=False) if rematerialise else block, (x, cache), layers)
+    (x, cache), _ = jax.lax.scan(
+        jax.checkpoint(block, prevent_cse=False) if rematerialise else block, (x, cache), layers
+    )
     return _norm(sizes, base, sizes.norms[2], x), cache
 
 

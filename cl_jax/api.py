@@ -16,7 +16,9 @@ from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.prepare import prepare
 from cl_jax.experiment.request.making import make_request
 from cl_jax.experiment.study import run_study
-from cl_jax.methods.names import as_name, merged_settings
+from cl_jax.language.request import METHODS, as_language
+from cl_jax.language.run import run_language
+from cl_jax.methods.names import BUILT_IN, as_name, merged_settings
 
 Location = str | os.PathLike[str]
 Data = Location | Mapping[str, Any] | Sized
@@ -72,9 +74,11 @@ def run(
         >>> results["runs"][0]["accuracy"]
         [[1.0, None], [1.0, 1.0]]
     """
-    name, of_objects, strategies = as_name(() if method is None else method, strategies)
+    is_language = as_language({**(settings or {}), **flags, "out": out}) is not None
+    known = [*BUILT_IN.items(), *(METHODS.items() if is_language else ())]
+    name, of_objects, strategies = as_name(() if method is None else method, strategies, known)
     given = {**merged_settings(of_objects, settings), **flags, "out": out}
-    if method is not None or strategies or not given.get("backbone"):
+    if method is not None or strategies or not (given.get("backbone") or is_language):
         given["method"] = name
     if isinstance(model, str):
         given["model"], model = model, None
@@ -92,6 +96,12 @@ def run(
             )
         origins = [os.fspath(source) if isinstance(source, os.PathLike) else source for source in sources]
         given["data"] = [origin if isinstance(origin, str) else f"data[{i}]" for i, origin in enumerate(origins)]
+    if is_language:
+        if model or optimizer or metrics or augment:
+            raise InputError(
+                "a pretrained language model takes no model, optimizer, metrics or augment: use cl_jax.trainer"
+            )
+        return run_language(given, origins or [], strategies)[0]
     request = make_request(given)
     for key in request.common:
         if (model is not None and key.startswith("model.")) or (optimizer is not None and key in OPTIMIZER_SETTINGS):

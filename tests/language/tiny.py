@@ -1,0 +1,134 @@
+"""Tiny language models with random weights, in the files that Hugging Face publishes, and NumPy forms of them."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+from scipy.special import expit, softmax
+
+SYMBOLS = "abcdefghijklmnopqrstuvwxyz0123456789 .,:=?#"
+SPECIALS = ["<s>", "</s>", "<turn>"]
+END, VOCABULARY, WIDTH = 1, 48, 32
+TEMPLATE = (
+    "{% for m in messages %}<turn>{{ m.role[0] }}:{{ m.content }}{{ eos_token }}.{% endfor %}"
+    "{% if add_generation_prompt %}<turn>a:{% endif %}"
+)
+CONFIGS = {
+    "llama": {"hidden_size": WIDTH, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    | {"num_key_value_heads": 2, "rms_norm_eps": 1e-5, "rope_theta": 100.0, "max_position_embeddings": 64},
+    "gpt2": {"n_embd": WIDTH, "n_layer": 2, "n_head": 4, "n_positions": 64},
+}
+
+
+def encode(text):
+    return [len(SPECIALS) + SYMBOLS.index(symbol) for symbol in text]
+
+
+def write_model(folder, kind="llama", template=None, **changes):
+    """Write a model whose tokens are single characters, and return its weights."""
+    random, folder = np.random.RandomState(0), Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    weights = {
+        name: (
+            random.randn(*shape) * (0.3 if len(shape) == 2 else 0.1) + (len(shape) == 1 and "weight" in name)
+        ).astype("f4")
+        for name, shape in _shapes(kind).items()
+    }
+    weights |= {name: w / 3 for name, w in weights.items() if w.ndim == 2 and "." in name.rpartition(".")[0][12:]}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    config = (
+        {"model_type": kind, "vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": END} | CONFIGS[kind] | changes
+    )
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [{"id": number, "content": token} | flags for number, token in enumerate(SPECIALS)],
+        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False},
+        "decoder": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False},
+        "model": {
+            "type": "BPE",
+            "merges": [],
+            "vocab": {t: n for n, t in enumerate([*SPECIALS, *SYMBOLS.replace(" ", "Ġ"), "_", "-"])},
+        },
+    }
+    options = {"eos_token": "</s>", "chat_template": template}
+    for name, content in {"config": config, "tokenizer": tokenizer, "tokenizer_config": options}.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return weights
+
+
+def _shapes(kind):
+    if kind == "gpt2":
+        layers = {"attn.c_attn": (32, 96), "attn.c_proj": (32, 32), "mlp.c_fc": (32, 128), "mlp.c_proj": (128, 32)}
+        modules = {
+            f"h.{n}.{name}": shape for n in (0, 1) for name, shape in (layers | {"ln_1": (32,), "ln_2": (32,)}).items()
+        }
+        modules["ln_f"] = (32,)
+        shapes = {f"{name}.weight": own for name, own in modules.items()} | {
+            f"{name}.bias": own[-1:] for name, own in modules.items()
+        }
+        return {
+            f"transformer.{name}": own
+            for name, own in (shapes | {"wte.weight": (48, 32), "wpe.weight": (64, 32)}).items()
+        }
+    layers = {f"self_attn.{part}_proj": (16 if part in "kv" else 32, 32) for part in "qkvo"}
+    layers |= {"mlp.gate_proj": (48, 32), "mlp.up_proj": (48, 32), "mlp.down_proj": (32, 48)}
+    layers |= {"input_layernorm": (32,), "post_attention_layernorm": (32,)}
+    shapes = {f"model.layers.{n}.{name}.weight": shape for n in (0, 1) for name, shape in layers.items()}
+    return shapes | {"model.norm.weight": (32,), "model.embed_tokens.weight": (48, 32), "lm_head.weight": (48, 32)}
+
+
+def numpy_logits(weights, ids):
+    """Run one text through the published weights in float64, one head at a time."""
+    return (_gpt2 if "transformer.wte.weight" in weights else _llama)(
+        {k: w.astype(float) for k, w in weights.items()}, ids
+    )
+
+
+def _attend(queries, keys, values):
+    later = np.triu(np.full((len(queries[0]),) * 2, -np.inf), 1)
+    return np.hstack(
+        [softmax(q @ k.T / 8**0.5 + later, axis=1) @ v for q, k, v in zip(queries, keys, values, strict=True)]
+    )
+
+
+def _llama(w, ids):
+    def norm(x, name):
+        return x / np.sqrt(np.mean(x**2, axis=1, keepdims=True) + 1e-5) * w[f"{name}.weight"]
+
+    def turned(head):
+        z = (head[:, :4] + 1j * head[:, 4:]) * np.exp(1j * np.outer(range(len(ids)), 100.0 ** -(np.arange(4) / 4)))
+        return np.hstack([z.real, z.imag])
+
+    x = w["model.embed_tokens.weight"][ids]
+    for at in ("model.layers.0", "model.layers.1"):
+        h = norm(x, f"{at}.input_layernorm")
+        q, k, v = (np.hsplit(h @ w[f"{at}.self_attn.{part}_proj.weight"].T, 4 if part == "q" else 2) for part in "qkv")
+        heads = _attend(
+            [*map(turned, q)], [turned(k[head // 2]) for head in range(4)], [v[head // 2] for head in range(4)]
+        )
+        x = x + heads @ w[f"{at}.self_attn.o_proj.weight"].T
+        gate, up = (
+            norm(x, f"{at}.post_attention_layernorm") @ w[f"{at}.mlp.{part}_proj.weight"].T for part in ("gate", "up")
+        )
+        x = x + (gate * expit(gate) * up) @ w[f"{at}.mlp.down_proj.weight"].T
+    return norm(x, "model.norm") @ w["lm_head.weight"].T
+
+
+def _gpt2(w, ids):
+    def norm(x, name):
+        return (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5) * w[f"{name}.weight"] + w[
+            f"{name}.bias"
+        ]
+
+    def linear(x, name):
+        return x @ w[f"{name}.weight"] + w[f"{name}.bias"]
+
+    x = w["transformer.wte.weight"][ids] + w["transformer.wpe.weight"][: len(ids)]
+    for at in ("transformer.h.0", "transformer.h.1"):
+        heads = np.hsplit(linear(norm(x, f"{at}.ln_1"), f"{at}.attn.c_attn"), 12)
+        x = x + linear(_attend(heads[:4], heads[4:8], heads[8:]), f"{at}.attn.c_proj")
+        h = linear(norm(x, f"{at}.ln_2"), f"{at}.mlp.c_fc")
+        x = x + linear(h * (1 + np.tanh((2 / np.pi) ** 0.5 * (h + 0.044715 * h**3))) / 2, f"{at}.mlp.c_proj")
+    return norm(x, "transformer.ln_f") @ w["transformer.wte.weight"].T
