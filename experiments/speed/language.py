@@ -1,0 +1,94 @@
+"""A language model beside transformers with PEFT: `python -m experiments.speed.language PART --peer-python PATH`.
+
+`logits` compares the base model's, and those of an exported adapter. `step` times a plain LoRA step, each side in a
+process of its own. `method` times whole runs with the default method and without, and needs `--files` with Banking77.
+"""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import cl_jax
+from cl_jax.cli.process import tune_process
+from cl_jax.experiment.job.devices import Devices
+from cl_jax.experiment.job.signals import StopRequest
+from cl_jax.language.loop import Saving, TaskLoop, language_trainer
+from cl_jax.language.peft import export_adapter
+from cl_jax.language.pretrained import Pretrained
+from cl_jax.language.request import language_request
+from cl_jax.language.sources import Example, TextTask
+from cl_jax.storage.checkpoints import Checkpoints
+from experiments.language import intents
+
+PEER = Path(__file__).parents[1] / "language_peer.py"
+COMMAND = [sys.executable, Path(__file__).parents[2] / "run.py"]
+ROWS, LENGTH, SCORED = 8, 32, 8
+TEXT = "The quick brown fox jumps over the lazy dog, and then it asks about its card's arrival."
+
+
+def output(*command: object) -> str:
+    return subprocess.run([*map(str, command)], check=True, capture_output=True, text=True).stdout
+
+
+def logits(options: argparse.Namespace, folder: Path) -> None:
+    rows = pd.DataFrame({"prompt": [TEXT], "completion": [" card_arrival"]})
+    quick = {"train.batch_size": 1, "epochs": 3, "data.general_tokens": 16}
+    (folder / "general.txt").write_text(TEXT)
+    cl_jax.run("sgd", objective="language", backbone=options.backbone, data=rows, general=folder / "general.txt", out=folder / "run", settings=quick)
+    export_adapter(folder / "run", folder / "adapter")
+    model = cl_jax.load(folder / "run")
+    ids = [model.tokeniser.prompt(TEXT)]
+    output(options.peer_python, PEER, "logits", options.backbone, folder / "adapter", ids, folder / "theirs.npy")
+    theirs, adapted = np.load(folder / "theirs.npy"), model.logits(ids)
+    model.adapters = {}
+    base_gap, adapted_gap = (np.abs(ours - own).max() for ours, own in zip((model.logits(ids), adapted), theirs, strict=True))
+    print(f"largest difference: {base_gap:.1e} in the base model, and {adapted_gap:.1e} with the adapter")
+    print(f"the largest logit is {np.abs(theirs).max():.0f}, and the adapter moves one by {np.ptp(theirs, axis=0).max():.1f}")
+
+
+def our_step(options: argparse.Namespace, folder: Path) -> None:
+    request = language_request({"backbone": options.backbone, "method": "sgd", "epochs": 8}, {})
+    pretrained, ends = Pretrained(request.config, Devices()), []
+    examples = [Example(ids, np.arange(LENGTH + 1) > LENGTH - SCORED) for ids in np.random.randint(1000, size=(ROWS, LENGTH + 1))]
+    task = TextTask("random", examples, examples, 0, "", False)
+    loop = TaskLoop(language_trainer(request.method, pretrained), pretrained, pretrained.weights(), task, 0, None)
+    loop.run(Saving(Checkpoints(folder), np.inf, StopRequest()), {}, lambda *_: ends.append(time.perf_counter()))
+    print(json.dumps([np.median(np.diff(ends[1:])), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3]))
+
+
+def step(options: argparse.Namespace, folder: Path) -> None:
+    sides = {
+        "cl_jax": [sys.executable, "-m", __spec__.name, "our_step", "--backbone", options.backbone],
+        "PEFT": [options.peer_python, PEER, "step", options.backbone, ROWS, LENGTH, SCORED],
+    }
+    for name, command in [*sides.items()] * 2:
+        print("{}: {:.2f} s a step, and {:,.0f} MB at most".format(name, *json.loads(output(*command))))
+
+
+def method(options: argparse.Namespace, folder: Path) -> None:
+    intents(options.files, "banking77", 4, 711, 0)["train"].to_csv(folder / "intents.csv", index=False)
+    for name in ("sgd", "self_distill"):
+        started = time.perf_counter()
+        output(*COMMAND, "--objective", "language", "--backbone", options.backbone, "--data", folder / "intents.csv", "--method", name, "--out", folder / name)
+        print(f"{name}: {time.perf_counter() - started:.0f} s")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (logits, step, our_step, method)}
+    arguments = argparse.ArgumentParser(description=__doc__)
+    arguments.add_argument("part", choices=parts)
+    arguments.add_argument("--backbone", default="HuggingFaceTB/SmolLM2-135M")
+    arguments.add_argument("--peer-python", help="a Python that has transformers and peft")
+    arguments.add_argument("--files", type=Path, default=Path("data"))
+    given = arguments.parse_args()
+    tune_process()
+    with tempfile.TemporaryDirectory() as scratch:
+        parts[given.part](given, Path(scratch))

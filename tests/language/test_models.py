@@ -1,0 +1,112 @@
+"""The pretrained models and their generation, against NumPy forms of the same weights."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from safetensors.numpy import load_file
+from scipy.special import log_softmax
+
+import cl_jax
+from cl_jax.experiment.job.devices import Devices
+from cl_jax.language.config import LanguageConfig
+from cl_jax.language.pretrained import Pretrained
+from cl_jax.language.published import architecture_of
+from cl_jax.models.language.generation import generate
+from cl_jax.models.language.model import Tokens
+from tests.language.tiny import CONFIGS, END, encode, numpy_logits, write_model
+
+IDS = np.array([encode("the cat sat: 42"), encode("on a mat, 7 = 7")])
+
+
+def opened(kind, **settings):
+    weights, pretrained = write_model(kind, kind), Pretrained(LanguageConfig(backbone=kind, **settings), Devices())
+    return weights, pretrained.model, pretrained.weights()
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_logits_are_those_of_the_published_weights_alone_or_joined_with_other_lengths(kind):
+    weights, model, base = opened(kind)
+    inputs = [Tokens.whole(IDS), Tokens(np.array([[*IDS[1, :5], -1, -1]]), np.array([[4, 1]]))]
+    (whole, padded), _ = jax.jit(model.apply)({}, base, inputs, None, None, False)
+    expected = [numpy_logits(weights, ids) for ids in IDS]
+    assert_allclose(whole, expected, atol=1e-4)
+    assert_allclose(padded[0], expected[1][[4, 1]], atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_the_cache_generates_what_running_the_whole_text_again_would(kind):
+    (weights, model, base), prompts = opened(kind), [[*IDS[0, :7]], [*IDS[1, :2]]]
+    for prompt in prompts:
+        for _ in range(6):
+            prompt.append(numpy_logits(weights, prompt)[-1].argmax())
+    expected, batch = [prompt[-6:] for prompt in prompts], np.array([IDS[0, :7], [*IDS[1, :2], *[-1] * 5]])
+    assert generate(model, {}, base, batch, 6).ids.tolist() == expected
+    stop = int(expected[0][2])
+    until = expected[0].index(stop)
+    assert generate(model, {}, base, batch, 6, stops=(stop,)).ids[0].tolist() == expected[0][:until] + [-1] * (6 - until)
+
+
+def test_bfloat16_halves_the_weights_and_stays_near():
+    weights, model, base = opened("llama", precision="bfloat16")
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(base)) < 0.51 * sum(w.nbytes for w in weights.values())
+    assert_allclose(model.apply({}, base, Tokens.whole(IDS), None, None, False)[0][0], numpy_logits(weights, IDS[0]), atol=0.15)
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "layers"),
+    [("llama", "imm_mean", "[q_proj,down_proj,lm_head]"), pytest.param("gpt2", "sgd", "[c_attn,c_proj]", marks=pytest.mark.slow)],
+)
+def test_the_exported_adapter_added_to_the_published_weights_gives_the_same_logits_and_loss(cli, files, kind, method, layers):
+    weights = write_model(kind, kind)
+    Path("general.txt").write_text("the cat sat: 42\n\non a mat\n")
+    command = f"--objective language --backbone {kind} --method {method} --data letters.csv digits.csv --general general.txt"
+    assert cli(*command.split(), "--epochs", 1, "--out", "run", "--set", f"backbone.layers={layers}")[0] == 0
+    assert cli("export", "run", "adapter")[0] == 0
+    options, adapter = json.loads(Path("adapter/adapter_config.json").read_text()), load_file("adapter/adapter_model.safetensors")
+    assert options["r"] == (32 if method == "imm_mean" else 16) and len(adapter) == (10 if kind == "llama" else 12)
+    merged = dict(weights)
+    for name in (key.removesuffix(".lora_A.weight") for key in adapter if "lora_A" in key):
+        change = options["lora_alpha"] / options["r"] * adapter[f"{name}.lora_B.weight"] @ adapter[f"{name}.lora_A.weight"]
+        key = f"{name.removeprefix('base_model.model.')}.weight"
+        merged[key] = weights[key] + (change.T if options["fan_in_fan_out"] else change)
+    assert_allclose(cl_jax.load("run").logits(IDS)[0], numpy_logits(merged, IDS[0]), atol=1e-4)
+
+    def loss(own, texts, first=1):
+        return -np.concatenate([log_softmax(numpy_logits(own, ids), 1)[range(first - 1, len(ids) - 1), ids[first:]] for ids in texts]).mean()
+
+    general, passages = json.loads(Path("run/results.json").read_text())["runs"][0]["general_loss"], [IDS[0], encode("on a mat")]
+    assert general[::2] == pytest.approx([loss(weights, passages), loss(merged, passages)], abs=1e-4)
+    assert abs(general[2] - general[0]) > 0.01
+    pairs = [[*encode(prompt + answer), END] for prompt, answer in pd.read_csv("letters.csv").to_numpy()]
+    assert json.loads(cli("evaluate", "run", "letters.csv", "--json")[1])["loss"] == pytest.approx(loss(merged, pairs, 4), abs=1e-4)
+
+
+def test_llama_3_slows_only_the_low_frequencies():
+    rope = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 128}
+    config = {"model_type": "llama", "vocab_size": 8, **CONFIGS["llama"], "rope_scaling": rope}
+    between = (128 * 0.1 / (2 * np.pi) - 1) / 3
+    assert architecture_of(config).frequencies == pytest.approx([1, 0.1**0.5, 0.1 * (between + (1 - between) / 8), 0.1**1.5 / 8])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mamba"}, 'model_type to "mamba"'),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 2}}, 'rope_scaling.rope_type to "yarn"'),
+        ({"hidden_act": "mish"}, 'hidden_act to "mish"'),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"intermediate_size": 40}, "does not have the shape"),
+        ({"num_hidden_layers": 3}, "weights lack layers.2"),
+        ({"hidden_size": 2**14, "num_hidden_layers": 10**4}, "GB here, but there are"),
+    ],
+)
+def test_other_models_are_refused_by_name(cli, files, changes, message):
+    write_model("other", **changes)
+    status, _, errors = cli("--objective", "language", "--backbone", "other", "--data", "letters.csv", "--out", "run")
+    assert status == 2 and message in errors and not Path("run/language.json").exists()
