@@ -73,7 +73,7 @@ def run(
         [[1.0, None], [1.0, 1.0]]
     """
     name, of_objects, strategies = as_name(() if method is None else method, strategies)
-    given = {**merged_settings(of_objects, settings), **flags, "out": out}
+    given = {**merged_settings(of_objects, {**(settings or {}), **flags}), "out": out}
     if method is not None or strategies or not given.get("backbone"):
         given["method"] = name
     if isinstance(model, str):

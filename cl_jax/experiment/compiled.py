@@ -11,8 +11,10 @@ import optax
 from cl_jax.core.values import Batch
 from cl_jax.experiment.job.batches import Chunk
 from cl_jax.experiment.job.devices import Devices
+from cl_jax.training import initialisation
+from cl_jax.training.network import Network
 from cl_jax.training.planning import TaskStage
-from cl_jax.training.state import StepInfo, TrainerState
+from cl_jax.training.state import StepInfo, TrainerState, blank_state
 from cl_jax.training.trainer import StepFunction, Trainer
 
 Carry = TypeVar("Carry")
@@ -86,14 +88,17 @@ def zero_mean(trainer: Trainer, state: TrainerState, stage: TaskStage, chunk: Ch
     return chunk.data.devices.replicate(jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), shapes))
 
 
-@partial(jit_lightly, static_argnums=0)
-def init(devices: Devices, trainer: Trainer, seed: Any, classes: Any) -> TrainerState:
-    return devices.replicate(trainer.init(jax.random.key(seed, impl="threefry2x32"), classes=classes))
+@partial(jit_lightly, static_argnums=(0, 1))
+def init(devices: Devices, network: Network, trainer: Trainer, seed: Any, classes: Any) -> TrainerState:
+    """The network is made outside `jit`, because a method's traced settings may decide its shapes."""
+    state = blank_state(jax.random.key(seed, impl="threefry2x32"), classes)
+    return devices.replicate(initialisation.untrained(network, trainer.optimizer, trainer.method, state))
 
 
-@partial(jit_lightly, static_argnums=0)
-def grow(devices: Devices, trainer: Trainer, state: TrainerState, classes: Any) -> TrainerState:
-    return devices.replicate(trainer.grow(state, classes))
+@partial(jit_lightly, static_argnums=(0, 1))
+def grow(devices: Devices, network: Network, trainer: Trainer, state: TrainerState, classes: Any) -> TrainerState:
+    state = state._replace(classes=classes)
+    return devices.replicate(initialisation.grown(network, trainer.optimizer, trainer.method, state))
 
 
 @partial(jit_lightly, static_argnums=0, donate_argnums=2)

@@ -50,6 +50,12 @@ class References:
         count = len(self.job.tasks)
         return {"all": [*range(count)][::-1], "final": [count - 1], "none": []}[self.job.config.reference]
 
+    @property
+    def missing(self) -> list[int]:
+        """The wanted rows that are neither reported nor stored."""
+        unreported = [last for last in self.wanted if not any(self.reported[last : last + 1])]
+        return [last for last in unreported if not any(map(_read, self._paths(last)))]
+
     def rows(self, train: TrainRow, own: list[list[float]] | None = None) -> list[list[float] | None]:
         """`own` has the accuracies of a method that is its own joint model."""
         rows: list[list[float] | None] = [None] * len(self.job.tasks)

@@ -19,7 +19,11 @@ def named_arrays(tree: Any) -> Arrays:
 
 
 def restored(template: Any, stored: Arrays) -> Any:
-    """Return a tree like the template with the stored values. The model's body may leave no stored array over."""
+    """Return a tree like the template with the stored values. The model's body may leave no stored array over.
+
+    A later task may have more classes, and so wider heads. Where the template holds values and not only shapes, a
+    smaller stored array therefore goes into its leading corner.
+    """
 
     def differs(name: str) -> InputError:
         return InputError(f"the checkpoint was made with another model, optimiser or method: {name} differs")
@@ -30,9 +34,15 @@ def restored(template: Any, stored: Arrays) -> Any:
         old = stored.get(name)
         if old is not None and is_key(leaf):
             return jax.random.wrap_key_data(jnp.asarray(old), dtype=leaf.dtype)
-        if old is None or old.shape != leaf.shape:
+        if old is None or old.ndim != leaf.ndim or any(np.greater(old.shape, leaf.shape)):
             raise differs(name)
-        return old
+        if old.shape == leaf.shape:
+            return old
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            raise differs(name)
+        grown = np.array(leaf)
+        grown[tuple(map(slice, old.shape))] = old
+        return grown
 
     leaves = list(_named_leaves(template))
     names = {name for name, _ in leaves}

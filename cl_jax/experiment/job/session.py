@@ -85,12 +85,12 @@ class Session:
 
     def untrained(self) -> TrainerState:
         job = self.job
-        return compiled.init(job.devices, job.trainer, np.uint32(job.seed), job.classes_after(0))
+        return compiled.init(job.devices, job.network, job.trainer, np.uint32(job.seed), job.classes_after(0))
 
     def open_task(self, task: int) -> None:
         if task >= self.job.capacity:
             job = self.job = self.job.with_capacity(task + 1)
-            self.state = compiled.grow(job.devices, job.trainer, self.state, job.classes_after(0))
+            self.state = compiled.grow(job.devices, job.network, job.trainer, self.state, job.classes_after(0))
         self.state = self.job.learning(self.state, task)
 
     def count_steps(self, step: int, steps_per_epoch: int) -> None:
