@@ -1,62 +1,72 @@
-"""Finding out what inputs a user's model takes, by trying it."""
+"""Finding out what inputs a user's model takes. The model is only traced, so its weights and the data play no part."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.extend import core
 
 from cl_jax.core.model import Model
+
+BATCH_SIZE = 3
 
 
 @dataclasses.dataclass(frozen=True)
 class Probe:
+    """A probe answers questions about a user's model, for examples of a given shape."""
+
     model: Model
 
     def takes_ids(self, shape: tuple[int, ...]) -> bool:
-        """An embedding refuses floats, or casts them, and then its output has no derivative in them."""
-        differentiable = []
+        """A model takes token ids if it runs on integers, and its output has no derivative in floats.
+
+        An embedding either refuses floats or casts them to integers, and a cast has no derivative.
+        """
+        derivatives = []
 
         @jax.custom_jvp
-        def watched(features: jax.Array) -> jax.Array:
+        def mark(features: jax.Array) -> jax.Array:
             return features
 
-        @watched.defjvp
-        def note(primals: Any, tangents: Any) -> Any:
-            differentiable.append(True)
+        @mark.defjvp
+        def record(primals: Any, tangents: Any) -> Any:  # JAX calls this only if a derivative reaches the features.
+            derivatives.append(tangents)
             return primals[0], tangents[0]
 
-        def derive(x: jax.Array) -> Any:
-            return jax.jvp(lambda x: watched(self._features(x)), (x,), (x,))
-
-        try:
-            jax.eval_shape(self._features, jax.ShapeDtypeStruct((3, *shape), jnp.int32))
-        except Exception:  # a user's code may raise anything
-            return False
-        try:
-            jax.eval_shape(derive, jax.ShapeDtypeStruct((3, *shape), jnp.float32))
-        except Exception:
-            return True
-        return not differentiable
+        self._trace(shape, jnp.float32, lambda apply, x: jax.jvp(lambda x: mark(apply(x)), (x,), (x,))[0])
+        return not derivatives and self._trace(shape, jnp.int32) is not None
 
     def takes_channel_axis(self, shape: tuple[int, ...]) -> bool:
-        """Only if it does better with one. Flax's convolution runs without, but then takes the batch for one image."""
-        given = self._fitness(shape)
-        return given < 2 and self._fitness((*shape, 1)) > given
+        """A model gets a channel axis if it treats a batch as separate examples only with one."""
+        return not self._keeps_examples_apart(shape) and self._keeps_examples_apart((*shape, 1))
 
-    def _fitness(self, shape: tuple[int, ...]) -> int:
-        """0 if it fails or mixes examples, 1 if it overlooks an example's last column, else 2."""
-        x = np.ones((3, *shape), np.float32)
-        x[1, :, -1] = np.nan  # it spreads to every output that reads it, whatever the weights
+    def _keeps_examples_apart(self, shape: tuple[int, ...]) -> bool:
+        """Return whether the model gives a row for each example, and never takes the batch for one image."""
+        traced = self._trace(shape, jnp.float32)
+        if traced is None or traced.out_avals[0].shape[:1] != (BATCH_SIZE,):
+            return False
+        return not _slides_over_batch(traced.jaxpr)
+
+    def _trace(self, shape: tuple[int, ...], dtype: Any, call: Callable[..., Any] = lambda apply, x: apply(x)) -> Any:
+        """Return the jaxpr of `call(model, batch)`, or None if the model refuses such a batch."""
+
+        def run(params: Any, stats: Any, x: jax.Array) -> Any:
+            return call(lambda x: self.model.apply(params, stats, x, jnp.ones(len(x)), jax.random.key(0), False)[0], x)
+
         try:
-            with jax.debug_nans(False):
-                features = np.asarray(jax.jit(self._features)(x), np.float32)
-        except Exception:
-            return 0
-        reached = np.isnan(features.reshape(3, -1)).any(axis=1).tolist() if features.shape[:1] == (3,) else []
-        return 2 if reached == [False, True, False] else int(reached == [False] * 3)
+            variables = jax.eval_shape(self.model.init, jax.random.key(0), jax.ShapeDtypeStruct((1, *shape), dtype))
+            return jax.make_jaxpr(run)(*variables, jax.ShapeDtypeStruct((BATCH_SIZE, *shape), dtype))
+        except Exception:  # A user's code may raise anything.
+            return None
 
-    def _features(self, x: jax.Array) -> jax.Array:
-        params, stats = self.model.init(jax.random.key(0), jnp.zeros((1, *x.shape[1:]), x.dtype))
-        return self.model.apply(params, stats, x, jnp.ones(len(x)), jax.random.key(0), False)[0]
+
+def _slides_over_batch(jaxpr: Any) -> bool:
+    """Flax's convolution and pooling need no batch axis, so they read `[examples, height, width]` as one image."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name.startswith(("conv_general_dilated", "reduce_window")):
+            layout = equation.params.get("dimension_numbers")
+            if equation.invars[0].aval.shape[layout.lhs_spec[0] if layout else 0] == 1:
+                return True
+    return any(map(_slides_over_batch, core.subjaxprs(jaxpr)))
