@@ -1,11 +1,20 @@
-"""The three ways a run can end early."""
+"""These exceptions are the three ways in which a run can end early."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """Bad settings or data, found before any training. The command exits with 2."""
+    """The settings or the data are invalid. It is raised before any training, and the command exits with 2.
+
+    Examples:
+        >>> import cl_jax
+        >>> try:
+        ...     cl_jax.models.mlp(widths=[0])
+        ... except cl_jax.InputError as error:
+        ...     print("model.widths" in str(error))
+        True
+    """
 
 
 class RunError(RuntimeError):
@@ -28,6 +37,7 @@ def nearest(name: str, known: Iterable[str]) -> str:
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """Return the error for a `name` that is not among the `known` ones, with the nearest as a suggestion."""
     return InputError(
         f"unknown {kind} '{name}'; the nearest is '{nearest(name, known)}' (the 'list' command shows all)"
     )

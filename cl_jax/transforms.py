@@ -37,12 +37,19 @@ UNWRAPPED_SEARCH = (
 
 
 class EWCState(NamedTuple):
-    """The state of `ewc`.
+    """This is the state of `ewc`, which `consolidate_ewc` updates after each task.
 
     Attributes:
-        inner: the wrapped optimiser's.
-        fisher: summed over the finished tasks.
+        inner: the state of the wrapped optimiser.
+        fisher: the Fisher diagonal, summed over the finished tasks.
         anchor: the minimum of their summed penalties.
+
+    Examples:
+        >>> import optax, jax.numpy as jnp
+        >>> from cl_jax import transforms
+        >>> state = transforms.ewc(optax.sgd(0.1)).init(jnp.array([1.0, 2.0]))
+        >>> state.fisher.tolist(), state.anchor.tolist()
+        ([0.0, 0.0], [1.0, 2.0])
     """
 
     inner: optax.OptState
@@ -51,15 +58,22 @@ class EWCState(NamedTuple):
 
 
 class SIState(NamedTuple):
-    """The state of `si`.
+    """This is the state of `si`, which `consolidate_si` updates after each task.
 
     Attributes:
-        inner: the wrapped optimiser's.
-        path_integral: omega, of the current task.
+        inner: the state of the wrapped optimiser.
+        path_integral: omega, summed over the current task's steps.
         importance: Omega, summed over the finished tasks.
-        anchor: the parameters at the end of the last.
-        last_step: its gradients, and the parameters that it should have led to. The next step sees what the rest of a
-            chain made of it, and corrects omega.
+        anchor: the parameters at the end of the last finished task.
+        last_step: the last step's gradients, and the parameters that it should have led to. The next step sees what
+            the rest of a chain made of it, and corrects omega.
+
+    Examples:
+        >>> import optax, jax.numpy as jnp
+        >>> from cl_jax import transforms
+        >>> state = transforms.si(optax.sgd(0.1)).init(jnp.array([1.0, 2.0]))
+        >>> state.importance.tolist(), state.anchor.tolist()
+        ([0.0, 0.0], [1.0, 2.0])
     """
 
     inner: optax.OptState
@@ -75,39 +89,56 @@ def ewc(
     *,
     sgd_rate: float | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Adds the gradient of `strength / 2 * sum F (theta - anchor)^2` (eq. 3.5).
+    """Add the gradient of EWC's penalty, `strength / 2 * sum F (theta - anchor)^2`, to the task's (eq. 3.5).
 
     Args:
-        optimizer: gets the sum; by default it is passed on.
-        strength: lambda.
+        optimizer: the optimiser that gets the summed gradients. By default they are passed on as they are.
+        strength: lambda, the weight of the penalty.
         sgd_rate: the learning rate of SGD, to make the step stable at any strength.
 
     Returns:
         A transformation whose state is an `EWCState`.
+
+    Examples:
+        >>> import optax, jax.numpy as jnp
+        >>> from cl_jax import transforms
+        >>> optimizer, anchor = transforms.ewc(optax.sgd(0.5), strength=2.0), jnp.array([1.0])
+        >>> state = transforms.consolidate_ewc(optimizer.init(anchor), anchor, fisher=jnp.ones(1))
+        >>> updates, state = optimizer.update(jnp.zeros(1), state, jnp.array([4.0]))
+        >>> updates.tolist()  # The penalty alone pulls the weight back.
+        [-3.0]
     """
 
     def init(params: Params) -> EWCState:
         return EWCState(optimizer.init(params), optax.tree.zeros_like(params), _copy(params))
 
     def update(grads: Params, state: Any, params: Params = None, **extra: Any) -> tuple[Params, EWCState]:
-        updates, inner = _penalised(
-            optimizer, grads, state, params, optax.tree.scale(strength, state.fisher), sgd_rate, extra
-        )
+        stiffness = optax.tree.scale(strength, state.fisher)
+        updates, inner = _penalised(optimizer, grads, state, params, stiffness, sgd_rate, extra)
         return updates, state._replace(inner=inner)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
 def consolidate_ewc(state: Holder, params: Params, fisher: Params) -> Holder:
-    """Protects a finished task: its quadratic is merged with the earlier ones by `ops.ewc_merge`.
+    """Protect a finished task, by merging its quadratic penalty with the earlier ones as `ops.ewc_merge` does.
 
     Args:
         state: an `EWCState`, any Optax state that holds one, or an `nnx.Optimizer`, which is changed in place.
-        params: at the task's end.
-        fisher: a tree like them, from `ops.fisher_diagonal`.
+        params: the parameters at the task's end.
+        fisher: the task's Fisher diagonal, from `ops.fisher_diagonal`.
 
     Returns:
         The state for the next task.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from cl_jax import transforms
+        >>> state = transforms.ewc().init(jnp.zeros(1))
+        >>> state = transforms.consolidate_ewc(state, jnp.array([1.0]), fisher=jnp.array([3.0]))
+        >>> state = transforms.consolidate_ewc(state, jnp.array([5.0]), fisher=jnp.array([1.0]))
+        >>> state.fisher.tolist(), state.anchor.tolist()
+        ([4.0], [2.0])
     """
 
     def consolidate(own: EWCState) -> EWCState:
@@ -120,15 +151,25 @@ def consolidate_ewc(state: Holder, params: Params, fisher: Params) -> Holder:
 def si(
     optimizer: optax.GradientTransformation = UNCHANGED, strength: float = SI.strength, *, sgd_rate: float | None = None
 ) -> optax.GradientTransformationExtraArgs:
-    """Adds the gradient of `strength * sum Omega (theta - anchor)^2`, and sums `omega -= gradient * change` (eq. 3.38).
+    """Add the gradient of SI's penalty, `strength * sum Omega (theta - anchor)^2`, to the task's (eq. 3.40).
+
+    Each step also adds `-gradient * change` to the path integral omega (eq. 3.38).
 
     Args:
-        optimizer: gets the sum; by default it is passed on.
-        strength: c.
+        optimizer: the optimiser that gets the summed gradients. By default they are passed on as they are.
+        strength: c, the weight of the penalty.
         sgd_rate: the learning rate of SGD, to make the step stable at any strength.
 
     Returns:
         A transformation whose state is an `SIState`.
+
+    Examples:
+        >>> import optax, jax.numpy as jnp
+        >>> from cl_jax import transforms
+        >>> optimizer, params = transforms.si(optax.sgd(0.5)), jnp.zeros(1)
+        >>> updates, state = optimizer.update(jnp.array([2.0]), optimizer.init(params), params)
+        >>> updates.tolist(), state.path_integral.tolist()
+        ([-1.0], [2.0])
     """
 
     def init(params: Params) -> SIState:
@@ -145,15 +186,24 @@ def si(
 
 
 def consolidate_si(state: Holder, params: Params, damping: float = SI.damping) -> Holder:
-    """Protects a finished task: `Omega += max(omega, 0) / ((params - anchor)^2 + damping)` (eq. 3.39).
+    """Protect a finished task: `Omega += max(omega, 0) / ((params - anchor)^2 + damping)` (eq. 3.39).
 
     Args:
         state: an `SIState`, any Optax state that holds one, or an `nnx.Optimizer`, which is changed in place.
-        params: at the task's end.
-        damping: xi.
+        params: the parameters at the task's end.
+        damping: xi, which bounds the importance of a weight that has hardly moved.
 
     Returns:
         The state for the next task.
+
+    Examples:
+        >>> import optax, jax.numpy as jnp
+        >>> from cl_jax import transforms
+        >>> optimizer, params = transforms.si(optax.sgd(0.5)), jnp.zeros(1)
+        >>> updates, state = optimizer.update(jnp.array([2.0]), optimizer.init(params), params)
+        >>> state = transforms.consolidate_si(state, params + updates, damping=1.0)
+        >>> state.importance.tolist(), state.anchor.tolist()
+        ([1.0], [-1.0])
     """
 
     def consolidate(own: SIState) -> SIState:
@@ -201,15 +251,15 @@ def _map_nodes(change: Callable[[Any], Any], state: Any, kind: Any) -> Any:
 
 
 def _restart_search(state: Any) -> Any:
-    """Drops the curvature and the step size of the finished task, which can stall a search on the next one."""
+    """Drop the curvature and the step size of the finished task, which can stall a search on the next one."""
     state = _map_nodes(optax.tree.zeros_like, state, optax.ScaleByLBFGSState)
     return _map_nodes(lambda s: s._replace(learning_rate=optax.tree.ones_like(s.learning_rate)), state, LINE_SEARCHES)
 
 
 def _like(template: Params, tree: Params) -> Params:
-    """Returns the arrays of `tree` that `template` has too, in its structure. A mask leaves some of them out."""
+    """Return the arrays of `tree` that `template` has too, in its structure. A mask leaves some of them out."""
 
-    def name(path: Any) -> str:  # NNX wraps an array in a variable, whose kind differs inside its optimiser
+    def name(path: Any) -> str:  # NNX wraps an array in a variable, whose kind differs inside its optimiser.
         keys = tuple(key for key in path if key != jax.tree_util.GetAttrKey("value"))
         return jax.tree_util.keystr(keys, simple=True, separator="/")
 
@@ -242,12 +292,12 @@ def _penalised(
         return ops.ewc_penalty(weights, state.anchor, stiffness, 1.0)
 
     total = with_pull(grads)
-    if "value_fn" in extra:  # a line search must see the penalty that the gradient includes
+    if "value_fn" in extra:  # A line search must see the penalty that the gradient includes.
         loss = extra["value_fn"]
         with_penalty = wraps(loss)(lambda weights, **options: loss(weights, **options) + penalty(weights))
         grad = with_pull(extra.get("grad", grads))
         extra = extra | {"value_fn": with_penalty, "value": extra["value"] + penalty(params), "grad": grad}
-    if sgd_rate is not None:  # the weights too, so that a decay term shrinks with the rest of the gradient
+    if sgd_rate is not None:  # The weights are divided too, so that a decay term shrinks with the gradient.
         total, params = (jax.tree.map(lambda x, k: x / (1 + sgd_rate * k), tree, stiffness) for tree in (total, params))
     updates, inner = optax.with_extra_args_support(optimizer).update(total, state.inner, params, **extra)
     # The search's last value and gradient include the penalty, which the next step would add a second time.
@@ -256,5 +306,5 @@ def _penalised(
 
 
 def _copy(params: Params) -> Params:
-    """A step that donates the parameters would take a shared anchor with them."""
+    """Copy the parameters, because a step that donates them would also delete an anchor that shares their memory."""
     return jax.tree.map(jnp.array, params)

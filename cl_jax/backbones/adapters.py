@@ -14,7 +14,7 @@ from cl_jax.ops.trees import Params
 
 @dataclasses.dataclass(frozen=True)
 class Adapted:
-    """On each attention's query and value, or each 3×3 convolution.
+    """This model has an adapter on each attention's query and value, or on each 3×3 convolution.
 
     The published weights are its statistics: no method trains or anchors those, and no step has them compiled in.
     """
@@ -23,7 +23,7 @@ class Adapted:
 
     @property
     def runs_in_loops(self) -> bool:
-        return False  # a step takes long enough to be a dispatch of its own
+        return False  # A step takes long enough to be a dispatch of its own.
 
     def init(self, key: jax.Array, inputs: jax.Array) -> tuple[Params, Params]:
         published, rank, adapters = without_kernels(self.backbone.weights), self.backbone.rank, {}
@@ -33,7 +33,7 @@ class Adapted:
         for name, own_key in zip(names, jax.random.split(key, len(names)), strict=True):
             layer, (outputs, *fan_in) = name.removesuffix(".weight"), published[name].shape
             adapters[f"{layer}.down"] = jax.random.normal(own_key, (rank, *fan_in)) / math.sqrt(math.prod(fan_in))
-            adapters[f"{layer}.up"] = jnp.zeros((rank, outputs))  # so that it starts as published
+            adapters[f"{layer}.up"] = jnp.zeros((rank, outputs))  # The model thus starts as it was published.
         return adapters, published
 
     def apply(

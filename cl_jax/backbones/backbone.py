@@ -1,4 +1,4 @@
-"""A pretrained network, from a Hugging Face id or a folder of safetensors; or filters drawn from the data."""
+"""A backbone is a pretrained network from Hugging Face or a folder, or else filters drawn from the data."""
 
 import dataclasses
 import hashlib
@@ -34,13 +34,25 @@ STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Backbone:
-    weights: Weights  # of `patches`, none until they are drawn
-    config: str = dataclasses.field(metadata=STATIC)  # JSON
-    preprocessing: Any = dataclasses.field(metadata=STATIC)  # a `Preprocessing` or a `Tokeniser`
-    revision: str = dataclasses.field(default="", metadata=STATIC)  # on Hugging Face
-    checksum: str = dataclasses.field(default="", metadata=STATIC)  # of all its files
+    """A backbone turns images or texts into features.
+
+    Attributes:
+        weights: the arrays, by their published names. `patches` has none until its filters are drawn.
+        config: the model's configuration, as JSON.
+        preprocessing: a `Preprocessing` for images, or a `Tokeniser` for texts.
+        revision: the model's revision on Hugging Face.
+        checksum: the checksum of all its files.
+        precision: the type of its matrix products.
+        rank: the rank of its adapters. With 0, it is frozen.
+    """
+
+    weights: Weights
+    config: str = dataclasses.field(metadata=STATIC)
+    preprocessing: Any = dataclasses.field(metadata=STATIC)
+    revision: str = dataclasses.field(default="", metadata=STATIC)
+    checksum: str = dataclasses.field(default="", metadata=STATIC)
     precision: str = dataclasses.field(default="float32", metadata=STATIC)
-    rank: int = dataclasses.field(default=0, metadata=STATIC)  # of its adapters; with 0 it is frozen
+    rank: int = dataclasses.field(default=0, metadata=STATIC)
 
     @property
     def reads_text(self) -> bool:
@@ -58,7 +70,7 @@ class Backbone:
 
     @jax.jit
     def features(self, inputs: jax.Array) -> jax.Array:
-        """`[examples, features]`, of what `preprocessing` has fitted."""
+        """Return the features, `[examples, features]`, of inputs that `preprocessing` has fitted."""
         return self.forward(self.weights, self.preprocessing.standardised(inputs))
 
     def forward(self, weights: Weights, standardised: jax.Array) -> jax.Array:
@@ -71,7 +83,11 @@ class Backbone:
 
 
 def load_backbone(name: str, crop: bool, stored: tuple[str, ...] = (), size: int = 0) -> Backbone:
-    """`stored` is the revision and the checksum that a run began with. `size` replaces the side, or the most tokens."""
+    """Load a backbone by its id or folder.
+
+    `stored` is the revision and the checksum that a run began with. `size`, unless it is 0, replaces the side of an
+    image or the length at which texts are cut.
+    """
     if name.lower() == "patches":
         preprocessing = Preprocessing((PATCHES_SIDE,) * 2, PATCHES_SIDE * crop, "bicubic", (0,), (1 / 255,), False)
         return Backbone({}, json.dumps({"model_type": "patches"}), preprocessing.resized(size))

@@ -1,4 +1,4 @@
-"""Features on disk, by the content of their examples. When the cache is full, the oldest make room."""
+"""This cache keeps features on disk, by the content of their examples. When it is full, the oldest are evicted."""
 
 import hashlib
 import math
@@ -35,7 +35,7 @@ class FeatureCache:
             self.save()
 
     def save(self) -> None:
-        """In one short transaction, since other runs may be waiting to write."""
+        """Write the new features in one short transaction, since other runs may be waiting to write."""
         with self._database:
             self._database.executemany("REPLACE INTO features VALUES (?, ?, ?)", self._unsaved)
         self._unsaved, self._saved_at = [], time.monotonic()
@@ -43,7 +43,7 @@ class FeatureCache:
 
 @contextmanager
 def feature_cache(*recipe: object) -> Iterator[FeatureCache]:
-    """`recipe` is all else that decides the features."""
+    """Open the cache for a `recipe`, which is everything besides the example that decides its features."""
     path = _folder() / f"{hashlib.sha256(repr((FORMAT, *recipe)).encode()).hexdigest()[:24]}.sqlite"
     with _opened(path) as database:
         cache = FeatureCache(database)
@@ -51,7 +51,7 @@ def feature_cache(*recipe: object) -> Iterator[FeatureCache]:
             yield cache
         finally:
             cache.save()
-            _make_room(path, database)
+            _evict(path, database)
 
 
 def cached_features(recipe: tuple[object, ...], keys: Sequence[bytes]) -> np.ndarray | None:
@@ -74,7 +74,7 @@ def _folder() -> Path:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[sqlite3.Connection]:
-    """Deleted rows are overwritten, and give their space back."""
+    """Open the database so that deleted rows are overwritten, and give their space back."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with closing(sqlite3.connect(path, timeout=60)) as database:
@@ -87,8 +87,8 @@ def _opened(path: Path) -> Iterator[sqlite3.Connection]:
         raise RunError(f"cannot use {path} ({error}): delete it, or point CL_JAX_CACHE elsewhere") from error
 
 
-def _make_room(path: Path, database: sqlite3.Connection) -> None:
-    """Other backbones' files go first, and then the oldest rows of this one."""
+def _evict(path: Path, database: sqlite3.Connection) -> None:
+    """Shrink the cache to its limit. Other backbones' files go first, and then the oldest rows of this one."""
     try:
         limit = float(os.environ.get("CL_JAX_FEATURE_CACHE_GB") or DEFAULT_GB) * 1e9
     except ValueError as error:
@@ -103,6 +103,5 @@ def _make_room(path: Path, database: sqlite3.Connection) -> None:
         (count,) = database.execute("SELECT count(*) FROM features").fetchone()
         oldest = "SELECT rowid FROM features ORDER BY rowid LIMIT ?"
         with database:
-            database.execute(
-                f"DELETE FROM features WHERE rowid IN ({oldest})", (math.ceil(count * (1 - 0.9 * limit / size)),)
-            )
+            excess = math.ceil(count * (1 - 0.9 * limit / size))
+            database.execute(f"DELETE FROM features WHERE rowid IN ({oldest})", (excess,))

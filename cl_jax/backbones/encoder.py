@@ -1,4 +1,4 @@
-"""What a run holds of many images or texts: their features, each computed once; or, for adapters, the fitted inputs."""
+"""A run holds many images or texts as their features, each computed once. With adapters, it holds the inputs."""
 
 import hashlib
 import itertools
@@ -28,7 +28,7 @@ NO_LIMITS = Limits(math.inf, math.inf)
 
 
 class Encoder:
-    """Examples are texts, files, or bytes `[N, H, W, 1 or 3]`."""
+    """An encoder runs a backbone on texts, image files, or bytes `[N, H, W, 1 or 3]`."""
 
     def __init__(self, backbone: Backbone) -> None:
         self.backbone, self.reads_text, self.batch_size = backbone, backbone.reads_text, backbone.batch_size
@@ -38,14 +38,13 @@ class Encoder:
         return bool(self.backbone.weights)
 
     def draw(self, images: Rows, rows: np.ndarray, decoder: Decoder) -> None:
-        """Gives `patches` its filters."""
+        """Draw the filters of the `patches` backbone from these `rows` of the images."""
         some = rows[:: math.ceil(len(rows) / IMAGES_DRAWN_FROM)].tolist()
-        self.backbone = self.backbone.with_filters(
-            patches.drawn_filters(np.stack([*self._fitted(images, some, decoder)]))
-        )
+        filters = patches.drawn_filters(np.stack([*self._fitted(images, some, decoder)]))
+        self.backbone = self.backbone.with_filters(filters)
 
     def spec(self) -> InputSpec:
-        """Of what `encode` gives."""
+        """Return the spec of what `encode` gives."""
         backbone, preprocessing = self.backbone, self.backbone.preprocessing
         identity = (backbone.revision, backbone.checksum)
         if not backbone.rank:
@@ -62,7 +61,7 @@ class Encoder:
     def encode(
         self, name: str, examples: Rows, decoder: Decoder, limits: Limits = NO_LIMITS, remember: bool = True
     ) -> tuple[Rows, str]:
-        """Also return a fingerprint of their content. With `remember`, the features go into the cache."""
+        """Return the encoded examples, and a fingerprint of their content. With `remember`, features are cached."""
         backbone, count = self.backbone, len(examples)
         size = count * math.prod(shape := self.spec().shape) * (1 if len(shape) == 3 else 4)
         on_disk = bool(backbone.rank) and size > limits.resident_gb * 1e9

@@ -17,14 +17,14 @@ class Unreachable(InputError):
 
 
 class ModelFolder:
-    """A model's files on disk. It remembers the JSON files that were read, because the checksum covers them."""
+    """It holds a model's files on disk, and remembers which JSON files were read, since the checksum covers them."""
 
     revision = ""
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder
         self.documents: dict[str, Any] = {}
-        self.unverified: Unreachable | None = None  # Set if a file was taken as absent without proof.
+        self.unverified: Unreachable | None = None  # It is set if a file was taken as absent without proof.
 
     def has(self, file: str) -> bool:
         return (self.folder / file).is_file()
@@ -54,7 +54,7 @@ class ModelFolder:
 
 
 class HubModel(ModelFolder):
-    """One revision of a model on Hugging Face. Each file is downloaded when it is first needed.
+    """This is one revision of a model on Hugging Face. Each file is downloaded when it is first needed.
 
     A stored run gives its revision. It may do without the network, since its checksum shows if a file is missing.
     """
@@ -87,7 +87,7 @@ class HubModel(ModelFolder):
 
     @cached_property
     def _listing(self) -> set[str] | None:
-        """The names of all files, or None if they cannot be had. A snapshot download keeps them in the cache."""
+        """Return the names of all files, or None if they are unknown. A snapshot download keeps them in the cache."""
         from huggingface_hub import get_cached_repo_tree, snapshot_download
         from huggingface_hub.utils import disable_progress_bars
 

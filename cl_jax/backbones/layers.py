@@ -16,7 +16,7 @@ class Layers:
     """A layer whose weights include `down` and `up` has that low-rank adapter beside it (Hu et al., 2022)."""
 
     weights: Weights
-    precision: str = "float32"  # of the products
+    precision: str = "float32"  # The matrix products have this type.
 
     def product(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         rows = x.reshape(-1, x.shape[-1]).astype(self.precision)
@@ -31,7 +31,7 @@ class Layers:
         return z + self.weights.get(f"{name}.bias", 0)
 
     def convolution(self, name: str, x: jax.Array, stride: int) -> jax.Array:
-        """Padded to keep the size."""
+        """Convolve with the padding that keeps the size at a stride of 1."""
 
         def apply(kernel: jax.Array) -> jax.Array:
             by_place = kernel.transpose(2, 3, 1, 0).astype(self.precision)

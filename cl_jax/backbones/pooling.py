@@ -1,4 +1,4 @@
-"""From the vectors of a text's tokens to one vector, as in sentence-transformers (Reimers and Gurevych, 2019)."""
+"""Pooling turns a text's token vectors into one, as sentence-transformers does (Reimers and Gurevych, 2019)."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

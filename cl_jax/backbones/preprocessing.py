@@ -13,28 +13,28 @@ FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BI
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
     size: tuple[int, int]
-    short_side: int  # the image is brought to this, and its centre is cut out; with 0, all of it is resized
+    short_side: int  # The short side is resized to this before the centre crop. With 0, there is no crop.
     filter: str
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
-    rounds: bool  # timm rounds an odd margin's half to the even number; transformers rounds it down
+    rounds: bool  # timm rounds half of an odd margin to an even number, and transformers rounds it down.
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self.size, 3)
 
     def resized(self, side: int) -> "Preprocessing":
-        """To another side, unless that is 0. A crop keeps its share."""
+        """Return the preprocessing for another side, unless that is 0. A crop keeps its share of the image."""
         short_side = self.short_side * side // self.size[0]
         return dataclasses.replace(self, size=(side, side), short_side=short_side) if side else self
 
     def fitted(self, image: np.ndarray) -> np.ndarray:
-        """Bytes `[H, W, 3]` of any size."""
+        """Resize and crop one image of bytes, `[H, W, 3]`, to the backbone's size."""
         (height, width), window = self._geometry(*image.shape[:2])
         return np.asarray(Image.fromarray(image).resize((width, height), FILTERS[self.filter]))[window]
 
     def fitted_in_jax(self, images: jax.Array) -> jax.Array:
-        """The same for a batch on the scale of bytes. Pillow resizes the width first, and rounds after each axis."""
+        """Do as `fitted` does for a batch. Like Pillow, it resizes the width first, and rounds after each axis."""
         size, window = self._geometry(*images.shape[1:3])
         for sides in ((images.shape[1], size[1]), size):
             images = jax.image.resize(images, (images.shape[0], *sides, 3), self.filter).round().clip(0, 255)

@@ -8,11 +8,11 @@ from flax import linen as nn
 
 from cl_jax.backbones.layers import Layers, Weights
 
-Unit = tuple[str, str]  # the names of a convolution and its batch norm
+Unit = tuple[str, str]  # A unit is named by its convolution and its batch norm.
 
 
 def pooled(config: Mapping[str, Any], layers: Layers, pixels: jax.Array) -> jax.Array:
-    """The last stage's mean over positions, `[examples, channels]`."""
+    """Return the last stage's mean over positions, `[examples, channels]`."""
     weights = layers.weights
 
     def unit(names: Unit, x: jax.Array, stride: int) -> jax.Array:

@@ -1,4 +1,4 @@
-"""A source of images or texts as a backbone gives it."""
+"""This module passes a source of images or texts through a backbone."""
 
 import dataclasses
 import hashlib
@@ -18,14 +18,14 @@ from cl_jax.storage.disk import Rows, converted
 
 
 def draw_filters(source: Source, classes: Sequence[int], encoder: Encoder, decoder: Decoder, config: Config) -> None:
-    """From the training images of these classes."""
+    """Draw the filters of the `patches` backbone from the training images of these classes."""
     y = source.y_train
     rows = np.flatnonzero(np.isin(y, classes)) if y.ndim == 1 else np.arange(len(y))
     encoder.draw(as_pictures(f"{source.name}: x_train", source.x_train, config, []), rows, decoder)
 
 
 def encoded(source: Source, encoder: Encoder, decoder: Decoder, config: Config) -> Source:
-    """It is known by its examples, since their features round differently on another machine."""
+    """Return the source encoded. Its examples identify it, since features round differently on another machine."""
     notes, names = list(source.notes), [f"{source.name}: x_{split}" for split in ("train", "test")]
     splits = [
         as_pictures(name, x, config, notes) for name, x in zip(names, (source.x_train, source.x_test), strict=True)
@@ -58,7 +58,7 @@ def picture_spec(name: str, shape: tuple[int, ...], config: Config) -> InputSpec
 
 
 def as_pictures(name: str, x: Rows, config: Config, notes: list[str]) -> Rows:
-    """Files and texts as they are, and arrays as bytes with their channels last."""
+    """Return arrays as bytes with their channels last. Files and texts stay as they are."""
     if x.dtype == object or not len(x):
         return x
     spec = picture_spec(name, x.shape, config)

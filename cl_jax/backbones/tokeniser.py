@@ -10,13 +10,13 @@ import jax
 import numpy as np
 
 PADDING = -1
-CHARACTERS_A_TOKEN = 100  # WordPiece's longest word
+CHARACTERS_A_TOKEN = 100  # This is the length of WordPiece's longest word.
 
 
 @dataclasses.dataclass(frozen=True)
 class Tokeniser:
-    definition: str = dataclasses.field(repr=False)  # in the form of tokenizer.json
-    length: int  # longer texts are cut
+    definition: str = dataclasses.field(repr=False)  # It has the form of tokenizer.json.
+    length: int  # Longer texts are cut.
     cuts_start: bool = False  # Longer texts lose their start, not their end.
     prompt: str = ""  # It goes before every text.
 
@@ -31,14 +31,14 @@ class Tokeniser:
         return (self.length,)
 
     def fitted(self, text: str) -> np.ndarray:
-        """Ids, padded to one of a few lengths. The text alone decides which, so other texts cannot change a bit."""
+        """Return the text's ids, padded to one of a few lengths. No other text affects which, or its features."""
         text, enough = self.prompt + text, CHARACTERS_A_TOKEN * self.length
         # Part of a huge text nearly always fills the model's input, and is much quicker to tokenise.
         ids = self._tokenizer.encode(text[-enough:] if self.cuts_start else text[:enough]).ids
         if len(ids) < self.length and len(text) > enough:
             ids = self._tokenizer.encode(text).ids
-        room = min(self.length, max(16, 1 << (len(ids) - 1).bit_length()))
-        return np.array([*ids, *[PADDING] * (room - len(ids))], np.int32)
+        padded_length = min(self.length, max(16, 1 << (len(ids) - 1).bit_length()))
+        return np.array([*ids, *[PADDING] * (padded_length - len(ids))], np.int32)
 
     def padded(self, ids: np.ndarray) -> np.ndarray:
         return np.pad(ids, (0, self.length - len(ids)), constant_values=PADDING)
@@ -51,4 +51,5 @@ class Tokeniser:
         from tokenizers import Tokenizer
 
         tokenizer = Tokenizer.from_str(self.definition)
-        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # transformers pins one before 1.0
+        # transformers pins a version before 1.0, which has no `compile`.
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer

@@ -17,7 +17,7 @@ NAMES = {
 
 
 def class_token(config: Mapping[str, Any], layers: Layers, pixels: jax.Array) -> jax.Array:
-    """After the last layer norm, `[examples, hidden_size]`."""
+    """Return the class token after the last layer norm, `[examples, hidden_size]`."""
     first_norm, second_norm, expand, contract = NAMES[config["model_type"]]
     x, depth, epsilon = _tokens(layers, pixels), config["num_hidden_layers"], config["layer_norm_eps"]
     for index in range(depth):
@@ -26,7 +26,7 @@ def class_token(config: Mapping[str, Any], layers: Layers, pixels: jax.Array) ->
             layers.weights.get(f"{block}.layer_scale{part}.lambda1", config.get("layerscale_value", 1))
             for part in (1, 2)
         )
-        kept = 1 if index == depth - 1 else x.shape[1]  # only the class token leaves the last block
+        kept = 1 if index == depth - 1 else x.shape[1]  # Only the class token leaves the last block.
         h = layers.norm(f"{block}.{first_norm}", x, epsilon)
         h = layers.attention(f"{block}.attention.attention", h, config["num_attention_heads"], kept)
         x = x[:, :kept] + first_scale * layers.dense(f"{block}.attention.output.dense", h)
@@ -51,7 +51,10 @@ def _tokens(layers: Layers, pixels: jax.Array) -> jax.Array:
 
 
 def _cubic(old: int, new: int, a: float = -0.75) -> np.ndarray:
-    """`[new, old]`: cubic interpolation with the kernel that the positions were published for. JAX's has a = -0.5."""
+    """Return the matrix `[new, old]` of the cubic interpolation that the positions were published for.
+
+    JAX's own has a = -0.5, and so would give other features.
+    """
     places = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
     taps = np.floor(places).astype(int) + np.arange(-1, 3)
     d = np.abs(places - taps)

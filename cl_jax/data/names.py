@@ -1,4 +1,4 @@
-"""When two spellings name the same column, category or class."""
+"""These rules say when two spellings name the same column, category or class."""
 
 import re
 import unicodedata
@@ -48,5 +48,5 @@ def natural_key(name: str) -> list[tuple[int, str]]:
 
 
 def _whole(text: str) -> str:
-    """A column of whole numbers with a gap in it is often saved as 1.0, 2.0."""
+    """Drop a trailing `.0`, because a column of whole numbers with a gap in it is often saved as 1.0, 2.0."""
     return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", text)

@@ -20,7 +20,7 @@ def _select(index: jax.Array, *cases: jax.Array) -> jax.Array:
 
 
 def _cond(index: jax.Array, *operands: jax.Array, branches: Any, **_: Any) -> list[jax.Array]:
-    """Computes every branch, and keeps the chosen one's results."""
+    """Compute every branch, and keep the chosen one's results."""
     results = [jaxpr_as_fun(branch)(*operands) for branch in branches]
     return [_select(index, *cases) for cases in zip(*results, strict=True)]
 
@@ -40,7 +40,7 @@ def _padded(x: jax.Array, value: Any, padding: Any, dilation: Any) -> jax.Array:
 
 
 def _window(combine: Callable[..., jax.Array], x: jax.Array, **options: Any) -> jax.Array:
-    """Pools with one strided slice for each place in the window."""
+    """Pool with one strided slice for each place in the window."""
     limits: Any = jnp.iinfo(x.dtype) if jnp.issubdtype(x.dtype, jnp.integer) else None
     lowest, highest = (limits.min, limits.max) if limits else (-np.inf, np.inf)
     neutral = {lax.add: 0, lax.max: lowest, lax.min: highest}[combine]
@@ -52,7 +52,7 @@ def _window(combine: Callable[..., jax.Array], x: jax.Array, **options: Any) -> 
 
 
 def _convolution(x: jax.Array, kernel: jax.Array, **options: Any) -> jax.Array:
-    """Dilates and pads the input first, which turns a transposed convolution into a plain one."""
+    """Dilate and pad the input first, which turns a transposed convolution into a plain one."""
     axes, padding, dilation = options["dimension_numbers"].lhs_spec[2:], [(0, 0)] * x.ndim, [1] * x.ndim
     for axis, edges, step in zip(axes, options["padding"], options["lhs_dilation"], strict=True):
         padding[axis], dilation[axis] = edges, step
@@ -80,7 +80,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "reduce_window_max": partial(_window, lax.max),
     "reduce_window_min": partial(_window, lax.min),
     "reduce_window_sum": partial(_window, lax.add),
-    "round": lambda x, **_: jnp.sign(x) * jnp.floor(jnp.abs(x) + 0.5),  # halves go away from zero
+    "round": lambda x, **_: jnp.sign(x) * jnp.floor(jnp.abs(x) + 0.5),  # Halves round away from zero.
     "select_n": _select,
     "square": lambda x, **_: x * x,
     "unstack": lambda x, axis: [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])],

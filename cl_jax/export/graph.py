@@ -42,7 +42,7 @@ class Graph:
     def named(self, value: Any) -> str:
         if isinstance(value, str):
             return value
-        if id(value) not in self._stored:  # the value is held, so that no other takes its id
+        if id(value) not in self._stored:  # The value is kept alive, so that no other takes its id.
             self._stored[id(value)] = (name := self.name(), value)
             array = np.array(value, np.int64) if isinstance(value, list | tuple) else np.asarray(value)
             self.initializers.append(numpy_helper.from_array(array, name))
@@ -54,7 +54,8 @@ class Graph:
     def where(self, condition: Any, chosen: Any, other: Any, dtype: Any) -> str:
         if np.dtype(dtype).kind != "b":
             return self.add("Where", condition, chosen, other)
-        numbers = (self.cast(value, np.int32) for value in (chosen, other))  # ONNX Runtime cannot choose between truths
+        # ONNX Runtime's `Where` takes no booleans as values.
+        numbers = (self.cast(value, np.int32) for value in (chosen, other))
         return self.cast(self.add("Where", condition, *numbers), bool)
 
     def reshape(self, value: Any, shape: Any) -> str:

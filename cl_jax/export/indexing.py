@@ -13,7 +13,7 @@ SCATTERS = {"scatter": "none", "scatter-add": "add", "scatter-mul": "mul", "scat
 
 
 def rearranged(graph: Graph, operation: Operation, moved: int = 1) -> str:
-    """Translates a primitive that only moves the values of its first operands, to places that are constant.
+    """Translate a primitive that only moves the values of its first operands, to places that are constant.
 
     Run on the values' positions instead of the values, it tells where each result comes from.
     """
@@ -36,7 +36,7 @@ def gather(graph: Graph, operation: Operation) -> str:
     leading, batch = tuple(range(index_shape[-1])), len(index_shape) - 1
     whole_rows = tuple(sizes) == (*[1] * len(leading), *shape[len(leading) :]) and not numbers.operand_batching_dims
     if whole_rows and tuple(numbers.start_index_map) == leading and all(axis >= batch for axis in numbers.offset_dims):
-        taken = graph.reshape(graph.add("GatherND", x, starts), result.shape)  # as of an embedding
+        taken = graph.reshape(graph.add("GatherND", x, starts), result.shape)  # An embedding takes this path.
     else:
         sources = _window_positions(graph, starts, shape, index_shape, numbers, sizes)
         taken = graph.add("Gather", graph.reshape(x, [-1]), sources)
@@ -54,7 +54,7 @@ def scatter(graph: Graph, operation: Operation) -> str:
     sizes = [1 if axis in single else next(lengths) for axis in range(len(shape))]
     starts, inside = _clipped(graph, indices, shape, sizes, numbers.start_index_map)
     targets, size = _window_positions(graph, starts, shape, index_shape, numbers, sizes), math.prod(shape)
-    if operation.options["mode"] != lax.GatherScatterMode.CLIP:  # a dropped update goes to a spare place at the end
+    if operation.options["mode"] != lax.GatherScatterMode.CLIP:  # A dropped update goes to a spare last place.
         inside = graph.reshape(inside, _per_window(update_shape, numbers.offset_dims))
         targets = graph.add("Where", inside, targets, np.int64(size))
     dtype = np.dtype(np.int32) if operation.result.dtype == bool else operation.result.dtype
@@ -85,7 +85,7 @@ def _corner(graph: Graph, indices: list[Any], shape: Any, sizes: Any) -> str:
 
 
 def _clipped(graph: Graph, indices: Any, shape: Any, sizes: Any, axes: Any) -> tuple[str, str]:
-    """Returns the starts of the nearest windows that fit, and whether each window did fit."""
+    """Return the starts of the nearest windows that fit, and whether each window did fit."""
     indices = graph.cast(indices, np.int64)
     starts = graph.add("Min", graph.add("Max", indices, [0]), [shape[axis] - sizes[axis] for axis in axes])
     fits = graph.cast(graph.add("Equal", starts, indices), np.int32)
@@ -93,7 +93,7 @@ def _clipped(graph: Graph, indices: Any, shape: Any, sizes: Any, axes: Any) -> t
 
 
 def _window_positions(graph: Graph, starts: str, shape: Any, index_shape: Any, numbers: Any, sizes: Any) -> str:
-    """Returns the flat positions in all windows. Each start shifts its window from where a start of 0 would put it."""
+    """Return the flat positions in all windows. Each start shifts its window from where a start of 0 would put it."""
     unshifted = np.asarray(lax.gather(_positions(shape), np.zeros(index_shape, np.int32), numbers, sizes), np.int64)
     strides = [math.prod(shape[axis + 1 :]) for axis in numbers.start_index_map]
     shifts = graph.add("ReduceSum", graph.add("Mul", starts, strides), [-1], keepdims=0)

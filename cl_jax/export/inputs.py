@@ -45,7 +45,7 @@ def _images(pixels: str, shape: tuple[int, ...], values: Callable[..., jax.Array
 
 
 def _plain_images(spec: InputSpec, graph: Graph) -> Inputs:
-    """Grey or RGB, whichever the run has."""
+    """Take grey or RGB images, and convert them to whichever the run has."""
     size, colour = spec.shape[:2], spec.shape[2:] == (3,)
     pixels = graph.add("Expand", graph.cast("images", np.float32), [1, 1, 1, 3])
     pixels = pixels if colour else graph.add("Round", graph.add("MatMul", pixels, LUMA.astype(np.float32)))
@@ -54,7 +54,7 @@ def _plain_images(spec: InputSpec, graph: Graph) -> Inputs:
 
 
 def _fitted(pixels: str, preprocessing: Preprocessing, graph: Graph) -> str:
-    """`Preprocessing.fitted`, for any size."""
+    """Do as `Preprocessing.fitted` does, for images of any size."""
     add, size = graph.add, list(preprocessing.size)
     if not preprocessing.short_side:
         return _resized(pixels, size, preprocessing.filter, graph)
@@ -66,7 +66,7 @@ def _fitted(pixels: str, preprocessing: Preprocessing, graph: Graph) -> str:
 
 
 def _resized(pixels: str, sides: Any, filter: str, graph: Graph) -> str:
-    """As Pillow does: the width first, and back to bytes after each axis."""
+    """Resize as Pillow does, with the width first, and rounding to bytes after each axis."""
     add, kind = graph.add, {"bicubic": {"mode": "cubic", "cubic_coeff_a": -0.5}, "bilinear": {"mode": "linear"}}[filter]
     pixels = graph.transpose(pixels, (0, 3, 1, 2))
     for wanted in (add("Concat", add("Shape", pixels, start=2, end=3), add("Gather", sides, [1]), axis=0), sides):

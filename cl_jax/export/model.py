@@ -1,4 +1,4 @@
-"""The whole file. No example depends on another, so the graph of one is scanned over the batch."""
+"""This module builds the whole file. No example depends on another, so the graph of one is scanned over the batch."""
 
 import dataclasses
 import json
@@ -16,12 +16,13 @@ from cl_jax.export.inputs import inputs_of
 from cl_jax.export.tracing import trace
 from cl_jax.serving.predictor import BasePredictor
 
-FORMAT, LARGEST = 1, 2e9  # protobuf's limit
+FORMAT = 1
+MAX_BYTES = 2e9  # Protobuf holds no more.
 OPSETS = {"": 18, "ai.onnx.ml": 2}
 
 
 def onnx_model(predictor: BasePredictor, task: int | None) -> Any:
-    if predictor._backbone:  # ONNX Runtime has few operators in bfloat16
+    if predictor._backbone:  # ONNX Runtime has few operators in bfloat16.
         predictor = dataclasses.replace(  # type: ignore[type-var]
             predictor, _backbone=dataclasses.replace(predictor._backbone, precision="float32")
         )
@@ -37,7 +38,7 @@ def onnx_model(predictor: BasePredictor, task: int | None) -> Any:
     body = helper.make_graph(inner.nodes, "example", taken, [described(result, np.float32, [len(names)])])
     output = "values" if predictor._objective == OBJECTIVES["regression"] else "probabilities"
     outer.add("Scan", *inputs.batches, name=output, body=body, num_scan_inputs=len(examples))
-    if sum(len(tensor.raw_data) for tensor in outer.initializers) > LARGEST:
+    if sum(len(tensor.raw_data) for tensor in outer.initializers) > MAX_BYTES:
         raise InputError("the model is larger than the 2 GB that one ONNX file holds")
     given = [described(output, np.float32, ["N", len(names)])]
     graph = helper.make_graph(outer.nodes, "cl_jax", inputs.declared, given, outer.initializers)

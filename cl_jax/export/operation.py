@@ -24,9 +24,9 @@ WRITABLE = {*WIDER, *WIDER.values(), np.dtype(bool)}
 class Operation(NamedTuple):
     primitive: Any
     options: dict[str, Any]
-    operands: list[Any]  # the name of a tensor, or a constant array
-    types: list[jax.ShapeDtypeStruct]  # one for each operand
-    result: jax.ShapeDtypeStruct  # the first, if there are several
+    operands: list[Any]  # Each is the name of a tensor, or a constant array.
+    types: list[jax.ShapeDtypeStruct]  # There is one for each operand.
+    result: jax.ShapeDtypeStruct  # If there are several results, this is the first.
 
     @classmethod
     def of(cls, equation: Any, operands: list[Any]) -> "Operation":
@@ -40,13 +40,13 @@ class Operation(NamedTuple):
 
 
 def widened(value: Any, dtype: Any) -> Any:
-    """Returns a value in the type that the graph holds for `dtype`. A tensor has it already."""
+    """Return a value in the type that the graph holds for `dtype`. A tensor has it already."""
     wide = WIDER.get(dtype, dtype)
     return value if isinstance(value, str) or getattr(value, "dtype", None) is wide else np.asarray(value, wide)
 
 
 def rounded(graph: Graph, value: str, dtype: Any) -> str:
-    """Rounds or wraps a result as JAX's narrower `dtype` does."""
+    """Round or wrap a result as JAX's narrower `dtype` does."""
     return graph.cast(graph.cast(value, dtype), WIDER[dtype]) if dtype in WIDER else value
 
 

@@ -23,7 +23,7 @@ LOGICAL_REDUCTIONS = {"reduce_or": "ReduceMax", "reduce_and": "ReduceMin"}
 
 
 def translated(graph: Graph, operation: Operation) -> Any:
-    """Returns the result's name, or a list of names, or None where no operator matches."""
+    """Return the result's name, or a list of names, or None where no operator matches."""
     name, options, operands, add = operation.primitive.name, operation.options, operation.operands, graph.add
     (x, *rest), shapes, result = operands, operation.shapes, operation.result
     is_bool = operation.types[0].dtype == bool
@@ -133,7 +133,7 @@ def _convolution(graph: Graph, operation: Operation) -> str | None:
 
 
 def _pool(graph: Graph, x: str, largest: bool, options: Any) -> str | None:
-    """Pools over the axes between the examples and the channels, with less padding than a window."""
+    """Pool over the axes between the examples and the channels, with less padding than a window."""
     window, strides, padding = (options[key] for key in ("window_dimensions", "window_strides", "padding"))
     steps = {window[0], window[-1], strides[0], strides[-1], *options["base_dilation"], *options["window_dilation"]}
     fits = all(0 <= edge < length for edges, length in zip(padding, window, strict=True) for edge in edges)

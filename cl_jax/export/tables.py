@@ -1,4 +1,4 @@
-"""The inputs of an exported table: its columns of numbers are one, and those of categories another."""
+"""An exported table has one input for its columns of numbers, and another for those of categories."""
 
 import json
 from collections.abc import Callable, Sequence

@@ -1,7 +1,4 @@
-"""From a JAX function to ONNX nodes. What does not depend on the input is computed here, and so leaves no node.
-
-The translator is our own because jax2onnx could not be installed beside Orbax 0.12.
-"""
+"""This module turns a JAX function into ONNX nodes. What does not depend on the input is folded into constants."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -24,7 +21,7 @@ IDENTITIES = ("copy", "device_put", "name", "optimization_barrier", "sharding_co
 
 
 def trace(graph: Graph, function: Callable[..., jax.Array], fixed: Any, inputs: dict[str, jax.ShapeDtypeStruct]) -> str:
-    """Adds `function(fixed, *inputs)` to the graph, and names its result."""
+    """Add `function(fixed, *inputs)` to the graph, and return the name of its result."""
     traced = jax.make_jaxpr(function)(fixed, *inputs.values())
     needed, _ = dce_jaxpr(traced.jaxpr, [True], instantiate=True)
     names = [graph.cast(name, WIDER[own.dtype]) if own.dtype in WIDER else name for name, own in inputs.items()]
@@ -46,7 +43,7 @@ def _run(graph: Graph, closed: Any, arguments: Sequence[Any]) -> list[Any]:
 
 def _results(graph: Graph, equation: Any, operands: list[Any]) -> list[Any]:
     primitive, options, avals = equation.primitive, equation.params, [var.aval for var in equation.outvars]
-    if not any(aval.size for aval in avals):  # an empty array, or a debugging print
+    if not any(aval.size for aval in avals):  # This is an empty array, or a debugging print.
         return [np.zeros(aval.shape, aval.dtype) for aval in avals]
     if not any(isinstance(operand, str) for operand in operands):
         result = primitive.bind(*operands, **primitive.get_bind_params(options))

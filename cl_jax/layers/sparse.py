@@ -13,14 +13,24 @@ from cl_jax.ops.sparsity import opened_count
 
 
 class SparseXdA(nn.Module):
-    """In place of ReLU: each task opens a few of the least used units, normalises them, and has its own gain and bias.
+    """This Linen layer replaces ReLU with sparse XdA, in which each task opens a few of the least used units.
+
+    It normalises the open units, applies the task's own gain and bias, and then ReLU, as `ops.sparse_xda` does.
 
     While training, apply the model with `mutable=["xda"]`, and keep that collection. It holds each task's gain and bias
     as its last step saw them, so that no momentum or weight decay moves those of a finished task.
 
     Attributes:
-        tasks: how many contexts it has.
-        share: of the units or channels that each opens.
+        tasks: the number of tasks, each of which gets a context.
+        share: the share of the units or channels that each task opens.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from cl_jax import layers
+        >>> layer, z = layers.SparseXdA(tasks=2, share=0.5), jnp.arange(8.0)[None]
+        >>> variables = layer.init(jax.random.key(0), z, task=0)
+        >>> variables["xda"]["open"].sum(axis=0).tolist()  # The two tasks share no unit.
+        [1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0]
     """
 
     tasks: int
@@ -28,7 +38,7 @@ class SparseXdA(nn.Module):
 
     @nn.compact
     def __call__(self, z: jax.Array, task: int | jax.Array, train: bool = False) -> jax.Array:
-        """Gates `z`, `[examples, ..., units]`. `task` is one for all, or `[examples]`. With `train`, they learn."""
+        """Gate `z`, `[examples, ..., units]`, for one `task` or each example's. With `train`, those contexts learn."""
         trained = self.param("affine", nn.initializers.zeros, (self.tasks, 2, z.shape[-1]))
         is_open = self.variable("xda", "open", lambda: _opened(self.make_rng(), self.tasks, z.shape[-1], self.share))
         kept = self.variable("xda", "kept", jnp.zeros_like, trained)
@@ -39,13 +49,22 @@ class SparseXdA(nn.Module):
 
 
 class NnxSparseXdA(nnx.Module):
-    """`SparseXdA` for NNX. It learns unless the model is in `eval()` mode.
+    """This is `SparseXdA` for NNX. It learns unless the model is in `eval()` mode.
 
     Args:
-        units: or channels.
-        tasks: how many contexts it has.
-        share: of the units that each opens.
-        rngs: breaks ties between equally used units.
+        units: the number of units or channels.
+        tasks: the number of tasks, each of which gets a context.
+        share: the share of the units that each task opens.
+        rngs: the random streams that break ties between equally used units.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from cl_jax import layers
+        >>> from flax import nnx
+        >>> layer = layers.NnxSparseXdA(units=8, tasks=2, share=0.5, rngs=nnx.Rngs(0))
+        >>> first, second = (layer(jnp.arange(8.0)[None], task) for task in (0, 1))
+        >>> bool(jnp.any(first * second))  # No unit is active in both tasks.
+        False
     """
 
     def __init__(self, units: int, tasks: int, *, share: float = 0.2, rngs: nnx.Rngs) -> None:
@@ -54,7 +73,7 @@ class NnxSparseXdA(nnx.Module):
         self.open = XdAStat(_opened(rngs.params(), tasks, units, share))
 
     def __call__(self, z: jax.Array, task: int | jax.Array, train: bool | None = None) -> jax.Array:
-        """Gates `z`, `[examples, ..., units]`. `task` is one for all, or `[examples]`. `train` overrides the mode."""
+        """Gate `z`, `[examples, ..., units]`, for one `task` or each example's. `train` overrides the mode."""
         train = not self.deterministic if train is None else train
         affine = self.affine if train else self.kept
         h, now = _gated(z, checked(task, self.tasks), self.open[...], affine[...], self.kept[...])
@@ -75,7 +94,7 @@ def _opened(key: jax.Array, tasks: int, width: int, share: float) -> jax.Array:
 
 
 def _gated(z: jax.Array, task: Any, is_open: Any, affine: Any, kept: Any) -> tuple[jax.Array, jax.Array]:
-    """The activations, and `kept` with the rows that were used. A gain is stored less 1."""
+    """Return the activations, and `kept` with the rows that were used. A gain is stored as its difference from 1."""
     is_open, own = jnp.asarray(is_open)[task], jnp.asarray(affine)[task]
     h = ops.sparse_xda(z, is_open, 1 + own[..., 0, :], own[..., 1, :])
     return h, jnp.asarray(kept).at[task].set(jax.lax.stop_gradient(own))

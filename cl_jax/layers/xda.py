@@ -15,18 +15,27 @@ from cl_jax.ops.trees import tree_row, tree_set_row
 
 
 class XdA(nn.Module):
-    """`h * (h >= phi[task])` of `h = layer_norm(z)`, in place of ReLU (eq. 5.1, 5.2).
+    """This Linen layer replaces ReLU with `h * (h >= phi[task])`, where `h = layer_norm(z)` (eq. 5.1, 5.2).
 
     While training, apply the model with `mutable=["xda", "xda_penalty"]`, keep the `"xda"` collection, and add
     `total_penalty` of the result to the loss. A task's thresholds are its first batch's mean plus the parameter
     `offset`, which gets a gradient only from that task's penalty.
 
     Attributes:
-        tasks: how many contexts it has.
+        tasks: the number of tasks, each of which gets a context.
         scale: this layer's weight in the penalty's distance.
         gamma: the distance at which the penalty halves.
-        momentum: of the running mean mu.
+        momentum: the momentum of the running mean mu.
         axis_name: under `pmap`, the axis over which means are taken too.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from cl_jax import layers
+        >>> layer, z = layers.XdA(tasks=2), jnp.array([[0.0, 2.0], [2.0, 0.0]])  # Each unit's mean h is 0.
+        >>> variables = layer.init(jax.random.key(0), z, task=0)
+        >>> h, changed = layer.apply(variables, z, task=0, train=True, mutable=["xda", "xda_penalty"])
+        >>> h.round().tolist(), changed["xda"]["started"].tolist()
+        ([[0.0, 1.0], [1.0, 0.0]], [True, False])
     """
 
     tasks: int
@@ -37,7 +46,7 @@ class XdA(nn.Module):
 
     @nn.compact
     def __call__(self, z: jax.Array, task: int | jax.Array, train: bool = False) -> jax.Array:
-        """Gates `z`, `[examples, ...]`. `task` is one for all, or `[examples]`. With `train`, their contexts learn."""
+        """Gate `z`, `[examples, ...]`, for one `task` or each example's. With `train`, those contexts learn."""
         offset = self.param("offset", nn.initializers.zeros, (self.tasks, *z.shape[1:]))
         blank = _Contexts.blank(offset.shape)._asdict()
         variables = [self.variable("xda", name, lambda value=value: value) for name, value in blank.items()]
@@ -51,19 +60,26 @@ class XdA(nn.Module):
 
 
 class XdAStat(nnx.Variable):
-    """What an `NnxXdA` remembers, and no optimiser trains."""
+    """This kind of NNX variable holds what an XdA layer remembers. No optimiser trains it."""
 
 
 class NnxXdA(nnx.Module):
-    """`XdA` for NNX. It learns unless the model is in `eval()` mode; add `total_penalty(model)` to the loss.
+    """This is `XdA` for NNX. It learns unless the model is in `eval()` mode. Add `total_penalty(model)` to the loss.
 
     Args:
-        shape: of one example's activations, or their number.
-        tasks: how many contexts it has.
+        shape: the shape of one example's activations, or their number.
+        tasks: the number of tasks, each of which gets a context.
         scale: this layer's weight in the penalty's distance.
         gamma: the distance at which the penalty halves.
-        momentum: of the running mean mu.
+        momentum: the momentum of the running mean mu.
         axis_name: under `pmap`, the axis over which means are taken too.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from cl_jax import layers
+        >>> layer = layers.NnxXdA(shape=2, tasks=2)
+        >>> layer(jnp.array([[0.0, 2.0], [2.0, 0.0]]), task=0).round().tolist()
+        [[0.0, 1.0], [1.0, 0.0]]
     """
 
     def __init__(
@@ -82,7 +98,7 @@ class NnxXdA(nnx.Module):
         self.penalty, self.deterministic = XdAStat(jnp.zeros(())), False
 
     def __call__(self, z: jax.Array, task: int | jax.Array, train: bool | None = None) -> jax.Array:
-        """Gates `z`, `[examples, *shape]`. `task` is one for all, or `[examples]`. `train` overrides the mode."""
+        """Gate `z`, `[examples, *shape]`, for one `task` or each example's. `train` overrides the mode."""
         variables = [getattr(self, name) for name in _Contexts._fields]
         h, contexts = ops.layer_norm(z), _Contexts(*(variable[...] for variable in variables))
         if not self.deterministic if train is None else train:
@@ -93,16 +109,24 @@ class NnxXdA(nnx.Module):
 
 
 def total_penalty(variables: Any, strength: float = methods.XdA.strength) -> jax.Array:
-    """`strength * sum over layers of gamma / (scale * |phi - mu| + gamma)` (eq. 5.6).
+    """Return the XdA layers' penalty, `strength * sum over layers of gamma / (scale * |phi - mu| + gamma)` (eq. 5.6).
 
     In a batch of several tasks, each counts by its share of the examples.
 
     Args:
-        variables: those that a training `apply` of a Linen model returned; or an NNX model, right after its call.
-        strength: lambda2.
+        variables: what a training `apply` of a Linen model returned, or an NNX model right after its call.
+        strength: lambda2, the weight of the penalty.
 
     Returns:
         The scalar to add to the loss.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from cl_jax import layers
+        >>> layer = layers.NnxXdA(shape=2, tasks=2)
+        >>> h = layer(jnp.array([[0.0, 2.0], [2.0, 0.0]]), task=0)
+        >>> float(layers.total_penalty(layer, strength=5.0))  # A task starts with phi = mu.
+        5.0
     """
     if isinstance(variables, nnx.Module):
         layers = (layer for _, layer in nnx.iter_graph(variables) if isinstance(layer, NnxXdA))
@@ -111,12 +135,12 @@ def total_penalty(variables: Any, strength: float = methods.XdA.strength) -> jax
 
 
 class _Contexts(NamedTuple):
-    """Each has a row a task."""
+    """Each array has a row for each task."""
 
     first_mean: jax.Array
     mu: jax.Array
     started: jax.Array
-    phi: jax.Array  # stored, so that an optimiser's momentum or weight decay cannot move a finished task's thresholds
+    phi: jax.Array  # It is stored, so that momentum or weight decay cannot move a finished task's thresholds.
 
     @classmethod
     def blank(cls, shape: tuple[int, ...]) -> "_Contexts":
@@ -126,14 +150,14 @@ class _Contexts(NamedTuple):
 def _learn(
     layer: XdA | NnxXdA, old: _Contexts, offset: jax.Array, h: jax.Array, task: int | jax.Array
 ) -> tuple[_Contexts, jax.Array]:
-    """The contexts after a batch, and its penalty."""
+    """Return the contexts after a batch, and the batch's penalty."""
     h, tasks = jax.lax.stop_gradient(h), checked(task, layer.tasks)
     if jnp.ndim(tasks) or layer.axis_name:
         rows: Any = jnp.arange(layer.tasks)
         members = jax.nn.one_hot(jnp.broadcast_to(tasks, len(h)), layer.tasks) / len(h)
         shares, sums = members.sum(axis=0), jnp.tensordot(members, h, (0, 0), precision="highest")
         shares, sums = jax.lax.pmean((shares, sums), layer.axis_name) if layer.axis_name else (shares, sums)
-    else:  # the cost of a step does not grow with the tasks
+    else:  # With one row, the cost of a step does not grow with the tasks.
         rows, shares, sums = jnp.reshape(tasks, 1), jnp.ones(1), h.mean(axis=0)[None]
 
     def one(before: _Contexts, offset: jax.Array, share: jax.Array, total: jax.Array) -> tuple[_Contexts, jax.Array]:
@@ -141,9 +165,8 @@ def _learn(
         first_mean, mu = (jnp.where(before.started, value, mean) for value in (before.first_mean, before.mu))
         phi, running = first_mean + offset, layer.momentum * mu + (1 - layer.momentum) * mean
         after = _Contexts(first_mean, running, jnp.array(True), jax.lax.stop_gradient(phi))
-        return optax.tree.where(share > 0, after, before), share * ops.xda_penalty(
-            [phi], [mu], [layer.scale], layer.gamma
-        )
+        penalty = ops.xda_penalty([phi], [mu], [layer.scale], layer.gamma)
+        return optax.tree.where(share > 0, after, before), share * penalty
 
     changed, penalties = jax.vmap(one)(tree_row(old, rows), offset[rows], shares, sums)
     return tree_set_row(old, rows, changed), penalties.sum()

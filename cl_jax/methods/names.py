@@ -1,4 +1,4 @@
-"""From a method's name and settings to its objects, and back."""
+"""This module turns a method's name and settings into its objects, and back."""
 
 import dataclasses
 import inspect
@@ -16,7 +16,7 @@ from cl_jax.errors import InputError, unknown
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """What one name stands for."""
+    """An entry says which class, variant and settings one name stands for."""
 
     kind: type[Strategy]
     variant: Variant
@@ -30,7 +30,7 @@ class Entry:
         return self.kind(**{name: settings[own.key] for name, own in self.fields.items()}, **self.variant.fields)
 
     def describes(self, strategy: Strategy) -> bool:
-        """Whether the name and some settings could have made this object."""
+        """Return whether the name and some settings could have made this object."""
         fields: Any = dataclasses.fields(self.kind)  # type: ignore[arg-type]
         others = {field.name: field.default for field in fields if field.name not in self.fields}
         wanted = {**others, **self.variant.fields}
@@ -38,7 +38,7 @@ class Entry:
 
 
 def _summary(kind: type) -> str:
-    """A dataclass without a docstring gets its signature as one, which is no summary."""
+    """Return the docstring's first line. A dataclass without one gets its signature, which is no summary."""
     line = inspect.cleandoc(kind.__doc__ or "").partition("\n")[0]
     return "" if line.startswith(f"{kind.__name__}(") else line.removesuffix(".")
 
@@ -56,7 +56,7 @@ NAMES = ["sgd", *BUILT_IN, *PAIRS]
 
 
 def entry_of(name: str) -> Entry:
-    """It imports a user's class, so call it only for a name that the command gave."""
+    """Return the entry for a name. This imports a user's class, so pass only a name that the command gave."""
     if not is_code(name):
         return BUILT_IN[name]
     kind = imported(name)

@@ -16,15 +16,24 @@ def mlp(
     dropout: float | Sequence[float] = ModelConfig.dropout,
     precision: str = ModelConfig.precision,
 ) -> Stack:
-    """Dense layers, each with an activation site and dropout. It flattens inputs of any shape.
+    """Return a multilayer perceptron, in which each dense layer has an activation site and dropout.
+
+    It flattens inputs of any shape.
 
     Args:
-        widths: each layer's units.
-        dropout: each layer's rate; the last repeats.
-        precision: of the products while training, `"float32"` or `"bfloat16"`.
+        widths: each layer's number of units.
+        dropout: each layer's rate. The last one repeats.
+        precision: the type of the products while training, `"float32"` or `"bfloat16"`.
 
     Returns:
         A model from `[examples, ...]` to `[examples, widths[-1]]`.
+
+    Examples:
+        >>> import jax, numpy as np
+        >>> from cl_jax import models
+        >>> params, _ = jax.eval_shape(models.mlp([32, 16]).init, jax.random.key(0), np.zeros((1, 8, 8), "float32"))
+        >>> [layer["kernel"].shape for layer in params.values()]
+        [(64, 32), (32, 16)]
     """
     return _checked("mlp", widths, dropout, precision)
 
@@ -34,15 +43,24 @@ def alexnet(
     dropout: float | Sequence[float] | None = None,
     precision: str = ModelConfig.precision,
 ) -> Stack:
-    """The thesis's network: unpadded convolutions of 4×4, 3×3 and 2×2 with max-pooling, then dense layers.
+    """Return the thesis's AlexNet (Dinu, 2019, table 2.1).
+
+    It has unpadded convolutions of 4×4, 3×3 and 2×2, each with dropout and max-pooling, and then dense layers.
 
     Args:
         widths: the three convolutions' channels, then each dense layer's units.
-        dropout: each layer's rate; the last repeats. By default 0.2, 0.2, and then 0.5.
-        precision: of the products while training, `"float32"` or `"bfloat16"`.
+        dropout: each layer's rate. The last one repeats. By default they are 0.2, 0.2, and then 0.5.
+        precision: the type of the products while training, `"float32"` or `"bfloat16"`.
 
     Returns:
         A model from images `[examples, height, width, channels]` of 19×19 or more to `[examples, widths[-1]]`.
+
+    Examples:
+        >>> import jax, numpy as np
+        >>> from cl_jax import models
+        >>> params, _ = jax.eval_shape(models.alexnet().init, jax.random.key(0), np.zeros((1, 32, 32, 3), "float32"))
+        >>> [layer["kernel"].shape for layer in params.values()]
+        [(4, 4, 3, 64), (3, 3, 64, 128), (2, 2, 128, 256), (1024, 2048), (2048, 2048)]
     """
     return _checked("alexnet", widths, MODELS["alexnet"]["model.dropout"] if dropout is None else dropout, precision)
 
@@ -50,14 +68,22 @@ def alexnet(
 def resnet18(
     widths: Sequence[int] = MODELS["resnet18"]["model.widths"], precision: str = ModelConfig.precision
 ) -> ResNet:
-    """ResNet-18 for small images, with batch norm, and an activation site in place of each ReLU.
+    """Return ResNet-18 for small images, with batch norm and an activation site for each ReLU (He et al., 2016).
 
     Args:
         widths: the channels of each stage of two blocks. The reduced form of online papers has 20, 40, 80 and 160.
-        precision: of the products while training, `"float32"` or `"bfloat16"`.
+        precision: the type of the products while training, `"float32"` or `"bfloat16"`.
 
     Returns:
         A model from images `[examples, height, width, channels]` to `[examples, widths[-1]]`.
+
+    Examples:
+        >>> import jax, numpy as np
+        >>> from cl_jax import models
+        >>> model = models.resnet18(widths=[20, 40, 80, 160])
+        >>> params, _ = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, 32, 32, 3), "float32"))
+        >>> params["stem"]["kernel"].shape, len(params)  # There are 17 convolutions and 3 shortcuts.
+        ((3, 3, 3, 20), 20)
     """
     return _checked("resnet18", widths, 0.0, precision)
 

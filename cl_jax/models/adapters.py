@@ -1,4 +1,4 @@
-"""Users' Flax modules as models. A module returns features; the engine adds the heads."""
+"""These adapters run users' Flax modules as models. A module returns features, and the trainer adds the heads."""
 
 import dataclasses
 import inspect
@@ -34,7 +34,10 @@ def adapt(module: Any) -> Model:
 
 @cache
 def named_model(name: str, **fields: Any) -> Model:
-    """`name` is that of a module, or of a class or function that makes one. NNX gets its `rngs` from the run's seed."""
+    """Return the model that `name` imports: a module, or a class or function that makes one.
+
+    An NNX module gets its `rngs` from the run's seed.
+    """
     maker = imported(name)
     if not makes_model(maker):
         return adapt(maker)
@@ -44,7 +47,7 @@ def named_model(name: str, **fields: Any) -> Model:
 
 
 def describe(module: Any) -> str:
-    """A Linen module's class and fields; an NNX module's class, since its fields are its weights."""
+    """Return a Linen module's class and fields, or an NNX module's class alone, since its fields are its weights."""
     if isinstance(module, Stack):
         return f"Stack{[dataclasses.astuple(layer) for layer in module.layers]}"
     if isinstance(module, ResNet):
@@ -75,7 +78,7 @@ class LinenModel(_Adapter):
     ) -> tuple[jax.Array, Params]:
         def ignore_padding(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
             if isinstance(context.module, nn.BatchNorm) and context.method_name == "__call__":
-                if statistics_held():  # Linen refuses the flag both as a field and as an argument
+                if statistics_held():  # Linen refuses to get the flag both as a field and as an argument.
                     object.__setattr__(context.module, "use_running_average", None)
                 args, kwargs = _batch_norm_arguments(weight, *args, **kwargs)
             return method(*args, **kwargs)
@@ -84,7 +87,7 @@ class LinenModel(_Adapter):
             features, changed = self.module.apply(
                 {"params": params, **stats},
                 inputs,
-                rngs={"params": key, "dropout": key},  # Linen takes any stream that it lacks from "params"
+                rngs={"params": key, "dropout": key},  # Linen takes any stream that it lacks from "params".
                 mutable=list(stats),
                 **_mode_flags(self.module, train),
             )
@@ -92,7 +95,7 @@ class LinenModel(_Adapter):
 
 
 class NnxModel(_Adapter):
-    """Starts from the module's own weights, which it leaves untouched, unless it can `make` the module from a key."""
+    """It starts from a copy of the module's own weights, unless it can `make` the module from a key."""
 
     def __init__(self, module: nnx.Module, make: Callable[[jax.Array], nnx.Module] | None = None) -> None:
         module, self._make = nnx.clone(module), make
@@ -131,7 +134,7 @@ class NnxModel(_Adapter):
 
 
 def _frozen_layers(module: nnx.Module) -> dict[Any, list[str]]:
-    """Returns each layer's flags that the user has set to evaluation, which `train()` would switch back.
+    """Return each layer's flags that the user has set to evaluation, which `train()` would switch back.
 
     `SpectralNorm` is left out, because it starts that way.
     """
@@ -151,14 +154,14 @@ class _PaddedBatchNorm(nnx.BatchNorm):
 def _batch_norm_arguments(
     weight: jax.Array, x: jax.Array, use_running_average: bool | None = None, *, mask: jax.Array | None = None
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """With the padding kept out of the statistics."""
+    """Return batch norm's arguments, with a mask that keeps the padding out of its statistics."""
     if mask is None and x.shape[0] == weight.shape[0]:
         mask = jnp.broadcast_to((weight > 0).reshape(-1, *[1] * (x.ndim - 1)), x.shape)
     return (x, statistics_held() or use_running_average), {"mask": mask}
 
 
 def _updated(stats: Params, changed: Params) -> Params:
-    """The statistics in their old structure. What a module sows grows with each call, and is let go."""
+    """Return the new statistics in their old structure. What a module sows grows with each call, so it is dropped."""
     new = dict(jax.tree.leaves_with_path({} if statistics_held() else dict(changed)))
     return jax.tree.map_with_path(
         lambda path, old: new[path] if path in new and jnp.shape(new[path]) == jnp.shape(old) else old, stats

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from cl_jax.models.stack import Layer, layer_name, xavier
 from cl_jax.ops.trees import Params, tree_row, tree_set_row
 
-ADAPTER_SCALE = 0.5  # small, so that a new column is not swamped by the old ones
+ADAPTER_SCALE = 0.5  # It is small, so that the old columns do not swamp a new one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Columns:
     def _column(
         self, column: Params, x: jax.Array, earlier: list[jax.Array], key: jax.Array, train: bool
     ) -> list[jax.Array]:
-        """Each layer's output. `earlier` holds those of the other columns, and zeros for columns to come."""
+        """Return each layer's output. `earlier` holds those of the other columns, and zeros for columns to come."""
         outputs = []
         for index, layer in enumerate(self.layers):
             params = column[layer_name(index)]

@@ -37,6 +37,6 @@ class Paths:
             # The active modules run side by side, as one wide layer.
             z = layer.project(x, jnp.concatenate(list(kernels), axis=-1), train) + biases.ravel()
             h = layer.finish(jax.nn.relu(z), jax.random.fold_in(key, index), train)
-            repeated = jnp.tril(genes[:, None] == genes, k=-1).any(axis=1)  # a module named twice runs once
+            repeated = jnp.tril(genes[:, None] == genes, k=-1).any(axis=1)  # A module that is named twice runs once.
             x = jnp.sum(h.reshape(*h.shape[:-1], len(genes), -1) * ~repeated[:, None], axis=-2)
         return x, None

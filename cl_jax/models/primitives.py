@@ -9,19 +9,19 @@ import jax.numpy as jnp
 from cl_jax.models import winograd
 from cl_jax.models.fusion import unfused
 
-LARGEST_AS_PRODUCT = 5  # the patches of a larger kernel take longer to make than XLA's convolution takes
+LARGEST_AS_PRODUCT = 5  # The patches of a larger kernel take longer to make than XLA's convolution takes.
 
 
 def convolve(x: jax.Array, kernel: jax.Array, stride: int = 1) -> jax.Array:
-    """An unpadded convolution of `[B, H, W, in]` with `[k, k, in, out]`."""
+    """Convolve `[B, H, W, in]` with `[k, k, in, out]`, without padding."""
     if jax.default_backend() == "cpu" and len(kernel) <= LARGEST_AS_PRODUCT:
-        fewer = stride == 1 and winograd.suits(x, kernel)
-        return winograd.convolve(x, kernel) if fewer else convolve_as_product(x, kernel, stride)
+        use_winograd = stride == 1 and winograd.suits(x, kernel)
+        return winograd.convolve(x, kernel) if use_winograd else convolve_as_product(x, kernel, stride)
     return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
 def convolve_with_bias(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
-    """Where the outputs outweigh the patches, the bias joins the product, which saves a pass over them each way."""
+    """Convolve, and add the bias. Where the outputs outsize the patches, it joins the product to save a pass."""
     if jax.default_backend() != "cpu" or math.prod(kernel.shape[:3]) >= len(bias) or x.dtype != jnp.float32:
         return convolve(x, kernel).astype(jnp.float32) + bias
     patches = image_patches(x, len(kernel))
@@ -37,14 +37,14 @@ def convolve_padded(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
 
 
 def convolve_as_product(x: jax.Array, kernel: jax.Array, stride: int = 1) -> jax.Array:
-    """Image patches times the kernel. XLA's own CPU convolution is over ten times slower inside a loop."""
+    """Multiply the image's patches by the kernel. XLA's own CPU convolution is over ten times slower inside a loop."""
     patches = image_patches(x, len(kernel), stride)
     product = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
     return product.reshape(*patches.shape[:3], -1)
 
 
 def image_patches(x: jax.Array, size: int, stride: int = 1) -> jax.Array:
-    """Each window of `[B, H, W, channels]`, flattened along the last axis."""
+    """Return each window of `[B, H, W, channels]`, flattened along the last axis."""
     for axis in (2, 1):
         span = x.shape[axis] - size + 1
         x = jnp.concatenate([jax.lax.slice_in_dim(x, i, i + span, stride, axis) for i in range(size)], axis=-1)
@@ -53,7 +53,7 @@ def image_patches(x: jax.Array, size: int, stride: int = 1) -> jax.Array:
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def dropout_and_pool(key: jax.Array, x: jax.Array, rate: float) -> jax.Array:
-    """Dropout, then 2x2 max-pooling that drops an odd last row or column.
+    """Apply dropout, and then 2x2 max-pooling that drops an odd last row or column.
 
     The backward pass reads one byte a window, and never recomputes the mask: a window whose maximum is 0 holds only
     units that were dropped or inactive, and passes no gradient.
@@ -71,7 +71,7 @@ def _pool_forward(key: jax.Array, x: jax.Array, rate: float) -> tuple[jax.Array,
         return pooled, jnp.where(pooled == 0, -1, winner).astype(jnp.int8)
 
     pooled, winner = unfused(pool, jax.random.key_data(key)[0]) if rate and jax.default_backend() == "cpu" else pool()
-    return pooled, (winner, x[:0])  # the empty slice carries the input's shape
+    return pooled, (winner, x[:0])  # The empty slice carries the input's shape.
 
 
 def _pool_backward(rate: float, saved: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[None, jax.Array]:
@@ -87,7 +87,7 @@ dropout_and_pool.defvjp(_pool_forward, _pool_backward)
 
 
 def dropout(key: jax.Array, x: jax.Array, rate: float) -> jax.Array:
-    """Dropout from a hash of each element's position, several times cheaper than `random.bernoulli`.
+    """Drop elements by a hash of their position, which is several times cheaper than `random.bernoulli`.
 
     An example's mask does not depend on the padding after it, and so not on the number of devices.
     """

@@ -11,14 +11,14 @@ from cl_jax.core.model import activation, statistics_held
 from cl_jax.models.primitives import convolve_padded
 from cl_jax.ops.trees import Params
 
-BLOCKS, MOMENTUM, EPSILON = 2, 0.1, 1e-5  # as PyTorch has them
+BLOCKS, MOMENTUM, EPSILON = 2, 0.1, 1e-5  # These are PyTorch's values.
 like_pytorch = jax.nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
 
 @dataclasses.dataclass(frozen=True)
 class ResNet:
-    widths: tuple[int, ...]  # of its stages
-    precision: str = "float32"  # of the products while training
+    widths: tuple[int, ...]  # Each stage has one width.
+    precision: str = "float32"  # The products have this type while training.
     runs_in_loops = True
 
     def init(self, key: jax.Array, inputs: jax.Array) -> tuple[Params, Params]:
@@ -54,17 +54,17 @@ class ResNet:
         return x.mean(axis=(1, 2)), stats
 
     def _blocks(self) -> Iterator[tuple[str, int, int, int]]:
-        """Each one's name, channels before and after, and stride."""
+        """Yield each block's name, its channels before and after, and its stride."""
         widths = [width for width in self.widths for _ in range(BLOCKS)]
         for index, (before, width) in enumerate(itertools.pairwise([widths[0], *widths])):
             yield f"block{index}", before, width, 2 if index and index % BLOCKS == 0 else 1
 
 
 def _moments(z: jax.Array, real: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each channel's mean and variance over the real examples, and how many values those are."""
+    """Return each channel's mean and variance over the real examples, and the number of values behind them."""
     count = real.sum() * z.shape[1] * z.shape[2]
 
-    def mean(values: jax.Array) -> jax.Array:  # the first sum is over long rows, which XLA runs far faster
+    def mean(values: jax.Array) -> jax.Array:  # The first sum is over long rows, which XLA runs far faster.
         return jnp.dot(real / count, values.reshape(len(z), -1), precision="highest").reshape(-1, z.shape[-1]).sum(0)
 
     centre = mean(z)

@@ -1,4 +1,4 @@
-"""The AlexNet and the MLP: both a stack of layers."""
+"""The AlexNet and the MLP are both a stack of layers."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -15,22 +15,22 @@ xavier = nn.initializers.xavier_uniform()
 
 
 def within_pytorch_bound(kernel: jax.Array) -> jax.Array:
-    """Rescales Xavier's uniform weights to PyTorch's default bound, 1 / sqrt(inputs)."""
+    """Rescale Xavier's uniform weights to PyTorch's default bound, 1 / sqrt(inputs)."""
     inputs, outputs = kernel.shape[-2:]
     return kernel * ((inputs + outputs) / (6 * inputs)) ** 0.5
 
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """A dense layer, or a convolution with 2x2 max-pooling."""
+    """A layer is either dense, or a convolution with 2x2 max-pooling."""
 
     width: int
     dropout: float = 0.0
-    kernel: int = 0  # a convolution's side; 0 is dense
-    precision: str = "float32"  # of the products while training
+    kernel: int = 0  # This is the side of a convolution's kernel, or 0 for a dense layer.
+    precision: str = "float32"  # The products have this type while training.
 
     def init(self, key: jax.Array, input_shape: Sequence[int]) -> Params:
-        """For a batch of the given shape."""
+        """Draw the parameters for a batch of the given shape."""
         x = jax.ShapeDtypeStruct(input_shape[1:], jnp.float32)
         fan_in = (self.kernel, self.kernel, x.shape[-1]) if self.kernel else (x.size,)
         return {"kernel": xavier(key, (*fan_in, self.width)), "bias": jnp.zeros(self.width)}
@@ -48,7 +48,7 @@ class Layer:
         return z if bias is None else z + bias
 
     def finish(self, h: jax.Array, key: jax.Array, train: bool) -> jax.Array:
-        """What follows the activation."""
+        """Apply what follows the activation: dropout, and after a convolution also pooling."""
         rate = self.dropout * train
         return dropout_and_pool(key, h, rate) if self.kernel else dropout(key, h, rate) if rate else h
 
@@ -90,7 +90,7 @@ class Stack:
 def make_stack(
     widths: Sequence[int], dropouts: Sequence[float], kernels: Sequence[int] = (), precision: str = "float32"
 ) -> Stack:
-    """Convolutions with the given kernel sides, then dense layers. The last dropout rate repeats."""
+    """Stack convolutions with the given kernel sides, and then dense layers. The last dropout rate repeats."""
     sides = [*kernels, *[0] * len(widths)]
     rates = [*dropouts, *[dropouts[-1]] * len(widths)]
     return Stack(tuple(Layer(width, rates[i], sides[i], precision) for i, width in enumerate(widths)))

@@ -12,13 +12,16 @@ import numpy as np
 
 from cl_jax.models.fusion import unfused
 
-POINTS = (0, 0.6, -0.6, 1.5, -1.5)  # and infinity
+POINTS = (0, 0.6, -0.6, 1.5, -1.5)  # The sixth point is infinity.
 SIDE, TILE, STEP = 3, 6, 4
 FEWEST_CHANNELS = 16
 
 
 def suits(x: jax.Array, kernel: jax.Array, margin: int = 0) -> bool:
-    """Whether the transforms cost less than they save. One example may be many under `vmap`, each with a gradient."""
+    """Return whether the transforms cost less than they save.
+
+    A single example never suits, because under `vmap` it may be many, each with a gradient of its own.
+    """
     count = x.shape[0]
     if not isinstance(count, int) or count == 1 or len(kernel) != SIDE or x.dtype != jnp.float32:
         return False
@@ -27,11 +30,11 @@ def suits(x: jax.Array, kernel: jax.Array, margin: int = 0) -> bool:
 
 
 def convolve(x: jax.Array, kernel: jax.Array, margin: int = 0) -> jax.Array:
-    """Of `[B, H, W, in]` in a `margin` of zeros, with `[3, 3, in, out]`."""
+    """Convolve `[B, H, W, in]`, padded by a `margin` of zeros, with `[3, 3, in, out]`."""
     count, height, width, channels = np.add(x.shape, (0, 2 * margin, 2 * margin, 0)).tolist()
     (of_tile, of_kernel, to_outputs), rows, columns = _transforms(), _tiles(height), _tiles(width)
     edges = [(margin, tiles * STEP + SIDE - 1 - side + margin) for tiles, side in ((rows, height), (columns, width))]
-    if np.any(edges):  # a gather would pad one value at a time
+    if np.any(edges):  # A gather would pad one value at a time.
         x = unfused(partial(jnp.pad, x, ((0, 0), *edges, (0, 0))), jax.lax.stop_gradient(kernel[0, 0, 0, 0]))
     down, across = (np.arange(TILE)[:, None] + STEP * np.arange(tiles) for tiles in (rows, columns))
     pixels = down[:, None, None, :, None] * x.shape[2] + across[:, None, None, :]
@@ -50,7 +53,7 @@ def _tiles(length: int) -> int:
 
 @cache
 def _transforms() -> list[np.ndarray]:
-    """Of the tile, the kernel and the products, each for both axes at once."""
+    """Return the transforms of the tile, the kernel and the products, each for both axes at once."""
 
     def evaluation(terms: int) -> np.ndarray:
         return np.vstack([np.vander(POINTS, terms, increasing=True), np.eye(terms)[-1]])

@@ -1,4 +1,4 @@
-"""Every method's mathematics, as pure functions on arrays and pytrees.
+"""The mathematics of every method is here, as pure functions on arrays and pytrees.
 
 They work under `jit`, `grad`, `vmap` and `pmap`, and need no other part of the package.
 Equation numbers are those of Dinu (2019).

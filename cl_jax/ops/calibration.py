@@ -4,11 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-SHARPNESSES = 2.0 ** np.arange(-14, 16, 0.25, dtype=np.float32)  # one over the temperature
+SHARPNESSES = 2.0 ** np.arange(-14, 16, 0.25, dtype=np.float32)  # Each is the reciprocal of a temperature.
 
 
 def right_and_wrong(logits: jax.Array, labels: jax.Array, allowed: jax.Array) -> jax.Array:
-    """`[examples, sharpnesses, 2]`: the log-probabilities of the right class, and of all other `allowed` ones."""
+    """Return the log-probabilities of the right class, and of all other `allowed` ones together.
+
+    The result has the shape `[examples, sharpnesses, 2]`.
+    """
     others = allowed & (jnp.arange(logits.shape[1]) != labels[:, None])
     leads = (logits - jnp.take_along_axis(logits, labels[:, None], axis=1))[:, None] * SHARPNESSES[:, None]
     odds = jnp.where(others.any(axis=1)[:, None], -jax.nn.logsumexp(jnp.where(others[:, None], leads, -1e30), -1), 0)
@@ -16,7 +19,7 @@ def right_and_wrong(logits: jax.Array, labels: jax.Array, allowed: jax.Array) ->
 
 
 def platt_fit(means: jax.Array, count: int | jax.Array) -> jax.Array:
-    """The log-likelihood, from the means of `right_and_wrong` over so many examples.
+    """Return the log-likelihood of each sharpness, from the `means` of `right_and_wrong` over `count` examples.
 
     As in Platt's scaling, no label is taken as certain, or examples without a mistake would ask for certainty.
     """
@@ -25,5 +28,5 @@ def platt_fit(means: jax.Array, count: int | jax.Array) -> jax.Array:
 
 
 def sharpened(logits: jax.Array, sharpness: float) -> jax.Array:
-    """Masked logits stay finite."""
+    """Multiply the logits by `sharpness`, except for the masked ones, which would overflow."""
     return logits if sharpness == 1 else jnp.where(logits > jnp.finfo(logits.dtype).min, logits * sharpness, logits)

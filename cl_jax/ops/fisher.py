@@ -26,24 +26,35 @@ def fisher_diagonal(
     weights: jax.Array | None = None,
     batch_size: int = 64,
 ) -> Params:
-    """`F = mean over examples x of E_y[(d log p(y | x) / d params)^2]`.
+    """Return the diagonal of the Fisher information, which EWC takes as each weight's importance.
+
+    It is `F = mean over examples x of E_y[(d log p(y | x) / d params)^2]` (Kirkpatrick et al., 2017). Each example's
+    gradient is squared, not the batch's.
 
     Args:
-        apply_fn: maps `(params, batch)` to outputs `[examples, outputs]`, with dropout off.
-        params: any pytree; the result has its structure.
+        apply_fn: a function from `(params, batch)` to outputs `[examples, outputs]`, with dropout off.
+        params: the parameters, as any pytree.
         inputs: an array, or a pytree of arrays, with examples along the first axis.
-        labels: `exact` takes the expectation over targets, at one backward pass an output; `sampled` draws one
+        labels: `exact` takes the expectation over targets, with a backward pass per output; `sampled` draws one
             target from the model, and needs `key`; `empirical` takes the true one, and needs `targets`.
         likelihood: what the outputs mean. `categorical`, the default for two or more, takes them as the logits of
             classes; `gaussian` as means, with variance 1; `bernoulli` as the logits of independent labels. With
             `empirical`, it may be a function from `(outputs, targets)` to the log-likelihoods `[examples]`.
-        targets: one for each example.
-        key: draws the targets.
-        weights: one per example, for a weighted mean; 0 leaves an example out.
-        batch_size: examples held in memory at once. It does not change the result.
+        targets: each example's true target.
+        key: the random key for sampling targets.
+        weights: each example's weight in the mean. A weight of 0 leaves an example out.
+        batch_size: the number of examples held in memory at once. It does not change the result.
 
     Returns:
         A tree like `params`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from cl_jax import ops
+        >>> # For a linear model with Gaussian noise, F is the mean of the squared inputs.
+        >>> inputs, kernel = jnp.array([[1.0, 2.0], [3.0, 0.0]]), jnp.zeros((2, 1))
+        >>> ops.fisher_diagonal(lambda w, x: x @ w, kernel, inputs, likelihood="gaussian").tolist()
+        [[5.0], [2.0]]
     """
     if callable(likelihood) and labels != "empirical":
         raise ValueError("a function cannot draw targets: pass labels='empirical' and the targets")
@@ -74,9 +85,17 @@ def fisher_diagonal(
 
 
 class _Distribution(NamedTuple):
-    sample: Callable[[jax.Array, jax.Array], jax.Array]  # (key, one example's outputs) -> its target
-    score: Callable[[jax.Array, jax.Array], jax.Array]  # (targets, outputs) -> the log-likelihood's gradient in them
-    # (index, outputs) -> a direction and its share; the shares of their outer products sum to the outputs' Fisher
+    """These are the three things that the Fisher needs of a likelihood.
+
+    Attributes:
+        sample: draws a target from `(key, one example's outputs)`.
+        score: maps `(targets, outputs)` to the gradient of the log-likelihood in the outputs.
+        component: maps `(index, outputs)` to a direction and its weight. The weighted outer products of all directions
+            sum to the Fisher of the outputs.
+    """
+
+    sample: Callable[[jax.Array, jax.Array], jax.Array]
+    score: Callable[[jax.Array, jax.Array], jax.Array]
     component: Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array | float]]
 
 

@@ -14,14 +14,20 @@ Metric = Literal["abs", "cos", "mse"]
 
 
 def layer_norm(z: jax.Array, eps: float = 1e-5) -> jax.Array:
-    """`(z - mean) / sqrt(variance + eps)` over all of an example's axes, without parameters (section 5.6).
+    """Return `(z - mean) / sqrt(variance + eps)` over all of an example's axes, without parameters (section 5.6).
 
     Args:
-        z: `[examples, ...]`.
-        eps: added to the variance.
+        z: the pre-activations, `[examples, ...]`.
+        eps: a constant added to the variance.
 
     Returns:
         An array like `z`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from cl_jax import ops
+        >>> [round(h, 3) for h in ops.layer_norm(jnp.array([[2.0, 6.0]]))[0].tolist()]
+        [-1.0, 1.0]
     """
     axes = tuple(range(1, z.ndim))
     centred = z - z.mean(axes, keepdims=True)
@@ -29,7 +35,7 @@ def layer_norm(z: jax.Array, eps: float = 1e-5) -> jax.Array:
 
 
 def xda(h: Params, phi: Params) -> Params:
-    """`h * (h >= phi)`: forwards the activations that reach their threshold (eq. 5.1, 5.2).
+    """Forward the activations that reach their threshold: `h * (h >= phi)` (eq. 5.1, 5.2).
 
     Args:
         h: normalised activations `[examples, ...]`, or a pytree of them.
@@ -37,12 +43,18 @@ def xda(h: Params, phi: Params) -> Params:
 
     Returns:
         An array or pytree like `h`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from cl_jax import ops
+        >>> ops.xda(jnp.array([[-0.5, 0.5, 2.0]]), jnp.array([-1.0, 1.0, 1.0])).tolist()
+        [[-0.5, 0.0, 2.0]]
     """
     return jax.tree.map(lambda value, threshold: jnp.where(value >= threshold, value, 0), h, phi)
 
 
 def shifted_relu(h: jax.Array, phi: jax.Array) -> jax.Array:
-    """`max(h - phi, 0)`, the thesis's first form of the gate (section 5.3).
+    """Return `max(h - phi, 0)`, the thesis's first form of the gate (section 5.3).
 
     Args:
         h: normalised activations `[examples, ...]`.
@@ -50,6 +62,12 @@ def shifted_relu(h: jax.Array, phi: jax.Array) -> jax.Array:
 
     Returns:
         An array like `h`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from cl_jax import ops
+        >>> ops.shifted_relu(jnp.array([[-0.5, 0.5, 2.0]]), jnp.array([-1.0, 1.0, 1.0])).tolist()
+        [[0.5, 0.0, 1.0]]
     """
     return jax.nn.relu(h - jax.lax.stop_gradient(phi))
 
@@ -57,23 +75,31 @@ def shifted_relu(h: jax.Array, phi: jax.Array) -> jax.Array:
 def xda_penalty(
     phis: Sequence[Params], mus: Sequence[Params], scales: Sequence[Scalar], gamma: Scalar, *, pooled: bool = False
 ) -> jax.Array:
-    """`sum over layers of gamma / (scale * sum |phi - mu| + gamma)`, which falls as phi leaves mu (eq. 5.6).
+    """Return the penalty that pushes XdA's thresholds away from the mean activations (eq. 5.6).
+
+    It is `sum over layers of gamma / (scale * sum |phi - mu| + gamma)`.
 
     Args:
         phis: each layer's thresholds.
         mus: each layer's mean activations, in the same shapes. They get no gradient.
         scales: each layer's weight.
         gamma: the distance at which a layer's term halves.
-        pooled: takes one reciprocal of the layers' summed distances, as the author's code does.
+        pooled: whether to take one reciprocal of the layers' summed distances, as the author's code does.
 
     Returns:
         A scalar.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from cl_jax import ops
+        >>> float(ops.xda_penalty([jnp.array([1.0, -2.0])], [jnp.zeros(2)], scales=[1.0], gamma=1.0))
+        0.25
     """
 
     def distance(phi: jax.Array, mu: jax.Array) -> jax.Array:
         chex.assert_equal_shape([phi, mu])
         gap = phi - jax.lax.stop_gradient(mu)
-        return gap * jnp.sign(gap)  # jnp.abs has slope 1 at 0, where every task starts
+        return gap * jnp.sign(gap)  # `jnp.abs` has a slope of 1 at 0, where every task starts.
 
     distances = jnp.stack(
         [
@@ -85,22 +111,29 @@ def xda_penalty(
 
 
 def context_scores(h: jax.Array, mus: jax.Array, metric: Metric) -> jax.Array:
-    """Nearness to each task's mean: `-mean |h - mu|` (eq. 5.11), the cosine (5.12), or `-mean (h - mu)^2`.
+    """Score how near each example's activations are to each task's mean.
 
-    Distances are means over units, so that layers can be compared.
+    The score is `-mean |h - mu|` (eq. 5.11), the cosine (eq. 5.12), or `-mean (h - mu)^2`. Distances are means over
+    units, so that layers can be compared.
 
     Args:
-        h: `[examples, ...]`.
-        mus: `[tasks, ...]`.
+        h: normalised activations, `[examples, ...]`.
+        mus: each task's mean activations, `[tasks, ...]`.
         metric: `"abs"`, `"cos"` or `"mse"`.
 
     Returns:
-        `[examples, tasks]`; higher is nearer.
+        The scores, `[examples, tasks]`. A higher one is nearer.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from cl_jax import ops
+        >>> ops.context_scores(jnp.array([[1.0, 1.0]]), jnp.array([[1.0, 2.0], [4.0, 4.0]]), "abs").tolist()
+        [[-0.5, -3.0]]
     """
     h, mus = h.reshape(h.shape[0], -1), mus.reshape(len(mus), -1)
     if metric == "abs":
         return -jax.lax.map(lambda mu: jnp.abs(h - mu).mean(-1), mus).T
-    products = jnp.matmul(h, mus.T, precision="highest")  # the tasks' scores differ only in their later digits
+    products = jnp.matmul(h, mus.T, precision="highest")  # The tasks' scores differ only in their later digits.
     h_squares, mu_squares = jnp.sum(h**2, -1)[:, None], jnp.sum(mus**2, -1)
     if metric == "cos":
         return products * jax.lax.rsqrt(h_squares * mu_squares + 1e-12)
@@ -110,15 +143,21 @@ def context_scores(h: jax.Array, mus: jax.Array, metric: Metric) -> jax.Array:
 
 
 def xdg_gate(key: jax.Array, units: int, share: Scalar) -> jax.Array:
-    """A random gate that silences `round(share * units)` units, but never all (Masse et al., 2018).
+    """Draw a gate that silences `round(share * units)` random units, but never all (Masse et al., 2018).
 
     Args:
-        key: draws the units.
+        key: the random key that chooses the units.
         units: the layer's width.
-        share: from 0 to 1.
+        share: the share to silence, from 0 to 1.
 
     Returns:
-        `[units]` of 0 and 1.
+        The gate, `[units]`, with 0 at the silenced units and 1 elsewhere.
+
+    Examples:
+        >>> import jax
+        >>> from cl_jax import ops
+        >>> int(ops.xdg_gate(jax.random.key(0), units=10, share=0.8).sum())
+        2
     """
     silenced = jnp.minimum(jnp.round(share * units), units - 1)
     return (jax.random.permutation(key, units) >= silenced).astype(jnp.float32)

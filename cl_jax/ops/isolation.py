@@ -9,71 +9,103 @@ from cl_jax.ops.trees import Scalar
 
 
 def hat_slope(progress: Scalar, max_slope: Scalar) -> Scalar:
-    """`s = 1 / s_max + (s_max - 1 / s_max) * progress`, the sigmoid's slope (eq. 3.32).
+    """Return the slope of HAT's sigmoid, `s = 1 / s_max + (s_max - 1 / s_max) * progress` (eq. 3.32).
 
     Args:
-        progress: through an epoch, from 0 to 1.
-        max_slope: s_max.
+        progress: the share of the epoch that has passed, from 0 to 1.
+        max_slope: s_max, the slope at the end of an epoch.
 
     Returns:
         A scalar.
+
+    Examples:
+        >>> from cl_jax import ops
+        >>> [ops.hat_slope(progress, max_slope=4.0) for progress in (0.0, 0.5, 1.0)]
+        [0.25, 2.125, 4.0]
     """
     return 1 / max_slope + (max_slope - 1 / max_slope) * progress
 
 
 def hat_compensation(embedding: jax.Array, slope: Scalar, max_slope: Scalar, clip: Scalar = 50.0) -> jax.Array:
-    """`s_max (cosh(s e) + 1) / (s (cosh(e) + 1))`, which undoes the annealing in an embedding's gradient (eq. 3.33).
+    """Return the factor that undoes the annealing in the gradient of a HAT embedding (eq. 3.33).
+
+    It is `s_max (cosh(s e) + 1) / (s (cosh(e) + 1))`.
 
     Args:
         embedding: e, `[units]`.
-        slope: s.
-        max_slope: s_max.
+        slope: s, from `hat_slope`.
+        max_slope: s_max, the slope at the end of an epoch.
         clip: the bound on `|s e|`.
 
     Returns:
-        `[units]`, the factor on the gradient.
+        The factor on the gradient, `[units]`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from cl_jax import ops
+        >>> ops.hat_compensation(jnp.zeros(1), slope=100.0, max_slope=400.0).round(3).tolist()
+        [4.0]
     """
     return max_slope / slope * (jnp.cosh(jnp.clip(slope * embedding, -clip, clip)) + 1) / (jnp.cosh(embedding) + 1)
 
 
 def hat_sparsity(attentions: Sequence[jax.Array], used: Sequence[jax.Array]) -> jax.Array:
-    """`sum a (1 - used) / sum (1 - used)`: the share of still free units that a task attends to (eq. 3.35).
+    """Return the share of the free units that a task attends to: `sum a (1 - used) / sum (1 - used)` (eq. 3.35).
 
     Args:
-        attentions: a, `[units]` for each layer.
+        attentions: the task's attention a, as `[units]` for each layer.
         used: the highest attention of the earlier tasks, in the same shapes.
 
     Returns:
         A scalar.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from cl_jax import ops
+        >>> float(ops.hat_sparsity([jnp.array([1.0, 1.0, 0.0])], used=[jnp.array([1.0, 0.0, 0.0])]))
+        0.5
     """
     attention, free = jnp.concatenate(list(attentions)), 1 - jnp.concatenate(list(used))
     return jnp.sum(attention * free) / jnp.maximum(free.sum(), 1e-6)
 
 
 def hat_plasticity(used_inputs: jax.Array, used_units: jax.Array, fan_in: int) -> jax.Array:
-    """`1 - min(used_input, used_unit)`: no weight between two used units may change (eq. 3.31).
+    """Return the mask `1 - min(used_input, used_unit)`, which freezes weights between two used units (eq. 3.31).
 
     Args:
-        used_inputs: `[inputs]`, from 0 to 1.
-        used_units: `[units]`, from 0 to 1.
-        fan_in: the kernel's rows. After a flattened channels-last convolution it is a multiple of the inputs.
+        used_inputs: how much the earlier tasks use each input, `[inputs]`, from 0 to 1.
+        used_units: the same for the layer's own units, `[units]`.
+        fan_in: the number of the kernel's rows. After a flattened convolution, it is a multiple of the inputs.
 
     Returns:
-        `[fan_in, units]`.
+        The factor on each weight's update, `[fan_in, units]`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from cl_jax import ops
+        >>> ops.hat_plasticity(jnp.array([1.0, 0.0]), jnp.array([1.0, 0.0]), fan_in=2).tolist()
+        [[0.0, 1.0], [1.0, 1.0]]
     """
     return 1 - jnp.minimum(jnp.tile(used_inputs, fan_in // len(used_inputs))[:, None], used_units)
 
 
 def prune_smallest(weights: jax.Array, candidates: jax.Array, share: Scalar) -> jax.Array:
-    """Marks the `round(share * count)` candidates that are smallest in magnitude (section 3.7.1).
+    """Choose the `round(share * count)` candidates that are smallest in magnitude, as PackNet does (section 3.7.1).
 
     Args:
-        weights: any array.
-        candidates: marks those that may be pruned, in that shape.
-        share: from 0 to 1.
+        weights: an array of any shape.
+        candidates: a mask of the weights that may be pruned, in that shape.
+        share: the share of the candidates to prune, from 0 to 1.
 
     Returns:
-        Marks in the shape of `weights`.
+        A mask like `weights`, which is true at those to prune.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from cl_jax import ops
+        >>> weights, candidates = jnp.array([0.1, -3.0, 2.0]), jnp.array([False, True, True])
+        >>> ops.prune_smallest(weights, candidates, share=0.5).tolist()
+        [False, False, True]
     """
     magnitudes = jnp.where(candidates, jnp.abs(weights), jnp.inf).ravel()
     order = jnp.argsort(magnitudes)
@@ -82,16 +114,25 @@ def prune_smallest(weights: jax.Array, candidates: jax.Array, share: Scalar) -> 
 
 
 def mutate_path(key: jax.Array, path: jax.Array, modules: int, reach: int = 2) -> jax.Array:
-    """Moves each gene with probability `1 / (layers * active)`, around a ring of modules (section 3.6).
+    """Move each gene of a PathNet path with probability `1 / (layers * active)` (section 3.6).
+
+    A move adds an integer from `-reach` to `reach`, and wraps around at the last module.
 
     Args:
-        key: draws the moves.
-        path: `[layers, active]` indices of modules.
-        modules: how many a layer has.
+        key: the random key for the moves.
+        path: the indices of the active modules, `[layers, active]`.
+        modules: the number of modules in a layer.
         reach: the longest move.
 
     Returns:
         A path of the same shape.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from cl_jax import ops
+        >>> mutant = ops.mutate_path(jax.random.key(0), jnp.array([[0]]), modules=16, reach=1)
+        >>> int(mutant[0, 0]) in (15, 0, 1)
+        True
     """
     choice_key, shift_key = jax.random.split(key)
     mutates = jax.random.bernoulli(choice_key, 1 / path.size, path.shape)

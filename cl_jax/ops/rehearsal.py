@@ -10,16 +10,24 @@ from cl_jax.ops.trees import Params
 
 
 def reservoir_slots(key: jax.Array, seen: int | jax.Array, real: jax.Array, capacity: int) -> jax.Array:
-    """Where a batch's examples go: the n-th of all is kept with probability `capacity / n` (Vitter's algorithm R).
+    """Choose the slots of a buffer for a batch, so that it stays a uniform sample of all examples so far.
+
+    The n-th example is kept with probability `capacity / n` (Vitter's algorithm R).
 
     Args:
-        key: draws the slots.
+        key: the random key for the slots.
         seen: how many examples the reservoir has been offered.
-        real: `[examples]`, false for padding.
-        capacity: how many it holds.
+        real: a mask `[examples]`, which is false for padding.
+        capacity: how many examples the reservoir holds.
 
     Returns:
-        `[examples]`. A slot of `capacity` means not stored; no other slot occurs twice.
+        Each example's slot, `[examples]`. It is `capacity` if the example is not stored. No other slot occurs twice.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from cl_jax import ops
+        >>> ops.reservoir_slots(jax.random.key(0), seen=2, real=jnp.array([True, True, False]), capacity=10).tolist()
+        [2, 3, 10]
     """
     position = seen + jnp.cumsum(real) - 1
     drawn = jax.random.randint(key, real.shape, 0, position + 1)
@@ -29,14 +37,20 @@ def reservoir_slots(key: jax.Array, seen: int | jax.Array, real: jax.Array, capa
 
 
 def agem_project(grads: Params, reference: Params) -> Params:
-    """`g - min(g . r, 0) / (r . r) * r`: removes the part of g that opposes r (Chaudhry et al., 2019).
+    """Remove the part of a gradient g that opposes r: `g - min(g . r, 0) / (r . r) * r` (Chaudhry et al., 2019).
 
     Args:
-        grads: g, any pytree.
+        grads: g, the gradient on the new examples, as any pytree.
         reference: r, the gradient on stored examples, in that structure.
 
     Returns:
         A pytree like `grads`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from cl_jax import ops
+        >>> ops.agem_project(jnp.array([-1.0, 2.0]), reference=jnp.array([1.0, 0.0])).tolist()
+        [0.0, 2.0]
     """
 
     def dot(tree: Params) -> jax.Array:
@@ -47,42 +61,58 @@ def agem_project(grads: Params, reference: Params) -> Params:
 
 
 def balanced_slots(classes: jax.Array, lots: jax.Array, new_classes: jax.Array, new_lots: jax.Array) -> jax.Array:
-    """Where a batch's examples go, so that every class has an equal share, and a uniform sample in it.
+    """Choose the slots of a buffer for a batch, so that it holds an equal, uniform sample of every class.
 
-    Each example draws a lot from 0 to 1, and a class keeps its lowest. A class that has too few leaves its share to
-    the others. Empty slots fill from the first.
+    Each example draws a random priority from 0 to 1, and a class keeps its lowest. A class that has too few examples
+    leaves its share to the others. Empty slots fill from the first.
 
     Args:
-        classes: of the stored examples, `[capacity]`.
-        lots: theirs; above 1 for an empty slot.
-        new_classes: `[examples]`.
-        new_lots: theirs; above 1 for padding.
+        classes: the classes of the stored examples, `[capacity]`.
+        lots: their priorities. An empty slot has one above 1.
+        new_classes: the classes of the batch, `[examples]`.
+        new_lots: their priorities. Padding has one above 1.
 
     Returns:
-        `[examples]`. A slot of `capacity` means not stored; no other slot occurs twice.
+        Each example's slot, `[examples]`. It is `capacity` if the example is not stored. No other slot occurs twice.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from cl_jax import ops
+        >>> classes, lots = jnp.array([0, 0]), jnp.array([0.2, 0.7])  # The new class takes the place of the 0.7.
+        >>> ops.balanced_slots(classes, lots, new_classes=jnp.array([1]), new_lots=jnp.array([0.9])).tolist()
+        [1]
     """
-    capacity, lots, classes = len(lots), jnp.concatenate([lots, new_lots]), jnp.concatenate([classes, new_classes])
-    places, order = jnp.arange(len(lots)), jnp.lexsort((lots, classes))
+    capacity = len(lots)
+    priorities, classes = jnp.concatenate([lots, new_lots]), jnp.concatenate([classes, new_classes])
+    places, order = jnp.arange(len(priorities)), jnp.lexsort((priorities, classes))
     starts = jax.lax.cummax(jnp.where(classes[order] != jnp.roll(classes[order], 1), places, 0))
     rank = jnp.zeros_like(places).at[order].set(places - starts)
     # After all real examples come the empty slots, the last first, and then the padding.
-    rank = jnp.where(lots <= 1, rank, len(lots) + jnp.where(places < capacity, capacity - places, places + 1))
-    leaves = jnp.zeros(len(lots), bool).at[jnp.lexsort((lots, rank))[capacity:]].set(True)
+    unused_rank = len(priorities) + jnp.where(places < capacity, capacity - places, places + 1)
+    rank = jnp.where(priorities <= 1, rank, unused_rank)
+    leaves = jnp.zeros(len(priorities), bool).at[jnp.lexsort((priorities, rank))[capacity:]].set(True)
     freed = jnp.flatnonzero(leaves[:capacity], size=len(new_lots), fill_value=capacity)
     return jnp.where(leaves[capacity:], capacity, freed[jnp.cumsum(~leaves[capacity:]) - 1])
 
 
 def herding_ranks(features: jax.Array, classes: jax.Array, count: int, most: int | jax.Array) -> jax.Array:
-    """Each class's examples in the order that keeps their running mean nearest to its own (Rebuffi et al., 2017).
+    """Rank each class's examples so that the mean of the first few stays near the class's (Rebuffi et al., 2017).
 
     Args:
-        features: `[examples, features]`.
-        classes: `[examples]`, from 0; `count` leaves an example out.
+        features: the examples' features, `[examples, features]`.
+        classes: their classes from 0, `[examples]`. A class of `count` leaves an example out.
         count: how many classes there are.
-        most: how many to choose of each.
+        most: how many examples to choose of each class.
 
     Returns:
-        `[examples]`, from 0; `most` for those not chosen.
+        Each example's rank from 0, `[examples]`. It is `most` for those that are not chosen.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from cl_jax import ops
+        >>> features = jnp.array([[0.0], [4.0], [5.0]])  # Their mean is 3.
+        >>> ops.herding_ranks(features, classes=jnp.array([0, 0, 0]), count=1, most=2).tolist()
+        [1, 0, 2]
     """
     places, sums = jnp.arange(len(classes)), partial(jax.ops.segment_sum, segment_ids=classes, num_segments=count)
     means = sums(features) / jnp.maximum(sums(jnp.ones(len(classes))), 1)[:, None]

@@ -25,9 +25,9 @@ def squared_gradients(
     inputs: Params,
     size: Callable[..., Any] = jnp.square,
 ) -> tuple[jax.Array, Callable[[jax.Array, jax.Array], Params]]:
-    """Returns the outputs, and a function from `(output cotangents, example weights)` to the weighted sum.
+    """Return the outputs, and a function from `(output cotangents, example weights)` to the weighted sum of squares.
 
-    `size` may be another function that passes through products, such as `abs`.
+    `size` may replace the square by another function with `size(a b) = size(a) size(b)`, such as `abs`.
     """
     leaves, structure = jax.tree.flatten(params)
     singles = jax.tree.map(lambda leaf: leaf[:, None], inputs)
@@ -64,7 +64,7 @@ def squared_gradients(
 
 
 def _dense_products(jaxpr: core.Jaxpr, parameter_count: int) -> dict[int, core.JaxprEqn]:
-    """For each kernel whose only use is `row @ kernel`, that product."""
+    """Find each kernel whose only use is `row @ kernel`, and return those products by the kernel's index."""
     uses = Counter(id(var) for equation in jaxpr.eqns for var in equation.invars)
     positions = {id(var): i for i, var in enumerate(jaxpr.invars[:parameter_count])}
     products = {}
@@ -83,7 +83,7 @@ def _dense_products(jaxpr: core.Jaxpr, parameter_count: int) -> dict[int, core.J
 def _evaluate(
     traced: core.ClosedJaxpr, arguments: list[jax.Array], products: dict[int, core.JaxprEqn], probes: Leaves
 ) -> tuple[jax.Array, Leaves]:
-    """Runs the traced function on the probes; returns its output and each dense layer's input."""
+    """Run the traced function on the probes, and return its output and each dense layer's input."""
     jaxpr = traced.jaxpr
     arguments = [argument if i in products else probes.get(i, argument) for i, argument in enumerate(arguments)]
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *arguments], strict=True))

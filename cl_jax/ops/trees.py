@@ -10,7 +10,7 @@ Scalar = float | jax.Array
 
 
 def tree_row(stack: Params, index: int | jax.Array) -> Params:
-    """One entry of a tree whose leaves are stacked along their first axis."""
+    """Return one entry of a tree whose leaves are stacked along their first axis."""
     return jax.tree.map(lambda leaf: leaf[index], stack)
 
 
@@ -19,7 +19,7 @@ def tree_set_row(stack: Params, index: int | jax.Array, row: Params) -> Params:
 
 
 def laid_over(fresh: Params, old: Params) -> Params:
-    """`fresh`, with the values of `old` in the leading corner of each array."""
+    """Return `fresh` with the values of `old` in the leading corner of each array."""
 
     def lay(new: jax.Array, kept: jax.Array) -> jax.Array:
         return kept if new.shape == kept.shape else jax.lax.dynamic_update_slice(new, kept, (0,) * new.ndim)

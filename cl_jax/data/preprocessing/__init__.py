@@ -1,1 +1,1 @@
-"""What the values mean. It is decided on the first source, stored, and applied to all later inputs."""
+"""What the values mean is decided on the first source, stored, and applied to all later inputs."""

@@ -1,4 +1,4 @@
-"""Users' arrays, from files or from Python: checked, but with their values as given."""
+"""This module checks users' arrays, from files or from Python, and leaves their values as they are."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""How an experiment turns a table's values into the features of a network."""
+"""An experiment turns a table's values into a network's features with these columns."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -14,14 +14,14 @@ SPARE_SLOTS = 8
 
 
 class Column(NamedTuple):
-    """One input. It is stored as a list in this order."""
+    """A column is one input of the network. It is stored as a list in this order."""
 
     name: str
     centre: float = 0.0
     scale: float = 1.0
-    slots: int = 0  # Room for categories, including those of later sources. A number has none.
+    slots: int = 0  # It has a slot for each category, and spare ones for later sources. A number has none.
     categories: tuple[str, ...] = ()
-    spellings: tuple[str, ...] = ()  # The categories as they were written, for an exported model to look up.
+    spellings: tuple[str, ...] = ()  # An exported model looks up the categories as they were written.
 
     @property
     def width(self) -> int:

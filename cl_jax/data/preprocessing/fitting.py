@@ -13,12 +13,12 @@ from cl_jax.errors import InputError
 from cl_jax.storage.disk import chunks
 
 STATISTICS_SAMPLE, STATISTICS_VALUES = 5000, 2**24
-PRECISION_LOST = 1000  # a mean of so many deviations leaves float32 four digits for what varies
-FAR_OFF = 30  # deviations
+PRECISION_LOST = 1000  # With a mean of this many deviations, float32 has four digits left for what varies.
+FAR_OFF = 30  # A value this many deviations from the mean is reported.
 
 
 class Needs(Protocol):
-    """What a user's model takes, for examples of a given shape."""
+    """It tells what a user's model takes, for examples of a given shape."""
 
     def takes_ids(self, shape: tuple[int, ...]) -> bool: ...
 
@@ -26,7 +26,7 @@ class Needs(Protocol):
 
 
 def infer_spec(name: str, x: np.ndarray, config: Config, model: Needs | None, decoded: bool) -> InputSpec:
-    """All but the statistics, which `measured` adds."""
+    """Infer the whole spec except for the statistics, which `measured` adds."""
     kind, side = str(config.data.kind), config.data.image_size
     if decoded:
         if kind not in ("auto", "images") or config.data.pixel_range not in (0, pixels.BYTE):
@@ -61,7 +61,7 @@ def of_bytes(shape: tuple[int, ...], padding: int = 0) -> InputSpec:
 
 
 def measured(spec: InputSpec, x: np.ndarray) -> InputSpec:
-    """With the mean and deviation of examples that the spec has read."""
+    """Return the spec with the mean and deviation of examples that it has read."""
     if spec.kind == "tokens":
         return spec
     count = int(np.clip(STATISTICS_VALUES // x[0].size, 100, STATISTICS_SAMPLE))
@@ -73,7 +73,7 @@ def measured(spec: InputSpec, x: np.ndarray) -> InputSpec:
 
 
 def extended(spec: InputSpec, x: np.ndarray) -> InputSpec:
-    """Gives a scale to each value that varies for the first time in `x`.
+    """Give a scale to each value that varies for the first time in `x`.
 
     Earlier examples all lie at its mean, so they read as 0 at any scale, and nothing that was learned changes.
     """
@@ -85,7 +85,7 @@ def extended(spec: InputSpec, x: np.ndarray) -> InputSpec:
 
 
 def far_off(spec: InputSpec, x: np.ndarray) -> list[int]:
-    """The features or channels whose usual values in `x` would reach the model as huge numbers."""
+    """Return the features or channels whose usual values in `x` would reach the model as huge numbers."""
     if spec.kind == "tokens":
         return []
     distances = np.median(np.abs(_columns(spec, sample(x)) - spec.mean), axis=0)
@@ -125,7 +125,7 @@ def _is_binary(x: np.ndarray) -> bool:
 
 
 def _with_offset(spec: InputSpec, x: np.ndarray) -> InputSpec:
-    """Such values as Unix times differ only in digits that float32 would drop."""
+    """Give the spec an offset for such values as Unix times, which differ only in digits that float32 would drop."""
     if spec.kind == "tokens":
         return spec
     some = _columns(spec, spec.arrange("", sample(x))).astype(np.float64)
@@ -135,7 +135,7 @@ def _with_offset(spec: InputSpec, x: np.ndarray) -> InputSpec:
 
 
 def _columns(spec: InputSpec, x: np.ndarray) -> np.ndarray:
-    """One column for each group of values that share a mean and deviation."""
+    """Reshape `x` to one column for each group of values that share a mean and deviation."""
     shape = spec.shape
     has_channels = len(shape) > (2 if spec.kind == "images" else 1)
     return x.reshape(-1, math.prod(shape) if spec.kind == "features" else shape[-1] if has_channels else 1)

@@ -1,4 +1,4 @@
-"""What a run's inputs mean. The first source decides it for every split, later source and prediction."""
+"""An `InputSpec` says what a run's inputs mean, for every split, later source and prediction."""
 
 import dataclasses
 from typing import Any
@@ -18,22 +18,44 @@ MAX_CHANNELS = 4
 
 @dataclasses.dataclass(frozen=True)
 class InputSpec:
-    kind: str  # images, series, features or tokens
-    shape: tuple[int, ...]  # of one example as the model gets it, before padding
+    """The first source decides these fields, and they are stored with the run.
+
+    `offset`, `mean` and `deviation` repeat along the flattened example. They hold one entry for each channel, for each
+    feature, or for all values.
+
+    Attributes:
+        kind: `images`, `series`, `features` or `tokens`.
+        shape: the shape of one example as the model gets it, before padding.
+        padding: the margin of zeros around an image.
+        channels_first: whether the arrays that the user gave have their channels first.
+        resizes: whether images of another size are resized to this one.
+        pixel_range: the value of white, or 0 if the values are not pixels.
+        either_range: whether a source that is plainly in another range of pixels is read in that one.
+        binary: whether the first source's pixels were all black or white, which `pixels.source_range` needs.
+        decoder: how image files are decoded.
+        offset: what is subtracted before rounding to float32.
+        mean: the mean of the training values.
+        deviation: their standard deviation. It is 0 for a value that has not varied yet.
+        backbone: the revision and checksum of the backbone that the inputs go through.
+        schema: what each column of a table holds.
+        columns: how a table's values become features.
+    """
+
+    kind: str
+    shape: tuple[int, ...]
     padding: int = 0
-    channels_first: bool = False  # in the arrays that the user gave
-    resizes: bool = False  # whether images of another size are brought to this one
-    pixel_range: int = 0  # the value of white; 0 where the values are not pixels
-    either_range: bool = False  # whether a source that is plainly in another range of pixels is read in that one
-    binary: bool = False  # see `pixels.source_range`
+    channels_first: bool = False
+    resizes: bool = False
+    pixel_range: int = 0
+    either_range: bool = False
+    binary: bool = False
     decoder: Decoder = Decoder()
-    # These repeat along the flattened example: they hold one entry for each channel, feature, or all values.
-    offset: tuple[float, ...] = (0.0,)  # subtracted before rounding to float32
+    offset: tuple[float, ...] = (0.0,)
     mean: tuple[float, ...] = (0.0,)
-    deviation: tuple[float, ...] = (1.0,)  # 0 for a value that has not varied yet
-    backbone: tuple[str, ...] = ()  # the revision and checksum of that through which the inputs go
-    schema: tuple[Field, ...] = ()  # of a table
-    columns: tuple[Column, ...] = ()  # and how its values become features
+    deviation: tuple[float, ...] = (1.0,)
+    backbone: tuple[str, ...] = ()
+    schema: tuple[Field, ...] = ()
+    columns: tuple[Column, ...] = ()
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "InputSpec":
@@ -56,7 +78,7 @@ class InputSpec:
         return bool(np.any(1e-5 * np.abs(self.offset) > np.array([value or np.inf for value in self.deviation])))
 
     def standardisation(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and the deviation, in the shape and dtype of the model's input."""
+        """Return the mean and the deviation, in the shape and dtype of the model's input."""
         dtype = np.int32 if self.kind == "tokens" else np.float32
         # No weight has learned what a value means that never varied, so it is shown as 0.
         deviation = [value or 1e38 for value in self.deviation]
@@ -64,7 +86,7 @@ class InputSpec:
         return mean, deviation_
 
     def arrange(self, name: str, x: Array, resizing: bool = False) -> Array:
-        """The batch with its axes as the model takes them. With `resizing`, images may still differ in size."""
+        """Arrange the batch's axes as the model takes them. With `resizing`, images may still differ in size."""
         xp, given = x.__array_namespace__(), x.shape[1:]
         images = self.kind == "images"
         layouts = [x, *([x[..., None]] if self.shape[-1] == 1 else []), *([x[..., 0]] if given[-1:] == (1,) else [])]
@@ -92,7 +114,7 @@ class InputSpec:
         offset = np.resize(self.offset, x.shape[1:])
         if xp is np:
             return (x - offset).astype(np.float32)
-        if x.dtype == xp.int32:  # in two parts, each of which float32 holds exactly
+        if x.dtype == xp.int32:  # It is converted in two parts, each of which float32 holds exactly.
             return (x - x % 256).astype(xp.float32) - offset + x % 256
         return (x - offset).astype(xp.float32)
 
@@ -101,9 +123,9 @@ class InputSpec:
         return x.__array_namespace__().pad(x, edges) if self.padding else x
 
     def read(self, name: str, x: Rows, notes: list[str], decoded: bool = False) -> Rows:
-        """A user's array as the run holds it, in bytes where that loses nothing. `notes` gets all that was unusual.
+        """Return a user's array as the run holds it, in bytes where that loses nothing.
 
-        `decoded` images come from files, and are bytes with their channels last.
+        `notes` gets a line for anything unusual. `decoded` images come from files, and are bytes with channels last.
         """
         spec, strays = self, dict[int, int]()
         if decoded:
@@ -135,7 +157,7 @@ class InputSpec:
         return pixels.source_range(x, self.pixel_range, self.binary) if self.either_range else self.pixel_range
 
     def check_scale(self, name: str, x: Rows) -> None:
-        """Of what `read` gave. Standardised images beside raw ones have no common reading."""
+        """Refuse the result of `read` if its images are standardised and the run's are raw pixels, or the reverse."""
         if self.kind != "images":
             return
         some = sample(x)
@@ -148,14 +170,14 @@ class InputSpec:
 
 
 def compact(x: np.ndarray) -> np.ndarray:
-    """Bytes, where that loses nothing."""
+    """Return `x` as bytes if that loses nothing, and otherwise as it is."""
     if x.dtype != np.float32 or not 0 <= x.min() <= x.max() <= BYTE:
         return x
     return as_bytes if np.array_equal(as_bytes := x.astype(np.uint8), x) else x
 
 
 def sample(x: Rows, count: int = 0) -> np.ndarray:
-    """Evenly spaced examples: at least `count`, or about one chunk's worth."""
+    """Return evenly spaced examples: at least `count`, or about one chunk's worth."""
     return x[:: max(1, len(x) // (count or max(100, CHUNK_VALUES // x[0].size)))]
 
 

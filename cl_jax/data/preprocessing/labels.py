@@ -1,4 +1,4 @@
-"""Labels as users give them, with one rule for tables, folders and arrays."""
+"""This module reads labels as users give them, with one rule for tables, folders and arrays."""
 
 import numbers
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The range of pixel values. It is decided for a whole source, by shares of values that a few strays cannot flip.
+"""The range of pixel values is decided for a whole source, by shares of values that a few outliers cannot flip.
 
 The functions that take an `Array` work on NumPy and on traced JAX arrays alike, so training and predicting share them.
 """
@@ -55,7 +55,7 @@ def as_bytes(x: Array, white: Array) -> Array:
 
 
 def _many(marked: Array, x: Array, share: float = 0.01) -> Array:
-    """A black background does not count, so sparse images are judged by what they show."""
+    """Return whether many values are marked. A black background does not count, so sparse images are judged fairly."""
     count, shown = marked.sum(dtype="float32"), (x != 0).sum(dtype="float32")
     return (count > 1 + share * shown) | (2 * count > shown)
 

@@ -1,4 +1,4 @@
-"""What each column of a table holds. It is decided once, and later tables are matched by the columns' names."""
+"""A schema says what each column of a table holds. It is decided once, and later tables are matched by column name."""
 
 import datetime
 import re
@@ -40,12 +40,12 @@ SPREADSHEET_DAYS = (36_526, 54_789)  # Excel counts these for the years 2000 and
 
 
 class Field(NamedTuple):
-    """One column. It is stored as a list in this order."""
+    """A field describes one column. It is stored as a list in this order."""
 
     name: str
-    kind: str  # A number, a category, a vector, or a key of `LEFT_OUT`.
-    decimal: str = ""  # The mark by which a number such as 1,234 is read; empty until a table shows it.
-    length: int = 0  # A vector's.
+    kind: str  # It is "number", "category", "vector", or a key of `LEFT_OUT`.
+    decimal: str = ""  # This mark decides how to read a number such as 1,234. It is empty until a table shows it.
+    length: int = 0  # Only a vector has a length.
 
     @property
     def inputs(self) -> list[str]:
@@ -119,7 +119,7 @@ def describe_schema(schema: Sequence[Field]) -> list[str]:
 
 
 def _kind(table: Table, name: str, decimal: str) -> str:
-    """The decision rests on a sample of the filled cells."""
+    """Decide a column's kind from a sample of its filled cells."""
     column, words = table.frame[name], folded(re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", name))
     column = column.dropna() if column.hasnans else column
     if column.dtype.kind in "iuf" and len(column) and not ID_NAME.search(words):

@@ -1,4 +1,4 @@
-"""A table's columns as numbers, categories and labels, read by the decisions in its schema."""
+"""This module reads a table's columns as numbers, categories and labels, as its schema says."""
 
 import decimal
 import numbers as abstract
@@ -17,7 +17,7 @@ from cl_jax.errors import InputError
 if TYPE_CHECKING:
     from cl_jax.data.preprocessing.schema import Field
 
-Values = dict[str, Any]  # For each input, an array of floats with NaN where one is missing, or a `pd.Categorical`.
+Values = dict[str, Any]  # Each input is an array of floats with NaN where one is missing, or a `pd.Categorical`.
 
 NO_CATEGORY = ("na", "n/a", "#n/a", "nan", "null", "\\n")
 NO_TEXTS = pd.Series([], dtype="string[pyarrow]")
@@ -164,7 +164,7 @@ def _vectors(table: Table, name: str, length: int) -> np.ndarray:
 
 
 def _check_last_row(table: Table, values: Values) -> None:
-    """A spreadsheet's totals would pass for one more example."""
+    """Refuse a last row of totals, as spreadsheets have, which would pass for one more example."""
     last = (column.iloc[-1] for _, column in table.frame.items() if len(table) > 1 and column.dtype.kind not in "biuf")
     if any(isinstance(cell, str) and folded(cell).strip(":") in TOTALS for cell in last):
         numbers = (own for own in values.values() if isinstance(own, np.ndarray))

@@ -1,1 +1,1 @@
-"""One reader for each format. A reader returns a data frame or arrays, and knows nothing of learning."""
+"""Each format has one reader. A reader returns a data frame or arrays, and knows nothing of learning."""

@@ -20,10 +20,10 @@ PIXELS = 3 * 32 * 32
 class Layout(NamedTuple):
     folder: str
     archive: str
-    batches: tuple[str, ...]  # the last is the test batch
+    batches: tuple[str, ...]  # The last is the test batch.
     names: str
-    label_key: str = ""  # in a pickled batch
-    label_bytes: int = 0  # before each image of a binary batch; the last is the label
+    label_key: str = ""  # A pickled batch has its labels under this key.
+    label_bytes: int = 0  # A binary batch has this many bytes before each image, and the last is the label.
 
 
 _BATCHES = (*(f"data_batch_{i}" for i in range(1, 6)), "test_batch")
@@ -64,7 +64,7 @@ def read_cifar(name: str, data_dir: Path) -> Dataset:
 
 
 def _unpack(archive: Path, layout: Layout) -> dict[str, bytes]:
-    """Into memory, so that no path in the archive reaches the disk."""
+    """Unpack the archive into memory, so that no path in it reaches the disk."""
     wanted = {f"{layout.folder}/{file}": file for file in (*layout.batches, layout.names)}
     try:
         with tarfile.open(archive) as tar:
@@ -113,7 +113,7 @@ def _batch(content: bytes, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
 
 
 class _ArrayUnpickler(pickle.Unpickler):
-    """Builds NumPy arrays and plain containers. Any other name, and so any code, is refused."""
+    """It builds NumPy arrays and plain containers. Any other name, and so any code, is refused."""
 
     def find_class(self, module: str, name: str) -> Any:
         allowed = {"numpy.ndarray", "numpy.dtype", "numpy._core.multiarray._reconstruct", "_codecs.encode"}

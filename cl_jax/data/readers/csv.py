@@ -1,4 +1,4 @@
-"""Delimited text. Arrow parses it; where rows may have been lost, Python's strict reader names the line."""
+"""Arrow parses delimited text. Where rows may have been lost, Python's strict reader names the line."""
 
 import csv
 import io
@@ -99,7 +99,7 @@ def _plain_numbers(header: list[str], head: list[list[str]], as_text: Sequence[s
 
 
 def _parsed(body: pa.Buffer, separator: str, types: list[Any], decimal: str) -> pa.Table | None:
-    """A later row may not fit the types of the first ones, or a block. Then every column is left as text."""
+    """Parse the rows with the first ones' types. If a later row does not fit them, or a block, leave all as text."""
     names = [str(place) for place in range(len(types))]
     for attempt, block in ((types, 2**20), ([TEXT] * len(types), 2**26)):
         with suppress(pa.ArrowInvalid):

@@ -1,4 +1,4 @@
-"""What the readers of published data sets return."""
+"""The readers of published data sets return this type."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 
 
 class Dataset(NamedTuple):
-    classes: tuple[str, ...]  # In the publisher's order. The labels are places among them.
+    classes: tuple[str, ...]  # They are in the publisher's order, and the labels are indices into them.
     x_train: np.ndarray
     y_train: np.ndarray
     x_test: np.ndarray

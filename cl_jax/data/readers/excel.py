@@ -12,7 +12,7 @@ from cl_jax.data.readers.header import ROWS_SEARCHED, header_row, header_score
 from cl_jax.data.readers.limits import Limits
 from cl_jax.errors import InputError
 
-CELL_BYTES = 100  # Each cell is a Python object on its way.
+CELL_BYTES = 100  # Each cell becomes a Python object while it is read.
 
 
 def read_excel(path: Path, expected: Sequence[str], limits: Limits) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""Image folders: one subfolder per class, with or without folders for the splits above them."""
+"""An image folder has one subfolder per class, with or without folders for the splits above them."""
 
 import os
 import re
@@ -18,7 +18,7 @@ from cl_jax.errors import InputError
 from cl_jax.storage.disk import gathered
 
 SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__", "icon\r"}
-SPLIT_WORDS = {  # in order of preference
+SPLIT_WORDS = {  # The words are in order of preference.
     "train": ("train", "training"),
     "test": ("test", "testing", "val", "valid", "validation", "validate", "eval", "evaluation", "dev", "holdout"),
 }
@@ -26,7 +26,7 @@ NAMES_SHOWN = 5
 
 
 class ImageFolder:
-    """Finds images in an order that does not depend on the file system, and notes what it passes over."""
+    """It finds images in an order that does not depend on the file system, and notes what it skips."""
 
     def __init__(self, root: Path, decoder: Decoder) -> None:
         self.root, self.decoder = root, decoder
@@ -41,7 +41,7 @@ class ImageFolder:
         return dict(zip(KEYS, columns, strict=False))
 
     def images(self, choose_size: Callable[[Iterable[tuple[int, ...]]], Size], limits: Limits) -> dict[str, Any]:
-        """Return the same with the pixels in place of the paths."""
+        """Return what `files` does, with the pixels in place of the paths."""
         arrays, name, resized = self.files(), str(self.root), set()
         splits = {key: paths for key, paths in arrays.items() if key.startswith("x_")}
         files = np.concatenate([*splits.values()])
@@ -77,7 +77,7 @@ class ImageFolder:
         return notes
 
     def _split_folders(self) -> list[Path]:
-        """The training folder, and the test folder if there is one."""
+        """Return the training folder, and the test folder if there is one."""
         root = self._unwrapped(self.root)
         folders = _subfolders(root)
         trains, tests = (self._named(folders, words) for words in SPLIT_WORDS.values())
@@ -98,7 +98,7 @@ class ImageFolder:
         return [train, self._unwrapped(test)] if test else [train]
 
     def _named(self, folders: list[Path], words: tuple[str, ...]) -> list[Path]:
-        """Those called by one of the words, then those such as `seg_train`, `TrainingSet` or `test2017`."""
+        """Return the folders named by one of the words, and then those such as `seg_train` or `TrainingSet`."""
         exact = [path for word in words for path in folders if path.name.lower() == word]
         pattern = r"(?<![a-z]){}(?:s|set|data|images|imgs)?(?![a-z])"
         spaced = {path: re.sub(r"(?<=[a-z])(?=[A-Z])", " ", path.name).lower() for path in folders}
@@ -106,12 +106,12 @@ class ImageFolder:
         return list(dict.fromkeys(exact + alike))
 
     def _unwrapped(self, folder: Path) -> Path:
-        """Unzipping leaves a folder that holds nothing but the real one."""
+        """Descend through a folder that holds nothing but the real one, as unzipping leaves it."""
         inner = _subfolders(folder)
         if len(inner) != 1 or inner[0].is_symlink() or not _subfolders(inner[0]):
             return folder
         if sum(path.suffix.lower() in EXTENSIONS for path in _entries(inner[0])) > len(_subfolders(inner[0])):
-            return folder  # one class, with folders among its images
+            return folder  # This is one class, with folders among its images.
         self._notes.append(f"reading from {inner[0]}, the only folder in {folder}")
         return self._unwrapped(inner[0])
 
@@ -129,7 +129,7 @@ class ImageFolder:
         labelled = []
         for path in _entries(folder):
             if path not in classes:
-                if not path.suffix:  # it may have been a class
+                if not path.suffix:  # It may be a broken link to a class folder.
                     check_exists(path)
                 self._skip(path, "file(s) that lie in no class folder")
             elif folder.resolve().is_relative_to(path.resolve()):
@@ -178,5 +178,5 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def _name(path: Path) -> str:
-    """macOS stores accents apart from their letters."""
+    """Return the name with its accents composed, because macOS stores them apart from their letters."""
     return unicodedata.normalize("NFC", os.fsencode(path.name).decode(errors="replace"))

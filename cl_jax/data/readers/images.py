@@ -20,25 +20,25 @@ with suppress(ImportError):
 
     pi_heif.register_heif_opener()
 
-LUMA = np.array([[0.299], [0.587], [0.114]])  # Pillow's grey
-# A fixed list, because Pillow would hand some other formats to outside programs.
+LUMA = np.array([[0.299], [0.587], [0.114]])  # Pillow converts to grey with these weights.
+# The list is fixed, because Pillow would hand some other formats to outside programs.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "HEIF")
 EXTENSIONS = {suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS}
 HEIC = {".heic", ".heif", ".heics", ".heifs", ".hif"}
 HEIC_ADVICE = "HEIC photos need cl_jax's extra: pip install '.[heic]'"
 MAY_BE_DEEP = (".png", ".tif", ".tiff", ".pgm", ".pnm", ".pfm")
-DEPTHS = (255, 1023, 4095, 16383, 65535)  # sensors of 8 to 16 bits all write 16-bit files
+DEPTHS = (255, 1023, 4095, 16383, 65535)  # Sensors of 8 to 16 bits all write 16-bit files.
 LARGEST_KEPT_SIDE, DEFAULT_SIDE = 64, 32
 
-Size = tuple[int, int]  # height, width
+Size = tuple[int, int]  # (height, width)
 
 
 @dataclasses.dataclass(frozen=True)
 class Decoder:
-    """Gives upright sRGB bytes, with anything transparent laid over white."""
+    """A decoder gives upright sRGB bytes, with anything transparent laid over white."""
 
-    file_range: int = 0  # The value of white in 16-bit files, or 0 until a source has had one.
-    wide_range: int = 0  # The same for files of 32-bit whole numbers or floats.
+    file_range: int = 0  # This is white in 16-bit files, or 0 until a source has had one.
+    wide_range: int = 0  # This is the same for files of 32-bit whole numbers or floats.
     colour_profiles: bool = True
 
     def for_source(self, files: Iterable[Path | Image.Image]) -> "Decoder":
@@ -87,7 +87,7 @@ def as_array(x: Any) -> np.ndarray:
 
 
 def working_size(sizes: Iterable[tuple[int, ...]], side: int, keep_large: bool, otherwise: int = DEFAULT_SIDE) -> Size:
-    """The size that a run brings all image files to. It reads `sizes` no further than it must."""
+    """Return the size that a run brings all image files to. It reads `sizes` no further than it must."""
     if side:
         return side, side
     remaining = iter(sizes)
@@ -100,7 +100,7 @@ def working_size(sizes: Iterable[tuple[int, ...]], side: int, keep_large: bool, 
 
 
 def resize(image: np.ndarray, size: Size) -> np.ndarray:
-    """`[H, W, C]` of bytes or float32. Channels go one by one, so that any number of them works."""
+    """Resize `[H, W, C]` of bytes or float32. The channels go one by one, so that any number of them works."""
     if image.shape[:2] == size:
         return image
     planes = (Image.fromarray(image[..., channel]) for channel in range(image.shape[-1]))
@@ -108,7 +108,7 @@ def resize(image: np.ndarray, size: Size) -> np.ndarray:
 
 
 def conform(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """`[N, H, W, C]` in another shape: resized, and turned from grey to colour or back."""
+    """Bring images `[N, H, W, C]` to another `shape`, by resizing them and converting between grey and colour."""
     if x.shape[1:] == shape:
         return x
     conformed = np.empty((len(x), *(*shape, 1)[:3]), x.dtype)
@@ -129,7 +129,7 @@ def _opened(path: Path | Image.Image) -> Iterator[Any]:
         raise InputError(f"cannot read the image {path}: {HEIC_ADVICE}")
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of harmless metadata, and of sizes short of Pillow's limit
+            warnings.simplefilter("ignore")  # Pillow warns of harmless metadata, and of sizes near its limit.
             with Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN]) as file:
                 yield file
     except InputError:
@@ -149,7 +149,7 @@ def _is_deep_colour(file: Any) -> bool:
 def _deep_values(path: Path | Image.Image, file: Any) -> np.ndarray:
     if not _is_deep_colour(file):
         return np.asarray(file, np.float32)
-    with _opened(path) as again:  # read in the other byte order, it gives the low bytes
+    with _opened(path) as again:  # Read in the other byte order, the file gives its low bytes.
         again.tile = [tile._replace(args=tile.args.replace("16B", "16L")) for tile in again.tile]
         return 256 * np.asarray(file, np.float32) + np.asarray(again)
 

@@ -44,7 +44,7 @@ FIRST_LABELS = {"mnist": [5, 0, 4, 1, 9, 2, 1, 3], "fashion_mnist": [9, 0, 0, 3,
 
 
 def read_digits() -> tuple[np.ndarray, np.ndarray]:
-    """From the file behind scikit-learn's `load_digits`, since importing that would take longer than importing JAX."""
+    """Read the file behind scikit-learn's `load_digits`, since importing that takes longer than importing JAX."""
     file = metadata.distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
     table = np.loadtxt(str(file), np.uint8, delimiter=",")
     return table[:, :-1].reshape(-1, 8, 8, 1), table[:, -1].astype(int)
@@ -76,7 +76,8 @@ def _find(name: str, data_dir: Path) -> list[Path] | None:
         missing = [file for file in FILES if file not in found]
         if not missing:
             return [found[file] for file in FILES]
-        if len(missing) < len(FILES) and folder != data_dir / FOLDERS[name]:  # there, a download can finish the set
+        # In that folder, a download can complete the set.
+        if len(missing) < len(FILES) and folder != data_dir / FOLDERS[name]:
             raise InputError(f"{folder} lacks {', '.join(f'{file}.gz' for file in missing)}")
     return None
 

@@ -23,11 +23,11 @@ class _Header(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     size: int
-    start: int | None  # of the values within the member, if they lie there row by row and uncompressed
+    start: int | None  # The values begin here in the member. It is None unless they are row-major and uncompressed.
 
 
 def read_npz(path: Path, limits: Limits, wanted: tuple[str, ...] = KEYS) -> dict[str, Rows]:
-    """The wanted arrays, under lower-case names. Large inputs that are not compressed stay on disk."""
+    """Return the wanted arrays, under lower-case names. Large inputs that are not compressed stay on disk."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = _members(path, archive, wanted)
@@ -60,7 +60,7 @@ def read_npz(path: Path, limits: Limits, wanted: tuple[str, ...] = KEYS) -> dict
 
 
 def open_npy(path: Path) -> np.ndarray:
-    """Memory-mapped, so nothing is read yet. It refuses pickles."""
+    """Map the file into memory, so that nothing is read yet. Pickles are refused."""
     try:
         return npy.open_memmap(path, "r")
     except (OSError, ValueError) as error:
@@ -68,7 +68,7 @@ def open_npy(path: Path) -> np.ndarray:
 
 
 def npy_folder(folder: Path) -> dict[str, np.ndarray]:
-    """Empty unless the folder holds `x_train.npy`."""
+    """Open the folder's arrays, or return none unless it holds `x_train.npy`."""
     files = {path.stem.lower(): path for path in folder.glob("*.[nN][pP][yY]") if path.stem.lower() in KEYS}
     return {key: open_npy(path) for key, path in files.items() if "x_train" in files}
 
@@ -97,9 +97,9 @@ def _header(archive: zipfile.ZipFile, member: str) -> _Header:
 
 def _in_place(path: Path, archive: zipfile.ZipFile, member: str, header: _Header) -> DiskArray:
     with archive.open(member) as content:
-        while content.read(2**24):  # at its end, the checksum is compared
+        while content.read(2**24):  # Reading to the end verifies the checksum.
             pass
-    with path.open("rb") as file:  # the zip format's local header has 30 bytes, then a name and an extra field
+    with path.open("rb") as file:  # A zip's local header has 30 bytes, then a name and an extra field.
         file.seek((start := archive.getinfo(member).header_offset) + 26)
         start += 30 + sum(struct.unpack("<HH", file.read(4)))
     return DiskArray.of(path, start + (header.start or 0), header.shape, header.dtype)

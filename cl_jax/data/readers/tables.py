@@ -27,8 +27,8 @@ FORMATS = "CSV, Excel, JSON Lines or Parquet"
 class Table:
     name: str
     frame: pd.DataFrame  # Its index counts the rows below the header from 0, including empty ones that were dropped.
-    separator: str = ""  # A CSV's.
-    decimal: str = ""  # The mark of the floats that the reader converted from text.
+    separator: str = ""  # Only a CSV has one.
+    decimal: str = ""  # This was the mark in the floats that the reader converted from text.
 
     def __len__(self) -> int:
         return len(self.frame)

@@ -1,4 +1,4 @@
-"""The content of a text file, which may be compressed."""
+"""This module reads the content of a text file, which may be compressed."""
 
 import json
 import lzma
@@ -21,7 +21,7 @@ NOT_WESTERN = re.compile(r"[À-ÿ]{3}|[^\x00-\x7f\xa0]{4}|[\0ƒ¤¦¨¬¯¸ˆ˜�
 
 
 def read_utf8(path: Path, encoding: str, limits: Limits) -> memoryview:
-    """Return the file in UTF-8. `encoding` is that of a file that is not Unicode; by default Excel's Windows-1252."""
+    """Return the file in UTF-8. One that is not Unicode has the `encoding`, or else Excel's Windows-1252."""
     limits.check(str(path), 0, 2 * path.stat().st_size)
     content = _unpacked(path, limits) if path.suffix.lower() in COMPRESSED else _mapped(path)
     unicode = json.detect_encoding(bytes(content[:4]))

@@ -61,13 +61,13 @@ def _prepared_builder(name: str, data_dir: str) -> Any:
             f"tfds:{name} needs {error.name}: install cl_jax with its extra, pip install '.[tfds]'"
         ) from error
     if tf.config.get_visible_devices("GPU"):
-        tf.config.set_visible_devices([], "GPU")  # or TensorFlow would take the memory that JAX needs
-    tfds.core.utils.gcs_utils._is_gcs_disabled = True  # or it asks Google Cloud Storage even about local data
+        tf.config.set_visible_devices([], "GPU")  # Otherwise TensorFlow would take the memory that JAX needs.
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True  # Otherwise it asks Google Cloud Storage even about local data.
     try:
         builder = tfds.builder(name, data_dir=data_dir or None)
         if not builder.is_prepared():
             builder.download_and_prepare()
-    except Exception as error:  # each builder fails in its own way
+    except Exception as error:  # Each builder fails in its own way.
         raise InputError(f"cannot load tfds:{name}: {_gist(error)}") from error
     return builder
 
@@ -81,7 +81,7 @@ def _examples(label: str, builder: Any, split: str) -> Iterator[dict[str, Any]]:
         else:
             uncached = tfds.ReadConfig(try_autocache=False)
             yield from builder.as_dataset(split=split, shuffle_files=False, read_config=uncached).as_numpy_iterator()
-    except Exception as error:  # each file format fails in its own way
+    except Exception as error:  # Each file format fails in its own way.
         raise InputError(f"{label}: cannot read the {split} split in {builder.data_dir}: {_gist(error)}") from error
 
 

@@ -1,1 +1,1 @@
-"""From labelled examples to splits, tasks and streams."""
+"""This package turns labelled examples into splits, tasks and streams."""

@@ -1,4 +1,4 @@
-"""All of a run's examples in one pool of rows, in memory or on disk. Tasks only point into it."""
+"""A corpus holds all of a run's examples in one pool of rows, in memory or on disk. Tasks only point into it."""
 
 import dataclasses
 from itertools import pairwise
@@ -14,7 +14,7 @@ from cl_jax.storage.disk import Joined, is_on_disk
 class Corpus:
     pool: np.ndarray | Joined
     sources: list[Source]  # Their inputs are the pool's.
-    starts: list[tuple[int, int]]  # Where each source's training and test examples begin.
+    starts: list[tuple[int, int]]  # Each source's training and test examples begin at these rows.
     fingerprints: list[str]
     spec: InputSpec
 

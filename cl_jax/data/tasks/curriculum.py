@@ -18,8 +18,8 @@ from cl_jax.errors import InputError
 
 
 class Examples(NamedTuple):
-    rows: np.ndarray  # in the pool
-    labels: np.ndarray  # output units; or, for other objectives, rows of targets
+    rows: np.ndarray  # These are indices into the corpus's pool.
+    labels: np.ndarray  # These are output units, or rows of targets for other objectives.
 
     @property
     def units(self) -> np.ndarray:
@@ -30,16 +30,16 @@ class Examples(NamedTuple):
 class Task:
     name: str
     classes: tuple[str, ...]
-    outputs: tuple[int, ...]  # each class's output unit
+    outputs: tuple[int, ...]  # Each class has one output unit.
     train: Examples
     valid: Examples
     test: Examples
     permutation: np.ndarray | None
     has_training_data: bool
-    fingerprint: str  # of its content
+    fingerprint: str  # It is a hash of the task's content.
     source: int
-    target_scale: np.ndarray | None = None  # [2, outputs]: the mean and deviation by which a regression is standardised
-    arriving: Examples | None = None  # in a stream: the training examples of its stretch, in their order
+    target_scale: np.ndarray | None = None  # A regression is standardised by this mean and deviation, `[2, outputs]`.
+    arriving: Examples | None = None  # In a stream, these training examples arrive during its stretch, in order.
 
     @property
     def training(self) -> Examples:
@@ -49,7 +49,7 @@ class Task:
 @dataclasses.dataclass(frozen=True)
 class Curriculum:
     tasks: list[Task]
-    outputs: int  # the width of a head
+    outputs: int  # This is the width of a head.
 
 
 def make_curriculum(corpus: Corpus, config: Config, seed: int) -> Curriculum:
@@ -65,7 +65,7 @@ def make_curriculum(corpus: Corpus, config: Config, seed: int) -> Curriculum:
         _task(corpus, plan, splits[plan.source], classes[i], outputs[i], config, seed)
         for i, plan in enumerate(chosen[: len(order)])
     ]
-    if config.objective == "regression":  # a shared head's outputs must mean the same in every task
+    if config.objective == "regression":  # A shared head's outputs must mean the same in every task.
         scales = [_scale((task if config.scenario == "task" else tasks[0]).train.labels) for task in tasks]
         tasks = [dataclasses.replace(task, target_scale=scale) for task, scale in zip(tasks, scales, strict=True)]
     return Curriculum(tasks, 1 + max(map(max, outputs)))
@@ -105,10 +105,10 @@ def _assign_outputs(classes: list[tuple[str, ...]], scenario: str) -> list[tuple
 
 
 def _split(source: Source, config: Config, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The training, validation and test examples, each in random order."""
+    """Return the training, validation and test examples, each in random order."""
     order = random_stream(seed, SPLIT_STREAM).permutation(len(source.y_train))
     held = held_out(source.y_train, config.data.valid_share, order, source.groups)[order]
-    # Mixed, because a test batch should be a fair sample of its task; and the same for every seed.
+    # The test examples are shuffled so that a batch is a fair sample, in the same order for every seed.
     return order[~held], order[held], random_stream(config.data.split_seed).permutation(len(source.y_test))
 
 
@@ -169,7 +169,7 @@ def _task(
 
 
 def _rotation(side: int, degrees: float) -> np.ndarray:
-    """For each pixel of the turned image, its nearest in the original; from outside, the blank corner."""
+    """Return each rotated pixel's nearest in the original. One from outside the image gets the blank corner."""
     places = Image.fromarray(np.arange(side * side, dtype=np.int32).reshape(side, side))
     return np.asarray(places.rotate(degrees, Image.Resampling.NEAREST)).ravel()
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from cl_jax.storage.disk import Rows, chunks
 
-COARSE = 50
+MIN_GROUPS = 50
 
 
 def equal_groups(x: Rows | dict[str, Any]) -> np.ndarray | None:
@@ -28,7 +28,7 @@ def groups_of(keys: np.ndarray) -> np.ndarray | None:
     yes-or-no columns. Holding them out whole would leave them unlearned.
     """
     groups, distinct = pd.factorize(keys)
-    return None if len(distinct) == len(keys) or len(distinct) < min(COARSE, len(keys) / 5) else groups
+    return None if len(distinct) == len(keys) or len(distinct) < min(MIN_GROUPS, len(keys) / 5) else groups
 
 
 def held_out(labels: np.ndarray, share: float, order: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""One labelled data set with its test split, however it was stored."""
+"""A source is one labelled data set with its test split, however it was stored."""
 
 import dataclasses
 import hashlib
@@ -16,17 +16,28 @@ from cl_jax.storage.disk import Rows, chunks, selected
 
 @dataclasses.dataclass(frozen=True)
 class Source:
+    """A source holds the examples that tasks are cut from.
+
+    Attributes:
+        y_train: indices into `classes`, or a column of targets for each class if the objective is another.
+        kept_rows: the training examples that `x_train` still holds, once the source's files are gone.
+        groups: a number for each training example, which equal examples share.
+        notes: what the user should know of how the source was read.
+        content: a fingerprint of the images or texts, if the inputs are a backbone's features.
+        shown: the test examples as texts, files or images, if `x_test` holds their features.
+    """
+
     name: str
     classes: tuple[str, ...]
     x_train: Rows
-    y_train: np.ndarray  # Indices into `classes`; or, for other objectives, a column of targets for each.
+    y_train: np.ndarray
     x_test: Rows
     y_test: np.ndarray
-    kept_rows: np.ndarray | None = None  # Once the files are gone: the training examples that `x_train` still holds.
-    groups: np.ndarray | None = None  # Equal training examples share a number here.
-    notes: tuple[str, ...] = ()  # What the user should know of how it was read.
-    content: str = ""  # Where the inputs are a backbone's features: a fingerprint of the images or texts.
-    shown: Rows | None = None  # The test examples to look at, where `x_test` is not that: texts, files or images.
+    kept_rows: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    notes: tuple[str, ...] = ()
+    content: str = ""
+    shown: Rows | None = None
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr((self.classes, self.x_train.shape, self.x_test.shape)).encode())

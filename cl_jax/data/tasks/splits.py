@@ -1,4 +1,4 @@
-"""Which classes make each task, and in what order the tasks come.
+"""This module decides which classes make each task, and in what order the tasks come.
 
 Draws use `RandomState`, whose streams NumPy never changes, so a stored run meets the same tasks in any later version.
 """
@@ -20,7 +20,7 @@ ICARL_SEED = 1993
 class Blueprint(NamedTuple):
     source: int
     classes: list[int]
-    shuffle: int | None = None  # which pixel permutation
+    shuffle: int | None = None  # This numbers the task's permutation of the pixels.
 
 
 def random_stream(seed: int, *stream: int) -> np.random.RandomState:
@@ -28,13 +28,13 @@ def random_stream(seed: int, *stream: int) -> np.random.RandomState:
 
 
 def first_task(sources: Sequence[Source], config: Config) -> Blueprint:
-    """That of the first seed."""
+    """Return the first task of the first seed."""
     offered = blueprints(sources, config, config.seeds[0])
     return offered[task_order(len(offered), config, config.seeds[0])[0]]
 
 
 def blueprints(sources: Sequence[Source], config: Config, seed: int) -> list[Blueprint]:
-    """Every task that the data offers, in natural order."""
+    """Return every task that the data offers, in natural order."""
     benchmark, per_task = config.chosen_benchmark, config.data.classes_per_task
     if per_task and (benchmark.permuted if benchmark else len(sources) > 1):
         raise InputError("data.classes_per_task applies only where one data set is split by class")
@@ -46,7 +46,7 @@ def blueprints(sources: Sequence[Source], config: Config, seed: int) -> list[Blu
         if benchmark and benchmark.permuted:
             return [Blueprint(index, classes.tolist(), shuffle) for shuffle in range(MAX_TASKS)]
         if config.class_order == "random":
-            # Drawn from the order of first appearance, which no renaming of the labels changes.
+            # The draw starts from the order of first appearance, which no renaming of the labels changes.
             present, first = np.unique(source.y_train, return_index=True)
             classes = random_stream(seed, CLASS_STREAM, index).permutation(present[np.argsort(first)])
         elif config.class_order == "icarl":
@@ -83,7 +83,7 @@ def _named_order(sources: Sequence[Source], order: str) -> list[str]:
 
 
 def task_count(sources: Sequence[Source], config: Config) -> int:
-    """All that the data offers, within the limit."""
+    """Return how many tasks the data offers, up to `MAX_TASKS`."""
     return min(MAX_TASKS, len(blueprints(sources, config, 0)))
 
 

@@ -1,4 +1,4 @@
-"""When each training example arrives in a stream. It is cut into one stretch a task, only to report after each."""
+"""This module decides when each example of a stream arrives. It has a stretch per task only to report after each."""
 
 import dataclasses
 import hashlib
@@ -20,7 +20,7 @@ def streamed(curriculum: Curriculum, config: Config, seed: int) -> Curriculum:
     if config.stream.kind != "sharp":
         offsets = np.cumsum([0, *(len(task.outputs) for task in tasks)])
         places = [np.argsort(task.outputs)[np.searchsorted(np.sort(task.outputs), task.train.labels)] for task in tasks]
-        classes = offsets[stretches] + np.concatenate(places)  # numbered in their order of arrival
+        classes = offsets[stretches] + np.concatenate(places)  # They are numbered in their order of arrival.
     if config.stream.kind == "blurry" and len(tasks) > 1:
         blurry = random.permutation(offsets[-1]) >= round(config.stream.disjoint * offsets[-1])
         strays = random.permutation(np.flatnonzero(blurry[classes]))
@@ -30,16 +30,13 @@ def streamed(curriculum: Curriculum, config: Config, seed: int) -> Curriculum:
         times = (classes + 0.5) * len(tasks) / offsets[-1] + config.stream.spread * random.randn(len(rows))
         stretches = stretches[np.argsort(np.argsort(times))]
     order, arriving = np.lexsort((times, stretches)), []
-    # The whole stream is one thing: no task can be added to it.
+    # Each fingerprint covers the whole stream, because no task can be added to it.
     stream = config.stream
-    whole = repr(
-        (
-            [stream.kind, stream.visits, stream.disjoint, stream.blur, stream.spread],
-            [task.fingerprint for task in tasks],
-        )
-    )
+    settings = [stream.kind, stream.visits, stream.disjoint, stream.blur, stream.spread]
+    whole = repr((settings, [task.fingerprint for task in tasks]))
     for task, own in zip(tasks, np.split(order, np.cumsum(np.bincount(stretches, minlength=len(tasks)))), strict=False):
         fingerprint = hashlib.sha256((task.fingerprint + whole).encode()).hexdigest()
-        own = own if len(own) else np.flatnonzero(rows == task.train.rows[0])[:1]  # a tiny task may have lost all
+        # A tiny task may have lost all its examples.
+        own = own if len(own) else np.flatnonzero(rows == task.train.rows[0])[:1]
         arriving.append(dataclasses.replace(task, arriving=Examples(rows[own], labels[own]), fingerprint=fingerprint))
     return dataclasses.replace(curriculum, tasks=arriving)

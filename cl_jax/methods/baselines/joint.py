@@ -6,7 +6,16 @@ from cl_jax.core.values import Context, Learner, Problem
 
 
 class Joint(Strategy):
-    """Retrains on all tasks so far."""
+    """Joint training retrains on all tasks so far.
+
+    After each task, a new network learns from the data of all tasks at once. It cannot forget, so the other methods are
+    measured against it (Dinu, 2019, eq. 4.1).
+
+    Examples:
+        >>> import cl_jax, optax
+        >>> method = cl_jax.methods.Joint()
+        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
+    """
 
     name = "joint"
     uses_old_heads = True

@@ -27,14 +27,14 @@ from cl_jax.ops.closed_form import product
 from cl_jax.ops.trees import Params, tree_repeat, tree_row
 
 ADAPT = "adapt"
-BATCH_SIZE = 512  # each batch costs a pass over a Gram matrix; under a model, its memory and padding cost more
+BATCH_SIZE = 512  # Each batch costs a pass over a Gram matrix. Under a model, memory and padding cost more.
 
 
 class State(NamedTuple):
-    sums: Params  # over the training and validation examples
-    lost: Params
-    held_out: jax.Array  # how many are validation examples
-    candidates: Params  # a solution for each regulariser
+    sums: Params  # They cover the training and the validation examples.
+    lost: Params  # This is the rounding error of the sums.
+    held_out: jax.Array  # This counts the validation examples.
+    candidates: Params  # There is a solution for each regulariser.
     choice: jax.Array
     spread: Params = None
 
@@ -42,7 +42,7 @@ class State(NamedTuple):
 class ClosedForm(ScoringHead, Reporter, abstract=True):
     """A subclass names the head and its settings. Each array about classes begins with the axes `[heads, outputs]`."""
 
-    batch_size: int = setting(0, "of its passes; 0 is 512, or the run's under a model", "[0, 1e5]")
+    batch_size: int = setting(0, "batch size of its passes; 0 means 512, or the run's with a model", "[0, 1e5]")
 
     runs_alone = "it takes no gradient steps, and already forgets nothing"
 
@@ -59,7 +59,7 @@ class ClosedForm(ScoringHead, Reporter, abstract=True):
         return None
 
     def moments(self, h: jax.Array, members: jax.Array) -> dict[str, jax.Array]:
-        """Sums over a batch. `members`, `[examples, heads, outputs]`, is 1 at each real example's class."""
+        """Return the sums over a batch. `members`, `[examples, heads, outputs]`, is 1 at each real example's class."""
         moments = {"counts": members.sum(axis=0), "sums": jnp.tensordot(members, h, (0, 0), precision="highest")}
         if self.head.second_moments == "per class":
             return moments | {"grams": _class_grams(h, members)}
@@ -75,18 +75,14 @@ class ClosedForm(ScoringHead, Reporter, abstract=True):
         return Scorer(self, (problem.heads, problem.outputs), model if problem.own_model else None)
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
-        zeros = optax.tree.zeros_like(
-            jax.eval_shape(lambda: self.batch_moments(learner, ctx.problem.blank_batch(), ctx))
-        )
-        candidates, count = (
-            tree_repeat(learner.shared["body"]["solution"], len(self.regularisers)),
-            jnp.zeros((), jnp.int32),
-        )
+        shapes = jax.eval_shape(lambda: self.batch_moments(learner, ctx.problem.blank_batch(), ctx))
+        zeros, count = optax.tree.zeros_like(shapes), jnp.zeros((), jnp.int32)
+        candidates = tree_repeat(learner.shared["body"]["solution"], len(self.regularisers))
         spread = optax.tree.zeros_like(jax.eval_shape(self.head.spread, zeros))
         return self.pass_scores_on(learner.replace(state=State(zeros, zeros, count, candidates, count, spread)), ctx)
 
     def pass_scores_on(self, learner: Learner, ctx: Context) -> Learner:
-        """The body gives the scores, so the heads change nothing."""
+        """Set each head to the identity, because the body gives the scores."""
         head = {"kernel": jnp.eye(ctx.problem.outputs), "bias": jnp.zeros(ctx.problem.outputs)}
         if learner.heads is None:
             return learner.replace(shared=learner.shared | {"head": head})
@@ -105,11 +101,10 @@ class ClosedForm(ScoringHead, Reporter, abstract=True):
         return replace(view, shared=view.shared | {"body": body})
 
     def novelty_scores(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
-        """By the classifier that has not seen the validation examples, since those set the threshold."""
-        solution, head = tree_row(learner.state.candidates, learner.state.choice), _head(batch, ctx)
-        distances = self.head.distances(solution, learner.state.spread, self._embedded(learner, batch, ctx))[
-            jnp.arange(head.shape[0]), head
-        ]
+        """Score with the classifier that has not seen the validation examples, because those set the threshold."""
+        state, head = learner.state, _head(batch, ctx)
+        solution, h = tree_row(state.candidates, state.choice), self._embedded(learner, batch, ctx)
+        distances = self.head.distances(solution, state.spread, h)[jnp.arange(head.shape[0]), head]
         return distances.min(axis=1, where=ctx.outputs_through(ctx.task)[head], initial=jnp.inf)
 
     def batch_moments(self, learner: Learner, batch: Batch, ctx: Context) -> Params:
@@ -118,15 +113,13 @@ class ClosedForm(ScoringHead, Reporter, abstract=True):
         return self.moments(self._embedded(learner, batch, ctx) * batch.weight[:, None], members)
 
     def add(self, learner: Learner, batch: Batch, ctx: Context) -> Learner:
-        sums, lost = ops.compensated_add(
-            learner.state.sums, learner.state.lost, self.batch_moments(learner, batch, ctx)
-        )
+        moments = self.batch_moments(learner, batch, ctx)
+        sums, lost = ops.compensated_add(learner.state.sums, learner.state.lost, moments)
         return learner.with_state(sums=sums, lost=lost)
 
     def add_held_out(self, learner: Learner, batch: Batch, ctx: Context) -> Learner:
-        return self.add(learner, batch, ctx).with_state(
-            held_out=learner.state.held_out + batch.weight.sum(dtype=jnp.int32)
-        )
+        held_out = learner.state.held_out + batch.weight.sum(dtype=jnp.int32)
+        return self.add(learner, batch, ctx).with_state(held_out=held_out)
 
     def mean_moments(self, learner: Learner, batch: Batch, ctx: Context) -> Params:
         return optax.tree.scale(1 / batch.weight.sum(), self.batch_moments(learner, batch, ctx))
@@ -138,14 +131,13 @@ class ClosedForm(ScoringHead, Reporter, abstract=True):
         return learner.with_state(candidates=candidates, spread=self.head.spread(sums))
 
     def judge(self, learner: Learner, batch: Batch, ctx: Context) -> jax.Array:
-        """`[regularisers, sharpnesses, 2]`: the mean log-probabilities of the right class, and of all others."""
+        """Return the batch's mean of `right_and_wrong` for each candidate, `[regularisers, sharpnesses, 2]`."""
         h, rows = self._embedded(learner, batch, ctx), jnp.arange(len(batch.weight))
         allowed = ctx.outputs_through(ctx.task)[_head(batch, ctx)]
 
         def of_candidate(solution: Params) -> jax.Array:
-            return batch.mean(
-                right_and_wrong(self.head.scores(solution, h)[rows, _head(batch, ctx)], batch.labels, allowed)
-            )
+            scores = self.head.scores(solution, h)[rows, _head(batch, ctx)]
+            return batch.mean(right_and_wrong(scores, batch.labels, allowed))
 
         return jax.lax.map(of_candidate, learner.state.candidates)
 
@@ -161,14 +153,13 @@ class ClosedForm(ScoringHead, Reporter, abstract=True):
 
     def _embedded(self, learner: Learner, batch: Batch, ctx: Context) -> jax.Array:
         body = learner.shared["body"]
-        return self.head.embed(
-            body["drawn"], body["below"].features(learner.stats, batch.inputs, batch.weight, ctx.key, False)[0]
-        )
+        features, _ = body["below"].features(learner.stats, batch.inputs, batch.weight, ctx.key, False)
+        return self.head.embed(body["drawn"], features)
 
 
 def _class_grams(h: jax.Array, members: jax.Array) -> jax.Array:
     def gram(member: jax.Array) -> jax.Array:
-        """Most classes are not in the batch."""
+        """Skip the product for a class that is not in the batch, as most are not."""
         return jax.lax.cond(member.any(), lambda: product(h.T * member, h), lambda: jnp.zeros((h.shape[1],) * 2))
 
     grams = jax.lax.map(gram, members.reshape(len(h), -1).T)

@@ -13,8 +13,8 @@ from cl_jax.ops.trees import Params
 
 
 @struct.dataclass
-class Below:
-    """What makes the features: the inputs themselves, or a model of the user's choice."""
+class FeatureExtractor:
+    """It makes the features, which are the inputs themselves or the outputs of the user's model."""
 
     params: Params = None
     model: Model | None = struct.field(pytree_node=False, default=None)
@@ -29,10 +29,13 @@ class Below:
 
 @dataclasses.dataclass(frozen=True)
 class Scorer:
-    """Its features are the scores of the classes of each example's `"head"`; while `"adapting"`, a linear probe's."""
+    """This model's features are the class scores for each example's `"head"`.
+
+    While the model below it is `"adapting"`, a linear probe gives them in place of the closed-form solution.
+    """
 
     strategy: Any
-    slots: tuple[int, int]  # heads, outputs
+    slots: tuple[int, int]  # (heads, outputs)
     model: Model | None
 
     @property
@@ -41,11 +44,12 @@ class Scorer:
 
     def init(self, key: jax.Array, inputs: jax.Array) -> tuple[Params, Params]:
         params, stats = self.model.init(jax.random.fold_in(key, 1), inputs) if self.model else (None, None)
-        below, own = Below(params, self.model), self.strategy
+        below, method = FeatureExtractor(params, self.model), self.strategy
         width = jax.eval_shape(lambda: below.features(stats, inputs, jnp.ones(1), key, False)[0]).size
-        drawn = own.draw(key, width)
-        h, members = own.head.embed(drawn, jnp.zeros((1, width))), jnp.ones((1, *self.slots))
-        solution = optax.tree.zeros_like(jax.eval_shape(lambda: own.head.solve(own.moments(h, members), jnp.ones(()))))
+        drawn = method.draw(key, width)
+        h, members = method.head.embed(drawn, jnp.zeros((1, width))), jnp.ones((1, *self.slots))
+        shapes = jax.eval_shape(lambda: method.head.solve(method.moments(h, members), jnp.ones(())))
+        solution = optax.tree.zeros_like(shapes)
         probe = jnp.zeros((*self.slots, width)) if self.model else None
         return {"below": below, "probe": probe, "drawn": drawn, "solution": solution, "sharpness": jnp.ones(())}, stats
 
@@ -56,7 +60,6 @@ class Scorer:
         if params.get("adapting"):
             scores = jnp.einsum("bf,tcf->btc", features, params["probe"])
         else:
-            scores = params["sharpness"] * self.strategy.head.scores(
-                params["solution"], self.strategy.head.embed(params["drawn"], features)
-            )
+            head = self.strategy.head
+            scores = params["sharpness"] * head.scores(params["solution"], head.embed(params["drawn"], features))
         return scores[jnp.arange(scores.shape[0]), params.get("head", 0)], stats

@@ -22,16 +22,25 @@ class Note(NamedTuple):
 
 
 class AXdA(XdA, TaskFinder):
-    """XdA that infers the task."""
+    """This form of XdA infers the task when it predicts.
+
+    It trains like `XdA`. At test time, each layer takes the thresholds of the task whose mean mu is nearest to its
+    activations, as `ops.context_scores` measures it (Dinu, 2019, eq. 5.11, 5.12).
+
+    Examples:
+        >>> import cl_jax, optax
+        >>> method = cl_jax.methods.AXdA(metric="cos")
+        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
+    """
 
     compare: bool = setting(False, "also evaluate the other two metrics, and with the task given", key="axda.compare")
     metric: Metric = "abs"
-    per_example: bool = False  # otherwise, where the task is known: one context a batch, and the true task's head
+    per_example: bool = False  # If false, and the task is known, a batch gets one context and the true task's head.
 
     variants: ClassVar = {
-        "axda": Variant("XdA that infers the task, by absolute difference", {"metric": "abs"}, ("cos_axda", "xda")),
-        "cos_axda": Variant("The same by cosine similarity", {"metric": "cos"}, ("cos_axda", "xda")),
-        "mse_axda": Variant("The same by squared error", {"metric": "mse"}, ("cos_axda", "xda")),
+        "axda": Variant("XdA infers the task by absolute difference", {"metric": "abs"}, ("cos_axda", "xda")),
+        "cos_axda": Variant("XdA infers the task by cosine similarity", {"metric": "cos"}, ("cos_axda", "xda")),
+        "mse_axda": Variant("XdA infers the task by squared error", {"metric": "mse"}, ("cos_axda", "xda")),
     }
 
     @property
@@ -46,9 +55,8 @@ class AXdA(XdA, TaskFinder):
 
         def activate(site: int, z: jax.Array) -> tuple[jax.Array, Note]:
             h = self.normalise(z)
-            nearness = ops.context_scores(
-                h if per_example else batch.mean(h)[None], learner.state.mu[site], self.metric
-            )
+            compared = h if per_example else batch.mean(h)[None]
+            nearness = ops.context_scores(compared, learner.state.mu[site], self.metric)
             scores = jnp.broadcast_to(jnp.where(seen, nearness, -jnp.inf), (h.shape[0], len(seen)))
             return self.gate(h, learner.state.phi[site][scores.argmax(-1)]), Note(h, scores)
 

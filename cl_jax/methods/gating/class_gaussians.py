@@ -1,4 +1,4 @@
-"""Where each context's examples lie among fixed features: a Gaussian for each class, all with one covariance."""
+"""This module models each context's fixed features by a Gaussian for each class, all with one covariance."""
 
 from typing import NamedTuple
 
@@ -10,14 +10,14 @@ from cl_jax.ops.sparsity import largest
 from cl_jax.ops.trees import Scalar
 
 ABSENT = -1e30
-WORTH_A_SHORTLIST = 16  # one product with all classes costs as much as fetching a sixteenth of them for each example
+WORTH_A_SHORTLIST = 16  # One product with all classes costs as much as fetching a 16th of them for each example.
 
 
 class ClassGaussians(NamedTuple):
     counts: jax.Array  # [contexts, classes]
     sums: jax.Array  # [contexts, classes, features]
     gram: jax.Array
-    glimpses: jax.Array  # each context's first batch's mean, which stands in until it has examples
+    glimpses: jax.Array  # The mean of each context's first batch stands in until the context has examples.
 
     @classmethod
     def blank(cls, contexts: int, classes: int, width: int) -> "ClassGaussians":
@@ -25,7 +25,7 @@ class ClassGaussians(NamedTuple):
         return cls(*map(jnp.zeros, shapes))
 
     def add(self, context: jax.Array, features: jax.Array, members: jax.Array) -> "ClassGaussians":
-        """`members`, `[examples, classes]`, is 1 at each real example's class."""
+        """Add a batch to the sums. `members`, `[examples, classes]`, is 1 at each real example's class."""
         features *= members.sum(axis=1, keepdims=True)
         return self._replace(
             counts=self.counts.at[context].add(members.sum(axis=0)),
@@ -34,13 +34,13 @@ class ClassGaussians(NamedTuple):
         )
 
     def means(self, context: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The context's, and its classes'. A class without examples gets the context's."""
+        """Return the context's mean, and its classes' means. A class without examples gets the context's."""
         counts, sums = self.counts[context, :, None], self.sums[context]
         overall = jnp.where(counts.any(), sums.sum(axis=0) / counts.sum().clip(1), self.glimpses[context])
         return overall, jnp.where(counts > 0, sums / counts.clip(1), overall)
 
     def priors(self) -> jax.Array:
-        """The log of each class's count, or of the usual count where it has no examples yet."""
+        """Return the log of each class's count, or of the average count where it has no examples yet."""
         known = self.counts > 0
         return jnp.log(jnp.where(known, self.counts, self.counts.sum().clip(1) / known.sum().clip(1)))
 
@@ -58,7 +58,7 @@ class ClassGaussians(NamedTuple):
 
 
 class Index(NamedTuple):
-    """Log-densities, as linear functions: of each context as a whole, and of its classes."""
+    """It holds the log-densities of each context as a whole, and of its classes, as linear functions."""
 
     context_weights: jax.Array
     context_biases: jax.Array
@@ -66,7 +66,7 @@ class Index(NamedTuple):
     biases: jax.Array
 
     def search(self, features: jax.Array, allowed: jax.Array, shortlist: int) -> tuple[jax.Array, jax.Array]:
-        """The contexts worth a look, `[examples, some]`, and their classes' scores, `[examples, some, classes]`."""
+        """Return the shortlisted contexts, `[examples, n]`, and their classes' scores, `[examples, n, classes]`."""
         contexts = jnp.arange(len(allowed))
         if not shortlist or len(allowed) <= WORTH_A_SHORTLIST * shortlist:
             scores = jnp.einsum("bf,tcf->btc", features, self.weights, precision="highest") + self.biases
@@ -76,8 +76,7 @@ class Index(NamedTuple):
         return contexts, self.scores(features, allowed, contexts)
 
     def scores(self, features: jax.Array, allowed: jax.Array, contexts: jax.Array) -> jax.Array:
-        """For `contexts` of `[examples or 1, some]`."""
-        scores = (
-            jnp.einsum("bf,btcf->btc", features, self.weights[contexts], precision="highest") + self.biases[contexts]
-        )
+        """Return the class scores of the given `contexts`, which are `[examples, n]` or `[1, n]`."""
+        weights, biases = self.weights[contexts], self.biases[contexts]
+        scores = jnp.einsum("bf,btcf->btc", features, weights, precision="highest") + biases
         return jnp.where(allowed[contexts], scores, ABSENT)

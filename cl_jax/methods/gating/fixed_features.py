@@ -7,13 +7,13 @@ from cl_jax.core.values import Batch, Problem
 from cl_jax.models import patches
 from cl_jax.ops.trees import Params
 
-MOST = 4608  # a covariance of more would outweigh the network
+MAX_FEATURES = 4608  # The covariance of more features would be larger than the network.
 IMAGE_SIDE = 32
-PIXEL_DEVIATION = 64  # takes standardised images back to about the scale of bytes
+PIXEL_DEVIATION = 64  # It takes standardised images back to about the scale of bytes.
 
 
 def suits_patches(problem: Problem) -> bool:
-    """Convolutions say that position matters little, so raw pixels would say little."""
+    """Return whether the model convolves images. Position then matters little, so raw pixels would say little."""
     return len(problem.input_shape) == 3 == len(problem.sites[0]) and problem.input_shape[-1] <= 4
 
 
@@ -30,7 +30,7 @@ def fixed_features(filters: Params, batch: Batch) -> jax.Array:
         return patches.pooled_responses(_pixels(batch), *filters)
     count = batch.weight.shape[0]
     flat = jnp.concatenate([leaf.reshape(count, -1) for leaf in jax.tree.leaves(batch.inputs)], axis=1, dtype=float)
-    if (group := -(-flat.shape[1] // MOST)) > 1:  # neighbours are averaged
+    if (group := -(-flat.shape[1] // MAX_FEATURES)) > 1:  # Neighbouring values are averaged.
         flat = jnp.pad(flat, ((0, 0), (0, -flat.shape[1] % group))).reshape(count, -1, group).mean(axis=2)
     return flat
 

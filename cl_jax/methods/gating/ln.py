@@ -10,7 +10,15 @@ from cl_jax.core.values import Batch, Context, Learner, View
 
 
 class LN(Strategy):
-    """Layer norm before ReLU, the control for XdA."""
+    """Layer norm before ReLU is the control for XdA.
+
+    Each activation site computes `relu(layer_norm(z))`, with no thresholds and no parameters.
+
+    Examples:
+        >>> import cl_jax, optax
+        >>> method = cl_jax.methods.LN()
+        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
+    """
 
     name = "ln"
     needs_sites = True

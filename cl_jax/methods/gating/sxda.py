@@ -18,25 +18,36 @@ from cl_jax.ops.trees import Params, tree_repeat, tree_row, tree_set_row
 
 
 class Contexts(NamedTuple):
-    """The optimiser trains a copy of the current context's `affine`, in `own`."""
+    """It holds what each context opens. The optimiser trains a copy of the current context's `affine`, in `own`."""
 
-    units: list[jax.Array]  # per site, [contexts, open]: indices
-    affine: list[jax.Array]  # per site, [contexts, 2, open]: gains and biases
-    centre: jax.Array | None  # an MLP's first batch's mean input. Left in, it would dominate the first layer's gradient
+    units: list[jax.Array]  # Each site has the indices of its open units, `[contexts, open]`.
+    affine: list[jax.Array]  # Each site has their gains and biases, `[contexts, 2, open]`.
+    # An MLP subtracts the first batch's mean input, which would dominate the first layer's gradient.
+    centre: jax.Array | None
 
 
 class SXdA(GaussianTaskFinder, SparseGate):
-    """Sparse XdA, which finds the task itself."""
+    """Sparse XdA opens few units per task, and finds the task.
+
+    Each context opens a fixed share of the least used units in each layer, and gates them by `ops.sparse_xda`.
+    Gaussians over fixed features tell which context an example belongs to, and when a stream has changed. It follows
+    the future work of Dinu (2019, section 7.2).
+
+    Examples:
+        >>> import cl_jax, optax
+        >>> method = cl_jax.methods.SXdA(shares=(0.25,))
+        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10, scenario="class")
+    """
 
     shares: tuple[float, ...] = setting(
         (0.1, 0.2),
-        "of each layer that a context opens; the last repeats",
+        "share of each layer that a context opens; the last repeats",
         "(0, 1]",
         by_model={"alexnet": (1.0, 1.0, 0.5, 0.25)} | dict.fromkeys(("resnet18", "resnet18_reduced"), (0.5,)),
     )
-    choice: str = setting("least_used", "of the units to open", ("least_used", "random"))
-    sharing: float = setting(0.0, "uses that a unit is excused for each deviation of its response", AT_LEAST_ZERO)
-    normalise: bool = setting(True, "centre an MLP's input; layer norm over the open units, with a gain and a bias")
+    choice: str = setting("least_used", "how the units to open are chosen", ("least_used", "random"))
+    sharing: float = setting(0.0, "preference for responsive units, in uses per standard deviation", AT_LEAST_ZERO)
+    normalise: bool = setting(True, "centre an MLP's input, and normalise the open units with a gain and a bias")
 
     name = "sxda"
     needs_sites = True
@@ -56,7 +67,7 @@ class SXdA(GaussianTaskFinder, SparseGate):
         return tree_repeat(Contexts([*map(jnp.arange, counts)], affine, centre), capacity)
 
     def open(self, learner: Learner, batch: Batch, ctx: Context) -> Contexts:
-        """Layer after layer, since a unit's response depends on which units are open below it."""
+        """Choose the units layer after layer, because a unit's response depends on which are open below it."""
         contexts, current = learner.state.contexts, learner.state.current
 
         def choose(site: int, z: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -76,7 +87,7 @@ class SXdA(GaussianTaskFinder, SparseGate):
         return learner.replace(own=tree_row(learner.state.contexts.affine, learner.state.current))
 
     def open_units(self, learner: Learner, ctx: Context) -> list[jax.Array] | None:
-        """A stream may change its context at any step."""
+        """Return the current context's units, or None in a stream, which may change its context at any step."""
         return None if ctx.problem.stream else tree_row(learner.state.contexts.units, learner.state.current)
 
     def view(self, view: View, learner: Learner, batch: Batch, ctx: Context) -> View:
@@ -93,9 +104,8 @@ class SXdA(GaussianTaskFinder, SparseGate):
         return view if ctx.problem.stream else replace(view, route=among_own_classes)
 
     def observe(self, learner: Learner, step: Step, ctx: Context) -> Learner:
-        contexts = learner.state.contexts._replace(
-            affine=tree_set_row(learner.state.contexts.affine, learner.state.current, learner.own)
-        )
+        state = learner.state
+        contexts = state.contexts._replace(affine=tree_set_row(state.contexts.affine, state.current, learner.own))
         return super().observe(learner.with_state(contexts=contexts), step, ctx)
 
     def extra_parameters(self, learner: Learner, problem: Problem) -> int:
@@ -103,7 +113,7 @@ class SXdA(GaussianTaskFinder, SparseGate):
 
     def _gate(self, z: jax.Array, units: jax.Array, affine: jax.Array) -> jax.Array:
         values = jnp.concatenate([jnp.ones_like(affine[..., :1, :]), affine], axis=-2)
-        if z.shape[-1] > units.shape[-1]:  # or else the closed units were never computed
+        if z.shape[-1] > units.shape[-1]:  # Otherwise the closed units were never computed.
             values = _spread(values, units, z.shape[-1])
         is_open, gain, bias = jnp.moveaxis(values, -2, 0)
         if self.normalise:
@@ -112,7 +122,7 @@ class SXdA(GaussianTaskFinder, SparseGate):
 
 
 def _spread(values: Params, units: jax.Array, width: int) -> jax.Array:
-    """`[..., rows, open]` to `[..., rows, width]`, with zeros at the closed units."""
+    """Scatter `[..., rows, open]` into `[..., rows, width]`, with zeros at the closed units."""
     if units.ndim > 1:
         return jax.vmap(_spread, (0, 0, None))(values, units, width)
     return jnp.zeros((len(values), width)).at[:, units].set(values, unique_indices=True)

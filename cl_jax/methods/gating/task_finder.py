@@ -13,38 +13,46 @@ from cl_jax.core.objectives import CLASSIFICATION
 from cl_jax.core.stages import Plan, Sweep
 from cl_jax.core.strategy import Step, Strategy
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem
-from cl_jax.methods.gating.change_detector import FITS, SETTLED, ChangeDetector
+from cl_jax.methods.gating.change_detector import MIN_EXAMPLES, RETURN_THRESHOLD, ChangeDetector
 from cl_jax.methods.gating.class_gaussians import ABSENT, ClassGaussians, Index
 from cl_jax.methods.gating.fixed_features import draw_filters, fixed_features, suits_patches
 from cl_jax.ops.sparsity import largest
 from cl_jax.ops.trees import Params, tree_row
 
-BATCH_SIZE = 256  # each batch costs a pass over the Gram matrix
+BATCH_SIZE = 256  # Each batch costs a pass over the Gram matrix.
 
 
 class State(NamedTuple):
-    contexts: Params  # the subclass's, with a row for each
+    """`atlas` holds the Gaussians of each context's classes, and `watch` is the detector of a stream's changes."""
+
+    contexts: Params  # The subclass defines them, with a row for each context.
     current: jax.Array
     opened: jax.Array
     filters: Params
     atlas: ClassGaussians
     watch: ChangeDetector
-    solution: Index | None = None  # once deployed
+    solution: Index | None = None  # Only a deployed learner has one.
 
 
 class GaussianTaskFinder(TaskFinder, Reporter, abstract=True):
     """A subclass says what a context is: `blank_contexts`, `open`, `enter`, and a `view` for the batch's task."""
 
-    features: Literal["auto", "inputs"] = setting("auto", "auto takes patches for convolutions", ("auto", "inputs"))
-    shrinkage: float = setting(0.1, "of the features' covariance, towards the identity", "(0, 1]")
-    temperature: float = setting(0.0, "divides the statistics' scores; 0: 1 for patches, else 10", AT_LEAST_ZERO)
+    features: Literal["auto", "inputs"] = setting(
+        "auto", "fixed features that identify the task; auto uses patches if the model convolves", ("auto", "inputs")
+    )
+    shrinkage: float = setting(0.1, "shrinkage of the features' covariance towards the identity", "(0, 1]")
+    temperature: float = setting(
+        0.0, "divisor of the statistics' scores; 0 means 1 for patches and 10 otherwise", AT_LEAST_ZERO
+    )
     vote: float = setting(1.0, "weight of the statistics beside the network, among a context's classes", AT_LEAST_ZERO)
-    candidates: int = setting(3, "likeliest contexts that the network runs an example in", "[1, 64]")
-    shortlist: int = setting(4, "contexts whose classes are scored, among 16 times as many or more; 0: all", "[0, 64]")
+    candidates: int = setting(3, "number of likeliest contexts that the network runs an example in", "[1, 64]")
+    shortlist: int = setting(
+        4, "number of contexts to score fully, once there are over 16 times as many; 0 scores all", "[0, 64]"
+    )
     threshold: float = setting(15.0, "in a stream, the evidence that makes a change", POSITIVE)
-    most: int = setting(64, "contexts that a stream may open", "[1, 1000]")
+    most: int = setting(64, "number of contexts that a stream may open", "[1, 1000]")
     compare: bool = setting(False, "also evaluate the network alone, the statistics alone and the exact search")
-    task_given: bool | None = None  # by default, as the scenario says
+    task_given: bool | None = None  # By default, the scenario decides.
     trusts_network: bool = True
 
     takes_streams = True
@@ -53,11 +61,11 @@ class GaussianTaskFinder(TaskFinder, Reporter, abstract=True):
         raise NotImplementedError
 
     def open(self, learner: Learner, batch: Batch, ctx: Context) -> Params:
-        """The contexts, with the current one made for its first `batch`."""
+        """Return the contexts, with the current one made for its first `batch`."""
         raise NotImplementedError
 
     def enter(self, learner: Learner) -> Learner:
-        """With the current context's parameters in `own`."""
+        """Return the learner with the current context's parameters in `own`."""
         raise NotImplementedError
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
@@ -65,13 +73,11 @@ class GaussianTaskFinder(TaskFinder, Reporter, abstract=True):
         filters, capacity = None, self.most if problem.stream else problem.tasks
         if self.features == "auto" and suits_patches(problem):
             filters = optax.tree.zeros_like(jax.eval_shape(draw_filters, batch, ctx.key))
-        atlas = ClassGaussians.blank(
-            capacity, _members(batch, ctx).shape[1], jax.eval_shape(fixed_features, filters, batch).size
-        )
-        watch = ChangeDetector(jnp.zeros((capacity, 2)), jnp.zeros(()))
-        return self.enter(
-            learner.replace(state=State(self.blank_contexts(capacity, problem), zero, zero, filters, atlas, watch))
-        )
+        classes, width = _members(batch, ctx).shape[1], jax.eval_shape(fixed_features, filters, batch).size
+        gaussians = ClassGaussians.blank(capacity, classes, width)
+        detector = ChangeDetector(jnp.zeros((capacity, 2)), jnp.zeros(()))
+        state = State(self.blank_contexts(capacity, problem), zero, zero, filters, gaussians, detector)
+        return self.enter(learner.replace(state=state))
 
     def plan(self, task: int, problem: Problem) -> Plan:
         if problem.stream:
@@ -83,9 +89,9 @@ class GaussianTaskFinder(TaskFinder, Reporter, abstract=True):
         context, filters = state.opened if ctx.problem.stream else ctx.task, state.filters
         if filters is not None:
             filters = jax.lax.cond(state.opened > 0, lambda: state.filters, lambda: draw_filters(batch, ctx.key))
-        glimpses = state.atlas.glimpses.at[context].set(batch.mean(fixed_features(filters, batch)))
-        atlas = state.atlas._replace(glimpses=glimpses)
-        learner = learner.with_state(current=context, opened=context + 1, filters=filters, atlas=atlas)
+        first_means = state.atlas.glimpses.at[context].set(batch.mean(fixed_features(filters, batch)))
+        gaussians = state.atlas._replace(glimpses=first_means)
+        learner = learner.with_state(current=context, opened=context + 1, filters=filters, atlas=gaussians)
         return self.enter(learner.with_state(contexts=self.open(learner, batch, ctx)))
 
     def survey(self, learner: Learner, batch: Batch, ctx: Context) -> Learner:
@@ -93,21 +99,21 @@ class GaussianTaskFinder(TaskFinder, Reporter, abstract=True):
         return learner.with_state(atlas=learner.state.atlas.add(learner.state.current, features, _members(batch, ctx)))
 
     def place(self, learner: Learner, batch: Batch, ctx: Context) -> tuple[Learner, jax.Array, jax.Array]:
-        before, (atlas, watch) = learner.state.current, (learner.state.atlas, learner.state.watch)
+        before, gaussians, detector = learner.state.current, learner.state.atlas, learner.state.watch
         examples = fixed_features(learner.state.filters, batch), _members(batch, ctx)
-        evidence = jnp.maximum(watch.evidence + watch.surprise(atlas, before, *examples), 0)
+        evidence = jnp.maximum(detector.evidence + detector.surprise(gaussians, before, *examples), 0)
 
         def move() -> Learner:
-            """To the old context that fits best, if it fits or there is no room for a new one."""
-            surprises = jax.lax.map(lambda old: watch.surprise(atlas, old, *examples), jnp.arange(self.most))
-            surprises = jnp.where(atlas.counts.sum(axis=1) >= SETTLED, surprises, jnp.inf)
-            returns = (surprises.min() < FITS) | (learner.state.opened == self.most)
+            """Return to the old context that fits best, if it fits well or no new one can open. Otherwise open one."""
+            surprises = jax.lax.map(lambda old: detector.surprise(gaussians, old, *examples), jnp.arange(self.most))
+            surprises = jnp.where(gaussians.counts.sum(axis=1) >= MIN_EXAMPLES, surprises, jnp.inf)
+            returns = (surprises.min() < RETURN_THRESHOLD) | (learner.state.opened == self.most)
             old = learner.with_state(current=surprises.argmin())
             return jax.lax.cond(returns, lambda: self.enter(old), lambda: self.begin(learner, batch, ctx))
 
         moves = (evidence > self.threshold) | (learner.state.opened == 0)
         learner = jax.lax.cond(moves, move, lambda: learner)
-        learner = learner.with_state(watch=watch._replace(evidence=jnp.where(moves, 0, evidence)))
+        learner = learner.with_state(watch=detector._replace(evidence=jnp.where(moves, 0, evidence)))
         return learner, learner.state.current, learner.state.current != before
 
     def observe(self, learner: Learner, step: Step, ctx: Context) -> Learner:
@@ -134,21 +140,20 @@ class GaussianTaskFinder(TaskFinder, Reporter, abstract=True):
         possible = (scores > ABSENT) & (runs.logits.swapaxes(0, 1) > ABSENT)
         network, votes = (_log_shares(own, possible) for own in (runs.logits.swapaxes(0, 1), scores))
         within = network + self.vote * votes if self.trusts_network else votes
-        if problem.scenario != "domain":  # or a context of many classes would lose to one of few for being less sure
+        if problem.scenario != "domain":  # Otherwise a context of many classes would lose for being less sure.
             within = _log_shares(within, possible)
         joint = jnp.where(possible, jax.nn.logsumexp(scores, axis=2, keepdims=True) + within, ABSENT)
         best = jax.nn.one_hot(joint.max(axis=2).argmax(axis=1), contexts.shape[1], dtype=bool)
         if not (given or problem.stream):
             outputs = outputs.replace(task=jnp.sum(contexts * best, axis=1))
-        if problem.scenario == "task":  # each head has classes of its own
+        if problem.scenario == "task":  # Each head has classes of its own.
             joint = jnp.where(best[..., None], joint, ABSENT)
         logits = jax.nn.logsumexp(joint, axis=1)
-        return outputs.replace(
-            logits=jnp.where(logits > ABSENT / 2, jax.nn.log_softmax(logits), problem.objective._absent)
-        )
+        logits = jnp.where(logits > ABSENT / 2, jax.nn.log_softmax(logits), problem.objective._absent)
+        return outputs.replace(logits=logits)
 
     def _likeliest(self, learner: Learner, batch: Batch, ctx: Context, given: bool) -> tuple[jax.Array, jax.Array]:
-        """`[examples, candidates]` of contexts, and the statistics' log-probabilities of their classes, unscaled."""
+        """Return the likeliest contexts, `[examples, candidates]`, and the statistics' scores of their classes."""
         state, classifies = learner.state, ctx.problem.objective == CLASSIFICATION
         features, allowed = fixed_features(state.filters, batch), state.atlas.counts > 0
         if not ctx.problem.stream:
@@ -187,7 +192,7 @@ class GaussianTaskFinder(TaskFinder, Reporter, abstract=True):
 
 
 def _members(batch: Batch, ctx: Context) -> jax.Array:
-    """`[examples, classes]`, with one class for all where the targets are none."""
+    """Return each example's weight at its class, `[examples, classes]`. Other objectives count as one class."""
     classifies = ctx.problem.objective == CLASSIFICATION
     return batch.weight[:, None] * (jax.nn.one_hot(batch.labels, ctx.problem.outputs) if classifies else 1)
 

@@ -20,18 +20,28 @@ from cl_jax.ops.trees import tree_row, tree_set_row
 
 
 class State(NamedTuple):
-    """Per site, stacked over contexts. The optimiser trains a copy of the current phi, in `own`."""
+    """Each site has an array with a row for each context. The optimiser trains a copy of the current phi, in `own`."""
 
     phi: list[jax.Array]
     mu: list[jax.Array]
 
 
 class XdA(Reporter):
-    """Context-Dependent Activations."""
+    """Context-Dependent Activations give each task thresholds.
+
+    Each ReLU becomes `h * (h >= phi[task])`, where `h = layer_norm(z)`. A task's thresholds phi start at its mean
+    activations mu, and only `ops.xda_penalty` trains them (Dinu, 2019, eq. 5.1, 5.2 and 5.6). Combine it with `EWC` or
+    `SI`, which protect the shared weights.
+
+    Examples:
+        >>> import cl_jax, optax
+        >>> method = [cl_jax.methods.SI(), cl_jax.methods.XdA(strength=5.0)]
+        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
+    """
 
     strength: float = setting(10.0, "lambda2, the weight of the penalty that trains the thresholds", AT_LEAST_ZERO)
     gamma: float = setting(1000.0, "the distance at which that penalty halves", POSITIVE)
-    momentum: float = setting(0.99, "of the running mean mu", "[0, 1]")
+    momentum: float = setting(0.99, "momentum of the running mean mu", "[0, 1]")
     scales: tuple[float, ...] = setting(
         (1.0,),
         "weight of each layer's distance; the last repeats",
@@ -40,13 +50,13 @@ class XdA(Reporter):
     )
     layer_norm: bool = setting(True, "normalise before the gate")
     shifted: bool = setting(False, "use max(h - phi, 0) as the gate")
-    pooled: bool = setting(False, "one reciprocal of the summed distances, as in the author's code")
+    pooled: bool = setting(False, "take one reciprocal of the summed distances, as the thesis's code does")
     single: bool = False
 
     name = "xda"
     variants: ClassVar[Mapping[str, Variant]] = {
-        "xda": Variant("Context-Dependent Activations"),
-        "1xda": Variant("XdA with one context for all tasks", {"single": True}),
+        "xda": Variant("Context-Dependent Activations give each task thresholds"),
+        "1xda": Variant("XdA shares one set of thresholds among all tasks", {"single": True}),
     }
     charts = CHARTS
     needs_sites = True
@@ -86,15 +96,13 @@ class XdA(Reporter):
 
     def penalty(self, learner: Learner, ctx: Context) -> jax.Array:
         scales = [self.scales[min(site, len(self.scales) - 1)] for site in range(len(learner.own))]
-        return self.strength * ops.xda_penalty(
-            learner.own, self._mu(learner, ctx), scales, self.gamma, pooled=self.pooled
-        )
+        mu = self._mu(learner, ctx)
+        return self.strength * ops.xda_penalty(learner.own, mu, scales, self.gamma, pooled=self.pooled)
 
     def observe(self, learner: Learner, step: Step, ctx: Context) -> Learner:
         sites = zip(self._mu(learner, ctx), step.outputs.notes, strict=True)
-        return self._store(
-            learner, [self.momentum * mu + (1 - self.momentum) * step.batch.mean(h) for mu, h in sites], ctx
-        )
+        means = [self.momentum * mu + (1 - self.momentum) * step.batch.mean(h) for mu, h in sites]
+        return self._store(learner, means, ctx)
 
     def monitor(self, learner: Learner, ctx: Context) -> dict[str, jax.Array]:
         sites = zip(learner.own, self._mu(learner, ctx), strict=True)

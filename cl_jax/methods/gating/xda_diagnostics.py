@@ -1,4 +1,4 @@
-"""What the thesis plots about one context (figures 5.4, 5.5 and 6.15)."""
+"""These diagnostics of one context are those that the thesis plots (figures 5.4, 5.5 and 6.15)."""
 
 from typing import Any
 
@@ -39,7 +39,7 @@ CHARTS = (
 
 
 def describe_context(phi: list[jax.Array], mu: list[jax.Array], batch: Batch, outputs: Outputs) -> dict[str, Any]:
-    """Per site, histograms from -SPAN to SPAN; for a convolution, one example's first activation map."""
+    """Return each site's histograms from -SPAN to SPAN, and for a convolution one example's first activation map."""
     forwarded = [(h != 0) * batch.weight.reshape(-1, *[1] * (h.ndim - 1)) for h in outputs.activations]
     description = {
         "phi": jnp.stack([_histogram(values, jnp.ones_like(values)) for values in phi]),

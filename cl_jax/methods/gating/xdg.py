@@ -14,7 +14,16 @@ from cl_jax.ops.trees import tree_row, tree_set_row
 
 
 class XdG(Strategy):
-    """A random gate per task."""
+    """Context-dependent gating silences random units per task.
+
+    Each task draws a fixed gate for each layer with `ops.xdg_gate`, and multiplies the activations by it (Masse et al.,
+    2018; Dinu, 2019, eq. 3.10).
+
+    Examples:
+        >>> import cl_jax, optax
+        >>> method = cl_jax.methods.XdG(share=0.5)
+        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
+    """
 
     share: float = setting(0.8, "share of each layer that a task silences", SHARE)
 

@@ -18,22 +18,32 @@ from cl_jax.ops.trees import Params, Scalar, tree_row, tree_set_row
 
 
 class State(NamedTuple):
-    """Per site. The current task's embeddings are in `own`."""
+    """Each list has an array for each activation site. The current task's embeddings are in `own`."""
 
-    attention: list[jax.Array]  # of finished tasks, [tasks, units]
+    attention: list[jax.Array]  # It holds the finished tasks' attention, `[tasks, units]`.
     used: list[jax.Array]
     exhausted: list[jax.Array]
 
 
 class HAT(Reporter):
-    """Hard Attention to the Task."""
+    """Hard Attention to the Task freezes the units in use.
+
+    Each task gates every unit by `a = sigmoid(s e)`, with a learned embedding e and a slope s that rises within each
+    epoch. Weights between units that earlier tasks use cannot change, and a penalty keeps the attention sparse (Serrà
+    et al., 2018; Dinu, 2019, eq. 3.28 to 3.35).
+
+    Examples:
+        >>> import cl_jax, optax
+        >>> method = cl_jax.methods.HAT(strength=0.5)
+        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10, steps_per_epoch=100)
+    """
 
     strength: float = setting(0.75, "weight of the sparsity penalty", AT_LEAST_ZERO)
     max_slope: float = setting(400.0, "the sigmoid's slope at an epoch's end and at test time", "[1, 1e4]")
     slope_clip: float = setting(50.0, "bound on slope times embedding in the compensation", "(0, 60]")
     embedding_clip: float = setting(6.0, "bound on the embeddings", "(0, 60]")
     exhaust: float = setting(0.0, "stress test: share of units marked as used after the first task", SHARE)
-    protect_last: int = setting(0, "stress test: protect only so many latest tasks; 0: all", "[0, 1e9]")
+    protect_last: int = setting(0, "stress test: number of latest tasks to protect; 0 protects all", "[0, 1e9]")
 
     name = "hat"
     charts = (Chart("capacity", "layers", {"hat.capacity": "used (%)"}, "Share of each layer protected after a task."),)
@@ -47,9 +57,8 @@ class HAT(Reporter):
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
         zeros = [jnp.zeros(shape[-1]) for shape in ctx.problem.sites]
-        return learner.replace(
-            own=zeros, state=State([jnp.zeros((ctx.problem.tasks, len(z))) for z in zeros], zeros, zeros)
-        )
+        attention = [jnp.zeros((ctx.problem.tasks, len(z))) for z in zeros]
+        return learner.replace(own=zeros, state=State(attention, zeros, zeros))
 
     def plan(self, task: int, problem: Problem) -> Plan:
         return Plan(before=[Apply(self.draw_embeddings)], after=[Apply(self.protect)])
@@ -71,7 +80,7 @@ class HAT(Reporter):
         return grads.replace(own=jax.tree.map(jnp.multiply, grads.own, factors))
 
     def plasticity(self, learner: Learner, ctx: Context) -> Params:
-        body, used_inputs = {}, jnp.ones(1)  # every task uses the network's input
+        body, used_inputs = {}, jnp.ones(1)  # Every task uses the network's input.
         for index, used in enumerate(learner.state.used):
             fan_in = learner.shared["body"][layer_name(index)]["kernel"].shape[-2]
             body[layer_name(index)] = {"kernel": ops.hat_plasticity(used_inputs, used, fan_in), "bias": 1 - used}
@@ -92,7 +101,7 @@ class HAT(Reporter):
         return learner.replace(state=State(attention, used, exhausted))
 
     def describe(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> dict[str, Any]:
-        """The share of each layer that is protected once the batch's task is learned."""
+        """Return the share of each layer that is protected once the batch's task is learned."""
         age = batch.task - jnp.arange(ctx.problem.tasks)
         protected = ((age >= 0) & (age < (self.protect_last or ctx.problem.tasks)))[:, None]
         sites = zip(learner.state.attention, learner.state.exhausted, strict=True)

@@ -14,9 +14,16 @@ from cl_jax.ops.trees import Params
 
 
 class PackNet(Strategy):
-    """Prunes and freezes weights.
+    """PackNet prunes each task's weights and freezes the rest.
 
-    The state gives each weight's task. Pruning hands a weight on to the next; biases stay with the first.
+    A task trains the free weights, releases the smallest share of them in each layer, and retrains. Task t predicts
+    with the weights of the tasks up to t (Mallya and Lazebnik, 2018; Dinu, 2019, section 3.7). The state holds each
+    weight's task, and biases stay with the first.
+
+    Examples:
+        >>> import cl_jax, optax
+        >>> method = cl_jax.methods.PackNet(prune=0.5)
+        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
     """
 
     prune: float = setting(0.75, "share of a task's weights handed on to the next", "(0, 1)")

@@ -20,18 +20,27 @@ from cl_jax.ops.trees import Params
 
 
 class State(NamedTuple):
-    paths: jax.Array  # [tasks, layers, active]; the current task's is the contestant in training
-    rival: jax.Array  # the other contestant
+    paths: jax.Array  # [tasks, layers, active]. The current task's row is the contestant in training.
+    rival: jax.Array  # This is the other contestant's path.
     rival_accuracy: jax.Array
     frozen: jax.Array  # [layers, modules]
 
 
 class PathNet(Strategy):
-    """Evolves and freezes a path of modules."""
+    """PathNet evolves and freezes a path of modules per task.
+
+    In each tournament two paths train, and a mutated copy of the more accurate one replaces the other. The last winner
+    is frozen, and modules that were never frozen start anew (Fernando et al., 2017; Dinu, 2019, section 3.6).
+
+    Examples:
+        >>> import cl_jax, optax
+        >>> method = cl_jax.methods.PathNet(modules=8, active=2)
+        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10, epochs=8)
+    """
 
     width: float = setting(0.258, "a module's width, as a share of the model's", "(0, 16]")
-    modules: int = setting(16, "modules in each layer", "[1, 1024]")
-    active: int = setting(3, "modules of each layer on a path", "[1, 1024]")
+    modules: int = setting(16, "number of modules in each layer", "[1, 1024]")
+    active: int = setting(3, "number of modules that a path uses in each layer", "[1, 1024]")
     generations: int = setting(20, "the most tournaments that a task gets", "[1, 1e4]")
     within_epochs: bool = setting(True, "hold no more tournaments than half of the epochs allow")
 
@@ -56,7 +65,7 @@ class PathNet(Strategy):
         return learner.replace(state=State(paths, paths[0], jnp.zeros(()), jnp.zeros((layers, self.modules), bool)))
 
     def plan(self, task: int, problem: Problem) -> Plan:
-        """The tournaments share half of the epochs, at least one a contestant, and the last winner gets the rest."""
+        """The tournaments share half of the epochs, at least one per contestant, and the last winner gets the rest."""
         generations = min(self.generations, problem.epochs // 4) if self.within_epochs else self.generations
         trial, last = Fit(epoch_share=0.25 / max(generations, 1)), Fit(epoch_share=0.5 if generations else 1)
         first, second = (Average(self.accuracy, use, "valid") for use in (self.take_turns, self.keep_winner))
@@ -74,7 +83,7 @@ class PathNet(Strategy):
         return learner.with_state(paths=learner.state.paths.at[ctx.task].set(first), rival=second)
 
     def accuracy(self, learner: Learner, batch: Batch, ctx: Context) -> jax.Array:
-        """Or, where there are no classes, minus the loss."""
+        """Return the batch's accuracy, or its negative loss if the objective has no classes."""
         outputs, objective = ctx.forward(batch), ctx.problem.objective
         return outputs.accuracy(batch) if objective == CLASSIFICATION else -outputs.mean(objective.loss, batch)
 
@@ -89,9 +98,8 @@ class PathNet(Strategy):
 
     def freeze_path(self, learner: Learner, ctx: Context) -> Learner:
         frozen = learner.state.frozen | self._on_path(learner, ctx)
-        shared = jax.tree.map(
-            jnp.where, self._per_weight(learner, frozen), learner.shared, ctx.initial(ctx.task + 1).shared
-        )
+        fresh = ctx.initial(ctx.task + 1).shared
+        shared = jax.tree.map(jnp.where, self._per_weight(learner, frozen), learner.shared, fresh)
         return learner.replace(shared=shared).with_state(frozen=frozen)
 
     def _on_path(self, learner: Learner, ctx: Context) -> jax.Array:

@@ -17,9 +17,15 @@ from cl_jax.ops.trees import tree_repeat, tree_row, tree_set_row
 
 
 class PNN(Reporter):
-    """A new column per task.
+    """Progressive Neural Networks add a column for each task.
 
-    The shared weights are the column in training; the state stacks the finished ones.
+    Each layer of a new column also reads the layer below in all earlier columns, through adapters (Rusu et al., 2016;
+    Dinu, 2019, eq. 3.1, 3.2). The shared weights are the column in training, and the state stacks the frozen ones.
+
+    Examples:
+        >>> import cl_jax, optax
+        >>> method = cl_jax.methods.PNN(width=0.25)
+        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
     """
 
     width: float = setting(0.5, "a column's width, as a share of the model's", "(0, 16]", by_model={"alexnet": 0.15})
@@ -36,9 +42,8 @@ class PNN(Reporter):
         return Columns(cast(Stack, model).narrowed(self.width), problem.tasks)
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
-        return learner.replace(
-            state=tree_repeat(optax.tree.zeros_like(learner.shared["body"]["column"]), ctx.problem.tasks)
-        )
+        blank = optax.tree.zeros_like(learner.shared["body"]["column"])
+        return learner.replace(state=tree_repeat(blank, ctx.problem.tasks))
 
     def plan(self, task: int, problem: Problem) -> Plan:
         return Plan(before=[Apply(self.new_column)], after=[Apply(self.freeze_column)])

@@ -20,7 +20,17 @@ class State(NamedTuple):
 
 
 class EWC(Strategy):
-    """Elastic Weight Consolidation."""
+    """Elastic Weight Consolidation anchors important weights.
+
+    The penalty is `strength / 2 * sum F (theta - anchor)^2` (Kirkpatrick et al., 2017; Dinu, 2019, eq. 3.5). F is the
+    Fisher diagonal from each example's own gradient, so strengths that were tuned for squared batch gradients do not
+    carry over. The tasks' penalties are merged into one, so memory does not grow with them.
+
+    Examples:
+        >>> import cl_jax, optax
+        >>> method = cl_jax.methods.EWC(strength=50)
+        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
+    """
 
     strength: float = setting(100.0, "weight of the penalty", AT_LEAST_ZERO)
     labels: Labels = LABELS
@@ -47,10 +57,8 @@ class EWC(Strategy):
         return batch_fisher(learner, batch, ctx, self.labels)
 
     def consolidate(self, learner: Learner, fisher: Params, ctx: Context) -> Learner:
+        old = learner.state
         if self.online:
-            return learner.replace(
-                state=State(optax.tree.add(optax.tree.scale(self.decay, learner.state.fisher), fisher), learner.shared)
-            )
-        return learner.replace(
-            state=State(*ops.ewc_merge(learner.state.fisher, learner.state.anchor, fisher, learner.shared))
-        )
+            total = optax.tree.add(optax.tree.scale(self.decay, old.fisher), fisher)
+            return learner.replace(state=State(total, learner.shared))
+        return learner.replace(state=State(*ops.ewc_merge(old.fisher, old.anchor, fisher, learner.shared)))

@@ -9,8 +9,8 @@ from cl_jax.errors import InputError
 from cl_jax.ops.fisher import Labels
 from cl_jax.ops.trees import Params
 
-LABELS = setting("sampled", "whose likelihood the Fisher takes", ("exact", "sampled", "empirical"))
-BATCHES = setting(0, "batches that the Fisher is estimated on; 0: all", "[0, 1e9]")
+LABELS = setting("sampled", "which labels the Fisher is computed with", ("exact", "sampled", "empirical"))
+BATCHES = setting(0, "number of batches to estimate the Fisher on; 0 uses all", "[0, 1e9]")
 
 
 def check_likelihood(name: str, problem: Problem) -> None:
@@ -19,7 +19,7 @@ def check_likelihood(name: str, problem: Problem) -> None:
 
 
 def batch_fisher(learner: Learner, batch: Batch, ctx: Context, labels: Labels) -> Params:
-    """The Fisher diagonal of the shared weights on one batch, with dropout off."""
+    """Return the Fisher diagonal of the shared weights on one batch, with dropout off."""
     likelihood = ctx.problem.objective.likelihood
 
     def outputs(shared: Params, inputs: Params) -> jax.Array:

@@ -19,31 +19,40 @@ from cl_jax.ops.trees import Params, tree_repeat, tree_row, tree_set_row
 
 
 class Moments(NamedTuple):
-    """Stacks with a row per task; or, without `keep_tasks`, one row that holds the merge so far."""
+    """Each stack has a row for each task. Without `keep_tasks`, it has one row that holds the merge so far."""
 
     means: Params
     fishers: Params | None
 
 
 class IMM(Strategy):
-    """Incremental Moment Matching."""
+    """Incremental Moment Matching merges the tasks' weights.
+
+    Each task trains on from the previous one's unmerged weights, and the merge only predicts. It is `ops.imm_mean`, or
+    with `mode` the Fisher-weighted `ops.imm_mode` (Lee et al., 2017; Dinu, 2019, section 3.5).
+
+    Examples:
+        >>> import cl_jax, optax
+        >>> method = cl_jax.methods.IMM(mode=True, l2_transfer=True)
+        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
+    """
 
     alphas: tuple[float, ...] = setting((), "each task's mixing ratio; equal if empty", AT_LEAST_ZERO)
     keep_tasks: bool = setting(True, "keep each task's moments, so that the ratios can change afterwards")
     weight_transfer: bool = setting(True, "start each task from the previous one's weights")
     l2_transfer: bool = setting(False, "penalise the distance from the previous task's weights")
-    l2_strength: float = setting(1e-4, "weight of that penalty", AT_LEAST_ZERO)
+    l2_strength: float = setting(1e-4, "weight of the L2 transfer's penalty", AT_LEAST_ZERO)
     drop_transfer: bool = setting(False, "drop units to the previous task's weights")
-    drop_rate: float = setting(0.5, "share of units dropped", SHARE)
+    drop_rate: float = setting(0.5, "share of the units that drop transfer drops", SHARE)
     labels: Labels = LABELS
     batches: int = BATCHES
-    eps: float = setting(1e-8, "added to the Fisher", POSITIVE)
+    eps: float = setting(1e-8, "constant added to the Fisher", POSITIVE)
     mode: bool = False
 
     name = "imm"
     variants: ClassVar = {
-        "imm_mean": Variant("Incremental Moment Matching: the mean of the tasks' weights"),
-        "imm_mode": Variant("The same, weighted by Fisher information", {"mode": True}),
+        "imm_mean": Variant("Incremental Moment Matching averages the tasks' weights"),
+        "imm_mode": Variant("Mode-IMM merges them by their Fisher information", {"mode": True}),
     }
     claims = (Role.OLD_WEIGHTS,)
 
@@ -64,12 +73,8 @@ class IMM(Strategy):
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
         means = tree_repeat(learner.shared, ctx.problem.tasks if self.keep_tasks else 1)
-        return learner.replace(
-            state={
-                "moments": Moments(means, optax.tree.zeros_like(means) if self.mode else None),
-                "last": learner.shared,
-            }
-        )
+        moments = Moments(means, optax.tree.zeros_like(means) if self.mode else None)
+        return learner.replace(state={"moments": moments, "last": learner.shared})
 
     def plan(self, task: int, problem: Problem) -> Plan:
         restart = [Apply(self.restart)] if task > 0 and not self.weight_transfer else []
@@ -109,7 +114,7 @@ class IMM(Strategy):
         return learner.replace(shared=optax.tree.where(ctx.ended, merged, learner.shared))
 
     def _ratios(self, ctx: Context) -> jax.Array:
-        """The mixing ratios of the tasks so far, summing to 1. If all are 0, the latest task stands alone."""
+        """Return the mixing ratios of the tasks so far, which sum to 1. If all are 0, the latest task stands alone."""
         tasks = jnp.arange(ctx.problem.tasks)
         alphas = jnp.asarray(self.alphas[: len(tasks)] or 1.0) * (tasks <= ctx.task)
         return jnp.where(alphas.sum() > 0, alphas / alphas.sum(), tasks == ctx.task)

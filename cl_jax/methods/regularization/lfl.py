@@ -11,7 +11,16 @@ from cl_jax.ops.trees import Params
 
 
 class LFL(Strategy):
-    """Less-Forgetting Learning."""
+    """Less-Forgetting Learning keeps the old features.
+
+    The loss gains `strength / 2 * |features - old features|^2` on the new task's examples, and the old heads are frozen
+    (Jung et al., 2016; Dinu, 2019, eq. 3.6 to 3.8).
+
+    Examples:
+        >>> import cl_jax, optax
+        >>> method = cl_jax.methods.LFL(strength=0.1)
+        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
+    """
 
     strength: float = setting(0.05, "weight of the feature distance", AT_LEAST_ZERO)
 

@@ -14,13 +14,22 @@ from cl_jax.ops.trees import Params, Scalar
 
 
 class LwF(Strategy):
-    """Learning without Forgetting."""
+    """Learning without Forgetting distils the old network.
+
+    First the new head trains alone. Then all weights train, and `ops.distillation_loss` keeps the old heads' answers to
+    the new examples near the old network's (Li and Hoiem, 2017; Dinu, 2019, eq. 3.9 to 3.13).
+
+    Examples:
+        >>> import cl_jax, optax
+        >>> method = cl_jax.methods.LwF(temperature=4.0)
+        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10, epochs=8)
+    """
 
     strength: float = setting(1.0, "weight of the distillation", AT_LEAST_ZERO)
-    temperature: float = setting(2.0, "softens both predictions", POSITIVE)
-    weight_decay: float = setting(5e-4, "on the body", AT_LEAST_ZERO)
+    temperature: float = setting(2.0, "temperature that softens both predictions", POSITIVE)
+    weight_decay: float = setting(5e-4, "weight decay on the body", AT_LEAST_ZERO)
     warm_up: float = setting(0.25, "share of the epochs for the new head alone", "[0, 1]")
-    as_replay: bool = setting(False, "in a shared head, count it once per old task, with a target of 0 for new classes")
+    as_replay: bool = setting(False, "in a shared head, distil once per old task, with a target of 0 for new classes")
 
     name = "lwf"
     uses_old_heads = True
@@ -49,7 +58,7 @@ class LwF(Strategy):
         old_classes = ctx.outputs_through(ctx.task - 1)[:, None]
         weight: Scalar = self.strength
         among = None
-        if self.as_replay and ctx.problem.scenario != "task":  # separate heads give each old task its own term already
+        if self.as_replay and ctx.problem.scenario != "task":  # Separate heads already give each old task a term.
             among, weight = ctx.outputs_through(ctx.task)[:, None], self.strength * ctx.task
         logits = learner.all_logits(outputs.features)
         per_head = ops.distillation_loss(logits, old_logits, old_classes, self.temperature, among=among)
@@ -62,9 +71,8 @@ class LwF(Strategy):
         def distilled(task: jax.Array) -> jax.Array:
             theirs = batch.replace(task=task)
             logits, old_logits = ctx.forward(theirs).logits, ctx.forward(theirs, mode="measure", **learner.state).logits
-            return batch.mean(
-                ops.distillation_loss(logits, old_logits, ctx.classes[task], self.temperature, among=among)
-            )
+            losses = ops.distillation_loss(logits, old_logits, ctx.classes[task], self.temperature, among=among)
+            return batch.mean(losses)
 
         def if_old(task: jax.Array) -> jax.Array:
             return jax.lax.cond(task < ctx.task, distilled, lambda task: 0.0, task)

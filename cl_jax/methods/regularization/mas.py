@@ -20,7 +20,16 @@ class State(NamedTuple):
 
 
 class MAS(Strategy):
-    """Memory Aware Synapses."""
+    """Memory Aware Synapses anchors the most sensitive weights.
+
+    The penalty is `strength * sum Omega (theta - anchor)^2`. Each task adds `ops.mas_importance` to Omega, which needs
+    no labels (Aljundi et al., 2018).
+
+    Examples:
+        >>> import cl_jax, optax
+        >>> method = cl_jax.methods.MAS(strength=0.1)
+        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
+    """
 
     strength: float = setting(0.01, "weight of the penalty", AT_LEAST_ZERO)
 

@@ -8,7 +8,16 @@ from cl_jax.methods.replay.buffer import Replay
 
 
 class AGEM(Replay):
-    """Projects gradients that oppose stored examples."""
+    """A-GEM projects gradients that oppose stored examples.
+
+    With r the gradient on a replayed batch, a step's gradient g becomes `g - min(g . r, 0) / (r . r) * r` (Chaudhry et
+    al., 2019).
+
+    Examples:
+        >>> import cl_jax, optax
+        >>> method = cl_jax.methods.AGEM(capacity=500)
+        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
+    """
 
     name = "agem"
 

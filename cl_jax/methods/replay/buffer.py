@@ -16,19 +16,30 @@ from cl_jax.ops.trees import Params, tree_row
 
 
 class Buffer(NamedTuple):
+    """In a balanced buffer, `examples["lot"]` holds the random priorities of `ops.balanced_slots`."""
+
     examples: dict[str, Any]
     offered: jax.Array
 
 
 class Replay(Strategy, abstract=True):
-    """A base for rehearsal methods: it keeps a uniform sample of all examples so far in its state.
+    """This is the base class of rehearsal methods. Its state holds a uniform sample of all examples so far.
+
+    The sample is a reservoir, as in `ops.reservoir_slots`. A subclass says how the stored examples are used.
 
     Attributes:
         capacity: how many examples it stores.
         balanced: whether each class gets an equal share of them.
+
+    Examples:
+        >>> import cl_jax, optax
+        >>> class HalfReplay(cl_jax.Replay):
+        ...     def loss(self, learner, batch, outputs, ctx):
+        ...         return 0.5 * self.replayed_loss(learner, ctx.key, ctx)
+        >>> trainer = cl_jax.trainer(HalfReplay(capacity=200), cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
     """
 
-    capacity: int = setting(1100, "examples stored", "[1, 1e7]")
+    capacity: int = setting(1100, "number of examples stored", "[1, 1e7]")
     balanced: bool = setting(False, "store equally many of each class")
 
     uses_old_heads = True
@@ -36,16 +47,16 @@ class Replay(Strategy, abstract=True):
     claims = (Role.REPLAY,)
 
     def check_problem(self, problem: Problem) -> None:
-        """Balancing needs a `problem` with classes."""
+        """Refuse to balance the buffer if the `problem` has no classes."""
         if self.balanced:
             check_classes(self.name, problem)
 
     def stored(self, batch: Batch, ctx: Context) -> dict[str, Any]:
-        """What is kept of a `batch`, as arrays `[examples, ...]`. Extend it to keep more."""
+        """Return what is kept of a `batch`, as arrays `[examples, ...]`. Extend it to keep more."""
         return {"inputs": batch.inputs, "labels": batch.labels, "task": jnp.full(batch.weight.shape, batch.task)}
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
-        """An empty buffer."""
+        """Give the `learner` an empty buffer."""
         return learner.replace(state=self._empty(self.capacity, ctx))
 
     def plan(self, task: int, problem: Problem) -> Plan:
@@ -53,17 +64,17 @@ class Replay(Strategy, abstract=True):
         return Plan() if problem.stream else Plan(after=[Sweep(self.offer)])
 
     def observe(self, learner: Learner, step: Step, ctx: Context) -> Learner:
-        """In a stream, each `step` offers its examples, as they were before augmentation."""
+        """In a stream, offer the `learner` each `step`'s examples, as they were before augmentation."""
         return self.offer(learner, step.batch.unaugmented(), ctx) if ctx.problem.stream else learner
 
     def offer(self, learner: Learner, batch: Batch, ctx: Context) -> Learner:
-        """Gives each example of the `batch` its chance of a place."""
+        """Give each example of the `batch` its chance of a place in the `learner`'s buffer."""
         return learner.replace(state=self._offered(learner.state, batch, ctx))
 
     def sample(self, learner: Learner, key: jax.Array, ctx: Context) -> tuple[Batch, Params]:
-        """A batch drawn with `key` and augmented afresh, and all that is stored for it.
+        """Draw a batch with `key` and augment it afresh. Return it with all that is stored for its examples.
 
-        While the buffer is empty they are zeros, which must not count.
+        While the `learner`'s buffer is empty, they are zeros, which must not count.
         """
         filled = jnp.minimum(learner.state.offered, self.capacity)
         size = ctx.problem.batch_size
@@ -71,13 +82,16 @@ class Replay(Strategy, abstract=True):
         return ctx.augmented(Batch(drawn["inputs"], drawn["labels"], drawn["task"], jnp.ones(size)), key), drawn
 
     def rehearsal(self, learner: Learner, key: jax.Array, ctx: Context) -> Rehearsal:
-        """One for `rehearsals`, drawn with `key`. Its weights are 0 while the buffer is empty."""
+        """Draw a batch for `rehearsals` with `key`. Its weights are 0 while the `learner`'s buffer is empty."""
         sample_key, dropout_key = jax.random.split(key)
         batch, stored = self.sample(learner, sample_key, ctx)
         return Rehearsal(batch.replace(weight=batch.weight * (learner.state.offered > 0)), dropout_key, stored)
 
     def replayed_loss(self, learner: Learner, key: jax.Array, ctx: Context, **weights: Params) -> jax.Array:
-        """The objective's loss on a batch drawn with `key`; 0 in the first task. `weights` go to `ctx.forward`."""
+        """Return the objective's loss on a batch drawn with `key`. It is 0 while the `learner`'s buffer is empty.
+
+        Any `weights` are passed on to `ctx.forward`.
+        """
         batch, dropout_key, *_ = self.rehearsal(learner, key, ctx)
         outputs = ctx.forward(batch.replace(weight=jnp.ones_like(batch.weight)), key=dropout_key, **weights)
         return outputs.mean(ctx.problem.objective.loss, batch)
@@ -99,7 +113,7 @@ class Replay(Strategy, abstract=True):
 
 
 def class_of(examples: dict[str, Any], ctx: Context) -> jax.Array:
-    """A number for each head's each output."""
+    """Return a number for each example's class, which differs between the outputs of different heads."""
     return examples["labels"] + ctx.problem.outputs * examples["task"] * (ctx.problem.scenario == "task")
 
 

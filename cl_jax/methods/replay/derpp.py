@@ -14,7 +14,16 @@ from cl_jax.methods.replay.buffer import Replay
 
 
 class DERPP(Replay):
-    """Replay of labels and logits."""
+    """DER++ replays stored logits as well as labels.
+
+    The loss gains `alpha` times the mean squared error to the stored logits of one replayed batch, and `beta` times the
+    objective's loss on a second (Buzzega et al., 2020).
+
+    Examples:
+        >>> import cl_jax, optax
+        >>> method = cl_jax.methods.DERPP(capacity=500, alpha=0.2)
+        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
+    """
 
     alpha: float = setting(0.1, "weight of the stored logits", AT_LEAST_ZERO)
     beta: float = setting(0.5, "weight of the stored labels", AT_LEAST_ZERO)
@@ -23,7 +32,7 @@ class DERPP(Replay):
 
     def stored(self, batch: Batch, ctx: Context) -> dict[str, Any]:
         logits = ctx.forward(batch).logits
-        known = logits > jnp.finfo(logits.dtype).min  # classes that come later have no logit yet
+        known = logits > jnp.finfo(logits.dtype).min  # Classes that come later have no logit yet.
         return super().stored(batch, ctx) | {"logits": jnp.where(known, logits, 0), "known": known}
 
     def observe(self, learner: Learner, step: Step, ctx: Context) -> Learner:

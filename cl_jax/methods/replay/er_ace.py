@@ -9,9 +9,18 @@ from cl_jax.methods.replay.buffer import Replay, check_classes, class_of
 
 
 class ERACE(Replay):
-    """Replay in which new examples compete only among themselves."""
+    """ER-ACE replays, and shields old classes from new examples.
 
-    only_present: bool = setting(False, "as in Avalanche: classes not yet stored do not compete either")
+    A new example's softmax leaves out the stored classes that are not in its batch. A replayed example's covers all
+    classes so far (Caccia et al., 2022).
+
+    Examples:
+        >>> import cl_jax, optax
+        >>> method = cl_jax.methods.ERACE(capacity=500)
+        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10, scenario="class")
+    """
+
+    only_present: bool = setting(False, "let only the batch's own classes compete, as Avalanche does")
 
     name = "er_ace"
 

@@ -13,7 +13,16 @@ from cl_jax.methods.replay.buffer import Replay
 
 
 class GDumb(Replay):
-    """A new network on a balanced buffer alone."""
+    """GDumb trains a new network on a balanced buffer alone.
+
+    A task's examples only fill the buffer. The network then starts anew, and trains on the stored examples with a
+    cosine schedule (Prabhu et al., 2020).
+
+    Examples:
+        >>> import cl_jax, optax
+        >>> method = cl_jax.methods.GDumb(capacity=500)
+        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10, scenario="class")
+    """
 
     balanced: bool = setting(True, "store equally many of each class")
     epochs: int = setting(30, "passes over a full buffer, in place of the run's epochs", COUNT)
@@ -32,7 +41,7 @@ class GDumb(Replay):
         return self.sample(learner, ctx.key, ctx)[0]
 
     def plasticity(self, learner: Learner, ctx: Context) -> jax.Array:
-        """A cosine schedule."""
+        """Scale the updates by a cosine schedule."""
         return (1 + jnp.cos(jnp.pi * ctx.progress)) / 2
 
     def observe(self, learner: Learner, step: Step, ctx: Context) -> Learner:

@@ -21,20 +21,30 @@ from cl_jax.ops.trees import Params, tree_row
 class State(NamedTuple):
     examples: dict[str, Any]
     offered: jax.Array
-    ranks: jax.Array  # each exemplar's place in its class's herd
-    candidates: Buffer  # of the current task
+    ranks: jax.Array  # This is each exemplar's herding rank within its class.
+    candidates: Buffer  # These are the current task's examples.
     teacher: dict[str, Params]
     means: jax.Array  # [heads, outputs, features]
 
 
 class ICaRL(Replay):
-    """Herded exemplars, distillation, and their nearest mean."""
+    """iCaRL replays exemplars and predicts their nearest mean.
 
-    capacity: int = setting(2000, "exemplars stored", "[1, 1e7]")
+    After a task, `ops.herding_ranks` chooses each class's exemplars. Later tasks replay them, and distil the old
+    network on both old and new examples. The class whose exemplars have the nearest mean feature is predicted (Rebuffi
+    et al., 2017).
+
+    Examples:
+        >>> import cl_jax, optax
+        >>> method = cl_jax.methods.ICaRL(capacity=500)
+        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10, scenario="class")
+    """
+
+    capacity: int = setting(2000, "number of exemplars stored", "[1, 1e7]")
     balanced: bool = False
-    candidates: int = setting(5000, "a task's examples that herding chooses from", "[1, 1e7]")
+    candidates: int = setting(5000, "number of a task's examples that herding chooses from", "[1, 1e7]")
     strength: float = setting(1.0, "weight of the distillation", AT_LEAST_ZERO)
-    temperature: float = setting(2.0, "of the distillation", POSITIVE)
+    temperature: float = setting(2.0, "temperature of the distillation", POSITIVE)
 
     name = "icarl"
     takes_streams = False
@@ -46,10 +56,8 @@ class ICaRL(Replay):
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
         width = jax.eval_shape(lambda: ctx.forward(ctx.problem.blank_batch()).features).shape[1]
-        means, ranks = (
-            jnp.zeros((ctx.problem.heads, ctx.problem.outputs, width)),
-            jnp.full(self.capacity, self.capacity),
-        )
+        means = jnp.zeros((ctx.problem.heads, ctx.problem.outputs, width))
+        ranks = jnp.full(self.capacity, self.capacity)
         pool = self._empty(self.candidates, ctx)
         return learner.replace(state=State(*self._empty(self.capacity, ctx), ranks, pool, _weights(learner), means))
 
@@ -62,8 +70,8 @@ class ICaRL(Replay):
     def loss(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
         def distilled(batch: Batch, outputs: Outputs) -> jax.Array:
             old = ctx.outputs_through(ctx.task - 1)[batch.task * (ctx.problem.scenario == "task")]
-            taught = ctx.forward(batch, mode="measure", **learner.state.teacher).logits
-            return batch.mean(ops.distillation_loss(outputs.logits, taught, old, self.temperature))
+            teacher_logits = ctx.forward(batch, mode="measure", **learner.state.teacher).logits
+            return batch.mean(ops.distillation_loss(outputs.logits, teacher_logits, old, self.temperature))
 
         (old,) = outputs.rehearsed
         return old.loss(ctx) + self.strength * (distilled(batch, outputs) + distilled(old.batch, old.outputs))
@@ -81,22 +89,19 @@ class ICaRL(Replay):
         kept = jnp.argsort(ranks)[: self.capacity]
         examples = jax.tree.map(lambda *parts: jnp.concatenate(parts)[kept], state.examples, pool.examples)
         filled = jnp.sum(ranks[kept] < self.capacity, dtype=jnp.int32)
-        sums = jax.ops.segment_sum(
-            _features(examples, filled, state.means.shape[2], ctx), class_of(examples, ctx), slots
-        )
+        features = _features(examples, filled, state.means.shape[2], ctx)
+        sums = jax.ops.segment_sum(features, class_of(examples, ctx), slots)
         means = ops.unit_length(sums).reshape(state.means.shape)
-        return learner.replace(
-            state=State(examples, filled, ranks[kept], optax.tree.zeros_like(pool), _weights(learner), means)
-        )
+        emptied = optax.tree.zeros_like(pool)
+        return learner.replace(state=State(examples, filled, ranks[kept], emptied, _weights(learner), means))
 
     def deploy(self, learner: Learner, ctx: Context) -> Learner:
         """Among means of unit length, the nearest has the greatest product with the features."""
         nearest = {"kernel": learner.state.means.mT, "bias": jnp.zeros(learner.state.means.shape[:2])}
         if learner.heads is not None:
             return learner.replace(heads=optax.tree.where(ctx.ended, nearest, learner.heads))
-        return learner.replace(
-            shared=learner.shared | {"head": optax.tree.where(ctx.ended, tree_row(nearest, 0), learner.shared["head"])}
-        )
+        head = optax.tree.where(ctx.ended, tree_row(nearest, 0), learner.shared["head"])
+        return learner.replace(shared=learner.shared | {"head": head})
 
 
 def _weights(learner: Learner) -> dict[str, Params]:
@@ -104,7 +109,7 @@ def _weights(learner: Learner) -> dict[str, Params]:
 
 
 def _features(examples: dict[str, Any], count: jax.Array, width: int, ctx: Context) -> jax.Array:
-    """Of unit length for the first `count` examples, and 0 for the rest."""
+    """Return features of unit length for the first `count` examples, and zeros for the rest."""
     capacity, size = len(examples["task"]), ctx.problem.batch_size
 
     def add(number: jax.Array, found: jax.Array) -> jax.Array:
