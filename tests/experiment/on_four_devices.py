@@ -9,7 +9,6 @@ import optax
 import cl_jax
 from tests.helpers import SMALL, Trained, digit_arrays, digits, flat, make_job
 
-assert jax.device_count() == 4
 UNEVEN = {"train__batch_size": 30, "epochs": 1, "train__schedule": "fixed"}
 
 
@@ -84,7 +83,9 @@ def resuming_elsewhere():
     check("one to three", run("moved", 3, devices=3), run("stayed", 3, devices=4))
 
 
-sharded_steps()
-mapped_trainer()
-sharded_trainer()
-resuming_elsewhere()
+if __name__ == "__main__":
+    assert jax.device_count() == 4
+    sharded_steps()
+    mapped_trainer()
+    sharded_trainer()
+    resuming_elsewhere()

@@ -93,6 +93,19 @@ def test_a_format_2_table_goes_on_and_still_notices_a_changed_source(cli):
     assert "the content of jan.csv has changed" in cli(*again)[2]
 
 
+def test_a_format_2_sweep_over_two_methods_keeps_the_numbers_of_its_candidates(cli):
+    """The folder holds what its release had written before the first checkpoint. That put ewc's settings first."""
+    shutil.copytree(FORMAT_1.with_name("format-2-sweep"), "sweep")
+    released = [{"ewc.strength": strength, "er.capacity": capacity} for strength in (1, 10) for capacity in (4, 8)]
+    again = ["--config", "sweep/settings.toml", "--out", "sweep", "--data", "first.npz"]
+    for later in ([], ["second.npz"], ["second.npz"]):  # Adding a task writes the manifest in today's format.
+        assert cli(*again, *later)[0] == 0
+        assert [candidate["settings"] for candidate in results_in("sweep")["sweep"]] == released
+    for number, settings in enumerate(released):
+        stored = Checkpoints(Path(f"sweep/checkpoints/candidate-{number}/seed-0")).latest().record["about"]["config"]
+        assert settings.items() <= stored.items()
+
+
 def zero_some_bytes(folder):
     for path in folder.glob("arrays/**/d/*"):
         content, middle = path.read_bytes(), path.stat().st_size // 2

@@ -140,11 +140,12 @@ def test_scan_and_vmap_agree_with_a_loop_and_the_state_can_be_donated():
 def test_the_step_compiles_once_for_each_size_of_the_state():
     traces = []
 
-    def loss(logits, labels):
+    def metric(logits, labels):
         traces.append(logits.shape)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+        return logits.argmax(-1) == labels
 
-    learn(make("si", objective=cl_jax.Objective(loss)), [batches[:2] for batches in TASKS[:4]])
+    objective = cl_jax.Objective(optax.softmax_cross_entropy_with_integer_labels, metric=metric)
+    learn(make("si", objective=objective), [batches[:2] for batches in TASKS[:4]])
     assert len(traces) == 3
 
 
