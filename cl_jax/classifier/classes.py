@@ -78,9 +78,8 @@ class Classes(NamedTuple):
         for key, label in zip(keys, other.labels, strict=True):
             found.setdefault(key, label)
         places = {key: place for place, key in enumerate(found)}
-        return Classes((*found.values(),), tuple(key[1] for key in found)), np.array(
-            [places[k] for k in keys], np.int32
-        )
+        classes = Classes((*found.values(),), tuple(dropped for _, dropped in found))
+        return classes, np.array([places[key] for key in keys], np.int32)
 
     def taken(self, kept: np.ndarray) -> tuple["Classes", np.ndarray]:
         """Keep the marked classes. Return each old class's new place, or -1."""

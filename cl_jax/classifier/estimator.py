@@ -45,7 +45,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         temperature: a fixed one, in place of the one that the data gives.
         settings: what the command's `--set` takes, such as `{"data.ignore": ["name"]}`.
 
-    Example:
+    Examples:
         >>> model = Classifier().fit([[0.0], [0.2], [5.0], [5.2]], ["low", "low", "high", "high"])
         >>> model.rename({"high": "far"}).predict([[4.9]]).tolist()
         ['far']
@@ -76,7 +76,13 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return len(inputs.schema if isinstance(inputs, TableInputs) else inputs.names)
 
     def fit(self, X: Any, y: Any) -> Self:
-        """Begin anew, and learn the examples `X` with the labels `y`."""
+        """Begin anew, and learn the examples `X` with the labels `y`.
+
+        Examples:
+            >>> model = Classifier().fit([[0.0], [0.2], [5.0], [5.2]], [0, 0, 1, 1])
+            >>> model.predict([[0.1], [4.9]]).tolist()
+            [0, 1]
+        """
         self.__dict__.pop("label_", None)
         return self._learn(X, y, None)
 
@@ -85,11 +91,22 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
         A text or image that was learned before is skipped, or moves if its label is another. A table or array of
         several rows is skipped if the same rows came before, in any order.
+
+        Examples:
+            >>> model = Classifier().fit([[0.0], [0.2], [5.0], [5.2]], ["low", "low", "high", "high"])
+            >>> model.partial_fit([[-9.0]], ["negative"]).classes_.tolist()
+            ['high', 'low', 'negative']
         """
         return self._learn(X, y, getattr(self, "model_", None))
 
     def forget(self, X: Any, y: Any) -> Self:
-        """Remove examples `X` that were learned with the labels `y`. If one of them was not, nothing changes."""
+        """Remove examples `X` that were learned with the labels `y`. If one of them was not, nothing changes.
+
+        Examples:
+            >>> model = Classifier().fit([[0.0], [0.2], [5.0], [5.2]], ["low", "low", "high", "high"])
+            >>> model.forget([[5.0], [5.2]], ["high", "high"]).classes_.tolist()
+            ['low']
+        """
         model = self._model()
         with _notes() as notes:
             removed = model.forget("X", x := self._inputs(X, model), _labels(y), notes)
@@ -98,17 +115,36 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return self
 
     def rename(self, names: Mapping[Label, Label]) -> Self:
-        """Give classes new `names`, by their old ones. Classes that end with one name are merged."""
+        """Give classes new `names`, by their old ones. Classes that end with one name are merged.
+
+        Examples:
+            >>> model = Classifier().fit([[0.0], [5.0], [9.0]], ["cat", "dog", "wolf"])
+            >>> model.rename({"wolf": "dog"}).classes_.tolist()
+            ['cat', 'dog']
+        """
         self._model().rename(names)
         return self
 
     def drop(self, classes: Iterable[Label]) -> Self:
-        """Stop predicting these `classes`. Their rows stay in a shared matrix until you `forget` them."""
+        """Stop predicting these `classes`. Their rows stay in a shared matrix until you `forget` them.
+
+        Examples:
+            >>> model = Classifier().fit([[0.0], [5.0], [9.0]], ["cat", "dog", "wolf"])
+            >>> model.drop(["wolf"]).predict([[9.0]]).tolist()
+            ['dog']
+        """
         self._model().drop([classes] if isinstance(classes, str | int) else list(classes))
         return self
 
     def merge(self, other: "Classifier") -> Self:
-        """Learn all that the `other` classifier has learned. Models of tables must be `shard`s of one model."""
+        """Learn all that the `other` classifier has learned. Models of tables must be `shard`s of one model.
+
+        Examples:
+            >>> low = Classifier().fit([[0.0], [0.2]], ["low", "low"])
+            >>> high = Classifier().fit([[5.0], [5.2]], ["high", "high"])
+            >>> low.merge(high).predict([[0.1], [4.9]]).tolist()
+            ['low', 'high']
+        """
         if hasattr(self, "model_"):
             self.model_.merge(other._model())
         else:
@@ -117,22 +153,49 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return self
 
     def shard(self) -> "Classifier":
-        """Return an empty classifier that reads and scales its inputs like this one, so that the two can `merge`."""
+        """Return an empty classifier that reads and scales its inputs like this one, so that the two can `merge`.
+
+        Examples:
+            >>> model = Classifier().fit([[0.0], [0.2], [5.0], [5.2]], ["low", "low", "high", "high"])
+            >>> shard = model.shard().partial_fit([[-9.0]], ["negative"])
+            >>> shard.classes_.tolist(), model.merge(shard).classes_.tolist()
+            (['negative'], ['high', 'low', 'negative'])
+        """
         shard = clone(self)
         shard.model_ = self._model().emptied()
         return shard
 
     def predict(self, X: Any) -> np.ndarray:
-        """Return the likeliest class of each example in `X`."""
+        """Return the likeliest class of each example in `X`.
+
+        Examples:
+            >>> model = Classifier().fit([[0.0], [0.2], [5.0], [5.2]], ["low", "low", "high", "high"])
+            >>> model.predict([[0.1], [4.9]]).tolist()
+            ['low', 'high']
+        """
         shares = self.predict_proba(X)
         return self.classes_[shares.argmax(axis=1)]
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Return `[examples, classes]` for the examples `X`."""
+        """Return the probabilities of the examples `X`, as `[examples, classes]` in the order of `classes_`.
+
+        Examples:
+            >>> model = Classifier().fit([[0.0], [0.2], [5.0], [5.2]], ["low", "low", "high", "high"])
+            >>> shares = model.predict_proba([[4.9]])
+            >>> shares.shape, round(float(shares.sum()), 6), model.classes_[shares.argmax()]
+            ((1, 2), 1.0, 'high')
+        """
         return self._predict(X, with_novelty=False)[0]
 
     def novelty(self, X: Any, decline: float = DECLINED) -> np.ndarray:
-        """Return a score for each example in `X`. It is above 0 for about the share `decline` of known inputs."""
+        """Return a score for each example in `X`. It is above 0 for about the share `decline` of known inputs.
+
+        Examples:
+            >>> X = np.linspace(0, 1, 40)[:, None]
+            >>> model = Classifier().fit(X, X[:, 0] > 0.5)
+            >>> (model.novelty([[0.4], [50.0]]) > 0).tolist()
+            [False, True]
+        """
         threshold = self._model().threshold(decline)
         return self._predict(X, with_novelty=True)[1] - threshold
 
@@ -140,6 +203,14 @@ class Classifier(ClassifierMixin, BaseEstimator):
         """Store the model as the latest version in the `folder`, which the command can use too.
 
         After a `forget`, the folder's older versions are removed, since they would still hold the rows.
+
+        Examples:
+            >>> import tempfile
+            >>> model = Classifier().fit([[0.0], [0.2], [5.0], [5.2]], ["low", "low", "high", "high"])
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     _ = model.save(folder)
+            ...     Classifier.load(folder).predict([[4.9]]).tolist()
+            ['high']
         """
         path, options = Path(folder).expanduser(), self.get_params()
         if (path / "run.json").exists():
@@ -157,7 +228,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Classifier":
-        """Return the latest version in the `folder`. Loading runs no code."""
+        """Return the latest version in the `folder`. Loading runs no code. `save` has an example."""
         model, options = folders.load(Path(folder).expanduser())
         classifier = cls(**options)
         classifier.model_ = model

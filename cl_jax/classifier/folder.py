@@ -19,7 +19,7 @@ from cl_jax.storage.versions import Changed, Version, new_entry, read_history, r
 
 class Stored(NamedTuple):
     model: Model
-    options: Content  # The estimator's parameters, with the `label` column among its settings.
+    options: Content  # These are the estimator's parameters, with the `label` column among its settings.
 
 
 class Change(NamedTuple):

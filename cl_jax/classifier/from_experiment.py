@@ -30,7 +30,7 @@ UNSUITED = ("model", "backbone.rank", "benchmark", "task_order", "data.show_exam
 
 
 def can_convert(folder: Path) -> bool:
-    """Whether the folder holds one closed-form head on the user's own frozen features, with no task label."""
+    """Return whether the folder holds one closed-form head on the user's own frozen features, with no task label."""
     try:
         results = read_json(folder / "results.json")
     except InputError:
@@ -73,15 +73,13 @@ def converted(folder: Path) -> tuple[Model, Content] | None:
     head.regulariser, head.sharpness = head.regularisers[int(state["choice"])], float(arrays[f"{BODY}sharpness"])
     head.rest_on(int(state["held_out"]))
     threshold = checkpoint.record["record"].get("calibration", {}).get("threshold")
-    classes, novelties = (
-        Classes((*units.values(),), (False,) * len(units)),
-        np.array([threshold] * (threshold is not None)),
-    )
+    classes = Classes((*units.values(),), (False,) * len(units))
+    novelties = np.array([] if threshold is None else [threshold])
     return Model(inputs, head, classes, novelties=novelties, merges_names=config.data.merge_names), options
 
 
 def repeats_experiment(folder: Path, model: Model, source: Labelled) -> bool:
-    """Whether the experiment had learned this source. The validation examples that it kept give that away."""
+    """Return whether the experiment had learned this source, which the validation examples that it kept show."""
     kept = [read_npz(path, Limits(), ("x_train",))["x_train"][:20] for path in folder.glob("kept/source-*.npz")]
     if not kept:
         return False

@@ -8,8 +8,8 @@ import numpy as np
 
 class Ledger(NamedTuple):
     digests: np.ndarray = np.zeros(0, np.uint64)
-    classes: np.ndarray = np.zeros(0, np.int32)  # The place of each one's class in the model.
-    sources: np.ndarray = np.zeros(0, np.uint64)  # The digest of the whole table that a row came in.
+    classes: np.ndarray = np.zeros(0, np.int32)  # Each entry has the place of its class in the model.
+    sources: np.ndarray = np.zeros(0, np.uint64)  # Each has the digest of the whole table that it came in.
 
     def joined(self, other: "Ledger") -> "Ledger":
         return Ledger(

@@ -25,15 +25,19 @@ DECLINED = 0.05  # By default, this share of known inputs counts as unknown.
 
 
 class Learned(NamedTuple):
-    """What one call of `Model.learn` did."""
+    """What one call of `Model.learn` did.
+
+    `moved` counts the corrections by their old and new class. Cross-validation got `right` of `tested` examples right.
+    `source` is the digest of all the examples and their labels.
+    """
 
     added: int
     skipped: int
-    moved: Counter[tuple[str, str]]  # The corrections, by their old and new class.
+    moved: Counter[tuple[str, str]]
     new_classes: list[str]
-    right: int  # Among the `tested` examples, by cross-validation.
+    right: int
     tested: int
-    source: int  # The digest of all the examples and labels.
+    source: int
 
     def summary(self) -> str:
         parts = [f"learned {self.added:,} example(s)"]
@@ -62,7 +66,8 @@ class Model:
     head: Solver
     classes: Classes = dataclasses.field(default_factory=Classes)
     ledger: Ledger = dataclasses.field(default_factory=Ledger)
-    novelties: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))  # Of the latest held-out examples.
+    # The threshold for unknown inputs is taken from these scores of the latest held-out examples.
+    novelties: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))
     merges_names: bool = True
 
     @property
@@ -241,10 +246,8 @@ class Model:
         """Each row joins one class and leaves another. Either may be -1, for none."""
         classes = np.arange(len(self.classes.labels))
         for part in _chunks(np.arange(len(rows))):
-            x, members = (
-                examples.features(rows[part]),
-                1.0 * (joined[part, None] == classes) - (left[part, None] == classes),
-            )
+            x = examples.features(rows[part])
+            members = 1.0 * (joined[part, None] == classes) - (left[part, None] == classes)
             self.head.add(x, members)
             self.inputs = self.inputs.counted(x, members.sum(axis=1))
 
@@ -269,9 +272,8 @@ class Model:
         self, examples: Examples, rows: np.ndarray, places: np.ndarray, digests: np.ndarray
     ) -> tuple[int, int]:
         """Test a sample of the new examples, each held out with its copies. Return how many are right, of how many."""
-        order = np.argsort(
-            combined(digests, places), kind="stable"
-        )  # This order is the same for any order of the rows.
+        # This order is the same for any order of the rows.
+        order = np.argsort(combined(digests, places), kind="stable")
         rows, places, groups = rows[order], places[order], groups_of(digests[order])
         groups = np.random.RandomState(0).permutation(len(rows)) if groups is None else groups
         chosen = groups < MOST_TESTED

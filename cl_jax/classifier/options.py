@@ -7,9 +7,9 @@ from cl_jax.classifier.heads.settings import HEAD_SETTINGS
 from cl_jax.classifier.inputs.choosing import default_backbone, first_inputs
 from cl_jax.classifier.inputs.table import TableInputs
 from cl_jax.classifier.model import Model
-from cl_jax.config.parsing import first_values, parse_choices
+from cl_jax.config.parsing import first_values, flatten, parse_choices, setting_key
 from cl_jax.config.schema import GENERAL, Config
-from cl_jax.errors import InputError
+from cl_jax.errors import InputError, nearest
 from cl_jax.files import Content
 
 SETTINGS = (
@@ -22,10 +22,14 @@ DEFAULTS: Content = dict.fromkeys(("backbone", "head", "text", "class_weight", "
 
 def config_of(options: Content, **changes: Any) -> Config:
     """Return what a classifier reads, checked and with its defaults. A command's `changes` count unless empty."""
+    for key, _ in flatten(options["settings"] or {}):
+        if setting_key(key) not in SETTINGS:
+            advice = f"The nearest is '{nearest(setting_key(key), SETTINGS)}'"
+            raise InputError(f"a classifier takes the settings {', '.join(SETTINGS)}; not {key}. {advice}")
     given = parse_choices(options["settings"] or {}, GENERAL | HEAD_SETTINGS)
     for key, values in given.items():
-        if key not in SETTINGS or len(values) > 1:
-            raise InputError(f"a classifier takes one value for each of {', '.join(SETTINGS)}; not {key}={values}")
+        if len(values) > 1:
+            raise InputError(f"a classifier cannot sweep a setting, so {key} takes one value")
     settings = {key: declared.default for key, declared in HEAD_SETTINGS.items()} | first_values(given)
     settings |= {"backbone": str(options["backbone"] or ""), "text": options["text"] or ""}
     return Config.of(settings | {key: value for key, value in changes.items() if value})

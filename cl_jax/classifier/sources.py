@@ -22,12 +22,12 @@ from cl_jax.data.readers.tables import FORMATS, Table, is_table
 from cl_jax.data.readers.tfds import read_tfds
 from cl_jax.errors import InputError
 
-TFDS_SIDE = 256  # The side for a TFDS set whose images differ in size.
+TFDS_SIDE = 256  # A TFDS set whose images differ in size is resized to this side.
 
 
 class Labelled(NamedTuple):
     name: str
-    x: Any  # A table without its labels, an array of paths, or an array of examples.
+    x: Any  # It is a table without its labels, an array of paths, or an array of examples.
     labels: np.ndarray
 
 

@@ -11,7 +11,7 @@ SecondMoments = Literal["none", "shared", "per class"]
 
 @dataclasses.dataclass
 class Sums:
-    """They are float64, so that removing examples leaves nothing measurable behind."""
+    """The sums are float64, so that removing examples leaves nothing measurable behind."""
 
     kind: SecondMoments
     counts: np.ndarray  # [classes]
@@ -47,11 +47,14 @@ class Sums:
 
     def with_features(self, sources: np.ndarray) -> "Sums":
         """Take each feature from its place in `sources`. With -1 it is new, and was 0 in all examples so far."""
-        totals, grams = np.pad(self.totals, ((0, 0), (0, 1))), np.pad(self.grams, ((0, 0), (0, 1), (0, 1)))
-        known = sources[sources >= 0]
-        if np.any(np.diff(known) < 0):  # Another order would move entries across the diagonal.
-            grams = symmetric(grams)
-        return Sums(self.kind, self.counts.copy(), totals[:, sources], np.triu(grams[:, sources[:, None], sources]))
+        totals, width = np.pad(self.totals, ((0, 0), (0, 1)))[:, sources], self.totals.shape[1]
+        if np.array_equal(sources[:width], np.arange(width)):  # Usually the new features all come last.
+            grams = np.zeros((len(self.grams), len(sources), len(sources)))
+            grams[:, :width, :width] = self.grams
+        else:  # Another order may move entries across the diagonal.
+            padded = np.pad(symmetric(self.grams), ((0, 0), (0, 1), (0, 1)))
+            grams = np.triu(padded[:, sources[:, None], sources])
+        return Sums(self.kind, self.counts.copy(), totals, grams)
 
     def __add__(self, other: "Sums") -> "Sums":
         return Sums(self.kind, self.counts + other.counts, self.totals + other.totals, self.grams + other.grams)

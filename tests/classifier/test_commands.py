@@ -62,8 +62,11 @@ def test_predict_gives_the_top_classes_keeps_columns_and_declines(cli, model):
     assert [*rows[0]] == header.split() and (rows[0]["ticket"], rows[0]["class_3"]) == ("'=1+1", "")
     assert_allclose([float(row["confidence_2"]) for row in rows[:40]], shares()[:40].min(1), atol=1e-4)
     assert rows[-1]["class"] == "" != rows[-1]["best_guess"]
-    declined = [sum(not row["class"] for row in predicted(cli, model, "jan.csv", "--decline", s)) for s in (0.02, 0.3)]
-    assert declined[0] < 10 and 35 < declined[1] < 70
+    # The share is promised for new rows of the known classes. Learned rows are more familiar, so fewer are declined.
+    saved(normals(1000, 0, 4, seed=3), "fresh.csv")
+    for share in (0.05, 0.3):
+        declined = [not row["class"] for row in predicted(cli, model, "fresh.csv", "--decline", share)]
+        assert np.mean(declined) == pytest.approx(share, abs=2.5 * (share * (1 - share) / len(JAN)) ** 0.5)
     assert [*predicted(cli, model, "new.csv")[0]] == ["file", "class", "confidence"]
 
 
@@ -168,6 +171,9 @@ def test_texts_under_a_new_name_are_a_correction(cli, tiny):
         ("learn model feb.csv --head slda", "head was ridge, now slda"),
         ("learn model feb.csv --label team", "has no column 'team'"),
         ("learn other feb.csv", "give --label"),
+        ("learn other feb.csv --label y --set data.ignor=[z]", "nearest is 'data.ignore'"),
+        ("learn other feb.csv --label y --set ranpac.width=10,20", "takes one value"),
+        ("predict model new.csv --set class_weight=even", "must be balanced or none"),
         ("learn other feb.csv --label x", "holds measurements"),
         ("learn jan.csv feb.csv --label y", "cannot write to jan.csv"),
         ("forget model new.csv", "example 1 was never learned"),
@@ -243,9 +249,12 @@ def test_damage_and_newer_formats_are_named(cli, model):
 
 
 def test_a_table_needs_no_jax(model):
-    check = "import sys; from cl_jax.cli.main import execute; execute(sys.argv[1:]); assert 'jax' not in sys.modules"
-    for command in ("learn", "predict"):
-        assert python("-c", check, command, model, "feb.csv").returncode == 0
+    commands = ["learn model feb.csv", "predict model new.csv", "evaluate model new.csv", "forget model feb.csv"]
+    commands += ["edit model --rename a=first", "history model", "undo model"]
+    check = "import sys; from cl_jax.cli.main import execute; "
+    check += "assert not any(execute(line.split()) for line in sys.argv[1:]) and 'jax' not in sys.modules"
+    finished = python("-c", check, *commands)
+    assert finished.returncode == 0, finished.stderr
 
 
 def test_the_main_command_leaves_a_classifier_that_has_every_row(cli):

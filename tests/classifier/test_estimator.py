@@ -48,8 +48,9 @@ def test_it_passes_scikit_learns_checks():
     assert sum(result["status"] == "passed" for result in results) > 40
 
 
-def test_the_docstrings_example_runs():
-    assert doctest.testmod(estimator)[:2] == (0, 2)
+def test_the_docstrings_examples_run():
+    failed, attempted = doctest.testmod(estimator)
+    assert attempted and not failed
 
 
 def test_it_works_in_a_pipeline_under_cross_validation_and_after_pickling():

@@ -125,6 +125,14 @@ def test_the_default_head_is_ridge_regression_and_its_accuracy_is_that_of_leavin
     assert (learned.right, learned.tested) == (np.sum(scores.argmax(axis=1) == TRUTH), COUNT)
 
 
+def test_a_tables_novelty_is_its_leverage_for_one_row_and_for_many():
+    model = Classifier().fit(TABLE, TRUTH).model_
+    h = model.head.embed(model.inputs.read("table", TABLE, [], "predict").features(np.arange(COUNT)))
+    leverage = np.diag(h @ np.linalg.solve(h.T @ h + MAPS["table"].ridge * np.eye(h.shape[1]), h.T))
+    for rows in (slice(1), slice(None)):
+        assert_allclose(model.predict("table", TABLE[rows], [], np.zeros(4), with_novelty=True)[1], leverage[rows])
+
+
 def test_slda_is_linear_discriminant_analysis_with_the_classes_frequencies():
     x, y = digits()[0].reshape(-1, 64)[:600] * 1.0, digits()[1][:600].clip(max=5)
     theirs = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.1).fit(x, y)

@@ -17,7 +17,7 @@ from cl_jax.classifier.heads.solver import Array, named_random
 class FeatureMap(NamedTuple):
     kind: str  # It takes embeddings, vectors in any units, or a table's inputs.
     waves: int
-    linear: float  # The weight of the inputs themselves.
+    linear: float  # The inputs themselves have this weight.
     ridge: float
     sharpness: float  # See `ridge.link`.
 
@@ -37,7 +37,7 @@ class FeatureMap(NamedTuple):
         return 1 + self.waves * (2 if self.kind == "table" else 1)
 
     def frequencies(self, names: Sequence[str]) -> np.ndarray:
-        """Return `[inputs, waves]`."""
+        """Return the frequencies, `[inputs, waves]`, for the inputs with these `names`."""
         if self.kind != "table":
             return _orthogonal(len(names), self.waves)
         return np.array([_table_frequencies(name, self.waves) for name in names]).reshape(-1, self.waves)

@@ -16,7 +16,10 @@ from cl_jax.ops.closed_form import product
 
 
 class Head:
-    """`sums` has the classes' `counts` and `sums`, and the second moments as one `gram` or each class's `grams`."""
+    """A way from sums to class scores.
+
+    `sums` has the classes' `counts` and `sums`, and the second moments as one `gram` or each class's `grams`.
+    """
 
     second_moments: ClassVar[SecondMoments] = "shared"
 
@@ -28,7 +31,7 @@ class Head:
         raise NotImplementedError
 
     def scores(self, solution: Parameters, h: Array) -> Array:
-        """Return `[examples, *classes]`."""
+        """Return each example's score for each class, `[examples, *classes]`."""
         return by_class(h, solution["weights"]) + solution.get("biases", 0)
 
     def spread(self, sums: Parameters) -> Parameters | None:

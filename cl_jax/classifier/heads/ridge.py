@@ -36,7 +36,7 @@ class Ridge(Solver):
     def __init__(self, feature_map: FeatureMap, temperature: float | None = None) -> None:
         self.map, self.temperature = feature_map, temperature
         self.sums = Sums.empty("shared", feature_map.fixed)
-        self._inverse: np.ndarray | None = None  # The upper triangle of the penalised Gram matrix's inverse.
+        self._inverse: np.ndarray | None = None  # It is the upper triangle of the penalised Gram matrix's inverse.
         self._weights: np.ndarray | None = None
         self._frequencies: np.ndarray | None = None
 
@@ -100,13 +100,12 @@ class Ridge(Solver):
         if self.map.kind == "embeddings":
             return 1 - self._scores(parameters, x)[:, classes].max(axis=1)
         h = self.map.features(parameters["frequencies"], x)
-        moved = self._times_inverse(h.T).T if isinstance(h, np.ndarray) else h @ symmetric(self._inverted())
-        return (h * moved).sum(axis=1)
+        return self._leverage(h) if isinstance(h, np.ndarray) else (h * (h @ symmetric(self._inverted()))).sum(axis=1)
 
     def held_out(self, x: np.ndarray, members: np.ndarray) -> HeldOut:
         """Leave each example out in turn, together with its copies. For least squares that has a closed form."""
         parameters, h = self.solved(), self.embed(x)
-        leverage = np.sum(h * self._times_inverse(h.T).T, axis=1)
+        leverage = self._leverage(h)
         rest = np.maximum(1 - members.sum(axis=1) * leverage, 1e-12)
         scores = (h @ parameters["weights"] - leverage[:, None] * members) / rest[:, None]
         logits = link(scores, parameters["priors"], parameters["exponent"])
@@ -158,6 +157,14 @@ class Ridge(Solver):
         if columns.shape[1] == 1:
             return blas.dsymv(1.0, self._inverted().T, columns[:, 0], lower=True)[:, None]
         return blas.dsymm(1.0, self._inverted().T, columns, lower=True)
+
+    def _leverage(self, h: np.ndarray) -> np.ndarray:
+        """Return `h' A h` for each row, where A is the inverse. It is symmetric, so one triangle does half the work."""
+        inverse = self._inverted()
+        if len(h) == 1:
+            return h[0] @ self._times_inverse(h.T)
+        half = blas.dtrmm(1.0, inverse.T, h.T, lower=True).T
+        return 2 * np.einsum("ef,ef->e", h, half) - np.einsum("ef,ef,f->e", h, h, inverse.diagonal())
 
     def _exponent(self, weights: np.ndarray) -> float:
         """The more of the labels' variance that generalised cross-validation finds explained, the sharper."""

@@ -26,9 +26,7 @@ class LinearDiscriminant(Head):
 
     def distances(self, solution: Parameters, spread: Any, h: Array) -> Array:
         """Return Mahalanobis distances. The linear scores would be surest of what lies farthest out."""
-        z, means = (
-            linalg_for(h).solve_triangular(spread["factor"], (h - spread["centre"]).T, lower=True).T,
-            spread["means"],
-        )
+        z = linalg_for(h).solve_triangular(spread["factor"], (h - spread["centre"]).T, lower=True).T
+        means = spread["means"]
         lengths = (z**2).sum(axis=1).reshape(-1, *[1] * (means.ndim - 1))
         return (lengths - 2 * by_class(z, means) + (means**2).sum(axis=-1)).clip(0) ** 0.5

@@ -9,7 +9,7 @@ import numpy as np
 
 from cl_jax.classifier.sums import Sums
 
-Array = Any  # A NumPy array, or a JAX array when a model is served under `jit` or exported.
+Array = Any  # It is a NumPy array, or a JAX array when a model is served under `jit` or exported.
 Parameters = dict[str, Any]
 
 
@@ -23,8 +23,8 @@ class HeldOut(NamedTuple):
 class Solver(abc.ABC):
     name: str
     sums: Sums
-    names: Sequence[str] = ()  # Those of its inputs.
-    parameters: Parameters | None = None  # All that predicting needs. Any change to the sums clears them.
+    names: Sequence[str] = ()  # Each of its inputs has a name.
+    parameters: Parameters | None = None  # They are all that predicting needs. Changing the sums clears them.
 
     @abc.abstractmethod
     def embed(self, x: np.ndarray) -> np.ndarray:

@@ -80,10 +80,8 @@ class Tuned(Solver):
 
     def held_out(self, x: np.ndarray, members: np.ndarray) -> HeldOut:
         head, h = HEADS[self.name], self.embed(x)
-        scores, novelties = (
-            np.zeros((len(self.regularisers), *members.shape)),
-            np.full((len(self.evidence), len(x)), np.nan),
-        )
+        scores = np.zeros((len(self.regularisers), *members.shape))
+        novelties = np.full((len(self.regularisers), len(x)), np.nan)
         log_priors, folds = np.full(members.shape, -np.inf), np.empty(len(x), int)
         folds[np.argsort(members.argmax(axis=1), kind="stable")] = np.arange(len(x)) % FOLDS
         for fold in np.unique(folds)[: 1 if h.shape[1] > WIDE else None]:
@@ -106,10 +104,8 @@ class Tuned(Solver):
         weights = members[rows, labels]
         kept = min(1.0, max(MOST_EVIDENCE - weights.sum(), 0) / max(self.tested, 1))
         self.evidence, self.tested = kept * self.evidence, kept * self.tested + float(weights.sum())
-        doubt, sharpnesses = (
-            1 / (self.tested + 2),
-            np.full(len(SHARPNESSES), self.sharpness) if self.temperature else SHARPNESSES,
-        )
+        doubt = 1 / (self.tested + 2)
+        sharpnesses = np.full(len(SHARPNESSES), self.sharpness) if self.temperature else SHARPNESSES
         for place, level in np.ndindex(self.evidence.shape):
             logits = float(sharpnesses[level]) * scores[place, rows] + log_priors[rows]
             right = log_softmax(logits, axis=1)[np.arange(len(rows)), labels] if len(rows) else np.zeros(0)
@@ -134,11 +130,8 @@ class Tuned(Solver):
     def restored(cls, facts: dict[str, Any], arrays: dict[str, np.ndarray]) -> "Tuned":
         head = cls(facts["name"], facts["regularisers"], 0, facts["temperature"])
         vars(head).update({key: facts[key] for key in ("names", *CHOICE)})
-        head.sums, head.drawn, head.evidence = (
-            Sums.from_arrays(head.sums.kind, arrays),
-            arrays["drawn"],
-            arrays["evidence"],
-        )
+        head.sums = Sums.from_arrays(head.sums.kind, arrays)
+        head.drawn, head.evidence = arrays["drawn"], arrays["evidence"]
         return head
 
 

@@ -99,9 +99,8 @@ class ArrayInputs(Inputs):
             raise InputError(f"{name} is a table, but this model did not learn from one")
         if are_images(x):
             decoder = spec.decoder.for_source(files := as_files(x))
-            return np.concatenate(
-                [spec.read(str(own), decoder.read(own)[None], notes, True) for own in files]
-            ), np.zeros(1)
+            images = [spec.read(str(own), decoder.read(own)[None], notes, True) for own in files]
+            return np.concatenate(images), np.zeros(1)
         x = checked_numbers(name, dense(name, x, Limits()))
         if len(spec.shape) == 1:
             spec.arrange(name, x[:1])
@@ -111,7 +110,7 @@ class ArrayInputs(Inputs):
 
 
 def are_images(x: Any) -> bool:
-    """Whether these are paths or Pillow images."""
+    """Return whether these are paths or Pillow images."""
     is_list = isinstance(x, list | tuple) or (getattr(x, "ndim", 0) == 1 and x.dtype.kind in "OU")
     return is_list and isinstance(next(iter(x), None), str | Path | Image.Image)
 

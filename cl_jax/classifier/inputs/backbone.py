@@ -42,7 +42,7 @@ class Encoded(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class BackboneInputs(Inputs):
-    """It holds the backbone's name and checksum. The weights are loaded by name, and shared within a process."""
+    """A backbone's name and checksum. The weights are loaded by name, and shared within a process."""
 
     kind = "backbone"
 
@@ -51,7 +51,7 @@ class BackboneInputs(Inputs):
     width: int
     settings: Settings
     decoder: Decoder = Decoder()
-    filters: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # Those of `patches`.
+    filters: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # Only `patches` has them.
 
     @classmethod
     def of(cls, name: str, x: Any, config: Config) -> "BackboneInputs":

@@ -17,7 +17,7 @@ class Examples(NamedTuple):
     size: int
     digests: Callable[[], np.ndarray]
     features: Callable[[np.ndarray], np.ndarray]  # It takes row numbers, and returns float64.
-    others: Callable[[], np.ndarray | int] = lambda: 0  # The digests of what tells rows apart, but is not learned.
+    others: Callable[[], np.ndarray | int] = lambda: 0  # It digests what tells rows apart, but is not learned.
 
 
 class Inputs(abc.ABC):
@@ -26,7 +26,7 @@ class Inputs(abc.ABC):
     @property
     @abc.abstractmethod
     def names(self) -> list[str]:
-        """One for each feature."""
+        """The name of each feature."""
 
     @property
     def are_unique(self) -> bool:

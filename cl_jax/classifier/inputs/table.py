@@ -30,7 +30,7 @@ MAX_CATEGORIES, MAX_FEATURES = 1000, 6000
 class Column(NamedTuple):
     """What was drawn from the data for one column. It is stored as a list in this order."""
 
-    share: float  # The share of the waves that see it.
+    share: float  # This share of the waves sees it.
     centre: float = 0.0
     scale: float = 0.0  # It is 0 until the column first varies.
     is_full: bool = False  # It has had more than `MAX_CATEGORIES`, and takes no others.
@@ -45,13 +45,13 @@ class Column(NamedTuple):
 class TableInputs(Inputs):
     kind = "table"
 
-    kinds: dict[str, str]  # The kinds of column that the user has decided.
+    kinds: dict[str, str]  # The user has decided the kinds of these columns.
     decimal: str
     schema: tuple[Field, ...] = ()
     columns: dict[str, Column] = dataclasses.field(default_factory=dict)
     features: tuple[tuple[str, str], ...] = ()  # Each has its column, and a category, `PRESENT` or `VALUE`.
-    moments: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((2, 0)))  # The sums of x and of x * x.
-    spellings: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # For an exported model to look up.
+    moments: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((2, 0)))  # They sum x and x * x.
+    spellings: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # An exported model looks these up.
 
     @cached_property
     def names(self) -> list[str]:  # type: ignore[override]
@@ -141,13 +141,9 @@ class TableInputs(Inputs):
         spellings = self.spellings | {
             k: sorted({*own, *self.spellings.get(k, ())}) for k, own in other.spellings.items()
         }
-        parts = (
-            (*fields.values(),),
-            self.columns | other.columns,
-            (*totals,),
-            np.reshape([*totals.values()], (-1, 2)).T,
-        )
-        return TableInputs(self.kinds, self.decimal, *parts, spellings)
+        schema, columns = tuple(fields.values()), self.columns | other.columns
+        moments = np.reshape([*totals.values()], (-1, 2)).T
+        return TableInputs(self.kinds, self.decimal, schema, columns, tuple(totals), moments, spellings)
 
     def describe(self) -> list[str]:
         return describe_schema(self.schema)
