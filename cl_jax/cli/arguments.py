@@ -150,9 +150,8 @@ def _add_changes(commands: Commands) -> None:
     forget.add_argument("sources", nargs="+", metavar="SRC", help="the examples, with the labels that they have")
     _add_reading(forget)
 
-    edit = _folder_command(
-        commands, "edit", "classifier_commands:edit", "Rename, merge or drop a classifier's classes."
-    )
+    description = "Rename, merge or drop a classifier's classes."
+    edit = _folder_command(commands, "edit", "classifier_commands:edit", description)
     edit.add_argument("--rename", metavar="OLD=NEW", help="an existing name merges the two", **SEVERAL)
     edit.add_argument("--drop", metavar="CLASS", help="stop predicting it", **SEVERAL)
 

@@ -66,11 +66,9 @@ def forget(options: argparse.Namespace) -> None:
     def apply(stored: Stored | None) -> Change:
         model, own = _required(options.run, stored)
         prepare_process(model.inputs.kind == "backbone")
-        removed = []
+        config, removed = config_of(own, label=options.label, encoding=options.encoding), []
         for name in options.sources:
-            source, _ = read_labelled(
-                name, name, model, config_of(own, label=options.label, encoding=options.encoding), notes
-            )
+            source, _ = read_labelled(name, name, model, config, notes)
             removed.append((name, source.x, model.forget(*source, notes)))
         for name, x, entries in removed:
             model.inputs.uncache(name, x, entries.digests)

@@ -28,7 +28,7 @@ BATCH_SIZE = 256
 
 
 def learn_task(options: argparse.Namespace, of_classifier: Settings) -> None:
-    """What the run kept stands in for the sources that it has learned, so their names may be used again."""
+    """Add the sources as tasks. What the run kept stands in for earlier sources, so their names may be used again."""
     run = options.run
     staging.finish_commit(run)
     if not (stored := RunFolder(run).stored) or not stored.config.data.sources or not (run / RESULTS).exists():
@@ -82,7 +82,7 @@ def _modified(path: Path) -> int:
 
 
 def _class_accuracies(predictor: Predictor, corpus: Corpus, task_given: bool) -> dict[str, tuple[float, int]]:
-    """Of the classes that the predictor knows, on the test examples of every source that it can take."""
+    """Return the accuracy and the number of test examples of each class that the predictor knows."""
     predict, right, tested = jax.jit(Predictor._on_values), Counter[str](), Counter[str]()
     for number, source in enumerate(corpus.sources[: len(predictor._names) if task_given else None]):
         task = number if task_given else None

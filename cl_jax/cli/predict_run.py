@@ -39,7 +39,7 @@ def experiment_rows(options: argparse.Namespace, notes: list[str]) -> Iterator[p
 
     @jax.jit
     def predict(predictor: Predictor, x: jax.Array, task: int | None) -> tuple[Prediction, jax.Array | None]:
-        """One program, in which the two share their pass."""
+        """Compile both into one program, so that they share their forward pass."""
         return predictor._on_values(x, task), predictor._novelty(x, task) if options.unknown else None
 
     class_names = {number: predictor.class_names(number) for number in range(-1, learned)}

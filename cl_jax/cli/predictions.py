@@ -21,7 +21,7 @@ from cl_jax.data.readers.tables import Table
 from cl_jax.errors import InputError
 from cl_jax.report.tables import spreadsheet_text
 
-INPUT_KEYS = ("x", "x_test", "arr_0")  # The arrays of an .npz, in order of preference.
+INPUT_KEYS = ("x", "x_test", "arr_0")  # The first of these that an .npz has is read.
 OWN_COLUMNS = re.compile(r"(file|class|confidence|task|novelty|best_guess|value|labels|probability)(_\d+)?")
 
 Row = dict[str, str]

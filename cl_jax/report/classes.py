@@ -13,7 +13,7 @@ NAMED, DRAWN = 40, 300
 
 
 def class_table(classes: dict[str, Any]) -> Table:
-    """The worst first."""
+    """Tabulate the classes, with the least accurate first."""
     names, found = classes["names"], dict[int, dict[int, int]]()
     for true, predicted, count in classes["confusions"]:
         found.setdefault(true, {})[predicted] = count

@@ -16,7 +16,7 @@ from cl_jax.report.style import line_style, new_figure
 HISTOGRAM_SPAN = 4.0
 MAPS_SHOWN = 6
 
-Captioned = tuple[str, str, Figure]  # name, caption, figure
+Captioned = tuple[str, str, Figure]  # A figure comes with its file's name and its caption.
 
 
 def diagnostic_figures(series: Series) -> Iterator[Captioned]:

@@ -18,7 +18,7 @@ LABELLED_CELLS = 12
 def save_run_figure(results: dict[str, Any], path: Path) -> None:
     series = series_of(results)
     with styled(), replacing(path) as file:
-        figure = Figure((9.5, 4))  # with fixed margins, which halves the time that every run spends here
+        figure = Figure((9.5, 4))  # Fixed margins halve the time that every run spends here.
         matrix, curve = figure.subplots(1, 2, gridspec_kw={"left": 0.06, "right": 0.98, "bottom": 0.12, "top": 0.9})
         draw_matrix(matrix, series[0].values("accuracy").mean(axis=0), "task", "after task")
         matrix.set_title(f"{series[0].label}: test {series[0].measure} (%)")
@@ -37,10 +37,10 @@ def curves_figure(curves: dict[str, np.ndarray], quantity: str) -> Figure:
 
 
 def draw_curves(axes: Axes, curves: dict[str, np.ndarray], quantity: str) -> None:
-    """Each curve is `[seeds, tasks]`, drawn with its 95% interval."""
+    """Draw each curve, which is `[seeds, tasks]`, with its 95% interval."""
     for index, (label, values) in enumerate(curves.items()):
         (mean, margin), style = estimate(values), line_style(index)
-        if np.isnan(mean).all():  # it keeps its colour for the other figures
+        if np.isnan(mean).all():  # It keeps its colour for the other figures.
             continue
         axes.set_xlim(-0.5, len(mean) - 0.5)
         tasks = np.flatnonzero(np.isfinite(mean))
@@ -63,7 +63,7 @@ def matrix_figure(shares: np.ndarray, title: str, columns: str, rows: str) -> Fi
 
 
 def draw_matrix(axes: Axes, shares: np.ndarray, columns: str, rows: str) -> None:
-    """Shares from 0 to 1, shown as percentages on one fixed scale."""
+    """Draw shares from 0 to 1 as percentages, on one fixed scale."""
     image = axes.imshow(100 * shares, vmin=0, vmax=100, cmap="viridis")
     axes.set(xlabel=columns, ylabel=rows)
     if len(shares) > LABELLED_CELLS:

@@ -31,7 +31,7 @@ def read_protocols(folders: Sequence[Path]) -> list[Protocol]:
         if missing := NEEDED - results.keys():
             raise InputError(f"{path} is damaged, or is not a cl_jax file: it lacks '{min(missing)}'")
         results = current_results(results, path.parent)
-        protocol = {key: value for key, value in _protocol(results).items() if key != "data"}  # the content counts
+        protocol = {key: value for key, value in _protocol(results).items() if key != "data"}  # The content counts.
         groups.setdefault(json.dumps(protocol, sort_keys=True), []).append(results)
     return [Protocol(_protocol(group[0]), _labelled(_pool_seeds(group))) for group in groups.values()]
 
@@ -49,13 +49,8 @@ def _results_files(folder: Path) -> list[Path]:
 
 def _protocol(results: dict[str, Any]) -> dict[str, Any]:
     ignored = {"method", "seeds", "reference", "data.max_gb", "data.resident_gb", "data.reader", "data.calibrate"}
-    ignored |= {
-        "data.kind",
-        "data.pixel_range",
-        "data.merge_names",
-        "data.show_examples",
-        "encoding",
-    }  # they act on the content
+    # These act on the data's content, which is compared by its fingerprints.
+    ignored |= {"data.kind", "data.pixel_range", "data.merge_names", "data.show_examples", "encoding"}
     own_model = "model" in results["custom"] or results["config"].get("model")
     ignored |= set() if own_model or "resnet" in results["config"]["model.kind"] else {"train.keep_statistics"}
     settings = {key: value for key, value in results["config"].items() if key in GENERAL and key not in ignored}

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-CHANCE_MARGIN = 0.05  # or half of chance, where that is less
+CHANCE_MARGIN = 0.05  # Where half of chance is less, that is the margin.
 
 
 class Estimate(NamedTuple):
     mean: Any
-    margin: Any  # of the 95% Student-t interval; NaN for one seed
+    margin: Any  # It is half the 95% Student-t interval, and NaN for one seed.
 
 
 def estimate(values: np.ndarray) -> Estimate:
-    """Over the first axis. One missing value makes the mean missing: no seed is dropped silently."""
+    """Average over the first axis. One missing value makes the mean missing, so no seed is dropped silently."""
     count = len(values)
     if count == 1:
         return Estimate(values[0], values[0] * np.nan)
@@ -29,7 +29,7 @@ class Series:
     label: str
     results: dict[str, Any]
     runs: list[dict[str, Any]]
-    is_readout: bool = False  # another way to predict from the same training
+    is_readout: bool = False  # A readout is another way to predict from the same training.
 
     @property
     def seeds(self) -> list[int]:
@@ -37,25 +37,25 @@ class Series:
 
     @property
     def measure(self) -> str:
-        """What the results call accuracy."""
+        """The name of the figure that the results store as accuracy."""
         return "R²" if self.results["config"].get("objective") == "regression" else "accuracy"
 
     def final_mean(self, *keys: str) -> np.ndarray:
-        """One per seed: the mean over tasks of a matrix's last row, or NaN without the matrix."""
+        """Return each seed's mean over tasks of a matrix's last row, or NaN without the matrix."""
         matrices: Any = (reduce(lambda found, key: found.get(key, {}), keys, run) for run in self.runs)
         return np.array([np.array(matrix[-1] if matrix else [None], float).mean() for matrix in matrices])
 
     def values(self, key: str) -> np.ndarray:
-        """One row per seed, with NaN for null."""
+        """Return a row for each seed, with NaN for null."""
         return np.array([run.get(key) for run in self.runs], float)
 
     def average_so_far(self) -> np.ndarray:
-        """`[seeds, tasks]`: the mean accuracy on the tasks seen, after each; NaN where not all were tested."""
+        """Return the mean accuracy on the tasks seen so far, `[seeds, tasks]`, or NaN where not all were tested."""
         accuracy = self.values("accuracy")
         return accuracy.mean(axis=2, where=np.tri(accuracy.shape[1], dtype=bool))
 
     def chance(self) -> np.ndarray:
-        """`[seeds, tasks]`: what guessing gets after the last task."""
+        """Return the accuracy of guessing after the last task, `[seeds, tasks]`."""
         if self.results["config"]["scenario"] != "class":
             return self.values("random_accuracy")
         classes = [len({name for task in run["tasks"] for name in task["classes"]}) for run in self.runs]
@@ -68,7 +68,7 @@ class Series:
 
 
 def series_of(results: dict[str, Any], label: str | None = None) -> list[Series]:
-    """The method's own figures, then those of its other readouts."""
+    """Return the method's own figures, and then those of its other readouts."""
     label, runs = label or results["method"], results["runs"]
     readouts = list(runs[0]["readouts"])
     series = [Series(f"{label} (batch-wise)" if "per_example" in readouts else label, results, runs)]

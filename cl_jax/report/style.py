@@ -7,7 +7,8 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#6A3D9A", "#444444")  # colour-blind safe
+# Colour-blind readers can tell these apart.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#6A3D9A", "#444444")
 DASHES = ("-", "--", ":", "-.")
 STYLE: Any = {
     "axes.spines.top": False,
@@ -15,9 +16,9 @@ STYLE: Any = {
     "axes.titlesize": 10,
     "font.size": 9,
     "legend.frameon": False,
-    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
     "savefig.dpi": 130,
-    "text.parse_math": False,  # a $ in a user's name is a $
+    "text.parse_math": False,  # A $ in a user's name does not begin a formula.
 }
 
 
@@ -36,8 +37,8 @@ def new_figure(width: float = 6.0, height: float = 3.6) -> Figure:
 
 
 def add_legend(figure: Figure, labels: list[str]) -> None:
-    """Below the axes, in as many columns as fit. The figure grows by its height, so that the axes keep theirs."""
-    widest = 0.07 * max(map(len, labels)) + 0.6  # inches, with the line beside it
+    """Put a legend below the axes, in as many columns as fit. The figure grows, so that the axes keep their size."""
+    widest = 0.07 * max(map(len, labels)) + 0.6  # This is in inches, and includes the line beside the label.
     figure.set_figwidth(max(figure.get_figwidth(), widest))
     columns = int(figure.get_figwidth() // widest)
     figure.set_figheight(figure.get_figheight() + 0.2 * -(-len(labels) // columns))

@@ -1,3 +1,5 @@
+"""Statistics over seeds, tables in each format, and the report's page."""
+
 import copy
 import csv
 import json
@@ -61,6 +63,20 @@ def test_names_stay_text_in_every_table():
         r"| a\|b \*c\* | -1.0 ± 0.5 |",
     ]
     assert r"\$\textbackslash{}bad\{ 50\% \& a\_b & -1.0 $\pm$ 0.5 \\" in table.latex()
+
+
+@pytest.mark.parametrize("variable", ["FORCE_COLOR", "COLUMNS"])
+def test_a_text_table_keeps_names_whole_and_plain(monkeypatch, variable):
+    monkeypatch.setenv(variable, "20")
+    names = ["[bold]a[/bold] :smile:", "[/]", "long " * 99 + "end", "\x1b[31mred"]
+    lines = Table(["name", "value"], [[name, Number(1.0)] for name in names]).text().splitlines()
+    assert [line.removesuffix("1.0").rstrip() for line in lines[1:]] == [*names[:3], r"\x1b[31mred"]
+    assert len(set(map(len, lines))) == 1
+
+
+def test_wide_characters_keep_a_text_tables_columns_aligned():
+    table = Table(["name", "n"], [["日本", Number(1, digits=0)], ["abcd", Number(20, digits=0)]])
+    assert table.text().splitlines() == ["name    n", "日本    1", "abcd   20"]
 
 
 @pytest.mark.slow

@@ -1,3 +1,5 @@
+"""Predicting with a finished experiment, by the command and by `cl_jax.load`."""
+
 import csv
 import io
 import shutil

@@ -1,4 +1,7 @@
+"""The main command and `list`, as a user types them."""
+
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -6,15 +9,15 @@ import numpy as np
 import pytest
 
 from cl_jax.config.benchmarks import BENCHMARKS
-from cl_jax.methods.names import METHODS
-from cl_jax.experiment.request.request import ALL, EXECUTION, RUN
-from tests.helpers import COMMAND, QUICK, python, results_in, snapshot
+from cl_jax.config.schema import GENERAL
+from cl_jax.methods.names import METHOD_SETTINGS
+from tests.helpers import COMMAND, METHODS, QUICK, python, results_in, snapshot
 
 EWC = ["--method", "ewc", "--tasks", "2", *QUICK]
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["list"], ["predict", "--help"], ["--method", "ewx"]])
-def test_help_lists_and_misspellings_import_nothing_heavy(arguments):
+@pytest.mark.parametrize("arguments", [["--help"], ["predict", "--help"], ["reprot"], ["--epoch", "3"]])
+def test_help_and_misspelt_commands_import_nothing_heavy(arguments):
     finished = python("-X", "importtime", COMMAND[1], *arguments)
     imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
     assert "argparse" in imported and not {"jax", "numpy"} & imported
@@ -22,8 +25,14 @@ def test_help_lists_and_misspellings_import_nothing_heavy(arguments):
 
 def test_list_names_everything(cli):
     words = set(cli("list")[1].split())
-    assert words >= {*METHODS, *BENCHMARKS, *(ALL.keys() - RUN.keys() - EXECUTION.keys())}
+    assert words >= {*METHODS, *BENCHMARKS, *METHOD_SETTINGS, *(key for key in GENERAL if "." in key)}
     assert "[400,400]" in cli("list", "split_mnist")[1]
+
+
+def test_a_command_may_have_any_letter_case_and_training_needs_none(cli):
+    assert cli("LIST") == cli("list")
+    described = cli(*EWC, "--dry-run")
+    assert described[0] == 0 and cli("Train", *EWC, "--dry-run") == described
 
 
 @pytest.mark.parametrize(
@@ -51,10 +60,12 @@ def test_list_names_everything(cli):
         ("--benchmark cifar --data photos", "not both"),
         ("--data nowhere.npz", "nowhere.npz does not exist"),
         ("--config nowhere.toml", "cannot read nowhere.toml"),
-        ("--scenario class", "Use si_cos_axda"),
+        ("--scenario class", "Use er, or si_cos_axda or si_sxda, which infer the task"),
         ("--method imm_mean --set imm.alphas=[1,2]", "each of the 10 tasks"),
         ("--devices 64", "there are 1 cpu"),
         ("--epoch 3", "unrecognized arguments"),
+        ("history model --json", "unrecognized arguments: --json (see cl-jax history --help)"),
+        ("learn model", "the following arguments are required: SRC"),
         ("reprot", "the nearest is 'report'"),
         ("report nowhere", "no results.json"),
         ("predict nowhere image.png", "no results.json"),
@@ -96,7 +107,7 @@ def test_references_are_shared_only_between_runs_that_match(cli):
     def trains_references(out, *arguments):
         status, _, progress = cli("--tasks", "2", *QUICK, "--reference", "all", "--out", out, *arguments)
         assert status == 0
-        return progress.count("joint reference")
+        return sum(map(int, re.findall(r"joint references seed \d+: (\d+) trained", progress)))
 
     assert trains_references("pair", "--method", "sgd", "ewc") == 2
     assert trains_references("joint", "--method", "joint") == 0
