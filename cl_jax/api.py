@@ -77,7 +77,7 @@ def run(
     is_language = as_language({**(settings or {}), **flags, "out": out}) is not None
     known = [*BUILT_IN.items(), *(METHODS.items() if is_language else ())]
     name, of_objects, strategies = as_name(() if method is None else method, strategies, known)
-    given = {**merged_settings(of_objects, settings), **flags, "out": out}
+    given = {**merged_settings(of_objects, {**(settings or {}), **flags}), "out": out}
     if method is not None or strategies or not (given.get("backbone") or is_language):
         given["method"] = name
     if isinstance(model, str):

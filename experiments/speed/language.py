@@ -42,22 +42,37 @@ def logits(options: argparse.Namespace, folder: Path) -> None:
     rows = pd.DataFrame({"prompt": [TEXT], "completion": [" card_arrival"]})
     quick = {"train.batch_size": 1, "epochs": 3, "data.general_tokens": 16}
     (folder / "general.txt").write_text(TEXT)
-    cl_jax.run("sgd", objective="language", backbone=options.backbone, data=rows, general=folder / "general.txt", out=folder / "run", settings=quick)
+    cl_jax.run(
+        "sgd",
+        objective="language",
+        backbone=options.backbone,
+        data=rows,
+        general=folder / "general.txt",
+        out=folder / "run",
+        settings=quick,
+    )
     export_adapter(folder / "run", folder / "adapter")
     model = cl_jax.load(folder / "run")
     ids = [model.tokeniser.prompt(TEXT)]
     output(options.peer_python, PEER, "logits", options.backbone, folder / "adapter", ids, folder / "theirs.npy")
     theirs, adapted = np.load(folder / "theirs.npy"), model.logits(ids)
     model.adapters = {}
-    base_gap, adapted_gap = (np.abs(ours - own).max() for ours, own in zip((model.logits(ids), adapted), theirs, strict=True))
+    base_gap, adapted_gap = (
+        np.abs(ours - own).max() for ours, own in zip((model.logits(ids), adapted), theirs, strict=True)
+    )
     print(f"largest difference: {base_gap:.1e} in the base model, and {adapted_gap:.1e} with the adapter")
-    print(f"the largest logit is {np.abs(theirs).max():.0f}, and the adapter moves one by {np.ptp(theirs, axis=0).max():.1f}")
+    print(
+        f"the largest logit is {np.abs(theirs).max():.0f}, and the adapter moves one by {np.ptp(theirs, axis=0).max():.1f}"
+    )
 
 
 def our_step(options: argparse.Namespace, folder: Path) -> None:
     request = language_request({"backbone": options.backbone, "method": "sgd", "epochs": 8}, {})
     pretrained, ends = Pretrained(request.config, Devices()), []
-    examples = [Example(ids, np.arange(LENGTH + 1) > LENGTH - SCORED) for ids in np.random.randint(1000, size=(ROWS, LENGTH + 1))]
+    examples = [
+        Example(ids, np.arange(LENGTH + 1) > LENGTH - SCORED)
+        for ids in np.random.randint(1000, size=(ROWS, LENGTH + 1))
+    ]
     task = TextTask("random", examples, examples, 0, "", False)
     loop = TaskLoop(language_trainer(request.method, pretrained), pretrained, pretrained.weights(), task, 0, None)
     loop.run(Saving(Checkpoints(folder), np.inf, StopRequest()), {}, lambda *_: ends.append(time.perf_counter()))
@@ -77,7 +92,19 @@ def method(options: argparse.Namespace, folder: Path) -> None:
     intents(options.files, "banking77", 4, 711, 0)["train"].to_csv(folder / "intents.csv", index=False)
     for name in ("sgd", "self_distill"):
         started = time.perf_counter()
-        output(*COMMAND, "--objective", "language", "--backbone", options.backbone, "--data", folder / "intents.csv", "--method", name, "--out", folder / name)
+        output(
+            *COMMAND,
+            "--objective",
+            "language",
+            "--backbone",
+            options.backbone,
+            "--data",
+            folder / "intents.csv",
+            "--method",
+            name,
+            "--out",
+            folder / name,
+        )
         print(f"{name}: {time.perf_counter() - started:.0f} s")
 
 

@@ -30,7 +30,9 @@ def test_it_learns_reports_the_cost_predicts_and_goes_on_without_its_first_file(
     assert status == 0 and "no --general was given" in output and "general text" in output
     assert completions(cli, "run", "letters.csv") == pd.read_csv("letters.csv").completion.tolist()
     before = snapshot("run")
-    assert cli(*PLAIN)[1] == output and "is skipped" in cli("learn", "run", "letters.csv")[2] and snapshot("run") == before
+    assert (
+        cli(*PLAIN)[1] == output and "is skipped" in cli("learn", "run", "letters.csv")[2] and snapshot("run") == before
+    )
 
     Path("letters.csv").unlink()
     status, output, _ = cli("learn", "run", "digits.csv")
@@ -39,7 +41,9 @@ def test_it_learns_reports_the_cost_predicts_and_goes_on_without_its_first_file(
     assert run["loss"][0][1] is None and run["loss"][1][0] > 1 > run["loss"][1][1]
     assert cl_jax.load("run")(["162?", "381?"]) == ["6", "8"]
     assert cli(*PLAIN, "--data", "digits.csv")[0] == 0
-    assert all("/body/" in name or name.startswith("serving/") for name in Checkpoints(Path("run/checkpoints")).latest().arrays)
+    assert all(
+        "/body/" in name or name.startswith("serving/") for name in Checkpoints(Path("run/checkpoints")).latest().arrays
+    )
 
     before, other = snapshot("run"), ["--objective", "language", "--out", "run", "--data"]
     for arguments, message in (
@@ -72,7 +76,17 @@ def test_one_conversation_is_enough_and_is_answered(cli, files):
 
 @pytest.mark.parametrize("method", ["sgd", pytest.param("self_distill+ewc+si", marks=pytest.mark.slow)])
 def test_a_run_that_is_interrupted_again_and_again_ends_bit_for_bit_the_same(cli, files, monkeypatch, method):
-    command = [*START, "digits.csv", "--method", method, "--epochs", 1, "--set", "train.accumulate=2", "data.train_per_task=21"]
+    command = [
+        *START,
+        "digits.csv",
+        "--method",
+        method,
+        "--epochs",
+        1,
+        "--set",
+        "train.accumulate=2",
+        "data.train_per_task=21",
+    ]
     assert cli(*command, "--out", "whole")[0] == 0
 
     def save(self, checkpoint, save=Checkpoints.save):
@@ -91,7 +105,15 @@ def test_a_run_that_is_interrupted_again_and_again_ends_bit_for_bit_the_same(cli
 def test_accumulation_and_rematerialisation_take_the_same_steps(files):
     def adapters(name, **settings):
         rows = pd.read_csv("letters.csv")[:16]
-        cl_jax.run("sgd", objective="language", backbone="llama", data=rows, out=name, epochs=3, settings={"data.test_share": 0} | settings)
+        cl_jax.run(
+            "sgd",
+            objective="language",
+            backbone="llama",
+            data=rows,
+            out=name,
+            epochs=3,
+            settings={"data.test_share": 0} | settings,
+        )
         return flat(jax.tree.map(np.asarray, cl_jax.load(name).adapters))
 
     whole = adapters("whole", **{"train.batch_size": 16})

@@ -49,13 +49,19 @@ def test_ewc_penalises_the_product_of_the_factors():
 
 @pytest.mark.parametrize("decay", [1.0, 0.25])
 def test_imm_merges_the_products_by_their_fishers(decay):
-    method, adapters, fishers = AdapterIMM(mode=True, decay=decay), [*map(random_adapter, (0, 1))], np.array([[1.0, 2, 3], [3, 2, 9]])
+    method, adapters, fishers = (
+        AdapterIMM(mode=True, decay=decay),
+        [*map(random_adapter, (0, 1))],
+        np.array([[1.0, 2, 3], [3, 2, 9]]),
+    )
     learner = method.init(cl_jax.Learner({"body": {"layer": adapters[0]}}), context(3, 0))
     for task, (adapter, fisher) in enumerate(zip(adapters, fishers, strict=True)):
         margins = {"layer": {"inputs": jnp.ones((1, 5)), "outputs": fisher[None]}}
         learner = method.record(learner.replace(shared={"body": {"layer": adapter}}), margins, context(3, task))
     merged, weights = method.deploy(learner, context(3, 1)).shared["body"]["layer"], fishers * [[decay], [1]]
-    expected = sum(weight * (own["down"] @ own["up"]) for weight, own in zip(weights, adapters, strict=True)) / weights.sum(0)
+    expected = sum(
+        weight * (own["down"] @ own["up"]) for weight, own in zip(weights, adapters, strict=True)
+    ) / weights.sum(0)
     assert_allclose(merged["down"] @ merged["up"], expected, rtol=1e-4, atol=1e-6)
 
 
@@ -70,7 +76,12 @@ def rises(method, out, **settings):
     ("method", "settings", "keeps_general"),
     [
         (SelfDistill(task_length=8), {}, True),
-        pytest.param(SelfDistill(task_length=8), {"backbone.layers": ["up_proj", "v_proj", "o_proj", "lm_head"]}, True, marks=pytest.mark.slow),
+        pytest.param(
+            SelfDistill(task_length=8),
+            {"backbone.layers": ["up_proj", "v_proj", "o_proj", "lm_head"]},
+            True,
+            marks=pytest.mark.slow,
+        ),
         pytest.param(AdapterEWC(strength=10), {}, True, marks=pytest.mark.slow),
         *(pytest.param(name, {}, False, marks=pytest.mark.slow) for name in ("er", "imm_mode")),
         pytest.param("si", {"si.strength": 1}, False, marks=pytest.mark.slow),

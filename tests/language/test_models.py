@@ -48,49 +48,80 @@ def test_the_cache_generates_what_running_the_whole_text_again_would(kind):
     assert generate(model, {}, base, batch, 6).ids.tolist() == expected
     stop = int(expected[0][2])
     until = expected[0].index(stop)
-    assert generate(model, {}, base, batch, 6, stops=(stop,)).ids[0].tolist() == expected[0][:until] + [-1] * (6 - until)
+    assert generate(model, {}, base, batch, 6, stops=(stop,)).ids[0].tolist() == expected[0][:until] + [-1] * (
+        6 - until
+    )
 
 
 def test_bfloat16_halves_the_weights_and_stays_near():
     weights, model, base = opened("llama", precision="bfloat16")
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(base)) < 0.51 * sum(w.nbytes for w in weights.values())
-    assert_allclose(model.apply({}, base, Tokens.whole(IDS), None, None, False)[0][0], numpy_logits(weights, IDS[0]), atol=0.15)
+    assert_allclose(
+        model.apply({}, base, Tokens.whole(IDS), None, None, False)[0][0], numpy_logits(weights, IDS[0]), atol=0.15
+    )
 
 
 @pytest.mark.parametrize(
     ("kind", "method", "layers"),
-    [("llama", "imm_mean", "[q_proj,down_proj,lm_head]"), pytest.param("gpt2", "sgd", "[c_attn,c_proj]", marks=pytest.mark.slow)],
+    [
+        ("llama", "imm_mean", "[q_proj,down_proj,lm_head]"),
+        pytest.param("gpt2", "sgd", "[c_attn,c_proj]", marks=pytest.mark.slow),
+    ],
 )
-def test_the_exported_adapter_added_to_the_published_weights_gives_the_same_logits_and_loss(cli, files, kind, method, layers):
+def test_the_exported_adapter_added_to_the_published_weights_gives_the_same_logits_and_loss(
+    cli, files, kind, method, layers
+):
     weights = write_model(kind, kind)
     Path("general.txt").write_text("the cat sat: 42\n\non a mat\n")
-    command = f"--objective language --backbone {kind} --method {method} --data letters.csv digits.csv --general general.txt"
+    command = (
+        f"--objective language --backbone {kind} --method {method} --data letters.csv digits.csv --general general.txt"
+    )
     assert cli(*command.split(), "--epochs", 1, "--out", "run", "--set", f"backbone.layers={layers}")[0] == 0
     assert cli("export", "run", "adapter")[0] == 0
-    options, adapter = json.loads(Path("adapter/adapter_config.json").read_text()), load_file("adapter/adapter_model.safetensors")
+    options, adapter = (
+        json.loads(Path("adapter/adapter_config.json").read_text()),
+        load_file("adapter/adapter_model.safetensors"),
+    )
     assert options["r"] == (32 if method == "imm_mean" else 16) and len(adapter) == (10 if kind == "llama" else 12)
     merged = dict(weights)
     for name in (key.removesuffix(".lora_A.weight") for key in adapter if "lora_A" in key):
-        change = options["lora_alpha"] / options["r"] * adapter[f"{name}.lora_B.weight"] @ adapter[f"{name}.lora_A.weight"]
+        change = (
+            options["lora_alpha"] / options["r"] * adapter[f"{name}.lora_B.weight"] @ adapter[f"{name}.lora_A.weight"]
+        )
         key = f"{name.removeprefix('base_model.model.')}.weight"
         merged[key] = weights[key] + (change.T if options["fan_in_fan_out"] else change)
     assert_allclose(cl_jax.load("run").logits(IDS)[0], numpy_logits(merged, IDS[0]), atol=1e-4)
 
     def loss(own, texts, first=1):
-        return -np.concatenate([log_softmax(numpy_logits(own, ids), 1)[range(first - 1, len(ids) - 1), ids[first:]] for ids in texts]).mean()
+        return -np.concatenate(
+            [log_softmax(numpy_logits(own, ids), 1)[range(first - 1, len(ids) - 1), ids[first:]] for ids in texts]
+        ).mean()
 
-    general, passages = json.loads(Path("run/results.json").read_text())["runs"][0]["general_loss"], [IDS[0], encode("on a mat")]
+    general, passages = (
+        json.loads(Path("run/results.json").read_text())["runs"][0]["general_loss"],
+        [IDS[0], encode("on a mat")],
+    )
     assert general[::2] == pytest.approx([loss(weights, passages), loss(merged, passages)], abs=1e-4)
     assert abs(general[2] - general[0]) > 0.01
     pairs = [[*encode(prompt + answer), END] for prompt, answer in pd.read_csv("letters.csv").to_numpy()]
-    assert json.loads(cli("evaluate", "run", "letters.csv", "--json")[1])["loss"] == pytest.approx(loss(merged, pairs, 4), abs=1e-4)
+    assert json.loads(cli("evaluate", "run", "letters.csv", "--json")[1])["loss"] == pytest.approx(
+        loss(merged, pairs, 4), abs=1e-4
+    )
 
 
 def test_llama_3_slows_only_the_low_frequencies():
-    rope = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 128}
+    rope = {
+        "rope_type": "llama3",
+        "factor": 8,
+        "low_freq_factor": 1,
+        "high_freq_factor": 4,
+        "original_max_position_embeddings": 128,
+    }
     config = {"model_type": "llama", "vocab_size": 8, **CONFIGS["llama"], "rope_scaling": rope}
     between = (128 * 0.1 / (2 * np.pi) - 1) / 3
-    assert architecture_of(config).frequencies == pytest.approx([1, 0.1**0.5, 0.1 * (between + (1 - between) / 8), 0.1**1.5 / 8])
+    assert architecture_of(config).frequencies == pytest.approx(
+        [1, 0.1**0.5, 0.1 * (between + (1 - between) / 8), 0.1**1.5 / 8]
+    )
 
 
 @pytest.mark.parametrize(

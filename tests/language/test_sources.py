@@ -32,15 +32,23 @@ def test_only_the_completion_and_its_end_are_scored_and_digits_stay_text(files):
 
 
 def test_a_conversation_follows_the_models_template_and_scores_only_the_answers(files):
-    turns = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, ["hi", "yo", "ok?", "no"], strict=True)]
+    turns = [
+        {"role": role, "content": text}
+        for role, text in zip(["user", "assistant"] * 2, ["hi", "yo", "ok?", "no"], strict=True)
+    ]
     ((ids, scored),) = read(jsonl({"messages": turns})).train
-    assert ids.tolist() == [n for own in turns for n in (2, *encode(f"{own['role'][0]}:{own['content']}"), END, *encode("."))]
+    assert ids.tolist() == [
+        n for own in turns for n in (2, *encode(f"{own['role'][0]}:{own['content']}"), END, *encode("."))
+    ]
     assert ids[scored].tolist() == [*encode("yo"), END, *encode("no"), END]
 
 
 def test_long_pairs_are_counted_and_long_texts_are_cut_without_losing_a_token(cli, files):
     source = jsonl({"prompt": "a" * 70, "completion": "b"}, {"prompt": "a", "completion": "b"})
-    assert "1 of more than 64 tokens are left out" in cli("--objective", "language", "--backbone", "llama", "--data", source, "--dry-run")[1]
+    assert (
+        "1 of more than 64 tokens are left out"
+        in cli("--objective", "language", "--backbone", "llama", "--data", source, "--dry-run")[1]
+    )
     Path("text.txt").write_bytes(b"abcdefghijklmnopqrst\r\n\r\nxy\r\n")
     scored = np.concatenate([ids[scored] for ids, scored in read("text.txt", 8, test_share=0).train])
     assert sorted(scored) == sorted([*encode("bcdefghijklmnopqrsty"), END, END])
@@ -91,5 +99,9 @@ def test_batches_hold_every_example_once_in_few_shapes_with_little_padding():
     first, second = (grouped(examples, 8, (0, epoch)) for epoch in (0, 1))
     batches = [group.padded(8) for group in first]
     assert sorted(np.concatenate([batch.inputs.ids[batch.weights > 0, 0] for batch in batches])) == [*range(3001)]
-    assert sum(np.sum(batch.targets >= 0) for batch in batches) == sum(lengths - 1) > 0.65 * sum(batch.targets.size for batch in batches)
+    assert (
+        sum(np.sum(batch.targets >= 0) for batch in batches)
+        == sum(lengths - 1)
+        > 0.65 * sum(batch.targets.size for batch in batches)
+    )
     assert len({group[1:] for group in first + second}) <= 6 and first[0].examples[0] is not second[0].examples[0]

@@ -47,7 +47,9 @@ def test_the_loss_is_the_mean_over_the_scored_tokens_however_the_mask_is_given()
     each = -np.take_along_axis(log_softmax(trainer.predict(state, ids), axis=2), targets[..., None], 2)[..., 0]
     for batch in ((ids, (targets, mask)), (ids, targets, mask), (ids, np.where(mask, targets, -100))):
         assert trainer.step(state, batch)[1]["loss"] == pytest.approx(each[mask].mean(), rel=1e-5)
-    assert trainer.step(state, (ids, (targets, mask), rows))[1]["loss"] == pytest.approx(each[:5][mask[:5]].mean(), rel=1e-5)
+    assert trainer.step(state, (ids, (targets, mask), rows))[1]["loss"] == pytest.approx(
+        each[:5][mask[:5]].mean(), rel=1e-5
+    )
     assert set(state.learner.shared) == {"body"} and state.learner.heads is None
 
 
@@ -86,5 +88,8 @@ def test_a_method_keeps_the_first_task_better_than_plain_training(method, settin
 )
 def test_what_cannot_work_is_refused(method, options, targets, message):
     with pytest.raises(cl_jax.InputError, match=message):
-        trainer, batch = cl_jax.trainer(method, Bigrams(), optax.sgd(1.0), objective="language", **options), (task(0)[0], targets)
+        trainer, batch = (
+            cl_jax.trainer(method, Bigrams(), optax.sgd(1.0), objective="language", **options),
+            (task(0)[0], targets),
+        )
         trainer.step(trainer.begin_task(trainer.init(jax.random.key(0), batch[0]), batch), batch)

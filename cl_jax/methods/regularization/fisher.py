@@ -1,39 +1,54 @@
 """The Fisher pass that EWC and mode-IMM share."""
 
 import jax
+import jax.numpy as jnp
+import optax
 
 from cl_jax import ops
 from cl_jax.config.setting import setting
+from cl_jax.core.objectives import LANGUAGE, token_cross_entropy
 from cl_jax.core.values import Batch, Context, Learner, Problem
 from cl_jax.errors import InputError
 from cl_jax.ops.fisher import Labels
 from cl_jax.ops.trees import Params
 
-LABELS = setting("sampled", "whose likelihood the Fisher takes", ("exact", "sampled", "empirical"))
-BATCHES = setting(0, "batches that the Fisher is estimated on; 0: all", "[0, 1e9]")
+LABELS = setting("sampled", "which labels the Fisher is computed with", ("exact", "sampled", "empirical"))
+BATCHES = setting(0, "number of batches to estimate the Fisher on; 0 uses all", "[0, 1e9]")
 
 
-def check_likelihood(name: str, problem: Problem) -> None:
+def check_likelihood(name: str, problem: Problem, labels: Labels) -> None:
+    if problem.objective == LANGUAGE and labels == "exact":
+        raise InputError(f"{name} cannot sum over a whole vocabulary at each token: use sampled or empirical labels")
     if problem.objective.likelihood is None:
         raise InputError(f"{name} takes a Fisher information, so its objective needs a likelihood")
 
 
 def batch_fisher(learner: Learner, batch: Batch, ctx: Context, labels: Labels) -> Params:
-    """The Fisher diagonal of the shared weights on one batch, with dropout off."""
-    likelihood = ctx.problem.objective.likelihood
+    """Return the Fisher diagonal of the shared weights on one batch, with dropout off."""
+    likelihood, targets, scale = ctx.problem.objective.likelihood, batch.labels, jnp.ones(())
+    if ctx.problem.objective == LANGUAGE:
+        # A text's log-likelihood is a sum over its tokens, while the loss is their mean.
+        likelihood, scale = _text_likelihood, 1 / batch.mean(jnp.sum(targets >= 0, axis=1)).clip(1e-6)
+        if labels == "sampled":
+            targets = jnp.where(targets >= 0, jax.random.categorical(ctx.key, ctx.forward(batch).logits), targets)
 
     def outputs(shared: Params, inputs: Params) -> jax.Array:
         one = Batch(inputs, jax.tree.map(lambda y: y[:1], batch.labels), batch.task, batch.weight[:1])
         return ctx.forward(one, shared=shared).logits
 
-    return ops.fisher_diagonal(
+    fisher = ops.fisher_diagonal(
         outputs,
         learner.shared,
         batch.inputs,
         labels="empirical" if callable(likelihood) else labels,
         likelihood=likelihood,
-        targets=batch.labels,
+        targets=targets,
         key=ctx.key,
         weights=batch.weight,
         batch_size=len(batch.weight),
     )
+    return optax.tree.scale(scale, fisher)
+
+
+def _text_likelihood(logits: jax.Array, targets: jax.Array) -> jax.Array:
+    return -token_cross_entropy(logits, targets).sum(axis=1)
