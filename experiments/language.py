@@ -65,15 +65,14 @@ def intents(files: Path, name: str, every: int, train: int, valid: int) -> Split
 
 
 def restaurants(files: Path, train: int, valid: int, test: int) -> Splits:
-    """Each set of facts is used once, so that no two splits share one."""
-    frames = (
-        pd.read_csv(files / "text" / f"e2e_{split}.csv").sample(frac=1, random_state=0) for split in ("train", "test")
-    )
-    first, second = (
-        pd.DataFrame({"prompt": own.mr + "\nDescription:", "completion": " " + own.ref}).drop_duplicates("prompt")
-        for own in frames
-    )
-    return {"train": first[:train], "valid": first[train : train + valid], "test": second[:test]}
+    """Take the shorter examples. Validation and test have one description for each set of facts, and share none."""
+    splits = {}
+    for split in ("train", "test"):
+        own = pd.read_csv(files / "text" / f"e2e_{split}.csv").sample(frac=1, random_state=0)
+        own = own[own.mr.str.len() + own.ref.str.len() <= 220]
+        splits[split] = pd.DataFrame({"prompt": own.mr + "\nDescription:", "completion": " " + own.ref})
+    held, tests = (splits[split].drop_duplicates("prompt")[:count] for split, count in (("train", valid), ("test", test)))
+    return {"train": splits["train"][~splits["train"].prompt.isin(held.prompt)][:train], "valid": held, "test": tests}
 
 
 def trained(experiment: Experiment, cell: str, setup: Setup, method: str, settings: dict[str, float]) -> dict[str, Any]:
@@ -191,12 +190,12 @@ if __name__ == "__main__":
         show(measure(experiment, setup, grid), ["Banking77"])
     else:
         tasks = [
-            intents(files, "banking77", 8, 320, 80),
-            restaurants(files, 320, 32, 64),
-            intents(files, "clinc150", 15, 320, 80),
+            intents(files, "banking77", 8, 240, 80),
+            restaurants(files, 240, 32, 64),
+            intents(files, "clinc150", 15, 240, 80),
         ]
         show(
-            found := measure(experiment, Setup("three", "distilbert/distilgpt2", tasks, files, 2048), grid),
+            found := measure(experiment, Setup("three", "distilbert/distilgpt2", tasks, files, 1024), grid),
             ["Banking77", "E2E", "CLINC150"],
         )
         save_figure("language", tradeoff, found)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cl_jax.config.code import is_code
-from cl_jax.config.parsing import check_local, first_values, flatten, parse_choices, setting_key
+from cl_jax.config.parsing import check_local, first_values, flatten, parse_choices, setting_key, typed
 from cl_jax.config.schema import GENERAL, Launch, section_of
 from cl_jax.config.setting import Settings
 from cl_jax.core.composition import Combination
@@ -107,5 +107,7 @@ def _check_unchanged(settings: Settings, stored: Settings, own: Mapping[str, Any
     old = {key: own[key].parse(key, value) if key in own else value for key, value in stored.items()}
     changed = [key for key in settings if key not in MAY_CHANGE and old.get(key, settings[key]) != settings[key]]
     if changed:
-        listed = "; ".join(f"{key} was {old[key] or 'none'}, now {settings[key] or 'none'}" for key in changed)
+        listed = "; ".join(
+            f"{key} was {typed(old[key]) or 'none'}, now {typed(settings[key]) or 'none'}" for key in changed
+        )
         raise InputError(f"the folder holds a run with other settings: {listed}. Give another --out")

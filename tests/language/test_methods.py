@@ -44,7 +44,7 @@ def test_ewc_penalises_the_product_of_the_factors():
     learner = method.protect_task(learner, {"layer": {"inputs": rows[None], "outputs": columns[None]}}, ctx)
     change = 2 * (now["down"] @ now["up"] - anchor["down"] @ anchor["up"])[0]
     penalty = method.penalty(learner.replace(shared={"body": {"layer": now}}), context(2, 1))
-    assert penalty == pytest.approx(3 / 2 * np.sum(np.outer(rows, columns) / 15 * change**2), rel=1e-4)
+    assert_allclose(penalty, 3 / 2 * np.sum(np.outer(rows, columns) / 15 * change**2), rtol=1e-4)
 
 
 @pytest.mark.parametrize("decay", [1.0, 0.25])

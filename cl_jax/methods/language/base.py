@@ -12,6 +12,7 @@ from cl_jax.core.strategy import Strategy
 from cl_jax.core.values import Batch, Context, Learner, Problem
 from cl_jax.errors import InputError
 from cl_jax.models.language.adapters import fisher_margins
+from cl_jax.models.language.generation import draw_tokens
 from cl_jax.models.language.model import PADDING, LanguageModel
 from cl_jax.ops.trees import Params
 
@@ -32,7 +33,7 @@ class AdapterMethod(Strategy, abstract=True):
 
         def log_likelihood(adapters: Params) -> jax.Array:
             logits = ctx.forward(batch, shared={"body": adapters}).logits
-            drawn = jax.random.categorical(ctx.key, jax.lax.stop_gradient(logits))
+            drawn = draw_tokens(ctx.key, jax.lax.stop_gradient(logits))
             return -token_cross_entropy(logits, jnp.where(is_scored, drawn, PADDING)).sum()
 
         return optax.tree.scale(1 / is_scored.sum().clip(1), fisher_margins(log_likelihood, learner.shared["body"]))

@@ -44,11 +44,7 @@ def generate(
 
     def draw(step: Any, hidden: jax.Array, done: jax.Array, made: Generated) -> tuple[jax.Array, Generated]:
         logits = model.logits(adapters, base, hidden)
-        ids = (
-            logits.argmax(-1)
-            if key is None
-            else jax.random.categorical(jax.random.fold_in(key, step), logits / temperature)
-        )
+        ids = logits.argmax(-1) if key is None else draw_tokens(jax.random.fold_in(key, step), logits / temperature)
         done |= jnp.isin(ids, jnp.array(stops, jnp.int32))
         return done, Generated(
             made.ids.at[:, step].set(jnp.where(done, PADDING, ids)), made.hidden.at[:, step].set(hidden)
@@ -79,3 +75,12 @@ def unprompted(
         first = jax.random.categorical(first_key, model.logits(adapters, base, hidden)[0, 0], shape=(count, 1))
     following = generate(model, adapters, base, first, length, key)
     return jnp.concatenate([first, following.ids[:, :-1]], axis=1), following
+
+
+def draw_tokens(key: jax.Array, logits: jax.Array) -> jax.Array:
+    """`jax.random.categorical` draws a number for every word of the vocabulary, which takes five times as long."""
+    shares = jax.nn.softmax(logits.reshape(-1, logits.shape[-1]))
+    drawn = jax.vmap(lambda key, own: jax.random.choice(key, len(own), p=own))(
+        jax.random.split(key, len(shares)), shares
+    )
+    return drawn.reshape(logits.shape[:-1])
