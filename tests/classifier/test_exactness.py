@@ -159,7 +159,8 @@ def test_shards_from_other_processes_merge_and_unshared_scales_are_refused():
     frame = normals(300, 0, 3, 6).sort_values("y")
     template = Classifier().fit(*xy(frame.sample(50, random_state=0)))
     parts = [frame[start : start + 100] for start in (0, 100, 200)]
-    first, *others = Parallel(2)(delayed(template.shard().partial_fit)(*xy(part)) for part in parts)
+    workers = Parallel(2, max_nbytes=1000)  # The sums arrive as read-only memory maps, as they do at their full size.
+    first, *others = workers(delayed(template.shard().partial_fit)(*xy(part)) for part in parts)
     for other in others:
         first.merge(other)
     assert_allclose(

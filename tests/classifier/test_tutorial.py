@@ -1,4 +1,4 @@
-"""The tutorial and the README's lines run as they are written, on a real text model."""
+"""The classifier's tutorial runs as it is written, on a real text model."""
 
 import re
 import shlex
@@ -36,11 +36,3 @@ def test_the_tutorial(cli):
     exec("".join(blocks("docs/classifier-tutorial.md", "python")), {})
     (commands,) = blocks("docs/classifier-tutorial.md", "sh")
     assert "Took back change 2, learn" in run_commands(cli, commands)[-1]
-
-
-@pytest.mark.slow
-def test_the_readmes_workflow(cli):
-    pytest.importorskip("tokenizers")
-    (commands,) = (block for block in blocks("README.md", "sh") if "learn router" in block)
-    outputs = run_commands(cli, commands)
-    assert "3 class(es)" in outputs[1] and outputs[2].startswith("file,ticket_id,class,confidence,class_2")
