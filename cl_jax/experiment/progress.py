@@ -53,6 +53,7 @@ class Display:
     def expect(self, key: Hashable, tasks: float) -> None:
         with self._lock:
             self._expected[key] = tasks
+            self._done.pop(key, None)  # A method with other training settings needs its references anew.
 
     def advance(self, key: Hashable, tasks: float) -> None:
         """Note how many tasks a job has behind it. The clock starts with the first report, which is after compiling."""

@@ -53,7 +53,7 @@ class Runner:
         options = list(make_candidates(self.study, method))
         first, job = options[0], options[0].trials[0].job
         references = self._references(first.config, previous)
-        rows = [(own, last) for own in references.values() for last in own.wanted if self._needs_references]
+        rows = [(own, last) for own in references.values() for last in own.missing if self._needs_references]
         for own, last in rows if job.method != JOINT else ():
             self.display.expect((own.job.seed, last), last + 1)
         threads = 0 if first.has_own_references or job.method == JOINT else spare_cores(job)
