@@ -2,7 +2,44 @@ site_name: cl_jax
 exclude_docs: examples/__pycache__
 validation:
   anchors: warn
-markdown_extensions: [tables, fenced_code]
+  omitted_files: warn
+nav:
+  - Home: index.md
+  - Tutorials:
+      - An experiment: experiment-tutorial.md
+      - Your own loop: loop-tutorial.md
+      - The classifier: classifier-tutorial.md
+  - Manual:
+      - runs.md
+      - methods.md
+      - sxda.md
+      - protocols.md
+      - data.md
+      - backbones.md
+      - classifier.md
+      - export.md
+      - api.md
+      - loop.md
+      - glossary.md
+  - reference.md
+  - Results:
+      - Overview: results.md
+      - results/classifier.md
+      - results/sparse.md
+      - results/digits.md
+      - results/split-mnist.md
+      - results/online.md
+      - results/ablation.md
+      - results/thesis.md
+      - results/author.md
+      - results/hundred-tasks.md
+      - results/imm.md
+      - results/regression.md
+      - results/control.md
+      - results/tuning.md
+      - performance.md
+  - architecture.md
+markdown_extensions: [tables, pymdownx.highlight, pymdownx.superfences]
 plugins:
   - search
   - mkdocstrings:

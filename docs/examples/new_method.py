@@ -10,7 +10,8 @@ class MAS(cl_jax.Strategy):
     strength: float
 
     def init(self, learner, ctx):
-        return learner.replace(state={"importance": jax.tree.map(jnp.zeros_like, learner.shared), "anchor": learner.shared})
+        importance = jax.tree.map(jnp.zeros_like, learner.shared)
+        return learner.replace(state={"importance": importance, "anchor": learner.shared})
 
     def plan(self, task, problem):
         return cl_jax.Plan(after=[cl_jax.Average(self.sensitivity, self.consolidate)])
@@ -26,11 +27,12 @@ class MAS(cl_jax.Strategy):
         return learner.replace(state={"importance": importance, "anchor": learner.shared})
 
     def quadratics(self, learner, ctx):
-        return [cl_jax.Quadratic(jax.tree.map(lambda w: self.strength * w, learner.state["importance"]), learner.state["anchor"])]
+        stiffness = jax.tree.map(lambda importance: self.strength * importance, learner.state["importance"])
+        return [cl_jax.Quadratic(stiffness, learner.state["anchor"])]
 
 
 options = {"benchmark": "split_digits", "epochs": 5, "reference": "final", "out": "runs/mas"}
-for tasks in (2, 3):  # the second call resumes the first from its checkpoint, and adds a task
-    results = cl_jax.run(strategies=[MAS(strength=10.0)], tasks=tasks, **options)
+for tasks in (2, 3):  # The second call resumes the first from its checkpoint, and adds a task.
+    results = cl_jax.run(MAS(strength=10.0), tasks=tasks, **options)
 print("forgetting ratio", results["runs"][0]["forgetting_ratio"][-1])
 print("accuracy", results["runs"][0]["average_accuracy"])

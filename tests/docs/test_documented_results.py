@@ -1,11 +1,15 @@
+"""The figures in the manual, and the shipped defaults, are those that the experiments stored."""
+
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from cl_jax.methods.names import parts_of
 from cl_jax.experiment.request.defaults import tuned_settings
+from cl_jax.methods.names import parts_of
+from tests.docs.helpers import setup_commands
 from tests.helpers import COMMAND, ROOT, results_in
 
 RESULTS = ROOT / "experiments" / "results"
@@ -16,13 +20,16 @@ def cells(name):
 
 
 @pytest.mark.slow
-def test_the_default_run_gives_the_documented_figure():
+def test_the_readmes_first_experiment_gives_the_documented_figure():
     (documented,) = cells("methods_all")["digits/ewc_xda"]["average_accuracy"]
     assert f"| ewc_xda | {100 * documented:.1f} |" in (ROOT / "docs" / "results" / "digits.md").read_text()
-    command = [*COMMAND, "--method", "ewc_xda", "--reference", "none", "--out", "run"]
-    subprocess.run(command, env=os.environ | {"XLA_FLAGS": ""}, check=True, capture_output=True, timeout=400)
-    # Another processor or JAX rounds differently, and ten tasks amplify that.
-    assert results_in("run")["runs"][0]["average_accuracy"] == pytest.approx(documented, abs=0.015)
+    python, script, *arguments = setup_commands()[0][-1]
+    assert (python, script) == (".venv/bin/python", "run.py")
+    output = subprocess.check_output([*COMMAND, *arguments], env=os.environ | {"XLA_FLAGS": ""}, text=True, timeout=900)
+    (folder,) = Path("runs").iterdir()
+    assert "test accuracy" in output and "forgetting ratio" in output and (folder / "accuracy.png").exists()
+    # The stored figure came from other random numbers, so the two agree only within the spread over seeds.
+    assert results_in(folder)["runs"][0]["average_accuracy"] == pytest.approx(documented, abs=0.015)
 
 
 @pytest.mark.parametrize("benchmark", [path.stem.removeprefix("tuning_") for path in sorted(RESULTS.glob("tuning_*"))])

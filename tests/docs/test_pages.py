@@ -1,0 +1,65 @@
+"""The code in the README and the manual runs as it is written."""
+
+import re
+import shlex
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests.docs.helpers import SETUP, blocks, setup_commands
+from tests.helpers import ROOT
+
+
+def run_command(cli, line):
+    program, *arguments = shlex.split(line, comments=True)
+    assert program == "cl-jax"
+    if arguments[0] == "export" and not find_spec("onnx"):
+        pytest.skip("the export needs the extra `onnx`")
+    status, _, errors = cli(*arguments)
+    assert status == 0, f"{line}\n{errors}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/experiment-tutorial.md", "docs/loop-tutorial.md", "docs/loop.md", "docs/api.md"]
+)
+def test_every_block_of_a_page_runs_in_order(page, cli, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])  # The command adds the working folder to it.
+    names = {"__name__": "__main__"}
+    assert blocks(page)
+    for language, file, code in blocks(page):
+        if file:
+            Path(file).write_text(code)
+            monkeypatch.delitem(sys.modules, Path(file).stem, raising=False)
+        elif language == "python":
+            exec(compile(code, page, "exec"), names)
+        elif SETUP not in code:
+            for line in code.splitlines():
+                run_command(cli, line)
+
+
+def test_the_readme_installs_and_tests_as_ci_does():
+    ci = [shlex.split(line, comments=True) for line in (ROOT / ".ci" / "run").read_text().splitlines()]
+    (installed,) = (words for words in ci if words[:2] == ["pip", "install"])
+    extras = set(re.findall(r"\w+", installed[installed.index("-e") + 1]))
+    job, tests = setup_commands()
+    for environment, install, _ in (job, tests):
+        assert environment == [*SETUP.split(), ".venv"] and any(words[:3] == environment[:3] for words in ci)
+        assert install[:-1] == [".venv/bin/pip", "install", "-q", "-e"]
+        assert set(re.findall(r"\w+", install[-1])) <= extras
+    assert tests[-1][0] == ".venv/bin/pytest" and ["pytest", *tests[-1][1:]] in ci
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "docs/performance.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    named = re.findall(r"`(\w+/[\w/]*(?:\.py|/))`", (ROOT / page).read_text())
+    assert named and [name for name in named if not (ROOT / "cl_jax" / name).exists()] == []
+
+
+@pytest.mark.parametrize("page", ["README.md", "CONTRIBUTING.md", "CHANGELOG.md"])
+def test_the_links_outside_the_manual_lead_to_files(page):
+    """MkDocs checks the links inside it."""
+    targets = re.findall(r"\]\((?!http)([^)#]+)", (ROOT / page).read_text())
+    assert targets and [target for target in targets if not (ROOT / target).exists()] == []
