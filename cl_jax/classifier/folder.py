@@ -148,6 +148,7 @@ def _stored(version: Version) -> Stored:
 
     facts = version.facts
     inputs, head = restored_inputs(*facts["inputs"], part("inputs")), restored_head(*facts["head"], part("head"))  # type: ignore[call-arg]
+    inputs = inputs.with_text(facts["options"]["text"] or "")
     classes, ledger = Classes(*map(tuple, facts["classes"])), Ledger(**part("ledger"))
     return Stored(
         Model(inputs, head, classes, ledger, version.arrays["novelties"], facts["merges_names"]), facts["options"]

@@ -21,7 +21,10 @@ OF_A_FILE = ("label", "encoding", "data.max_gb", "data.resident_gb")  # These ma
 
 
 def with_options(folder: Path, stored: Stored | None, flags: Content, settings: Settings) -> Content:
-    """Return the options with those that a command gives. What decides the features cannot change."""
+    """Return the options with those that a command gives. What decides the features cannot change.
+
+    The column of texts can, and the stored model then reads the new one.
+    """
     options = stored.options if stored else DEFAULTS
     merged = options | {key: value for key, value in flags.items() if value}
     merged["settings"] = (options["settings"] or {}) | settings
@@ -37,6 +40,7 @@ def with_options(folder: Path, stored: Stored | None, flags: Content, settings: 
             raise InputError(
                 f"{folder} holds a classifier with other settings: {'; '.join(changed)}. Use another folder"
             )
+        stored.model.inputs = stored.model.inputs.with_text(new["text"])
     return merged
 
 

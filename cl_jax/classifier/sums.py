@@ -25,8 +25,8 @@ class Sums:
     def add(self, h: np.ndarray, members: np.ndarray) -> None:
         """Add rows of features in place. `members[row, class]` says how often, and is negative to remove them."""
         # joblib gives its workers read-only memory maps, and BLAS would crash the process on writing to one.
-        arrays, needs = (self.counts, self.totals, self.grams), ["WRITEABLE", "C_CONTIGUOUS", "ENSUREARRAY"]
-        self.counts, self.totals, self.grams = (np.require(x, requirements=needs) for x in arrays)
+        arrays = self.counts, self.totals, self.grams
+        self.counts, self.totals, self.grams = (np.require(np.asarray(x), requirements=["C", "W"]) for x in arrays)
         used = np.flatnonzero(members.any(axis=0))
         self.counts += members.sum(axis=0)
         self.totals[used] += members[:, used].T @ h

@@ -74,6 +74,7 @@ def forget(options: argparse.Namespace) -> None:
             model.inputs.uncache(name, x, entries.digests)
 
         def erase(older: Model) -> None:
+            older.inputs = older.inputs.with_text(config.text)
             for own in removed:
                 older.forget_entries(*own)
 

@@ -164,6 +164,22 @@ def test_texts_under_a_new_name_are_a_correction(cli, tiny):
     assert {row["class"] for row in predicted(cli, "model", "kit.csv")} == {"kit"}
 
 
+def test_the_column_of_texts_may_get_its_name_later_and_change_it(cli, tiny):
+    tiny.write_bert()
+    tiny.write_texts("texts.csv", ["fruit", "tool"], 20)
+    frame = pd.read_csv("texts.csv").drop_duplicates("body")[["body", "team"]]
+    Classifier("bert").fit(frame.body[:6].tolist(), frame.team[:6].tolist()).save("model")
+    done(cli, "learn", "model", saved(frame[6:12].assign(id=1), "a.csv"), "--label", "team", "--text", "body")
+    later = frame.assign(message=frame.body, body="the owl")
+    assert "holds 18 example" in done(cli, "learn", "model", saved(later[12:18], "b.csv"), "--text", "message")
+    rows = predicted(cli, "model", saved(later, "all.csv"))
+    confidences = Classifier.load("model").predict_proba(frame.body.tolist()).max(axis=1)
+    assert_allclose([float(row["confidence"]) for row in rows], confidences, atol=2e-4)
+    done(cli, "forget", "model", saved(later[:2], "gone.csv"))
+    done(cli, "undo", "model", "--past-forget")
+    assert Classifier.load("model").model_.examples == 10 and len(predicted(cli, "model", "a.csv")) == 6
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [

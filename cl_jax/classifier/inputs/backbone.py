@@ -107,6 +107,9 @@ class BackboneInputs(Inputs):
 
         return Examples(len(items), digests, features)
 
+    def with_text(self, column: str) -> "BackboneInputs":
+        return dataclasses.replace(self, settings=self.settings | {"text": column})
+
     def encoded(self, name: str, x: Any, notes: list[str], purpose: str) -> Encoded:
         examples = self.read(name, x, notes, purpose)
         return Encoded(examples.digests(), examples.features(np.arange(examples.size)).astype(np.float32))

@@ -47,6 +47,10 @@ class Inputs(abc.ABC):
     @abc.abstractmethod
     def stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]: ...
 
+    def with_text(self, column: str) -> Self:
+        """Return inputs that take a table's texts from this column. Its name may differ from source to source."""
+        return self
+
     def counted(self, features: np.ndarray, signs: np.ndarray) -> Self:
         """Take note of rows that are added or removed."""
         return self
