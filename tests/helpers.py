@@ -27,7 +27,7 @@ from cl_jax.methods.names import NAMES
 from cl_jax.models.adapters import adapt
 from cl_jax.storage.checkpoints import Checkpoint
 from cl_jax.training.predicting import predict_context
-from cl_jax.training.state import StepInfo, stage_number
+from cl_jax.training.state import StepInfo, blank_state, stage_number
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, str(ROOT / "run.py")]
@@ -97,7 +97,7 @@ def batches_of_run(job, task, epoch):
 
 def context_in(job, learner, task, mode):
     """Return what a method's hooks would be given within a task."""
-    state = job.learning(first_state(job), task)
+    state = blank_state(jax.random.key(job.seed), job.classes_after(task))._replace(task=np.int32(task))
     return job.network.context(job.method, jax.device_put(learner), StepInfo.of(state), mode)
 
 

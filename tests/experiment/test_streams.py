@@ -86,7 +86,7 @@ def test_buffers_fill_as_examples_pass_and_a_stream_resumes_exactly(method, kind
     for checkpoint in whole.checkpoints.saved[3 :: len(whole.checkpoints.saved) // 3]:
         resumed = Trained(job, checkpoint)
         assert resumed.record == whole.record
-        jax.tree.map(np.testing.assert_array_equal, resumed.session.state, whole.session.state)
+        jax.tree.map(np.testing.assert_array_equal, resumed.session.learned, whole.session.learned)
 
 
 def test_the_anytime_accuracy_counts_only_classes_that_have_arrived():

@@ -98,28 +98,32 @@ def test_learns_without_recompiling_and_resumes_inside_every_stage(method, scena
         assert np.all(jax.nn.softmax(outputs.logits)[:, 2] == 0), "the third output pads a task of two classes"
 
 
-def first_task_at_the_end(method, scenario):
-    """The network is narrow and the rate high, so that the later tasks overwrite what nothing protects."""
-    benchmark = "split_digits" if scenario == "class" else "permuted_digits"
-    options = {"tasks": 5, "epochs": 5, "train__schedule": "fixed", "train__learning_rate": 0.2}
-    job = make_job(method, benchmark=benchmark, scenario=scenario, **options | settings_of(method))
-    return Trained(job).accuracy[-1][0]
+# In each setting the network is narrow and the rate high, so that later tasks overwrite what nothing protects.
+FORGETFUL = {
+    "new pixels": {"benchmark": "permuted_digits", "epochs": 5, "train__learning_rate": 0.2},
+    "new classes": {"benchmark": "split_digits", "scenario": "class", "epochs": 5, "train__learning_rate": 0.2},
+    "like inputs": {"benchmark": "split_digits", "epochs": 10, "train__learning_rate": 0.3, "model__widths": [16, 16]},
+}
+MADE_FOR = dict.fromkeys(("er", "derpp", "er_ace", "icarl", "gdumb", *CLOSED_FORMS), "new classes")
+MADE_FOR |= dict.fromkeys(("lwf", "lfl"), "like inputs")  # They distil on new inputs, which must resemble the old.
+# These gates leave all weights open to every task, and need ewc or si beside them. Those pairs are tested.
+PROTECT_NOTHING = ("sgd", "ln", "xda", "1xda", "axda", "cos_axda", "mse_axda")
 
 
 @cache
-def left_by_sgd(scenario):
-    return first_task_at_the_end("sgd", scenario)
-
-
-# These methods are made for new classes in one head. The others are made for a head for each task.
-FOR_CLASSES = ("er", "derpp", "er_ace", "icarl", "gdumb", *CLOSED_FORMS)
+def first_task_at_the_end(method, setting):
+    job = make_job(method, tasks=5, train__schedule="fixed", **FORGETFUL[setting] | settings_of(method))
+    return Trained(job).accuracy[-1][0]
 
 
 @pytest.mark.parametrize(
-    ("method", "scenario"),
-    [case(name, "class" if name in FOR_CLASSES else "task") for name in METHODS if name != "sgd"],
+    "method",
+    [
+        pytest.param(name, marks=() if name in ("ewc", "si_xda", "er", "lwf") else pytest.mark.slow)
+        for name in METHODS
+        if name not in PROTECT_NOTHING
+    ],
 )
-def test_keeps_an_old_task_better_than_sgd(method, scenario):
-    kept = first_task_at_the_end(method, scenario)
-    print("KEPT", method, kept, left_by_sgd(scenario))
-    assert kept > left_by_sgd(scenario) + 0.05
+def test_keeps_an_old_task_better_than_sgd(method):
+    kept, left_by_sgd = (first_task_at_the_end(name, MADE_FOR.get(method, "new pixels")) for name in (method, "sgd"))
+    assert kept > left_by_sgd + 0.05

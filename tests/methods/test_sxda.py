@@ -147,7 +147,7 @@ def test_a_stream_opens_a_context_a_task_returns_to_it_and_resumes_exactly(monke
     for checkpoint in whole.checkpoints.saved[2::7]:
         resumed = Trained(job, checkpoint)
         assert resumed.record == whole.record
-        jax.tree.map(assert_array_equal, resumed.session.state, whole.session.state)
+        jax.tree.map(assert_array_equal, resumed.session.learned, whole.session.learned)
 
 
 @pytest.mark.slow
