@@ -32,6 +32,12 @@ def test_the_readmes_first_experiment_gives_the_documented_figure():
     assert results_in(folder)["runs"][0]["average_accuracy"] == pytest.approx(documented, abs=0.015)
 
 
+@pytest.mark.parametrize("name", [name for name in cells("classifier") if "logistic" in cells("classifier")[name]])
+def test_the_classifiers_page_gives_the_stored_accuracies(name):
+    cell, page = cells("classifier")[name], (ROOT / "docs" / "results" / "classifier.md").read_text()
+    assert f"| {100 * cell['accuracy']:.1f} | {100 * cell['logistic']:.1f} |" in page
+
+
 @pytest.mark.parametrize("benchmark", [path.stem.removeprefix("tuning_") for path in sorted(RESULTS.glob("tuning_*"))])
 def test_the_shipped_defaults_are_those_that_validated_best(benchmark):
     for name, cell in cells(f"tuning_{benchmark}").items():
