@@ -1,0 +1,48 @@
+"""The figures in the manual, and the shipped defaults, are those that the experiments stored."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from cl_jax.experiment.request.defaults import tuned_settings
+from cl_jax.methods.names import parts_of
+from tests.docs.helpers import setup_commands
+from tests.helpers import COMMAND, ROOT, results_in
+
+RESULTS = ROOT / "experiments" / "results"
+
+
+def cells(name):
+    return json.loads((RESULTS / f"{name}.json").read_text())["cells"]
+
+
+@pytest.mark.slow
+def test_the_readmes_first_experiment_gives_the_documented_figure():
+    (documented,) = cells("methods_all")["digits/ewc_xda"]["average_accuracy"]
+    assert f"| ewc_xda | {100 * documented:.1f} |" in (ROOT / "docs" / "results" / "digits.md").read_text()
+    python, script, *arguments = setup_commands()[0][-1]
+    assert (python, script) == (".venv/bin/python", "run.py")
+    output = subprocess.check_output([*COMMAND, *arguments], env=os.environ | {"XLA_FLAGS": ""}, text=True, timeout=900)
+    (folder,) = Path("runs").iterdir()
+    assert "test accuracy" in output and "forgetting ratio" in output and (folder / "accuracy.png").exists()
+    # The stored figure came from other random numbers, so the two agree only within the spread over seeds.
+    assert results_in(folder)["runs"][0]["average_accuracy"] == pytest.approx(documented, abs=0.015)
+
+
+@pytest.mark.parametrize("name", [name for name in cells("classifier") if "logistic" in cells("classifier")[name]])
+def test_the_classifiers_page_gives_the_stored_accuracies(name):
+    cell, page = cells("classifier")[name], (ROOT / "docs" / "results" / "classifier.md").read_text()
+    assert f"| {100 * cell['accuracy']:.1f} | {100 * cell['logistic']:.1f} |" in page
+
+
+@pytest.mark.parametrize("benchmark", [path.stem.removeprefix("tuning_") for path in sorted(RESULTS.glob("tuning_*"))])
+def test_the_shipped_defaults_are_those_that_validated_best(benchmark):
+    for name, cell in cells(f"tuning_{benchmark}").items():
+        scenario, method = name.split("/")
+        best = max(zip(cell["values"], cell["validation_accuracy"], strict=True), key=lambda pair: pair[1] or 0)[0]
+        assert scenario == "baseline" or tuned_settings(benchmark, scenario, parts_of(method)) == {
+            cell["setting"]: best
+        }
