@@ -9,6 +9,7 @@ nav:
       - An experiment: experiment-tutorial.md
       - Your own loop: loop-tutorial.md
       - The classifier: classifier-tutorial.md
+      - A language model: language-tutorial.md
   - Manual:
       - runs.md
       - methods.md
@@ -17,6 +18,7 @@ nav:
       - data.md
       - backbones.md
       - classifier.md
+      - language.md
       - export.md
       - api.md
       - loop.md
@@ -25,6 +27,7 @@ nav:
   - Results:
       - Overview: results.md
       - results/classifier.md
+      - results/language.md
       - results/sparse.md
       - results/digits.md
       - results/split-mnist.md

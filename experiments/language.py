@@ -13,6 +13,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 import cl_jax
+from cl_jax.experiment.job.devices import Devices
+from cl_jax.language.config import LanguageConfig
+from cl_jax.language.pretrained import Pretrained
+from cl_jax.language.scoring import score
+from cl_jax.language.sources import read_general
 from cl_jax.report.style import line_style, new_figure
 from cl_jax.report.tables import Number, Table
 from experiments.harness import Experiment, parser, save_figure
@@ -71,7 +76,9 @@ def restaurants(files: Path, train: int, valid: int, test: int) -> Splits:
         own = pd.read_csv(files / "text" / f"e2e_{split}.csv").sample(frac=1, random_state=0)
         own = own[own.mr.str.len() + own.ref.str.len() <= 220]
         splits[split] = pd.DataFrame({"prompt": own.mr + "\nDescription:", "completion": " " + own.ref})
-    held, tests = (splits[split].drop_duplicates("prompt")[:count] for split, count in (("train", valid), ("test", test)))
+    held, tests = (
+        splits[split].drop_duplicates("prompt")[:count] for split, count in (("train", valid), ("test", test))
+    )
     return {"train": splits["train"][~splits["train"].prompt.isin(held.prompt)][:train], "valid": held, "test": tests}
 
 
@@ -90,21 +97,22 @@ def trained(experiment: Experiment, cell: str, setup: Setup, method: str, settin
         out=experiment.runs / cell,
         settings=settings | {"data.general_tokens": setup.general_tokens},
     )
-    return {key: results["runs"][0][key] for key in ("loss", "exact", "general_loss", "loss_before")} | {
-        "cost": results["cost"][0]
-    }
+    return {key: results["runs"][0][key] for key in ("loss", "exact", "general_loss", "loss_before")}
 
 
 def tested(experiment: Experiment, cell: str, setup: Setup) -> dict[str, Any]:
     """Score the last model, and the base model on general text, on test data."""
     model = cl_jax.load(experiment.runs / cell)
     scores = [model.score(task["test"]) for task in setup.tasks]
-    passages = pd.DataFrame(
-        {"text": Path(setup.general("test")).read_text("utf-8").splitlines()[: setup.general_tokens // 128]}
+    pretrained = Pretrained(LanguageConfig(backbone=setup.backbone), Devices())
+    passages = read_general(
+        setup.general("test"), pretrained.tokeniser, pretrained.longest, 2 * setup.general_tokens, ""
     )
-    general = [model.score(passages).loss]
-    model.adapters = {}
-    general.insert(0, experiment.cell(f"{setup.name}/base", lambda _: model.score(passages).loss))
+
+    def general_loss(adapters: Any) -> float:
+        return score(pretrained, pretrained.weights(), adapters, passages).loss
+
+    general = [experiment.cell(f"{setup.name}/base", lambda _: general_loss({})), general_loss(model.adapters)]
     return {"loss": [own.loss for own in scores], "exact": [own.exact for own in scores], "general_loss": general}
 
 

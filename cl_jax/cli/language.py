@@ -14,7 +14,7 @@ from cl_jax.files import Content
 from cl_jax.language.completing import Completer
 from cl_jax.language.peft import export_adapter
 from cl_jax.language.run import run_language
-from cl_jax.language.sources import read_prompts
+from cl_jax.language.sources import read_prompts, text_table
 from cl_jax.report.tables import Number, Table
 
 
@@ -41,13 +41,11 @@ def predict(options: argparse.Namespace) -> None:
     options.top = options.top > 1
     _refuse(options, "top", "unknown", "decline", "task", "model")
     tune_process()
-    complete, rows, notes = Completer(options.run, options.settings, options.seed), list[predictions.Row](), []
-    read = [read_prompts(path, complete.tokeniser, options.encoding or "", options.keep) for path in options.inputs]
-    for table, prompts in read:
-        names, (completions, cut) = list(predictions.row_names(table, options.keep)), complete.complete_ids(prompts)
-        rows += [own | {"completion": text} for own, text in zip(names, completions, strict=True)]
-        notes += [f"{cut:,} completion(s) of {table.name} were cut off: see --set generate.tokens=N"] * bool(cut)
-    predictions.print_rows(rows, notes)
+    tables = [text_table(str(path), path, options.encoding or "", options.keep) for path in options.inputs]
+    names = [own for table in tables for own in predictions.row_names(table, options.keep)]
+    prompts = [prompt for table in tables for prompt in read_prompts(table)]
+    completions = Completer(options.run, options.settings, options.seed)(prompts)
+    predictions.print_rows((own | {"completion": text} for own, text in zip(names, completions, strict=True)), [])
 
 
 def evaluate(options: argparse.Namespace) -> None:

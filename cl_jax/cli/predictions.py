@@ -22,7 +22,7 @@ from cl_jax.errors import InputError
 from cl_jax.report.tables import spreadsheet_text
 
 INPUT_KEYS = ("x", "x_test", "arr_0")  # The first of these that an .npz has is read.
-OWN_COLUMNS = re.compile(r"(file|class|confidence|task|novelty|best_guess|value|labels|probability)(_\d+)?")
+OWN_COLUMNS = re.compile(r"(file|class|confidence|task|novelty|best_guess|value|labels|completion|probability)(_\d+)?")
 
 Row = dict[str, str]
 

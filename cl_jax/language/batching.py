@@ -44,7 +44,7 @@ def grouped(examples: Sequence[Example], size: int, shuffle: Sequence[int] = ())
     """Every epoch has the same shapes. A `shuffle` seed mixes the examples of each shape, and then the batches."""
     order = sorted(range(len(examples)), key=lambda row: len(examples[row].ids))
     starts = np.arange(0, len(order), size)
-    lengths = np.array([len(examples[order[min(start + size, len(order)) - 1]].ids) - 1 for start in starts])
+    lengths = np.array([len(examples[order[min(int(start) + size, len(order)) - 1]].ids) - 1 for start in starts])
     random, groups, first = np.random.RandomState(list(shuffle) or 0), list[Group](), 0
     for last in _last_of_each_shape(lengths):
         rows = order[first * size : (last + 1) * size]

@@ -1,6 +1,7 @@
 """A run's last finished model, as a function from prompts to completions."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,16 @@ from cl_jax.language.config import Generation, LanguageConfig
 from cl_jax.language.folder import LanguageFolder, serving_adapters
 from cl_jax.language.pretrained import Pretrained
 from cl_jax.language.scoring import Score, score
-from cl_jax.language.sources import read_examples
+from cl_jax.language.sources import read_examples, text_table
+from cl_jax.language.tokeniser import Messages
 from cl_jax.models.language.generation import generate
 from cl_jax.models.language.model import PADDING, Tokens
 
+MOST_TOKENS = 4096  # Long prompts go in smaller batches, since attention grows with the square of their length.
+
 _generate = jax.jit(lambda *arguments: generate(*arguments).ids, static_argnums=(0, 4, 7))
+
+log = logging.getLogger("cl_jax")
 
 
 class Completer:
@@ -39,54 +45,54 @@ class Completer:
         checkpoint, config = folder.finished(), section_of(LanguageConfig, folder.manifest["settings"])
         self._pretrained = Pretrained(config, Devices.first(0), folder.manifest["backbone"])
         self.tokeniser = self._pretrained.tokeniser
-        self._base, self.adapters = (
-            self._pretrained.weights(),
-            self._pretrained.devices.put(serving_adapters(checkpoint)),
-        )
+        self._base, self.adapters = self._pretrained.weights(), jax.device_put(serving_adapters(checkpoint))
+        self._is_chat = all(task["chat"] for task in checkpoint.record["record"]["tasks"])
 
-    def __call__(self, prompts: Sequence[str | Sequence[Mapping[str, str]]]) -> list[str]:
-        """Each of the `prompts` is a text, or a list of messages for the model's chat template."""
+    def __call__(self, prompts: Sequence[str | Messages]) -> list[str]:
+        """Each of the `prompts` is a text or a list of messages. After only conversations, a text is a user's turn."""
         if isinstance(prompts, str):
             raise InputError("the prompts must be a list of texts, or of lists of messages")
-        tokeniser = self._pretrained.tokeniser
-        ids = [
-            tokeniser.prompt(own) if isinstance(own, str) else tokeniser.chat_prompt([*map(dict, own)])
-            for own in prompts
-        ]
-        return self.complete_ids(ids)[0]
+        ids, options = [self._ids(prompt) for prompt in prompts], self._options
+        model, stops, context = self._pretrained.model, self.tokeniser.stops, self._pretrained.model.sizes.context
+        for number in (number for number, own in enumerate(ids) if len(own) >= context):
+            raise InputError(f"prompt {number + 1} has {len(ids[number]):,} tokens; the model takes {context - 1:,}")
+        completions, cut, steps = [""] * len(ids), 0, min(options.tokens, context)
+        for rows, batch in _batches(ids, options.batch_size, context):
+            key = None if self._key is None else jax.random.fold_in(self._key, rows[0])
+            made = _generate(model, self.adapters, self._base, batch, steps, key, options.temperature, stops)
+            for row, own in zip(rows, np.asarray(made), strict=False):
+                own = own[: context - len(ids[row])]
+                completions[row], cut = self.tokeniser.text(own[own != PADDING].tolist()), cut + int(own[-1] != PADDING)
+        if cut:
+            log.warning(f"{cut:,} completion(s) were cut off before their end: see the setting generate.tokens")
+        return completions
 
     def score(self, source: Any, encoding: str = "") -> Score:
-        """Return the `loss` in nats per token on all of a `source`, and the share of its completions that are `exact`."""
-        own = self._pretrained
-        name = str(source) if isinstance(source, str | Path) else "the source"
-        return score(
-            own, self._base, self.adapters, read_examples(name, source, own.tokeniser, own.longest, encoding)[0]
-        )
+        """Return the `loss` in nats per token on a `source`, and the share of its completions that are `exact`."""
+        table = text_table(str(source) if isinstance(source, str | Path) else "the source", source, encoding)
+        examples, too_long = read_examples(table, self.tokeniser, self._pretrained.longest)
+        if too_long:
+            log.warning(f"{too_long:,} example(s) of more than {self._pretrained.longest:,} tokens are left out")
+        return score(self._pretrained, self._base, self.adapters, examples)
 
     def logits(self, ids: Any) -> jax.Array:
         """Return the logits of the next token after each of the `ids`, `[texts, tokens, vocabulary]`."""
         inputs = Tokens.whole(jax.numpy.asarray(ids))
         return self._pretrained.model.apply(self.adapters, self._base, inputs, None, None, False)[0]
 
-    def complete_ids(self, prompts: list[list[int]]) -> tuple[list[str], int]:
-        """Return the completions of tokenised `prompts`, and how many were cut off before the model ended them."""
-        options, model, tokeniser = self._options, self._pretrained.model, self._pretrained.tokeniser
-        for number in (number for number, own in enumerate(prompts) if len(own) >= model.sizes.context):
-            raise InputError(
-                f"prompt {number + 1} has {len(prompts[number]):,} tokens; the model takes {model.sizes.context - 1:,}"
-            )
-        order, completions, cut = sorted(range(len(prompts)), key=lambda row: len(prompts[row])), [""] * len(prompts), 0
-        size = max(1, min(options.batch_size, len(prompts)))
-        for start in range(0, len(order), size):
-            rows = order[start : start + size]
-            length = min(max(32, 1 << (len(prompts[rows[-1]]) - 1).bit_length()), model.sizes.context)
-            batch = np.array(
-                [[*prompts[row], *[PADDING] * (length - len(prompts[row]))] for row in np.resize(rows, size)], np.int32
-            )
-            key = None if self._key is None else jax.random.fold_in(self._key, start)
-            steps = min(options.tokens, model.sizes.context)
-            made = _generate(model, self.adapters, self._base, batch, steps, key, options.temperature, tokeniser.stops)
-            for row, ids in zip(rows, np.asarray(made), strict=False):
-                ids = ids[: model.sizes.context - len(prompts[row])]
-                completions[row], cut = tokeniser.text(ids[ids != PADDING].tolist()), cut + int(ids[-1] != PADDING)
-        return completions, cut
+    def _ids(self, prompt: str | Messages) -> list[int]:
+        if not isinstance(prompt, str):
+            return self.tokeniser.chat_prompt(prompt)
+        return self._ids([{"role": "user", "content": prompt}]) if self._is_chat else self.tokeniser.prompt(prompt)
+
+
+def _batches(prompts: list[list[int]], most: int, context: int) -> Iterator[tuple[list[int], np.ndarray]]:
+    """Yield the places of some prompts, and those prompts padded to a power of two, so that few shapes are compiled."""
+    by_length: dict[int, list[int]] = {}
+    for row, prompt in enumerate(prompts):
+        by_length.setdefault(min(max(32, 1 << (len(prompt) - 1).bit_length()), context), []).append(row)
+    for length, all_rows in by_length.items():
+        size = min(most, len(all_rows), max(1, MOST_TOKENS // length))
+        for rows in (all_rows[start : start + size] for start in range(0, len(all_rows), size)):
+            padded = [[*prompts[row], *[PADDING] * (length - len(prompts[row]))] for row in np.resize(rows, size)]
+            yield rows, np.array(padded, np.int32)

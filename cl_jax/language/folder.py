@@ -57,7 +57,9 @@ class LanguageFolder:
         except NewerFormat:
             raise
         except (InputError, KeyError) as error:
-            raise InputError(f"{self._kept(name)} is missing or damaged: run the first command again") from error
+            raise InputError(
+                f"{self._kept(name)} is missing or damaged: give the source that it was made from again"
+            ) from error
 
     def _kept(self, name: str) -> Path:
         return self.path / "kept" / f"{name}.npz"

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -29,7 +30,7 @@ from cl_jax.storage.stored_arrays import named_arrays, restored
 from cl_jax.training.optimizer import Optimizer
 from cl_jax.training.planning import TaskStage
 from cl_jax.training.predicting import deployed
-from cl_jax.training.state import OPEN
+from cl_jax.training.state import ENDED, OPEN
 from cl_jax.training.trainer import Trainer
 
 WARM_UP_STEPS, LEAST_STEPS, MOST_EPOCHS = 5, 80, 10
@@ -93,7 +94,7 @@ class TaskLoop:
             state = state._replace(**restored({"run": wanted}, stored.arrays)["run"])
             state = state if resumes else trainer.grow(state, classes, batch)
             self.cursor = stored.record["cursor"] if resumes else self.cursor
-        self.state = self.devices.put(state._replace(task=np.int32(number), phase=np.int32(OPEN)))
+        self.state = self.devices.put(state._replace(task=jnp.int32(number), phase=jnp.int32(OPEN)))
         self.stages = trainer.stages(self.state, batch, epochs=self.config.epochs or enough)
 
     def run(self, saving: Saving, record: Content, advanced: Callable[[int, int], None]) -> None:
@@ -116,7 +117,9 @@ class TaskLoop:
 
     def adapters(self) -> Params:
         """Return those that predict now that the task has ended."""
-        return deployed(self.stages[0].network, self.trainer.method, self.state).learner.shared["body"]
+        return deployed(
+            self.stages[0].network, self.trainer.method, self.state._replace(phase=jnp.int32(ENDED))
+        ).learner.shared["body"]
 
     def checkpoint(self, record: Content, adapters: Params = None) -> Checkpoint:
         """With the `adapters` that predict, it ends the task. The next task starts a new optimiser."""

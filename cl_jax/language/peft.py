@@ -21,7 +21,7 @@ def export_adapter(run: Path, target: Path) -> None:
         raise InputError(f"a language model is exported as a folder for PEFT, which {target} cannot be")
     folder = LanguageFolder(run)
     adapters, config = serving_adapters(folder.finished()), section_of(LanguageConfig, folder.manifest["settings"])
-    sizes, tensors = Pretrained(config, Devices(), folder.manifest["backbone"]).model.sizes, {}
+    sizes, tensors = Pretrained(config, Devices(), folder.manifest["backbone"]).model.sizes, dict[str, np.ndarray]()
     for name, adapter in adapters.items():
         for layer, (down, up) in enumerate(zip(adapter["down"], adapter["up"], strict=True)):
             path = f"base_model.model.{sizes.path(layer, name)}"

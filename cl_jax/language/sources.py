@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +32,10 @@ class Example(NamedTuple):
         scored[:1] = False  # Nothing comes before the first token.
         return cls(np.array([token for ids, _ in pieces for token in ids], np.int32), scored)
 
+    @property
+    def is_plain_text(self) -> bool:
+        return bool(self.scored[1:].all())
+
 
 @dataclasses.dataclass(frozen=True)
 class TextTask:
@@ -41,6 +45,17 @@ class TextTask:
     too_long: int
     fingerprint: str
     is_held_out: bool  # A source with too few examples is tested on those that it trains on.
+    is_chat: bool = False
+
+    def lengths(self) -> list[int]:
+        """Return the lengths of the examples that make sense only whole. Any part of a plain text will do."""
+        return [len(example.ids) for example in self.train if not example.is_plain_text]
+
+    def facts(self) -> dict[str, Any]:
+        """Return what a run records of it."""
+        counts = {"n_train": len(self.train), "n_test": len(self.test), "too_long": self.too_long}
+        kind = {"held_out": self.is_held_out, "chat": self.is_chat}
+        return {"name": Path(self.name).name, "fingerprint": self.fingerprint} | counts | kind
 
     def describe(self, longest: int) -> str:
         tested = f"{len(self.test):,} held out" if self.is_held_out else "tested on the same, with none held out"
@@ -55,32 +70,30 @@ def read_task(
     if isinstance(origin, Mapping) and origin.keys() != {"train", "test"}:
         raise InputError(f"{name} must be a path, a data frame, or a mapping of train and test to such")
     splits = [origin["train"], origin["test"]] if isinstance(origin, Mapping) else [origin]
-    (train, *given_test), counts = zip(
-        *(read_examples(name, own, tokeniser, longest, encoding) for own in splits), strict=True
-    )
+    tables = [text_table(name, own, encoding) for own in splits]
+    (train, *given_test), counts = zip(*(read_examples(table, tokeniser, longest) for table in tables), strict=True)
     # The order of the rows makes no difference to what is held out, or to which source it is.
     train.sort(key=lambda example: _digest(example.ids))
     fingerprint = hashlib.sha256(b"".join(own.ids.tobytes() + own.scored.tobytes() for own in train)).hexdigest()[:24]
     train, test = (train, given_test[0]) if given_test else _held_out(train, config)
     train = train[: config.train_per_task or None]
-    return TextTask(name, train, test or train[: config.test_per_task], sum(counts), fingerprint, bool(test))
+    tested = test or train[: config.test_per_task]
+    return TextTask(name, train, tested, sum(counts), fingerprint, bool(test), _is_chat(tables[0]))
 
 
-def read_examples(
-    name: str, origin: Any, tokeniser: Tokeniser, longest: int, encoding: str
-) -> tuple[list[Example], int]:
+def read_examples(table: Table, tokeniser: Tokeniser, longest: int) -> tuple[list[Example], int]:
     """Return the examples, and the number of others that are too long."""
-    read = list(_examples(name, origin, tokeniser, longest, encoding))
+    read = list(_examples(table, tokeniser, longest))
     if not (usable := [example for example in read if example is not None]):
         reason = f"all have more than {longest:,} tokens (see backbone.size)" if read else "it holds no text"
-        raise InputError(f"{name} has no example to use: {reason}")
+        raise InputError(f"{table.name} has no example to use: {reason}")
     return usable, len(read) - len(usable)
 
 
 def read_general(path: str, tokeniser: Tokeniser, longest: int, most_tokens: int, encoding: str) -> list[Example]:
     """Return the file's first passages, every token of which is scored. A passage gets no token for its end."""
     examples = list[Example]()
-    for example in filter(None, _examples(path, path, tokeniser, longest, encoding, ends=False)):
+    for example in filter(None, _examples(text_table(path, path, encoding), tokeniser, longest, ends=False)):
         examples.append(Example(example.ids[: most_tokens + 1], example.scored[: most_tokens + 1]))
         if (most_tokens := most_tokens - examples[-1].scored.sum()) <= 0:
             break
@@ -89,21 +102,19 @@ def read_general(path: str, tokeniser: Tokeniser, longest: int, most_tokens: int
     return examples
 
 
-def read_prompts(path: Path, tokeniser: Tokeniser, encoding: str, keep: list[str]) -> tuple[Table, list[list[int]]]:
+def read_prompts(table: Table) -> list[str | Messages]:
     """A conversation is continued from before its last answer, if it ends with one."""
-    table = _table(str(path), path, encoding, keep)
-    if table.find("messages"):
-        turns = (own[: len(own) - (own[-1]["role"] == "assistant")] for own in _conversations(table))
-        return table, [tokeniser.chat_prompt(own) for own in turns]
-    column = "text" if table.find("text") and not table.find("prompt") else "prompt"
-    return table, [tokeniser.prompt(text) for text in table.texts(column)]
+    if _is_chat(table):
+        return [own[: len(own) - (own[-1]["role"] == "assistant")] for own in _conversations(table)]
+    return list(table.texts("text" if table.find("text") and not table.find("prompt") else "prompt"))
 
 
-def _examples(
-    name: str, origin: Any, tokeniser: Tokeniser, longest: int, encoding: str, ends: bool = True
-) -> Iterator[Example | None]:
+def _is_chat(table: Table) -> bool:
+    return bool(table.find("messages")) and not (table.find("prompt") or table.find("completion"))
+
+
+def _examples(table: Table, tokeniser: Tokeniser, longest: int, ends: bool = True) -> Iterator[Example | None]:
     """None stands for an example that is too long. A plain text is never too long, because it can be cut anywhere."""
-    table = _table(name, origin, encoding)
     if table.find("completion") or table.find("prompt"):
         for row, prompt, completion in zip(
             table.frame.index, table.texts("prompt"), table.texts("completion"), strict=True
@@ -125,23 +136,20 @@ def _examples(
             )
     else:
         header = ", ".join(map(repr, table.frame.columns[:30]))
-        raise InputError(
-            f"{name} needs the columns prompt and completion, or text, or messages. Its header has {header}"
-        )
+        raise InputError(f"{table.name} needs the columns prompt and completion, or text, or messages; it has {header}")
 
 
-def _table(name: str, origin: Any, encoding: str, keep: list[str] | None = None) -> Table:
+def text_table(name: str, origin: Any, encoding: str, keep: Sequence[str] = ()) -> Table:
     """Each line of a `.txt` file is a text."""
     if isinstance(origin, str | Path):
         check_exists(path := Path(origin).expanduser())
         if ".txt" in map(str.lower, path.suffixes[-2:]) and path.is_file():
-            lines = pd.Series(
-                str(read_utf8(path, encoding, Limits()), "utf-8").replace("\r\n", "\n").split("\n"), dtype=object
-            )
+            text = str(read_utf8(path, encoding, Limits()), "utf-8")
+            lines = pd.Series(text.replace("\r\n", "\n").split("\n"), dtype=object)
             return Table(name, pd.DataFrame({"text": lines[lines.str.strip() != ""]}))
     if not is_table(origin):
         raise InputError(f"{name} is not a .txt file, nor {FORMATS}")
-    return read_table(name, origin, COLUMNS, [*COLUMNS, *(keep or ())], encoding)
+    return read_table(name, origin, COLUMNS, [*COLUMNS, *keep], encoding)
 
 
 def _conversations(table: Table) -> Iterator[Messages]:
@@ -165,19 +173,13 @@ def _held_out(examples: list[Example], config: LanguageConfig) -> tuple[list[Exa
     """Examples with one prompt stay on one side, or the test would only measure what was learned by heart."""
     groups: dict[bytes, list[Example]] = {}
     for example in examples:
-        is_plain_text = example.scored[1:].all()
-        groups.setdefault(_digest(example.ids if is_plain_text else example.ids[: example.scored.argmax()]), []).append(
-            example
-        )
-    wanted, test, held = (
-        min(config.test_per_task, round(config.test_share * len(examples))),
-        list[Example](),
-        set[int](),
-    )
+        prompt = example.ids if example.is_plain_text else example.ids[: example.scored.argmax()]
+        groups.setdefault(_digest(prompt), []).append(example)
+    wanted, test = min(config.test_per_task, round(config.test_share * len(examples))), list[Example]()
     for _, group in sorted(groups.items())[1:]:
         if len(test) + len(group) <= wanted:
             test += group
-            held |= {*map(id, group)}
+    held = {*map(id, test)}
     return [example for example in examples if id(example) not in held], test
 
 

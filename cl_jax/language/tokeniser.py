@@ -24,7 +24,7 @@ class Tokeniser:
         self.name, self._options = files.name, files.read_optional("tokenizer_config.json")
         definition = files.read("tokenizer.json") | {"truncation": None, "padding": None}
         tokenizer = Tokenizer.from_str(json.dumps(definition))
-        self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        self._tokenizer: Any = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         self._template_text = files.path(TEMPLATE).read_text("utf-8") if files.has(TEMPLATE) else None
 
         config, generation = files.read(CONFIG), files.read_optional("generation_config.json")
@@ -34,12 +34,12 @@ class Tokeniser:
         )
         if not self.stops:
             raise InputError(f"the backbone {self.name} names no token that ends a text")
-        marked, plain = self._tokenizer.encode("a").ids, self.ids("a")
+        marked, plain = self.ids("a", with_specials=True), self.ids("a")
         self.prefix: list[int] = marked[: marked.index(plain[0])]  # The tokeniser puts these before every text.
         self.start: int = next(n for n in (*self.prefix, config.get("bos_token_id"), self.stops[0]) if n is not None)
 
-    def ids(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
+    def ids(self, text: str, with_specials: bool = False) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=with_specials).ids
 
     def text(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=True)

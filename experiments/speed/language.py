@@ -61,9 +61,7 @@ def logits(options: argparse.Namespace, folder: Path) -> None:
         np.abs(ours - own).max() for ours, own in zip((model.logits(ids), adapted), theirs, strict=True)
     )
     print(f"largest difference: {base_gap:.1e} in the base model, and {adapted_gap:.1e} with the adapter")
-    print(
-        f"the largest logit is {np.abs(theirs).max():.0f}, and the adapter moves one by {np.ptp(theirs, axis=0).max():.1f}"
-    )
+    print(f"the largest is {np.abs(theirs).max():.0f}, and adapting moves one by {np.ptp(theirs, axis=0).max():.1f}")
 
 
 def our_step(options: argparse.Namespace, folder: Path) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.docs.helpers import SETUP, blocks, setup_commands
-from tests.helpers import ROOT
+from tests.helpers import ROOT, results_in
 
 
 def run_command(cli, line):
@@ -23,10 +23,23 @@ def run_command(cli, line):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/experiment-tutorial.md", "docs/loop-tutorial.md", "docs/loop.md", "docs/api.md"]
+    "page",
+    ["README.md", *(f"docs/{own}.md" for own in ("experiment-tutorial", "loop-tutorial", "loop", "api", "language"))],
 )
 def test_every_block_of_a_page_runs_in_order(page, cli, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])  # The command adds the working folder to it.
+    run_page(page, cli, monkeypatch)
+
+
+@pytest.mark.slow
+def test_the_language_tutorial_learns_both_tasks_on_a_real_model_and_keeps_general_text(cli, monkeypatch):
+    pytest.importorskip("tokenizers")
+    answers = run_page("docs/language-tutorial.md", cli, monkeypatch)["answers"]
+    (run,) = results_in("runs/lm")["runs"]
+    assert answers == [" shipping", " We will send 3 cups."] and run["general_loss"][-1] < run["general_loss"][0] + 0.5
+
+
+def run_page(page, cli, monkeypatch):
     names = {"__name__": "__main__"}
     assert blocks(page)
     for language, file, code in blocks(page):
@@ -38,6 +51,7 @@ def test_every_block_of_a_page_runs_in_order(page, cli, monkeypatch):
         elif SETUP not in code:
             for line in code.splitlines():
                 run_command(cli, line)
+    return names
 
 
 def test_the_readme_installs_and_tests_as_ci_does():

@@ -68,7 +68,7 @@ def test_one_conversation_is_enough_and_is_answered(cli, files):
     Path("chat.jsonl").write_text(json.dumps({"messages": turns}))
     status, output, _ = cli(*PLAIN[:4], *PLAIN[6:], "--data", "chat.jsonl", "--epochs", 40)
     assert status == 0 and "too small to hold examples out" in output
-    assert completions(cli, "run", "chat.jsonl") == cl_jax.load("run")([turns[:1]]) == ["yes"]
+    assert completions(cli, "run", "chat.jsonl") * 2 == cl_jax.load("run")([turns[:1], "hi"]) == ["yes"] * 2
     assert "were cut off" in cli("predict", "run", "chat.jsonl", "--set", "generate.tokens=2")[2]
     drawn = [cl_jax.load("run", seed=seed, settings={"generate.temperature": 9})(["a", "a"]) for seed in (1, 1, 2)]
     assert drawn[0] == drawn[1] != drawn[2]
