@@ -33,7 +33,7 @@ ONE: Grid = {
 THREE: Grid = {
     "sgd": [{}],
     "smaller rate": [{"train.learning_rate": rate} for rate in (7e-4, 2e-4)],
-    "self_distill": [{"self_distill.task_strength": strength} for strength in (3, 10)],
+    "self_distill": [{"self_distill.task_temperature": temperature} for temperature in (0.7, 1)],
     "ewc": [{"ewc.strength": strength} for strength in (100, 10)],
     "si": [{"si.strength": strength} for strength in (0.1, 1)],
     "imm_mean": [{"imm.decay": decay} for decay in (1, 0.5)],

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cl_jax.config.setting import AT_LEAST_ZERO, setting
+from cl_jax.config.setting import AT_LEAST_ZERO, POSITIVE, setting
 from cl_jax.core.stages import Apply, Plan
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, Rehearsal
 from cl_jax.methods.language.base import AdapterMethod, language_model, text_batch
@@ -47,6 +47,7 @@ class SelfDistill(AdapterMethod):
     samples: int = setting(64, "texts sampled from the base model, and for each earlier task", "[1, 4096]")
     length: int = setting(48, "tokens of a general sample", "[2, 4096]")
     task_length: int = setting(64, "tokens of a task's sample, which must hold a whole example", "[2, 4096]")
+    task_temperature: float = setting(0.7, "of a task's samples; a lower one keeps them nearer the task", POSITIVE)
     task_rows: int = setting(2, "samples of an earlier task in each step", "[1, 256]")
     written_rows: int = setting(1, "examples of each step that the model learns to write whole; 0 is none", "[0, 256]")
 
@@ -73,7 +74,8 @@ class SelfDistill(AdapterMethod):
     def sample_task(self, learner: Learner, ctx: Context) -> Learner:
         """The teacher reads each sample again without the doubled start token, as it will meet real prompts."""
         model, adapters, length = language_model(ctx), learner.shared["body"], learner.state.tasks.ids.shape[-1]
-        ids = generate(model, adapters, learner.stats, jnp.full((self.samples, 2), model.start), length, ctx.key).ids
+        markers = jnp.full((self.samples, 2), model.start)
+        ids = generate(model, adapters, learner.stats, markers, length, ctx.key, self.task_temperature).ids
 
         def read(text: jax.Array) -> jax.Array:
             return model.hidden(adapters, learner.stats, [Tokens.whole(text[None])])[0][0]
