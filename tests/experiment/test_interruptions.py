@@ -96,7 +96,7 @@ def test_signals_save_first_and_a_second_process_is_turned_away(start, cli, unin
         assert refused == 2 and "another process is using run" in message
         process.send_signal(number)
         process.send_signal(signal.SIGCONT)
-        assert "the same command resumes" in finish(process, status)[1]
+        assert "run the same command to go on" in finish(process, status)[1]
         assert max(saved("run")) > max(at_signal)
     finish(start("run"))
     assert results_in("run")["runs"] == uninterrupted
