@@ -22,3 +22,8 @@ class Pooling(nn.Module):
 )
 def test_only_a_model_that_would_mix_examples_gets_a_channel_axis(module, expected):
     assert Probe(adapt(module)).takes_channel_axis((8, 8)) == expected
+
+
+def test_a_model_that_reads_only_the_first_channel_gets_one():
+    assert Probe(adapt(nn.Sequential([lambda x: (x / 2)[..., 0], nn.Dense(4)]))).takes_channel_axis((8, 8))
+    assert not Probe(adapt(nn.Sequential([lambda x: x[:, -1], nn.Dense(4)]))).takes_channel_axis((8, 8))
