@@ -42,6 +42,7 @@ class AdapterEWC(AdapterMethod):
     strength: float = setting(100.0, "weight of the penalty", AT_LEAST_ZERO)
     batches: int = setting(8, "batches of samples, and of each task, that a Fisher is estimated on", COUNT)
     length: int = setting(48, "tokens of a sample", "[2, 4096]")
+    online: bool = setting(True, "anchor every Fisher at the latest task's weights")
 
     name = "ewc"
 
@@ -67,7 +68,10 @@ class AdapterEWC(AdapterMethod):
         return learner.replace(state=tree_set_row(learner.state, 0, State(mean, adapters)))
 
     def protect_task(self, learner: Learner, fisher: Params, ctx: Context) -> Learner:
-        return learner.replace(state=tree_set_row(learner.state, ctx.task + 1, State(fisher, learner.shared["body"])))
+        """With an anchor of its own, the base model's term would pull the weights back, and undo the ended task."""
+        adapters = learner.shared["body"]
+        learner = learner.replace(state=tree_set_row(learner.state, ctx.task + 1, State(fisher, adapters)))
+        return learner.with_state(anchor=tree_repeat(adapters, ctx.problem.tasks + 1)) if self.online else learner
 
     def penalty(self, learner: Learner, ctx: Context) -> jax.Array:
         """A task that has not ended has a Fisher of 0, and the last place never belongs to one that has."""

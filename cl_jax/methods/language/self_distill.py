@@ -50,6 +50,7 @@ class SelfDistill(AdapterMethod):
     task_temperature: float = setting(0.7, "of a task's samples; a lower one keeps them nearer the task", POSITIVE)
     task_rows: int = setting(2, "samples of an earlier task in each step", "[1, 256]")
     written_rows: int = setting(1, "examples of each step that the model learns to write whole; 0 is none", "[0, 256]")
+    written_strength: float = setting(0.1, "weight of their loss, which is far larger than the task's", AT_LEAST_ZERO)
 
     name = "self_distill"
 
@@ -95,7 +96,7 @@ class SelfDistill(AdapterMethod):
         total, strengths = jnp.zeros(()), iter([self.strength, self.task_strength * (ctx.task > 0)])
         for own in outputs.rehearsed:
             if own.stored is None:
-                total += own.loss(ctx)
+                total += self.written_strength * own.loss(ctx)
                 continue
             taught = language_model(ctx).logits(own.stored.head, learner.stats, own.stored.hidden)
             divergence = optax.losses.kl_divergence_with_log_targets(
