@@ -126,7 +126,7 @@ def digit_pictures(classes):
 @pytest.mark.parametrize(("method", "precision"), [("ewc_xda", "bfloat16"), ("hat", "float32")])
 @pytest.mark.slow
 def test_alexnet_learns_and_keeps_two_tasks(method, precision):
-    settings = {"model__widths": [8, 16, 32, 64], "model__dropout": 0.1, "model__precision": precision, "epochs": 10}
+    settings = {"model__widths": [8, 16, 32, 64], "model__dropout": 0.1, "model__precision": precision, "epochs": 20}
     trained = Trained(make_job(method, [digit_pictures([0, 1]), digit_pictures([3, 4])], **settings))
     assert min(trained.accuracy[1]) > 0.8
     assert all(leaf.dtype == np.float32 for leaf in jax.tree.leaves(trained.learners[1].shared))
