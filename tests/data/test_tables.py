@@ -386,7 +386,6 @@ def test_a_later_table_brings_a_class_and_a_category_and_predict_matches_columns
 
 @pytest.mark.slow
 def test_a_data_frame_with_numbers_to_predict():
-    results = cl_jax.run(
-        "sgd", data=tickets(count=400), label="amount", objective="regression", reference="none", out="run"
-    )
+    rows = tickets(count=500).dropna()  # Rows without an age have equal inputs, and would be held out together.
+    results = cl_jax.run("sgd", data=rows, label="amount", objective="regression", reference="none", out="run")
     assert results["runs"][0]["average_accuracy"] > 0.9

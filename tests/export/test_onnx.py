@@ -58,7 +58,8 @@ def resized(images, height, width):
 )
 def test_a_backbone_and_its_head_take_any_batch_and_size(cli, exported, method, backbone, settings):
     write_vit()
-    processor = {"size": 20, "crop_size": 16, "do_center_crop": True, "resample": 3, "do_normalize": False}
+    geometry = {"size": {"shortest_edge": 20}, "crop_size": 16, "do_center_crop": True}
+    processor = geometry | {"resample": 3, "do_normalize": False}
     Path("tiny/preprocessor_config.json").write_text(json.dumps(processor))
     cl_jax.run(method, data=(data := pictures([0, 1, 2])), backbone=backbone, settings=settings, out="run")
     run, facts = exported()
