@@ -33,7 +33,7 @@ THREE: Grid = {
     "sgd": [{}],
     "smaller rate": [{"train.learning_rate": rate} for rate in (7e-4, 2e-4)],
     "self_distill": [{"self_distill.written_strength": strength} for strength in (0.1, 1)],
-    "ewc": [{"ewc.online": False}, {"ewc.strength": 3000}],
+    "ewc": [{"ewc.strength": 100, "ewc.online": False}, {"ewc.strength": 3000}],
     "si": [{"si.strength": strength} for strength in (0.1, 1)],
     "imm_mean": [{"imm.decay": decay} for decay in (1, 0.5)],
     "imm_mode": [{"imm.decay": decay} for decay in (1, 0.5)],

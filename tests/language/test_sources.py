@@ -11,7 +11,7 @@ from cl_jax import InputError
 from cl_jax.backbones.hub import open_model
 from cl_jax.language.batching import grouped
 from cl_jax.language.config import LanguageConfig
-from cl_jax.language.sources import Example, read_task
+from cl_jax.language.sources import Example, read_task, text_table
 from cl_jax.language.tokeniser import Tokeniser
 from tests.language.tiny import END, encode, write_model
 
@@ -61,6 +61,12 @@ def test_a_table_as_users_save_it_is_the_same_source(files):
     frame.to_json("letters.jsonl", orient="records", lines=True)
     tasks = [read(origin) for origin in ("letters.csv", "untidy.csv", "letters.jsonl", frame)]
     assert len({(task.fingerprint, b"".join(own.ids.tobytes() for own in task.test)) for task in tasks}) == 1
+
+
+def test_a_csv_with_prompts_of_several_lines_keeps_the_space_before_a_completion(files):
+    rows = pd.DataFrame({"prompt": ['She said, "a"\nReply:', "b, "], "completion": [" yes", " no"]})
+    rows.to_csv("lines.csv", index=False)
+    assert list(text_table("lines.csv", "lines.csv", "").texts("completion")) == [" yes", " no"]
 
 
 def test_no_prompt_lies_on_both_sides_of_the_split(files):

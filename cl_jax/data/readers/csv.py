@@ -59,8 +59,11 @@ def _kept_in_arrow(kind: pa.DataType) -> pd.ArrowDtype | None:
 
 
 def _rows(content: Any, separator: str, strict: bool = False) -> Any:
+    """Spaces before a cell are part of it, unless the file opens quotes after them."""
+    mark = re.escape(separator).encode()
+    is_spaced = bool(re.search(rb'(?:^|%s) +"(?:[^"%s\r\n]|"(?:%s|\r|$))' % ((mark,) * 3), content, re.MULTILINE))
     lines = io.TextIOWrapper(pa.BufferReader(content), "utf-8", newline="")
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=strict)
 
 
 def _layout(

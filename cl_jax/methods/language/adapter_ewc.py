@@ -39,7 +39,7 @@ class AdapterEWC(AdapterMethod):
         'ewc'
     """
 
-    strength: float = setting(100.0, "weight of the penalty", AT_LEAST_ZERO)
+    strength: float = setting(3000.0, "weight of the penalty", AT_LEAST_ZERO)
     batches: int = setting(8, "batches of samples, and of each task, that a Fisher is estimated on", COUNT)
     length: int = setting(48, "tokens of a sample", "[2, 4096]")
     online: bool = setting(True, "anchor every Fisher at the latest task's weights")
