@@ -35,8 +35,8 @@ THREE: Grid = {
     "self_distill": [{"self_distill.written_strength": strength} for strength in (0.1, 1)],
     "ewc": [{"ewc.strength": 100, "ewc.online": False}, {"ewc.strength": 3000}],
     "si": [{"si.strength": strength} for strength in (0.1, 1)],
-    "imm_mean": [{"imm.decay": decay} for decay in (1, 0.5)],
-    "imm_mode": [{"imm.decay": decay} for decay in (1, 0.5)],
+    "imm_mean": [{}],
+    "imm_mode": [{}],
     "er": [{"er.strength": strength} for strength in (1, 0.3)],
     "all at once": [{}],
 }

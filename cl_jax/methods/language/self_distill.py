@@ -50,9 +50,7 @@ class SelfDistill(AdapterMethod):
     task_temperature: float = setting(0.7, "of a task's samples; a lower one keeps them nearer the task", POSITIVE)
     task_rows: int = setting(2, "samples of an earlier task in each step", "[1, 256]")
     written_rows: int = setting(1, "examples of each step that the model learns to write whole; 0 is none", "[0, 256]")
-    written_strength: float = setting(
-        0.1, "weight of their loss; 1 protects tasks better, and slows them", AT_LEAST_ZERO
-    )
+    written_strength: float = setting(0.1, "weight of their loss; 1 keeps more, and learns slower", AT_LEAST_ZERO)
 
     name = "self_distill"
 
