@@ -72,6 +72,7 @@ def test_a_dim_class_is_not_taken_for_another_scale(cli, shape):
         st.tuples(st.integers(0, 300 * 36 - 1), st.sampled_from([0, 1.05, 2.5, 255, -3, 1e4])), max_size=3
     ),
 )
+@pytest.mark.slow
 def test_predicting_gives_the_reported_accuracy(cli, shape, dtype, tops, low, outliers):
     x = np.random.default_rng(0).uniform(low, 1, (300, *shape)) * per_class(tops, shape)
     for position, value in outliers:

@@ -75,6 +75,7 @@ def test_one_conversation_is_enough_and_is_answered(cli, files):
 
 
 @pytest.mark.parametrize("method", ["sgd", pytest.param("self_distill+ewc+si", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_run_that_is_interrupted_again_and_again_ends_bit_for_bit_the_same(cli, files, monkeypatch, method):
     command = [
         *START,

@@ -130,6 +130,7 @@ STREAM = {"stream": "sharp", "tasks": 4, "stream__visits": 2, "epochs": 1, "trai
 STREAM |= {"model__widths": [128, 128], "sxda__shares": [0.2], "stream__evaluations": 3}
 
 
+@pytest.mark.slow
 def test_a_stream_opens_a_context_a_task_returns_to_it_and_resumes_exactly(monkeypatch):
     set_steps_per_chunk(monkeypatch, 50)
     whole = Trained(job := make_job("si_sxda", **STREAM), interval=0)

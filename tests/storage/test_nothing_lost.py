@@ -43,6 +43,7 @@ def months(count, out="run", **options):
 
 
 @pytest.mark.parametrize("scenario", ["task", "class"])
+@pytest.mark.slow
 def test_last_months_model_serves_while_the_next_trains_and_after_it_is_killed(at_each_save, scenario):
     months(1, scenario=scenario)
     before, seen = cl_jax.load("run")(X, 0).probabilities, []

@@ -93,6 +93,7 @@ def test_a_format_2_table_goes_on_and_still_notices_a_changed_source(cli):
     assert "the content of jan.csv has changed" in cli(*again)[2]
 
 
+@pytest.mark.slow
 def test_a_format_2_sweep_over_two_methods_keeps_the_numbers_of_its_candidates(cli):
     """The folder holds what its release had written before the first checkpoint. That put ewc's settings first."""
     shutil.copytree(FORMAT_1.with_name("format-2-sweep"), "sweep")
@@ -120,6 +121,7 @@ def zero_some_bytes(folder):
         lambda folder: shutil.rmtree(folder / "arrays"),
     ],
 )
+@pytest.mark.slow
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(cli, stored, damage):
     damage(LATEST)
     status, _, errors = cli(*CONTINUE)
@@ -158,6 +160,7 @@ def test_a_failed_write_leaves_the_old_file_whole():
     assert snapshot("run") == before
 
 
+@pytest.mark.slow
 def test_a_run_from_before_a_setting_existed_goes_on_without_it(cli):
     assert "balance_tail" not in Path("run/settings.toml").read_text()
     Path("started.toml").write_text(Path("run/settings.toml").read_text())
@@ -168,6 +171,7 @@ def test_a_run_from_before_a_setting_existed_goes_on_without_it(cli):
 
 
 @pytest.mark.parametrize("name", ["series", "pixels"])
+@pytest.mark.slow
 def test_format_1_predicts_as_it_was_trained_and_knows_its_source(cli, name):
     arrays, predict = np.load(f"{name}.npz"), cl_jax.load(name)
     names = np.array(predict.class_names())[predict(arrays["x_test"]).probabilities.argmax(axis=1)]
@@ -197,6 +201,7 @@ def test_each_migration_runs_in_turn_from_the_files_own_format():
 
 
 @pytest.mark.parametrize("knows_what_was_given", [True, False])
+@pytest.mark.slow
 def test_a_run_keeps_its_defaults_and_its_folder_when_a_release_tunes_them_anew(cli, monkeypatch, knows_what_was_given):
     command = ["--method", "si", "--epochs", "1", "--reference", "none", "--set", "model.widths=[8]", "--tasks"]
     assert cli(*command, "1")[0] == 0

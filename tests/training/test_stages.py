@@ -157,6 +157,7 @@ def learn_stage_by_stage(trainer, tasks, take_steps):
         pytest.param("si+xdg", scanned, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_loop_over_the_stages_agrees_with_the_five_functions(method, take_steps):
     trainer = make(method, cl_jax.models.mlp([24], dropout=0.1), optax.sgd(0.05, momentum=0.5), epochs=2, tasks=2)
     by_hand, expected = learn_stage_by_stage(trainer, FEW, take_steps), learn_with_all_batches(trainer, FEW, 2)

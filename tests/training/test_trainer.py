@@ -28,6 +28,7 @@ SEVERAL_STAGES = ("joint", "lwf", "packnet", "pathnet", "gdumb", *CLOSED_FORMS)
 
 
 @pytest.mark.parametrize("method", ["ewc_xda", *(pytest.param(m, marks=pytest.mark.slow) for m in ("si", "er", "hat"))])
+@pytest.mark.slow
 def test_a_short_loop_gives_the_parameters_of_run(method):
     settings = {"ewc_xda": {"ewc.labels": "sampled"}}.get(method, {})
     fixed = {"train__schedule": "fixed", "train__balance_tail": False, "model__dropout": 0.1}
