@@ -37,10 +37,8 @@ THREE: Grid = {
     "si": [{"si.strength": strength} for strength in (0.1, 1)],
     "imm_mean": [{}],
     "imm_mode": [{}],
-    "er": [{"er.strength": strength} for strength in (1, 0.3)],
-    "all at once": [{}],
+    "er": [{"er.strength": 1}],
 }
-PLAIN = ("smaller rate", "all at once")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,10 +82,8 @@ def restaurants(files: Path, train: int, valid: int, test: int) -> Splits:
 def trained(experiment: Experiment, cell: str, setup: Setup, method: str, settings: dict[str, float]) -> dict[str, Any]:
     """Train, and return the figures on validation data."""
     tasks = [{"train": task["train"], "test": task["valid"]} for task in setup.tasks]
-    if method == "all at once":
-        tasks = [{split: pd.concat([task[split] for task in tasks]) for split in ("train", "test")}]
     results = cl_jax.run(
-        "sgd" if method in PLAIN else method,
+        "sgd" if method == "smaller rate" else method,
         objective="language",
         backbone=setup.backbone,
         data=tasks,
@@ -138,7 +134,7 @@ def measure(experiment: Experiment, setup: Setup, grid: Grid) -> dict[str, Any]:
 
 
 def learned_and_forgotten(figures: dict[str, Any]) -> tuple[float, float]:
-    """Return how far each task's loss fell while it was learned, and how far the earlier ones' rose afterwards."""
+    """Return the tasks' loss just after learning each, and how far the earlier ones' rose afterwards."""
     loss = np.array(figures["loss"], float)
     return float(np.diagonal(loss).mean()), float((loss[-1] - np.diagonal(loss))[:-1].mean())
 
@@ -146,7 +142,7 @@ def learned_and_forgotten(figures: dict[str, Any]) -> tuple[float, float]:
 def tradeoff(found: dict[str, Any]) -> Figure:
     figure = new_figure(8, 3.6)
     tasks, general = figure.subplots(1, 2, sharey=True)
-    for index, (method, own) in enumerate((name, own) for name, own in found.items() if name != "all at once"):
+    for index, (method, own) in enumerate(found.items()):
         learned, forgotten = np.transpose([learned_and_forgotten(figures) for figures in own["all"]])
         rises = [figures["general_loss"][-1] - figures["general_loss"][0] for figures in own["all"]]
         tasks.plot(forgotten, learned, marker="o", label=method, **line_style(index))
