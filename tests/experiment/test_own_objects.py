@@ -13,17 +13,9 @@ from tests.helpers import (
     digit_arrays,
     snapshot,
 )
+from tests.own_modules import LinenNet
 
 DATA = [digit_arrays([0, 1, 2], 200), digit_arrays([3, 4], 150)]
-
-
-class LinenNet(nn.Module):
-    rate: float = 0.1
-
-    @nn.compact
-    def __call__(self, x, train):
-        x = nn.BatchNorm(use_running_average=not train, momentum=0.5)(nn.Dense(32)(x.reshape(len(x), -1)))
-        return nn.Dropout(self.rate, deterministic=not train)(nn.relu(x))
 
 
 @pytest.mark.slow
