@@ -20,15 +20,6 @@ def convolve(x: jax.Array, kernel: jax.Array, stride: int = 1) -> jax.Array:
     return jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
-def convolve_with_bias(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
-    """Convolve, and add the bias. Where the outputs outsize the patches, it joins the product to save a pass."""
-    if jax.default_backend() != "cpu" or math.prod(kernel.shape[:3]) >= len(bias) or x.dtype != jnp.float32:
-        return convolve(x, kernel).astype(jnp.float32) + bias
-    patches = image_patches(x, len(kernel))
-    rows = jnp.concatenate([patches, jnp.ones_like(patches[..., :1])], axis=-1).reshape(-1, patches.shape[-1] + 1)
-    return (rows @ jnp.vstack([kernel.reshape(-1, len(bias)), bias])).reshape(*patches.shape[:3], -1)
-
-
 def convolve_padded(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     margin = len(kernel) // 2
     if jax.default_backend() == "cpu" and stride == 1 and winograd.suits(x, kernel, margin):

@@ -65,7 +65,8 @@ def _moments(z: jax.Array, real: jax.Array) -> tuple[jax.Array, jax.Array, jax.A
     count = real.sum() * z.shape[1] * z.shape[2]
 
     def mean(values: jax.Array) -> jax.Array:  # The first sum is over long rows, which XLA runs far faster.
-        return jnp.dot(real / count, values.reshape(len(z), -1), precision="highest").reshape(-1, z.shape[-1]).sum(0)
+        of_columns = values.reshape(*z.shape[:2], -1).sum(axis=1).reshape(len(z), *z.shape[2:])
+        return jnp.dot(real / count, of_columns.sum(axis=1), precision="highest")
 
     centre = mean(z)
-    return centre, mean(jnp.square(z - centre)), count
+    return centre, jnp.maximum(mean(jnp.square(z)) - jnp.square(centre), 0), count

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from cl_jax.core.model import activation
-from cl_jax.models.primitives import convolve, convolve_with_bias, dropout, dropout_and_pool
+from cl_jax.models.primitives import convolve, dropout, dropout_and_pool
 from cl_jax.ops.trees import Params
 
 xavier = nn.initializers.xavier_uniform()
@@ -39,13 +39,10 @@ class Layer:
         sides = [(side - self.kernel + 1) // 2 for side in input_shape[1:3]] if self.kernel else []
         return (input_shape[0], *sides, self.width)
 
-    def project(self, x: jax.Array, kernel: jax.Array, train: bool, bias: jax.Array | None = None) -> jax.Array:
+    def project(self, x: jax.Array, kernel: jax.Array, train: bool) -> jax.Array:
         if train:
             x, kernel = x.astype(self.precision), kernel.astype(self.precision)
-        if self.kernel and bias is not None:
-            return convolve_with_bias(x, kernel, bias)
-        z = (convolve(x, kernel) if self.kernel else x.reshape(x.shape[0], -1) @ kernel).astype(jnp.float32)
-        return z if bias is None else z + bias
+        return (convolve(x, kernel) if self.kernel else x.reshape(x.shape[0], -1) @ kernel).astype(jnp.float32)
 
     def finish(self, h: jax.Array, key: jax.Array, train: bool) -> jax.Array:
         """Apply what follows the activation: dropout, and after a convolution also pooling."""
@@ -65,7 +62,7 @@ class StackModule(nn.Module):
         for index, layer in enumerate(self.layers):
             name = layer_name(index)
             params = self.variable("params", name, lambda x=x, layer=layer: layer.init(self.make_rng(), x.shape)).value
-            h = activation(layer.project(x, params["kernel"], train, params["bias"]))
+            h = activation(layer.project(x, params["kernel"], train) + params["bias"])
             x = layer.finish(h, jax.random.fold_in(key, index), train)
         return x
 

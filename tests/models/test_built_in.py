@@ -11,7 +11,7 @@ from cl_jax.methods.names import parts_of
 from cl_jax.models import winograd
 from cl_jax.models.columns import Columns
 from cl_jax.models.paths import Paths
-from cl_jax.models.primitives import convolve, convolve_as_product, convolve_with_bias, dropout, dropout_and_pool
+from cl_jax.models.primitives import convolve, convolve_as_product, dropout, dropout_and_pool
 from cl_jax.models.stack import Layer
 from tests.helpers import (
     CLOSED_FORMS,
@@ -50,18 +50,16 @@ def test_convolution_matches_a_sum_over_offsets(backend, monkeypatch):
     assert_allclose(with_gradients(convolve, *arguments), with_gradients(obvious, *arguments), atol=1e-4)
 
 
-@pytest.mark.parametrize(("height", "width"), [(14, 14), (7, 9)])
-def test_winograds_convolution_matches_the_direct_one(height, width):
-    x, kernel = normal(3, height, width, 16), normal(3, 3, 16, 17)[::-1]
-    assert winograd.suits(x, kernel) and not winograd.suits(x[:1], kernel)
-    direct = with_gradients(convolve_as_product, x, kernel)
-    assert_allclose(with_gradients(winograd.convolve, x, kernel), direct, atol=1e-5 * np.abs(direct).max())
+@pytest.mark.parametrize(("height", "width", "margin"), [(14, 14, 0), (7, 9, 0), (8, 5, 1), (1, 13, 1)])
+def test_winograds_convolution_matches_the_direct_one(height, width, margin):
+    def padded_and_direct(x, kernel):
+        return convolve_as_product(jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0))), kernel)
 
-
-def test_a_bias_inside_the_product_matches_one_that_is_added():
-    arguments = normal(2, 7, 6, 1), normal(2, 2, 1, 8), normal(8)
-    added = with_gradients(lambda x, kernel, bias: convolve(x, kernel) + bias, *arguments)
-    assert_allclose(with_gradients(convolve_with_bias, *arguments), added, atol=1e-4)
+    x, kernel = normal(4, height, width, 16), normal(3, 3, 16, 17)[::-1]
+    assert winograd.suits(x, kernel, margin) and not winograd.suits(x[:1], kernel, margin)
+    direct = with_gradients(padded_and_direct, x, kernel)
+    fast = with_gradients(lambda x, kernel: winograd.convolve(x, kernel, margin), x, kernel)
+    assert_allclose(fast, direct, atol=1e-5 * np.abs(direct).max())
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.5])
