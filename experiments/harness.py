@@ -91,9 +91,10 @@ def _beyond(key: str, chosen: float, values: list[float]) -> float | None:
     return float(f"{chosen / ratio if chosen == low else chosen * ratio:.1g}")
 
 
-def make_job(method: str, settings: dict[str, Any]) -> Job:
+def make_job(method: str, settings: dict[str, Any], arrays: dict[str, Any] | None = None) -> Job:
     """Return the job that `cl_jax.run` would train, for experiments that look inside it. Nothing is written."""
-    study = prepare(make_request(settings | {"method": method, "out": "runs/unused"}), Custom())
+    given = settings | {"method": method, "out": "runs/unused"} | ({"data": "arrays"} if arrays else {})
+    study = prepare(make_request(given), Custom(), [arrays] if arrays else None)
     (config,) = candidates(method, study.choices[method])
     return study.job(config, config.seeds[0])
 

@@ -69,7 +69,7 @@ class BackboneConfig(Section):
     crop: bool = setting(False, "cut out the centre, as the backbone's files say, in place of resizing the whole")
     size: int = setting(0, "the side of its images, or the most tokens of a text; 0 takes its own", "[0, 1024]")
     rank: int = setting(0, "the rank of the adapters that are trained in it; with 0 it is frozen", "[0, 256]")
-    precision: Precision = setting("float32", "the precision of its products")
+    precision: Precision = setting("float32", "the precision of its products; bfloat16 is for GPUs and TPUs")
 
 
 class StreamConfig(Section):
@@ -98,7 +98,7 @@ class ModelConfig(Section):
     init: Literal["xavier", "pytorch"] = setting(
         "xavier", "the first weights of heads, mlp and alexnet; pytorch is uniform within 1 / sqrt(inputs)"
     )
-    precision: Precision = setting("float32", "the precision of the products while training")
+    precision: Precision = setting("float32", "the type of the products in training; bfloat16 is for GPUs and TPUs")
 
     def check_layers(self) -> None:
         widths, dropout = self.widths, self.dropout

@@ -1,9 +1,12 @@
 """Running a prepared study: locking and recording its folder, and then training its methods, here or elsewhere."""
 
+import logging
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
+
+import jax
 
 from cl_jax.errors import InputError, RunError
 from cl_jax.experiment.custom import Custom
@@ -21,6 +24,8 @@ from cl_jax.experiment.trials import TrialId, trial_ids
 from cl_jax.files import Content
 from cl_jax.storage.hosts import is_leader, together
 from cl_jax.storage.lock import locked
+
+log = logging.getLogger("cl_jax")
 
 
 def run_study(study: Study, tune_process: Callable[[], None] | None = None) -> list[Content]:
@@ -70,6 +75,9 @@ def _begin(study: Study, describe: bool) -> None:
         raise InputError(f"another process has just changed {folder.path}: try again")
     if describe:  # What was decided about a user's own data may be wrong, so they see all of it.
         print(study.describe() if study.config.data.sources else _benchmark_line(study), file=sys.stderr, flush=True)
+        halved = any("bfloat16" in choices["model.precision"] for choices in study.choices.values())
+        if halved and jax.default_backend() == "cpu":
+            log.warning("model.precision=bfloat16 is for GPUs and TPUs: on a CPU it is slower than float32")
     keep_filters(folder.path, study.config, study.backbone)
     folder.record(study.choices, study.custom.describe(), study.measured, study.corpus, study.curricula)
     if study.config.data.sources:

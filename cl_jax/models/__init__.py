@@ -23,7 +23,7 @@ def mlp(
     Args:
         widths: each layer's number of units.
         dropout: each layer's rate. The last one repeats.
-        precision: the type of the products while training, `"float32"` or `"bfloat16"`.
+        precision: the type of the products while training, `"float32"`, or for GPUs and TPUs `"bfloat16"`.
 
     Returns:
         A model from `[examples, ...]` to `[examples, widths[-1]]`.
@@ -50,7 +50,7 @@ def alexnet(
     Args:
         widths: the three convolutions' channels, then each dense layer's units.
         dropout: each layer's rate. The last one repeats. By default they are 0.2, 0.2, and then 0.5.
-        precision: the type of the products while training, `"float32"` or `"bfloat16"`.
+        precision: the type of the products while training, `"float32"`, or for GPUs and TPUs `"bfloat16"`.
 
     Returns:
         A model from images `[examples, height, width, channels]` of 19×19 or more to `[examples, widths[-1]]`.
@@ -72,7 +72,7 @@ def resnet18(
 
     Args:
         widths: the channels of each stage of two blocks. The reduced form of online papers has 20, 40, 80 and 160.
-        precision: the type of the products while training, `"float32"` or `"bfloat16"`.
+        precision: the type of the products while training, `"float32"`, or for GPUs and TPUs `"bfloat16"`.
 
     Returns:
         A model from images `[examples, height, width, channels]` to `[examples, widths[-1]]`.

@@ -1,10 +1,12 @@
-"""Images a second through each backbone, and what `learn` takes beyond its features."""
+"""Images or texts a second through each backbone, and what `learn` takes beyond its features."""
 
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +16,38 @@ from PIL import Image
 from cl_jax.backbones.backbone import load_backbone
 from cl_jax.backbones.encoder import Encoder
 from cl_jax.data.readers.images import Decoder
-from experiments.speed.steps import alternate, peer_measure
+from experiments.speed.steps import alternate, own_measure, peer_measure
 
 NAMES = ("facebook/dinov2-small", "google/vit-base-patch16-224", "microsoft/resnet-50", "timm/resnet18.a1_in1k")
+TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+BESIDE_ONNX = (NAMES[0], TEXT_MODEL)
+TEXTS, TOKENS = 32, 32
 
 
-def compare_features(name: str, model: str, peer_python: str, rounds: int) -> dict[str, Any]:
-    """Seconds an image. PyTorch takes eight at a time, with channels last for a ResNet."""
+def our_features(model: str) -> Callable[[], float]:
     backbone = load_backbone(model, False)
-    images = np.zeros((backbone.batch_size, 224, 224, 3), np.uint8)
+    size = backbone.batch_size
+    images, texts = np.zeros((1, size, 224, 224, 3), np.uint8), np.ones((TEXTS // size, size, TOKENS), np.int32)
+    batches = texts if backbone.reads_text else images
 
-    def ours() -> float:
+    def seconds() -> float:
         started = time.perf_counter()
-        backbone.features(images).block_until_ready()
-        return (time.perf_counter() - started) / len(images)
+        for batch in batches:
+            backbone.features(batch).block_until_ready()
+        return (time.perf_counter() - started) / (size * len(batches))
 
-    with peer_measure(peer_python, "features", model) as peer:
-        return alternate(rounds, peer=peer, ours=ours)
+    return seconds
+
+
+def compare_features(name: str, model: str, pythons: Any, rounds: int) -> dict[str, Any]:
+    """Seconds an example. The peers take 8 images or 32 texts at a time, with channels last for a ResNet."""
+    others = {"peer": peer_measure(pythons.peer_python, "features", model)}
+    if model in BESIDE_ONNX:
+        others["onnx"] = peer_measure(pythons.peer_python, "onnx", model)
+        others["newest"] = own_measure(pythons.newest_python, "features", model)
+    with ExitStack() as running:
+        sides = {side: running.enter_context(process) for side, process in others.items()}
+        return alternate(rounds, **sides, ours=our_features(model))
 
 
 def learn_a_class(name: str) -> dict[str, float]:

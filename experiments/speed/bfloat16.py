@@ -1,4 +1,4 @@
-"""Times an AlexNet step in bfloat16 against float32. Run it alone, on a processor that has bfloat16 natively."""
+"""Times an AlexNet step in bfloat16 against float32. Run it with nothing else running."""
 
 import numpy as np
 
@@ -6,21 +6,19 @@ from cl_jax.report.tables import Table
 from experiments.harness import Experiment, parser
 from experiments.speed.steps import Stepper, alternate, ratio
 
-ROUNDS = 6
+ROUNDS, KINDS = 6, ("float32", "bfloat16")
 
 
 def compare(name: str, method: str, data_dir: str) -> dict[str, list[float]]:
-    sides = {
-        kind: Stepper(method, data_dir, {"model.precision": kind}).step_seconds for kind in ("float32", "bfloat16")
-    }
-    return alternate(ROUNDS, **sides)
+    steppers = {kind: Stepper.on_cifar(method, data_dir, {"model.precision": kind}) for kind in KINDS}
+    return alternate(ROUNDS, **{kind: stepper.step_seconds for kind, stepper in steppers.items()})
 
 
 if __name__ == "__main__":
-    experiment = Experiment("speed", parser(__doc__).parse_args().data_dir)
-    table = Table(["step", "float32", "bfloat16", "times faster in bfloat16"], [])
-    for method in ("si", "si_xda"):
-        cell = experiment.cell(f"native_bfloat16/{method}", compare, method, experiment.data_dir)
-        full, half = cell["float32"], cell["bfloat16"]
-        table.rows.append([method, *(f"{1e3 * np.median(side):.0f} ms" for side in (full, half)), ratio(full, half)])
-    print(table.markdown())
+    arguments = parser(__doc__)
+    arguments.add_argument("processor", choices=["native", "emulated"], help="how this processor computes bfloat16")
+    options = arguments.parse_args()
+    experiment = Experiment("speed", options.data_dir)
+    cell = experiment.cell(f"{options.processor}_bfloat16/si", compare, "si", experiment.data_dir)
+    row = [*(f"{1e3 * np.median(cell[kind]):.0f} ms" for kind in KINDS), ratio(*(cell[kind] for kind in KINDS))]
+    print(Table([*KINDS, "times faster in bfloat16"], [row]).markdown())

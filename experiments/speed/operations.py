@@ -11,13 +11,13 @@ import jax
 
 from cl_jax.report.tables import Number, Table
 from experiments.harness import Experiment, parser
-from experiments.speed.steps import STEPS, Stepper
+from experiments.speed.steps import RESNETS, STEPS, Stepper
 
 MNIST = {"benchmark": "split_mnist", "scenario": "domain", "data.classes_per_task": 2}
 CASES = {
     "si_xda": ("si_xda", {}),
     "ewc": ("ewc", {}),
-    "ewc, bfloat16": ("ewc", {"model.precision": "bfloat16"}),
+    "resnet": ("sgd", RESNETS["reduced"][0]),
     "split_mnist": ("ewc", MNIST),
     "digits": ("ewc_xda", {"benchmark": "permuted_digits", "data.classes_per_task": 0}),
 }
@@ -25,9 +25,9 @@ KINDS = (
     "matrix products",
     "Winograd's transforms",
     "passes over the weights",
-    "moving patches and tiles",
+    "moving patches",
     "dropout and pooling",
-    "layer norm, gate, bias and the rest",
+    "normalisation, gate, bias and the rest",
 )
 
 
@@ -35,7 +35,9 @@ def kind_of(name: str, line: str, weights: set[tuple[int, ...]]) -> str:
     found = re.match(r"\(?(\w+)\[([\d,]*)\]", line)
     dtype, shape = (found[1], tuple(map(int, filter(None, found[2].split(","))))) if found else ("", ())
     if name.startswith("dot") or (name.startswith("ynn") and "dot_general" in line):
-        return KINDS[len(shape) == 2 and shape[0] in (9, 16, 36)]
+        return KINDS[len(shape) == 2 and shape[0] in (9, 36)]
+    if re.search(r"jit\(_(for|back)ward\)", line):
+        return KINDS[1]
     if shape in weights:
         return KINDS[2]
     if dtype == "s8" or re.search("maximum_maximum|pad_select|/cond/", name + line):
@@ -45,7 +47,7 @@ def kind_of(name: str, line: str, weights: set[tuple[int, ...]]) -> str:
 
 def profile(name: str, method: str, settings: dict[str, Any], data_dir: str) -> dict[str, float]:
     """Milliseconds a step."""
-    stepper, options = Stepper(method, data_dir, settings), jax.profiler.ProfileOptions()
+    stepper, options = Stepper.on_cifar(method, data_dir, settings), jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     lines = dict(re.findall(r"%([\w.-]+) = (.*)", stepper.compiled_text()))
     weights = {leaf.shape for leaf in jax.tree.leaves(stepper.state.learner.shared) if leaf.ndim > 1}

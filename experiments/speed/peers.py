@@ -1,8 +1,10 @@
 """The PyTorch side of the speed benchmark. It runs in its own environment, and never imports cl_jax.
 
 peers.py KIND METHOD DATA.npz      answers each line of input with the seconds that one training step took;
-                                   KIND is avalanche, eager, compiled, or autocast, which is compiled in bfloat16
-peers.py features NAME             the same for one image through a backbone
+                                   KIND is avalanche, eager or compiled
+peers.py resnet FORMAT WIDTH BATCH STEPS    the same for ResNet-18, in one of PyTorch's memory formats
+peers.py features NAME             the same for one image or text through a backbone
+peers.py onnx NAME                 the same in ONNX Runtime
 peers.py split_mnist DATA_DIR      one whole run of Avalanche's EWC
 """
 
@@ -30,7 +32,7 @@ class XdA(nn.Module):
 
     def forward(self, z: Tensor) -> Tensor:
         h = functional.layer_norm(z, self.mu.shape)
-        self.mu.lerp_(h.detach().mean(0).float(), 0.01)
+        self.mu.lerp_(h.detach().mean(0), 0.01)
         return h * (h >= self.phi)
 
 
@@ -55,8 +57,7 @@ def plain_steps(kind: str, method: str, x: Tensor, y: Tensor) -> Callable[[], fl
     memory = [(torch.zeros_like(w), w.detach().clone(), torch.full_like(w, 1e-3)) for w in weights]
 
     def loss(inputs: Tensor, labels: Tensor) -> Tensor:
-        with torch.autocast("cpu", enabled=kind == "autocast"):
-            entropy = functional.cross_entropy(model(inputs), labels)
+        entropy = functional.cross_entropy(model(inputs), labels)
         distances = (scale * (gate.phi - gate.mu).abs().sum() for scale, gate in zip(SCALES, gates, strict=False))
         return entropy + 10 * sum(1000 / (distance + 1000) for distance in distances)
 
@@ -72,7 +73,7 @@ def plain_steps(kind: str, method: str, x: Tensor, y: Tensor) -> Callable[[], fl
 
     if kind != "eager":
         loss, descend = torch.compile(loss), torch.compile(descend)
-    batches = list(zip(x.split(BATCH), y.split(BATCH), strict=True))[: 1 if kind == "autocast" else None]
+    batches = list(zip(x.split(BATCH), y.split(BATCH), strict=True))
 
     def measure() -> float:
         started = time.perf_counter()
@@ -87,7 +88,25 @@ def plain_steps(kind: str, method: str, x: Tensor, y: Tensor) -> Callable[[], fl
     return measure
 
 
-def features(name: str) -> Callable[[], float]:
+def resnet_steps(layout: str, width: int, batch: int, steps: int) -> Callable[[], float]:
+    from avalanche.models import SlimResNet18
+
+    model = SlimResNet18(20, width).to(memory_format=getattr(torch, layout))
+    x = torch.randn(batch, 3, 32, 32).contiguous(memory_format=getattr(torch, layout))
+    y, optimizer = torch.randint(20, [batch]), torch.optim.SGD(model.parameters(), 0.01)
+
+    def measure() -> float:
+        started = time.perf_counter()
+        for _ in range(steps):
+            optimizer.zero_grad()
+            functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+        return (time.perf_counter() - started) / steps
+
+    return measure
+
+
+def features(name: str, in_onnx: bool) -> Callable[[], float]:
     import timm
     import transformers
 
@@ -96,15 +115,27 @@ def features(name: str) -> Callable[[], float]:
     else:
         model = transformers.AutoModel.from_pretrained(name)
     layout = {"memory_format": torch.channels_last if "resnet" in name else torch.contiguous_format}
-    model, images = model.eval().to(**layout), torch.zeros(8, 3, 224, 224).to(**layout)
+    inputs = torch.ones(32, 32, dtype=torch.long) if "MiniLM" in name else torch.zeros(8, 3, 224, 224).to(**layout)
+    run = onnx_runtime(model.eval(), inputs) if in_onnx else model.eval().to(**layout)
 
     @torch.inference_mode()
     def measure() -> float:
         started = time.perf_counter()
-        model(images)
-        return (time.perf_counter() - started) / len(images)
+        run(inputs)
+        return (time.perf_counter() - started) / len(inputs)
 
     return measure
+
+
+def onnx_runtime(model: nn.Module, inputs: Tensor) -> Callable[[Tensor], Any]:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # Or its threads would slow the next side.
+    exported = torch.onnx.export(model, (inputs,), verbose=False).model_proto
+    session = onnxruntime.InferenceSession(exported.SerializeToString(), options)
+    return lambda x: session.run(None, {session.get_inputs()[0].name: x.numpy()})
 
 
 def avalanche_strategy(method: str, model: nn.Module, optimizer: torch.optim.Optimizer, **options: Any) -> Any:
@@ -183,8 +214,10 @@ if __name__ == "__main__":
     kind, name, *data = sys.argv[1:]
     if kind == "split_mnist":
         sys.exit(split_mnist(Path(name)))
-    if kind == "features":
-        measure = features(name)
+    if kind in ("features", "onnx"):
+        measure = features(name, kind == "onnx")
+    elif kind == "resnet":
+        measure = resnet_steps(name, *map(int, data))
     else:
         arrays = np.load(data[0])
         x, y = torch.tensor(arrays["x"]).permute(0, 3, 1, 2).contiguous(), torch.tensor(arrays["y"]).long()

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,12 @@ from cl_jax.files import read_json
 from experiments.speed.steps import PEERS, alternate
 
 
-def command(*arguments: Any, cold: bool = False) -> dict[str, Any]:
+def command(*arguments: Any, cold: bool = False, python: str = sys.executable) -> dict[str, Any]:
     """The run's wall time and stored costs. `cold` leaves it no compiled code from earlier runs."""
     with tempfile.TemporaryDirectory() as out:
         environment = os.environ | ({"CL_JAX_CACHE": f"{out}/cache"} if cold else {})
         started = time.perf_counter()
-        words = [sys.executable, "run.py", "--reference", "none", "--out", out, *map(str, arguments)]
+        words = [python, "run.py", "--reference", "none", "--out", out, *map(str, arguments)]
         subprocess.run(words, env=environment, check=True, capture_output=True)
         return {"seconds": time.perf_counter() - started} | read_json(Path(out, "results.json"))["cost"][0]
 
@@ -48,16 +49,17 @@ def many_tasks(name: str, rounds: int) -> dict[str, Any]:
     return {str(tasks): costs[1:] for tasks, costs in runs.items()}
 
 
-def default_run(name: str, rounds: int) -> dict[str, Any]:
+def default_run(name: str, python: str, reference: str, rounds: int) -> dict[str, Any]:
     """Its first run, with bare imports before and after."""
 
     def bare() -> float:
         started = time.perf_counter()
-        subprocess.run([sys.executable, "-c", "import jax, flax, optax, orbax.checkpoint"], check=True)
+        subprocess.run([python, "-c", "import jax, flax, optax, orbax.checkpoint"], check=True)
         return time.perf_counter() - started
 
     bare()
-    turns = [([bare(), bare()], command("--reference", "all", cold=True), [bare(), bare()]) for _ in range(rounds)]
+    first_run = partial(command, "--reference", reference, cold=True, python=python)
+    turns = [([bare(), bare()], first_run(), [bare(), bare()]) for _ in range(rounds)]
     costs = {key: [cost[key] for _, cost, _ in turns] for key in ("seconds", "saving_seconds")}
     return costs | {"bare": [float(np.mean(before + after)) for before, _, after in turns]}
 

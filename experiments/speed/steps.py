@@ -1,10 +1,10 @@
-"""The AlexNet's training step and Fisher pass, on one 20-class CIFAR task."""
+"""The training steps of AlexNet and ResNet-18, and the Fisher pass, on one 20-class CIFAR task."""
 
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +20,28 @@ from experiments.harness import make_job
 
 PEERS = Path(__file__).with_name("peers.py")
 STEPS = 8
+RESNETS = {  # Each has its settings, and the steps of one turn.
+    "reduced": ({"model.kind": "resnet18_reduced", "train.batch_size": 20}, STEPS),
+    "full": ({"model.kind": "resnet18", "train.batch_size": 32}, 2),
+}
 
 
 class Stepper:
     """Runs a few batches of the second task again and again, through the same compiled code as an experiment."""
 
-    def __init__(self, method: str, data_dir: str, settings: dict[str, Any] | None = None) -> None:
-        given = {"benchmark": "split_cifar100", "data.classes_per_task": 20, "tasks": 2, "data_dir": data_dir}
-        job = self.job = make_job(method, given | (settings or {}))
-        self.batches = job.batches([1], "train")[:STEPS]
-        self.chunk = Chunk(job.data, job.feed.resident, self.batches, np.int32(STEPS))
+    def __init__(self, job: Job, steps: int = STEPS) -> None:
+        self.job, self.steps, self.batches = job, steps, job.batches([1], "train")[:steps]
+        self.chunk = Chunk(job.data, job.feed.resident, self.batches, np.int32(steps))
         self.stages = {type(stage.definition): stage for stage in job.stages(1)}
-        state = job.learning(compiled.init(job.devices, job.trainer, np.uint32(0), job.classes_after(0)), 1)
-        self.state = compiled.begin_stage(job.devices, job.trainer, state, self.stages[Fit], STEPS)
+        state = compiled.init(job.devices, job.network, job.trainer, np.uint32(job.seed), job.classes_after(0))
+        self.state = compiled.begin_stage(job.devices, job.trainer, job.learning(state, 1), self.stages[Fit], steps)
+
+    @classmethod
+    def on_cifar(
+        cls, method: str, data_dir: str, settings: dict[str, Any] | None = None, steps: int = STEPS
+    ) -> "Stepper":
+        given = {"benchmark": "split_cifar100", "data.classes_per_task": 20, "tasks": 2, "data_dir": data_dir}
+        return cls(make_job(method, given | (settings or {})), steps)
 
     def step_arguments(self) -> tuple[Any, ...]:
         return self.job.trainer, self.state, self.stages[Fit], self.chunk, np.float32(0.01)
@@ -44,16 +53,16 @@ class Stepper:
         started = time.perf_counter()
         self.state, report = compiled.fit(*self.step_arguments())
         assert report.finite
-        return (time.perf_counter() - started) / STEPS
+        return (time.perf_counter() - started) / self.steps
 
     def fisher_arguments(self) -> tuple[Any, ...]:
         given = self.job.trainer, self.state, self.stages[Average], self.chunk
-        return *given, compiled.zero_mean(*given), np.float32(64 * STEPS)
+        return *given, compiled.zero_mean(*given), np.float32(64 * self.steps)
 
     def fisher_seconds(self) -> float:
         arguments, started = jax.block_until_ready(self.fisher_arguments()), time.perf_counter()
         self.state, _ = jax.block_until_ready(compiled.visit(*arguments))
-        return (time.perf_counter() - started) / STEPS
+        return (time.perf_counter() - started) / self.steps
 
 
 def alternate(rounds: int, **measures: Callable[[], float]) -> dict[str, list[float]]:
@@ -67,9 +76,17 @@ def ratio(numerators: Any, denominators: Any) -> str:
     return f"{np.median(ratios):.2f}× ({ratios.min():.2f} to {ratios.max():.2f})"
 
 
+def peer_measure(peer_python: str, *arguments: str) -> AbstractContextManager[Callable[[], float]]:
+    return _answering([peer_python, str(PEERS), *arguments])
+
+
+def own_measure(python: str, *arguments: str) -> AbstractContextManager[Callable[[], float]]:
+    """Return cl_jax's side as another environment runs it, with its own version of JAX."""
+    return _answering([python, "-m", "experiments.speed.other_jax", *arguments])
+
+
 @contextmanager
-def peer_measure(peer_python: str, *arguments: str) -> Iterator[Callable[[], float]]:
-    command = [peer_python, str(PEERS), *arguments]
+def _answering(command: list[str]) -> Iterator[Callable[[], float]]:
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
 
         def seconds() -> float:
@@ -79,29 +96,41 @@ def peer_measure(peer_python: str, *arguments: str) -> Iterator[Callable[[], flo
         yield seconds
 
 
+def peak_flops() -> float:
+    matrix = jnp.ones((2048, 2048)).block_until_ready()
+    started = time.perf_counter()
+    (matrix @ matrix).block_until_ready()
+    return 2 * 2048**3 / (time.perf_counter() - started)
+
+
 def compare_step(
     name: str, method: str, peers: list[str], data_dir: str, peer_python: str, rounds: int
 ) -> dict[str, Any]:
-    """With the peer `autocast`, our step is also taken in bfloat16."""
-    stepper, matrix = Stepper(method, data_dir), jnp.ones((2048, 2048))
-
-    def peak_flops() -> float:
-        started = time.perf_counter()
-        (matrix @ matrix).block_until_ready()
-        return 2 * 2048**3 / (time.perf_counter() - started)
-
+    stepper = Stepper.on_cifar(method, data_dir)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
         batch = stepper.job.data.batch(stepper.job.feed.resident, stepper.batches.reshape(-1, 4), mixed=False)
         np.savez(data := Path(folder, "batches.npz"), x=batch.inputs, y=batch.labels)
         sides = {peer: running.enter_context(peer_measure(peer_python, peer, method, str(data))) for peer in peers}
-        if "autocast" in peers:
-            sides["bfloat16"] = Stepper(method, data_dir, {"model.precision": "bfloat16"}).step_seconds
         timings = alternate(rounds, **sides, ours=stepper.step_seconds, peak_flops=peak_flops)
     return timings | {"flops": _step_flops(stepper.job)}
 
 
+def compare_resnet(name: str, size: str, data_dir: str, pythons: Any, rounds: int) -> dict[str, Any]:
+    """Plain SGD, beside PyTorch in both of its memory formats."""
+    stepper = Stepper.on_cifar("sgd", data_dir, *RESNETS[size])
+    shape = [*map(str, (stepper.job.config.model.widths[0], stepper.job.problem.batch_size, stepper.steps))]
+    with ExitStack() as running:
+        sides = {
+            layout: running.enter_context(peer_measure(pythons.peer_python, "resnet", layout, *shape))
+            for layout in ("contiguous_format", "channels_last")
+        }
+        sides["newest"] = running.enter_context(own_measure(pythons.newest_python, "resnet", size, data_dir))
+        timings = alternate(rounds, **sides, ours=stepper.step_seconds, peak_flops=peak_flops)
+    return timings | {"flops": _resnet_flops(stepper)}
+
+
 def fisher_cost(name: str, data_dir: str, rounds: int) -> dict[str, Any]:
-    stepper = Stepper("ewc", data_dir)
+    stepper = Stepper.on_cifar("ewc", data_dir)
     memory = compiled.visit.lower(*stepper.fisher_arguments()).compile().memory_analysis()
     timings = alternate(rounds, fisher=stepper.fisher_seconds, step=stepper.step_seconds)
     state_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(stepper.state))  # The pass hands the state through.
@@ -116,3 +145,11 @@ def _step_flops(job: Job) -> int:
         products.append(2 * 64 * int(np.prod(site)) * int(fan_in))
         shape = layer.output_shape(shape)
     return 3 * sum(products) - products[0]
+
+
+def _resnet_flops(stepper: Stepper) -> int:
+    """Count as `_step_flops` does. A convolution's width tells its stage, and each stage halves the image's side."""
+    widths, size = stepper.job.config.model.widths, stepper.job.problem.batch_size
+    kernels = {name: layer["kernel"] for name, layer in stepper.state.learner.shared["body"].items()}
+    products = {name: 2 * size * k.size * (32 >> widths.index(k.shape[-1])) ** 2 for name, k in kernels.items()}
+    return 3 * sum(products.values()) - products["stem"]

@@ -1,5 +1,12 @@
 """What only a GPU or a cluster would show, checked on the programs and settings that they would get."""
 
+import json
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -9,7 +16,9 @@ from cl_jax.cli import process
 from cl_jax.experiment import compiled
 from cl_jax.experiment.evaluation import accuracy as evaluator
 from cl_jax.training.state import blank_state
+from experiments import accelerator
 from tests.helpers import (
+    ROOT,
     Trained,
     flat,
     make_job,
@@ -95,3 +104,29 @@ def test_under_srun_a_process_takes_its_whole_share_of_the_gpus(monkeypatch, vis
     monkeypatch.setattr(jax.distributed, "initialize", lambda *cluster, **options: calls.append(options))
     process.join_hosts([])
     assert calls == [{"local_device_ids": expected}]
+
+
+@pytest.mark.slow
+def test_the_accelerator_check_runs_every_path_and_names_the_device():
+    environment = os.environ | {"XLA_FLAGS": "", "PYTHONPATH": str(ROOT)}
+    command = [sys.executable, "-m", "experiments.accelerator"]
+    subprocess.run(command, env=environment, check=True, capture_output=True, timeout=900)
+    found = json.loads(Path("runs", "accelerator-cpu.json").read_text())
+    assert found["device"] == "cpu" and list(found["paths"]) == list(accelerator.PATHS)
+    assert all(path["agrees"] and path["seconds"] > 0 for path in found["paths"].values())
+
+
+@pytest.mark.slow
+def test_the_accelerator_check_accepts_xlas_convolution_and_notices_a_wrong_one(as_on_a_gpu, monkeypatch):
+    small = {"small": partial(accelerator.network_step, "sgd", "alexnet", 4)}
+    monkeypatch.setattr(accelerator, "PATHS", small)
+    on_a_cpu = {"small": small["small"]().values}
+    as_on_a_gpu()
+    right = accelerator.check(["small"], on_a_cpu)["small"]
+    assert right["agrees"] and right["difference"] > 0
+
+    convolve = jax.lax.conv_general_dilated
+    monkeypatch.setattr(jax.lax, "conv_general_dilated", lambda x, k, *a, **o: convolve(x, k[::-1], *a, **o))
+    as_on_a_gpu()
+    wrong = accelerator.check(["small"], on_a_cpu)["small"]
+    assert not wrong["agrees"] and wrong["difference"] > accelerator.TOLERANCE
