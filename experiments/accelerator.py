@@ -43,9 +43,7 @@ from experiments.speed.steps import Stepper
 TOLERANCE = 0.03
 TIMED_SECONDS, SEEDS, TEXTS, TOKENS = 1.0, 4, 8, 32
 # This is a fifth of SmolLM2-135M's depth, with a sixth of its vocabulary.
-LLAMA = Architecture(
-    "llama", 6, 576, 1536, 9, 3, 64, 8192, 512, 1e-5, "silu", True, tuple(1e5 ** (-np.arange(32) / 32))
-)
+LLAMA = Architecture("llama", 6, 576, 1536, 9, 3, 64, 8192, 512, 1e-5, "silu", True, tuple(0.7 ** np.arange(32)))
 
 
 class Outcome(NamedTuple):
@@ -148,10 +146,11 @@ PATHS: dict[str, Callable[[], Outcome]] = {
     "resnet18_reduced": partial(network_step, "sgd", "resnet18_reduced", 20),
     "resnet18": partial(network_step, "sgd", "resnet18", 32),
     "stacked_seeds": stacked_seeds,
+    # Each head gets one regulariser, because rounding could tip a choice between several.
     "ncm": partial(head, "ncm", {}),
-    "slda": partial(head, "slda", {}),
-    "fecam": partial(head, "fecam", {}),
-    "ranpac": partial(head, "ranpac", {"ranpac.width": 1000}),
+    "slda": partial(head, "slda", {"slda.shrinkages": [0.1]}),
+    "fecam": partial(head, "fecam", {"fecam.shrinkages": [1]}),
+    "ranpac": partial(head, "ranpac", {"ranpac.width": 1000, "ranpac.ridges": [0.1]}),
     "lora": lora_step,
 }
 

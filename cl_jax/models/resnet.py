@@ -64,9 +64,8 @@ def _moments(z: jax.Array, real: jax.Array) -> tuple[jax.Array, jax.Array, jax.A
     """Return each channel's mean and variance over the real examples, and the number of values behind them."""
     count = real.sum() * z.shape[1] * z.shape[2]
 
-    def mean(values: jax.Array) -> jax.Array:  # The first sum is over long rows, which XLA runs far faster.
-        of_columns = values.reshape(*z.shape[:2], -1).sum(axis=1).reshape(len(z), *z.shape[2:])
-        return jnp.dot(real / count, of_columns.sum(axis=1), precision="highest")
+    def mean(values: jax.Array) -> jax.Array:
+        return jnp.dot(real / count, values.sum(axis=(1, 2)), precision="highest")
 
     centre = mean(z)
     return centre, jnp.maximum(mean(jnp.square(z)) - jnp.square(centre), 0), count

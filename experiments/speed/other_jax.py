@@ -17,7 +17,5 @@ if __name__ == "__main__":
         measure = Stepper.on_cifar("sgd", *data_dir, *RESNETS[name]).step_seconds
     else:
         measure = our_features(name)
-        Stepper.on_cifar("sgd", *data_dir, *RESNETS[name]).step_seconds if kind == "resnet" else our_features(name)
-    )
     for _ in sys.stdin:
         print(measure(), flush=True)

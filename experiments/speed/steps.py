@@ -67,7 +67,12 @@ class Stepper:
 
 def alternate(rounds: int, **measures: Callable[[], float]) -> dict[str, list[float]]:
     """After one round to warm up. Taking turns spreads a noisy machine's slow spells over all sides."""
-    timings = [[measure() for measure in measures.values()] for _ in range(rounds + 1)][1:]
+
+    def rested(measure: Callable[[], float]) -> float:
+        time.sleep(0.3)  # The last side's threads spin for a while before they sleep.
+        return measure()
+
+    timings = [[rested(measure) for measure in measures.values()] for _ in range(rounds + 1)][1:]
     return dict(zip(measures, np.transpose(timings).tolist(), strict=True))
 
 
