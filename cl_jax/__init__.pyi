@@ -19,6 +19,7 @@ from .core.stages import Fit as Fit
 from .core.stages import Plan as Plan
 from .core.stages import Sweep as Sweep
 from .core.strategy import Quadratic as Quadratic
+from .core.strategy import Rewrite as Rewrite
 from .core.strategy import Role as Role
 from .core.strategy import Step as Step
 from .core.strategy import Strategy as Strategy

@@ -47,7 +47,7 @@ class Experience(NamedTuple):
 
 def make_task(number: int) -> Task:
     rotation = np.linalg.qr(np.random.RandomState(number).normal(size=(4, 4)))[0]
-    return Task(number, USUAL.replace(**PHYSICS[number]), rotation * (-1) ** number)
+    return Task(number, USUAL.replace(**PHYSICS[number % len(PHYSICS)]), rotation * (-1) ** number)
 
 
 def log_probability(outputs: jax.Array, batch: Experience) -> jax.Array:
@@ -105,8 +105,8 @@ def sample(trainer: cl_jax.Trainer, state: Any, task: Task, key: jax.Array) -> E
     return collect(trainer, state, task, start(task, start_key, ACTORS), key)[1]
 
 
-@partial(jax.jit, static_argnums=0)
-def learn(trainer: cl_jax.Trainer, state: Any, task: Task, key: jax.Array) -> Any:
+@partial(jax.jit, static_argnums=(0, 4))
+def learn(trainer: cl_jax.Trainer, state: Any, task: Task, key: jax.Array, iterations: int = ITERATIONS) -> Any:
     """A whole task, acting and learning, is one compiled program."""
 
     def iterate(carry: Any, keys: jax.Array) -> Any:
@@ -117,7 +117,7 @@ def learn(trainer: cl_jax.Trainer, state: Any, task: Task, key: jax.Array) -> An
 
     start_key, key = jax.random.split(key)
     carry = (state, start(task, start_key, ACTORS))
-    return jax.lax.scan(iterate, carry, jax.random.split(key, (ITERATIONS, 1 + EPOCHS)))[0][0]
+    return jax.lax.scan(iterate, carry, jax.random.split(key, (iterations, 1 + EPOCHS)))[0][0]
 
 
 @partial(jax.jit, static_argnums=0)

@@ -8,12 +8,13 @@ from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import struct
 
 from cl_jax.core.extensions import Reporter, ScoringHead, SparseGate, TaskFinder
 from cl_jax.core.model import Model
 from cl_jax.core.stages import Apply, Fit, Stage
-from cl_jax.core.strategy import Quadratic, Step, Strategy
+from cl_jax.core.strategy import Quadratic, Rewrite, Step, Strategy
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, Rehearsal, View
 from cl_jax.errors import InputError
 from cl_jax.ops.trees import Params, Scalar
@@ -129,8 +130,17 @@ class Combination(struct.PyTreeNode):
         factors = (part.plasticity(own, ctx) for part, own, ctx in self._each(learner, ctx))
         return [factor for factor in factors if factor is not None]
 
-    def observe(self, learner: Learner, step: Step, ctx: Context) -> Learner:
-        return self._in_turn(learner, ctx, lambda part: lambda own, ctx: part.observe(own, step, ctx))
+    def observe(self, learner: Learner, step: Step, ctx: Context) -> tuple[Learner, list[Rewrite]]:
+        """Return the learner after all parts, and the rewrites among their answers."""
+        rewrites = []
+        for part in self.parts:
+            own = part.observe(_share(learner, part.name), step, _with_own_key(ctx, part.name))
+            if isinstance(own, Rewrite):
+                rewrites.append(own)
+                own = own.learner
+                step = step._replace(update=optax.tree.add(step.update, optax.tree.sub(own.shared, learner.shared)))
+            learner = _with_share(learner, part.name, own)
+        return learner, rewrites
 
     def deploy(self, learner: Learner, ctx: Context) -> Learner:
         return self._in_turn(learner, ctx, lambda part: part.deploy)

@@ -36,13 +36,27 @@ class Step(NamedTuple):
         batch: the batch that it trained on.
         outputs: the network's outputs before the step.
         grads: the shared weights' gradients from the terms that need data. No penalty is in them.
-        update: what the shared weights changed by.
+        update: what the shared weights changed by, with any `Rewrite` of the methods before this one.
+        view: how the network ran on the batch.
     """
 
     batch: Batch
     outputs: Outputs
     grads: Params
     update: Params
+    view: View = View(None)
+
+
+class Rewrite(NamedTuple):
+    """What `observe` returns if it has changed the weights. Those that any method freezes then stay as they were.
+
+    Attributes:
+        learner: the learner with the changed `shared` weights and `heads`.
+        reset: masks for those two fields, true where a weight starts anew. The optimiser forgets its moments there.
+    """
+
+    learner: Learner
+    reset: Learner | None = None
 
 
 class Role(enum.Enum):
@@ -191,8 +205,8 @@ class Strategy(Section, abstract=True):
         """Return factors for the change of the shared weights, as a tree or a prefix of it. A 0 freezes exactly."""
         return None
 
-    def observe(self, learner: Learner, step: Step, ctx: Context) -> Learner:
-        """Update the state after a `step`."""
+    def observe(self, learner: Learner, step: Step, ctx: Context) -> Learner | Rewrite:
+        """Update the state after a `step`. To change the weights too, return the learner in a `Rewrite`."""
         return learner
 
     def deploy(self, learner: Learner, ctx: Context) -> Learner:

@@ -181,6 +181,7 @@ class View:
         gates: each holds one factor a site, `[units]` or `[examples, units]`, that multiplies the activations.
         route: maps the notes to each layer's guess at the task, and the task whose head predicts.
         inputs: what the model gets in place of the batch's.
+        open_units: for each site, the indices of the only units that `activate` lets through, if it closes any.
     """
 
     shared: Params
@@ -188,6 +189,16 @@ class View:
     gates: tuple[list[jax.Array], ...] = ()
     route: Callable[[list[Any]], tuple[jax.Array, jax.Array]] | None = None
     inputs: Any = None
+    open_units: list[jax.Array] | None = None
+
+    def is_open(self, site: int, width: int, batch: Batch) -> jax.Array:
+        """Return which of the `width` units of a `site` are open to any example of the `batch`."""
+        is_open = jnp.ones(width, bool)
+        if self.open_units is not None:
+            is_open = jnp.zeros(width, bool).at[self.open_units[site]].set(True)
+        for gates in self.gates:
+            is_open &= batch.mean(jnp.broadcast_to(gates[site] > 0.5, (len(batch.weight), width))) > 0
+        return is_open
 
 
 class Layout(NamedTuple):
@@ -219,6 +230,7 @@ class Problem:
         own_model: whether the model is any but the built-in MLP or AlexNet.
         stream: whether examples come with no task. The task is then always 0, and has all outputs.
         augment: maps a key and one training example to another, or is None.
+        adaptive: whether the optimiser may scale each weight's step differently. It is false only for known SGD.
     """
 
     scenario: str
@@ -235,6 +247,7 @@ class Problem:
     stream: bool = False
     augment: Callable[[jax.Array, Any], Any] | None = None
     _init: str = "xavier"
+    adaptive: bool = True
 
     @property
     def heads(self) -> int:

@@ -41,7 +41,8 @@ def fit(
             contexts = jnp.append(carry[2][1:], metrics["context"]) if "context" in metrics else carry[2]
             return state, {name: total + metrics[name] for name, total in carry[1].items()}, contexts
 
-        start = state, {"loss": jnp.zeros(())}, jnp.zeros(len(chunk.batches), jnp.int32)
+        summed = ["loss", "accuracy"] if trainer.problem.objective.metric_name == "accuracy" else ["loss"]
+        start = state, dict.fromkeys(summed, jnp.zeros(())), jnp.zeros(len(chunk.batches), jnp.int32)
         state, sums, contexts = _fold(visit, start, stage, chunk)
         # A gate turns NaN into 0, so the loss alone could hide a divergence.
         finite = jnp.isfinite(sums["loss"] + optax.tree.sum(state.learner.trained()))

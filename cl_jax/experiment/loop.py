@@ -9,7 +9,7 @@ import numpy as np
 
 from cl_jax.core.stages import Apply, Fit, Sweep
 from cl_jax.experiment import compiled
-from cl_jax.experiment.evaluation import anytime
+from cl_jax.experiment.evaluation import anytime, plasticity
 from cl_jax.experiment.evaluation.accuracy import evaluate
 from cl_jax.experiment.evaluation.record import record_before_task, record_task
 from cl_jax.experiment.job.batches import WEIGHT, Chunk, balanced_tail
@@ -95,6 +95,8 @@ def _fit(session: Session, stage: TaskStage, span: np.ndarray, due: list[int]) -
             if not report.finite:
                 raise session.diverged()
             at.epoch_loss += float(report.sums["loss"])
+            if "accuracy" in report.sums and not stage.steps:
+                plasticity.record_steps(session, float(report.sums["accuracy"]), int(chunk.length))
             anytime.record_contexts(session, report.contexts, int(chunk.length))
             session.spend("training_seconds", time.perf_counter() - max(started, session.paused_until))
             started, done = time.perf_counter(), (at.epoch + (at.batch + chunk.length) / len(batches)) / schedule.epochs

@@ -1,6 +1,5 @@
 """Convolution, pooling and dropout in the forms that XLA runs fastest."""
 
-import math
 from functools import partial
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 
 from cl_jax.models import winograd
 from cl_jax.models.fusion import unfused
+from cl_jax.ops.noise import hashed_bits
 
 LARGEST_AS_PRODUCT = 5  # The patches of a larger kernel take longer to make than XLA's convolution takes.
 
@@ -82,8 +82,4 @@ def dropout(key: jax.Array, x: jax.Array, rate: float) -> jax.Array:
 
     An example's mask does not depend on the padding after it, and so not on the number of devices.
     """
-    first, second = jax.random.key_data(key)
-    bits = (jax.lax.iota(jnp.uint32, math.prod(x.shape)).reshape(x.shape) + first) * jnp.uint32(0x9E3779B1)
-    bits = (bits ^ (bits >> 16) ^ second) * jnp.uint32(0x85EBCA6B)
-    bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
-    return jnp.where(bits >= jnp.uint32(rate * 2**32), x * (1 / (1 - rate)), 0)
+    return jnp.where(hashed_bits(key, x.shape) >= jnp.uint32(rate * 2**32), x * (1 / (1 - rate)), 0)

@@ -26,6 +26,8 @@ from cl_jax.ops.metrics import (
     pooled_accuracy,
     random_accuracy,
 )
+from cl_jax.ops.plasticity import dormant_share, effective_rank, online_accuracy, weight_size
+from cl_jax.ops.projection import gpm_basis, gpm_extend, gpm_project
 from cl_jax.ops.rehearsal import agem_project, balanced_slots, herding_ranks, reservoir_slots
 from cl_jax.ops.sparsity import least_used, sparse_xda
 from cl_jax.ops.stabilisation import (
@@ -46,7 +48,9 @@ __all__ = [
     "compensated_add",
     "context_scores",
     "distillation_loss",
+    "dormant_share",
     "drop_transfer",
+    "effective_rank",
     "ewc_merge",
     "ewc_penalty",
     "feature_distance",
@@ -55,6 +59,9 @@ __all__ = [
     "forgetting",
     "forgetting_ratio",
     "forward_transfer",
+    "gpm_basis",
+    "gpm_extend",
+    "gpm_project",
     "hat_compensation",
     "hat_plasticity",
     "hat_slope",
@@ -70,6 +77,7 @@ __all__ = [
     "logit_distance",
     "mas_importance",
     "mutate_path",
+    "online_accuracy",
     "pooled_accuracy",
     "prune_smallest",
     "random_accuracy",
@@ -81,6 +89,7 @@ __all__ = [
     "si_penalty",
     "sparse_xda",
     "unit_length",
+    "weight_size",
     "xda",
     "xda_penalty",
     "xdg_gate",

@@ -23,6 +23,13 @@ from cl_jax.report.style import styled
 
 log = logging.getLogger("cl_jax")
 
+PLASTICITY = {  # Each has a factor, an axis label and a caption.
+    "online_accuracy": (100, "online accuracy (%)", "Accuracy on each training batch just before learning from it."),
+    "dormant_share": (100, "dormant units (%)", "Hidden units that hardly respond to the task just learned."),
+    "effective_rank": (1, "effective rank", "How many directions the features of the task just learned span."),
+    "weight_size": (1, "mean absolute weight", "The size of the shared weights."),
+}
+
 
 def write_report(folders: Sequence[Path], out: Path) -> Path:
     check_local("--out", str(out))
@@ -96,6 +103,10 @@ def _comparisons(series: list[Series]) -> Iterator[Captioned]:
         caption = "Forgetting ratio: 0 is as good as joint training, −1 as bad as guessing."
         yield "forgetting_ratio", caption, figures.curves_figure(ratios, "forgetting ratio")
     yield "task_accuracy", f"Test {measure} on each task after the last.", figures.task_bars_figure(series)
+    for key, (scale, quantity, caption) in PLASTICITY.items():
+        curves = {one.label: scale * one.by_task(key) for one in series}
+        if any(np.isfinite(values.sum(axis=0)).any() for values in curves.values()):
+            yield key, caption, figures.curves_figure(curves, quantity)
     yield "cost", "Time in training steps, and the size of all that training carries.", figures.cost_figure(series)
 
 

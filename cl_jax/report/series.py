@@ -49,6 +49,10 @@ class Series:
         """Return a row for each seed, with NaN for null."""
         return np.array([run.get(key) for run in self.runs], float)
 
+    def by_task(self, key: str) -> np.ndarray:
+        """Return `[seeds, tasks]`, with NaN for a run that was stored without this figure."""
+        return np.array([run.get(key) or [None] * len(run["tasks"]) for run in self.runs], float)
+
     def average_so_far(self) -> np.ndarray:
         """Return the mean accuracy on the tasks seen so far, `[seeds, tasks]`, or NaN where not all were tested."""
         accuracy = self.values("accuracy")

@@ -12,6 +12,7 @@ from jax.extend.core import Var
 
 from cl_jax.core.values import Learner
 from cl_jax.errors import InputError
+from cl_jax.ops.resets import restarted
 from cl_jax.ops.trees import Params
 
 
@@ -32,6 +33,10 @@ class Optimizer:
 
     def init(self, trained: Learner) -> optax.OptState:
         return self._transformation().init(_weights(trained))
+
+    def restart(self, state: optax.OptState, trained: Learner, masks: Learner) -> optax.OptState:
+        """Forget the moments of the weights that `masks` marks."""
+        return restarted(state, self.init(trained), trained.replace(own=None), masks)
 
     def update(
         self, grads: Any, state: optax.OptState, trained: Learner, loss: jax.Array

@@ -53,15 +53,23 @@ def train_step(
     penalty_grads = jax.grad(lambda trained: method.penalty(learner.with_trained(trained), ctx))(learner.trained())
     grads = method.grads(optax.tree.add(data_grads, penalty_grads), learner, batch, ctx)
 
+    def without_frozen(new: Learner, old: Learner) -> Learner:
+        new = _restore_frozen(new, old, method.plasticities(learner, ctx), ctx)
+        return _with_body(new, old.shared["body"]) if fit.freeze_body else new
+
     quadratics = method.quadratics(learner, ctx)
     trained, optimizer_state = _descend(optimizer, state.optimizer, learner.trained(), grads, quadratics, rate, loss)
-    trained = _restore_frozen(trained, learner, method.plasticities(learner, ctx), ctx)
-    if fit.freeze_body:
-        trained = _with_body(trained, learner.shared["body"])
+    trained = without_frozen(trained, learner)
 
-    step = Step(batch, outputs, data_grads.shared, optax.tree.sub(trained.shared, learner.shared))
-    moved = learner.with_trained(trained).replace(stats=stats)
-    moved = method.observe(moved, step, stage.context(method, moved, info, "train"))
+    update, view = optax.tree.sub(trained.shared, learner.shared), method.view(learner, batch, ctx)
+    step, moved = (
+        Step(batch, outputs, data_grads.shared, update, view),
+        learner.with_trained(trained).replace(stats=stats),
+    )
+    moved, rewrites = method.observe(moved, step, stage.context(method, moved, info, "train"))
+    moved = without_frozen(moved, trained) if rewrites else moved
+    for masks in (rewrite.reset for rewrite in rewrites if rewrite.reset):
+        optimizer_state = optimizer.restart(optimizer_state, moved.trained(), masks)
     return state._replace(learner=moved, optimizer=optimizer_state), metrics | batch_metrics(outputs, batch, ctx)
 
 

@@ -20,13 +20,15 @@ from tests.helpers import (
 )
 
 QUICK = ("sgd", "ewc", "si", "xda", "hat", "er", "lwf", "imm_mode", "packnet", "slda")
-COMBINATIONS = ["er+ewc+xda", "si+er+hat"]
+COMBINATIONS = ["er+ewc+xda", "si+er+hat", "cbp+gpm+si+xda"]
 WITHOUT_TASK = [("er+ewc", "class"), ("derpp", "class"), ("si_cos_axda", "class"), ("lwf", "class"), ("agem", "domain")]
 SETTINGS = {
     "pathnet": {"pathnet__generations": 2},
     "packnet": {"packnet__prune": 0.6},
     "xdg": {"xdg__share": 0.5},
     "gdumb": {"gdumb__capacity": 200, "gdumb__epochs": 20},
+    "redo": {"redo__interval": 10},
+    "cbp": {"cbp__rate": 0.002, "cbp__maturity": 10},
     "ranpac": {"ranpac__width": 200},
 }
 
@@ -108,6 +110,7 @@ MADE_FOR = dict.fromkeys(("er", "derpp", "er_ace", "icarl", "gdumb", *CLOSED_FOR
 MADE_FOR |= dict.fromkeys(("lwf", "lfl"), "like inputs")  # They distil on new inputs, which must resemble the old.
 # These gates leave all weights open to every task, and need ewc or si beside them. Those pairs are tested.
 PROTECT_NOTHING = ("sgd", "ln", "xda", "1xda", "axda", "cos_axda", "mse_axda")
+PROTECT_NOTHING += ("l2_init", "shrink_perturb", "redo", "cbp")  # These are for learning, and not for remembering.
 
 
 @cache

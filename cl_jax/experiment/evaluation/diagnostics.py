@@ -1,7 +1,7 @@
 """What the trained network's units do on each task, from the first test batches."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,6 +10,7 @@ from cl_jax.core.composition import Combination
 from cl_jax.experiment.compiled import jit_lightly
 from cl_jax.experiment.job.batches import WEIGHT, DeviceData, Pool, index_batches
 from cl_jax.experiment.job.job import Job
+from cl_jax.ops.plasticity import mean_magnitudes
 from cl_jax.training.network import Network
 from cl_jax.training.predicting import predict_context
 from cl_jax.training.state import TrainerState
@@ -17,27 +18,42 @@ from cl_jax.training.state import TrainerState
 PROBED_EXAMPLES = 256
 
 
+class Probe(NamedTuple):
+    """What one batch showed. The lists have an entry for each activation site."""
+
+    shares_active: list[jax.Array]
+    magnitudes: list[jax.Array]  # These are the units' mean absolute activations.
+    features: jax.Array  # They are 0 for padding.
+    description: dict[str, Any]
+
+
 @partial(jit_lightly, static_argnums=0)
 def _probe(
     network: Network, method: Combination, pool: Pool, data: DeviceData, state: TrainerState, index: jax.Array
-) -> tuple[list[jax.Array], dict[str, Any]]:
+) -> Probe:
     batch, ctx = data.batch(pool, index, mixed=False), predict_context(network, method, state)
     outputs = ctx.forward(batch)
-    activity = [batch.mean(abs(h) > 1e-6).ravel() for h in outputs.activations]
-    return data.devices.replicate((activity, method.describe(state.learner, batch, outputs, ctx)))
+    shares = [batch.mean(abs(h) > 1e-6).ravel() for h in outputs.activations]
+    magnitudes = [mean_magnitudes(batch.mean(abs(h))) for h in outputs.activations]
+    description = method.describe(state.learner, batch, outputs, ctx)
+    return data.devices.replicate(Probe(shares, magnitudes, outputs.features * batch.weight[:, None], description))
+
+
+def probe_task(job: Job, state: TrainerState, task: int) -> Probe:
+    """Return the means over the task's first test batches, all their features, and the first one's description."""
+    size = job.problem.batch_size
+    batches = index_batches({task: job.tasks[task].test}, size, size)[: max(1, PROBED_EXAMPLES // size)]
+    parts, weights = job.feed.parts(batches, 1), batches[..., WEIGHT].sum(axis=1)
+    probes = [_probe(job.network, job.method, pool, job.data, state, part[0]) for pool, part, _ in parts]
+    means = jax.tree.map(lambda *each: np.average(each, axis=0, weights=weights), *(probe[:2] for probe in probes))
+    features: Any = np.concatenate([probe.features for probe in probes])
+    return Probe(means[0], means[1], features, probes[0].description)
 
 
 def diagnose(job: Job, state: TrainerState) -> dict[str, Any]:
     """Return each diagnostic as a list with one entry for each task."""
-    size = job.problem.batch_size
-    activities, descriptions = [], []
-    for number, task in enumerate(job.tasks):
-        batches = index_batches({number: task.test}, size, size)[: max(1, PROBED_EXAMPLES // size)]
-        parts = job.feed.parts(batches, 1)
-        probes = [_probe(job.network, job.method, pool, job.data, state, part[0]) for pool, part, _ in parts]
-        sites = zip(*(activity for activity, _ in probes), strict=True)
-        activities.append([np.average(site, axis=0, weights=batches[..., WEIGHT].sum(axis=1)) for site in sites])
-        descriptions.append(probes[0][1])
+    probes = (probe_task(job, state, task) for task in range(len(job.tasks)))
+    activities, descriptions = zip(*((probe.shares_active, probe.description) for probe in probes), strict=True)
     found = {key: [_rounded(description[key]) for description in descriptions] for key in descriptions[0]}
     if activities[0]:
         by_site = [np.stack(site) for site in zip(*activities, strict=True)]

@@ -13,6 +13,7 @@ from cl_jax.core.values import Learner
 from cl_jax.experiment.evaluation.accuracy import deploy, evaluate
 from cl_jax.experiment.evaluation.diagnostics import diagnose
 from cl_jax.experiment.evaluation.inspection import inspect
+from cl_jax.experiment.evaluation.plasticity import record_signs
 from cl_jax.experiment.job.job import Job
 from cl_jax.experiment.job.session import Session
 from cl_jax.training.state import TrainerState
@@ -49,6 +50,7 @@ def record_task(session: Session, task: int) -> None:
             identified = None if untested else float(np.diagonal(figures["task_confusion"]).mean())
             entry.setdefault("task_identification", []).append(identified)
         entry |= {} if untested else figures
+    record_signs(session, state, task)
     if task + 1 == len(job.tasks):
         validated = evaluate(job, job.method, state, task, seen, "valid") if job.has_validation else None
         record["validation_accuracy"] = validated and float(np.mean(validated["accuracy"]))

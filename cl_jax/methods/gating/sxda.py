@@ -100,7 +100,8 @@ class SXdA(GaussianTaskFinder, SparseGate):
         def among_own_classes(notes: list[Any]) -> tuple[Any, jax.Array]:
             return None, batch.task
 
-        view = replace(view, activate=activate, inputs=None if centre is None else batch.inputs - centre)
+        inputs = None if centre is None else batch.inputs - centre
+        view = replace(view, activate=activate, inputs=inputs, open_units=units)
         return view if ctx.problem.stream else replace(view, route=among_own_classes)
 
     def observe(self, learner: Learner, step: Step, ctx: Context) -> Learner:

@@ -1,39 +1,27 @@
-"""EWC and SI as Optax transformations, for your own training loop.
-
-Each wraps an optimiser, or stands alone anywhere in an `optax.chain` that still carries gradients. Give `update` the
-gradients of the task loss alone, and the parameters; the penalty is added. Call the matching `consolidate` function
-when a task ends.
-
-With SGD a stiff penalty diverges once rate times stiffness exceeds 2. Pass `sgd_rate`, the wrapped SGD's learning rate,
-to divide each weight's whole gradient by `1 + rate * stiffness`. For plain SGD that is an implicit step, which is
-stable at any strength; momentum and accumulation still lead to the optimum of loss plus penalty.
-
-A line search must be wrapped, as in `ewc(optax.lbfgs())`, because a chain cannot add the penalty to its `value_fn`.
-"""
+"""EWC and SI as Optax transformations."""
 
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from cl_jax import ops
 from cl_jax.methods import EWC, SI
 from cl_jax.ops.trees import Params
-
-__all__ = ["EWCState", "SIState", "consolidate_ewc", "consolidate_si", "ewc", "si"]
+from cl_jax.transforms.penalty import (
+    LINE_SEARCHES,
+    UNCHANGED,
+    UNWRAPPED_SEARCH,
+    copied,
+    map_nodes,
+    nodes,
+    path_name,
+    penalised,
+)
 
 Holder = TypeVar("Holder")
-
-
-UNCHANGED = optax.identity()
-LINE_SEARCHES = (optax.ScaleByZoomLinesearchState, optax.ScaleByBacktrackingLinesearchState)
-UNWRAPPED_SEARCH = (
-    "a line search would not see the penalty from elsewhere in a chain. Wrap the optimiser that takes value_fn, "
-    "as in transforms.ewc(optax.lbfgs()) or transforms.si(optax.lbfgs())"
-)
 
 
 class EWCState(NamedTuple):
@@ -110,11 +98,11 @@ def ewc(
     """
 
     def init(params: Params) -> EWCState:
-        return EWCState(optimizer.init(params), optax.tree.zeros_like(params), _copy(params))
+        return EWCState(optimizer.init(params), optax.tree.zeros_like(params), copied(params))
 
     def update(grads: Params, state: Any, params: Params = None, **extra: Any) -> tuple[Params, EWCState]:
         stiffness = optax.tree.scale(strength, state.fisher)
-        updates, inner = _penalised(optimizer, grads, state, params, stiffness, sgd_rate, extra)
+        updates, inner = penalised(optimizer, grads, state, params, stiffness, sgd_rate, extra)
         return updates, state._replace(inner=inner)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -177,7 +165,7 @@ def si(
 
     def update(grads: Params, state: Any, params: Params = None, **extra: Any) -> tuple[Params, SIState]:
         stiffness = optax.tree.scale(2 * strength, state.importance)
-        updates, inner = _penalised(optimizer, grads, state, params, stiffness, sgd_rate, extra)
+        updates, inner = penalised(optimizer, grads, state, params, stiffness, sgd_rate, extra)
         path_integral = ops.si_accumulate(_corrected(state, params), grads, updates)
         last_step = (optax.tree.cast_like(grads, params), optax.apply_updates(params, updates))
         return updates, state._replace(inner=inner, path_integral=path_integral, last_step=last_step)
@@ -216,7 +204,7 @@ def consolidate_si(state: Holder, params: Params, damping: float = SI.damping) -
 
 def _at_rest(inner: optax.OptState, importance: Params, params: Params) -> SIState:
     zeros = partial(optax.tree.zeros_like, params)
-    return SIState(inner, zeros(), importance, _copy(params), (zeros(), _copy(params)))
+    return SIState(inner, zeros(), importance, copied(params), (zeros(), copied(params)))
 
 
 def _corrected(state: SIState, params: Params) -> Params:
@@ -228,83 +216,28 @@ def _within(state: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     if hasattr(state, "opt_state") and hasattr(state, "wrt"):
         state.opt_state = _within(state.opt_state, kind, change)
         return state
-    found = _nodes(state, kind)
+    found = nodes(state, kind)
     if not found:
         raise ValueError(f"this optimiser state holds no {kind.__name__}")
-    if any(len(_nodes(own, LINE_SEARCHES)) < len(_nodes(state, LINE_SEARCHES)) for own in found):
+    if any(len(nodes(own, LINE_SEARCHES)) < len(nodes(state, LINE_SEARCHES)) for own in found):
         raise ValueError(UNWRAPPED_SEARCH)
 
     def visit(node: Any) -> Any:
-        return change(node._replace(inner=_map_nodes(visit, node.inner, kind)))
+        return change(node._replace(inner=map_nodes(visit, node.inner, kind)))
 
-    return _restart_search(_map_nodes(visit, state, kind))
-
-
-def _nodes(state: Any, kind: Any) -> list[Any]:
-    return [node for node in jax.tree.leaves(state, lambda node: isinstance(node, kind)) if isinstance(node, kind)]
-
-
-def _map_nodes(change: Callable[[Any], Any], state: Any, kind: Any) -> Any:
-    return jax.tree.map(
-        lambda node: change(node) if isinstance(node, kind) else node, state, is_leaf=lambda n: isinstance(n, kind)
-    )
+    return _restart_search(map_nodes(visit, state, kind))
 
 
 def _restart_search(state: Any) -> Any:
     """Drop the curvature and the step size of the finished task, which can stall a search on the next one."""
-    state = _map_nodes(optax.tree.zeros_like, state, optax.ScaleByLBFGSState)
-    return _map_nodes(lambda s: s._replace(learning_rate=optax.tree.ones_like(s.learning_rate)), state, LINE_SEARCHES)
+    state = map_nodes(optax.tree.zeros_like, state, optax.ScaleByLBFGSState)
+    return map_nodes(lambda s: s._replace(learning_rate=optax.tree.ones_like(s.learning_rate)), state, LINE_SEARCHES)
 
 
 def _like(template: Params, tree: Params) -> Params:
     """Return the arrays of `tree` that `template` has too, in its structure. A mask leaves some of them out."""
 
-    def name(path: Any) -> str:  # NNX wraps an array in a variable, whose kind differs inside its optimiser.
-        keys = tuple(key for key in path if key != jax.tree_util.GetAttrKey("value"))
-        return jax.tree_util.keystr(keys, simple=True, separator="/")
-
-    arrays = {name(path): array for path, array in jax.tree.leaves_with_path(tree)}
-    if missing := [name(path) for path, _ in jax.tree.leaves_with_path(template) if name(path) not in arrays]:
+    arrays = {path_name(path): array for path, array in jax.tree.leaves_with_path(tree)}
+    if missing := [path_name(path) for path, _ in jax.tree.leaves_with_path(template) if path_name(path) not in arrays]:
         raise ValueError(f"give trees like the optimiser's parameters: this one has no array at '{missing[0]}'")
-    return jax.tree.map_with_path(lambda path, _: arrays[name(path)], template)
-
-
-def _penalised(
-    optimizer: optax.GradientTransformation,
-    grads: Params,
-    state: EWCState | SIState,
-    params: Params,
-    stiffness: Params,
-    sgd_rate: float | None,
-    extra: dict[str, Any],
-) -> tuple[Params, optax.OptState]:
-    if params is None:
-        raise ValueError("the penalty needs the parameters: call update(grads, state, params)")
-    if "value_fn" in extra and optimizer is UNCHANGED:
-        raise ValueError(UNWRAPPED_SEARCH)
-    if sgd_rate is not None and _nodes(state.inner, LINE_SEARCHES):
-        raise ValueError("a line search finds its own step size: leave out sgd_rate")
-
-    def with_pull(grads: Params) -> Params:
-        return jax.tree.map(lambda g, k, w, anchor: g + k * (w - anchor), grads, stiffness, params, state.anchor)
-
-    def penalty(weights: Params) -> jax.Array:
-        return ops.ewc_penalty(weights, state.anchor, stiffness, 1.0)
-
-    total = with_pull(grads)
-    if "value_fn" in extra:  # A line search must see the penalty that the gradient includes.
-        loss = extra["value_fn"]
-        with_penalty = wraps(loss)(lambda weights, **options: loss(weights, **options) + penalty(weights))
-        grad = with_pull(extra.get("grad", grads))
-        extra = extra | {"value_fn": with_penalty, "value": extra["value"] + penalty(params), "grad": grad}
-    if sgd_rate is not None:  # The weights are divided too, so that a decay term shrinks with the gradient.
-        total, params = (jax.tree.map(lambda x, k: x / (1 + sgd_rate * k), tree, stiffness) for tree in (total, params))
-    updates, inner = optax.with_extra_args_support(optimizer).update(total, state.inner, params, **extra)
-    # The search's last value and gradient include the penalty, which the next step would add a second time.
-    # An infinite value tells `optax.value_and_grad_from_state` to evaluate the task's loss instead.
-    return updates, _map_nodes(lambda s: s._replace(value=optax.tree.full_like(s.value, jnp.inf)), inner, LINE_SEARCHES)
-
-
-def _copy(params: Params) -> Params:
-    """Copy the parameters, because a step that donates them would also delete an anchor that shares their memory."""
-    return jax.tree.map(jnp.array, params)
+    return jax.tree.map_with_path(lambda path, _: arrays[path_name(path)], template)

@@ -1,0 +1,37 @@
+"""L2 Init (Kumar et al., 2023): a pull towards the initial weights, which could learn well."""
+
+import optax
+
+from cl_jax.config.setting import AT_LEAST_ZERO, setting
+from cl_jax.core.strategy import Quadratic, Strategy
+from cl_jax.core.values import Context, Learner
+
+
+class L2Init(Strategy):
+    """L2 Init pulls the weights towards their first values.
+
+    The penalty is `strength / 2 * sum (theta - theta_0)^2`, so the gradient gains `strength` times the distance (Kumar
+    et al., 2023).
+
+    Examples:
+        >>> import cl_jax, optax
+        >>> method = cl_jax.methods.L2Init(strength=0.001)
+        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.adam(0.001), outputs=10)
+    """
+
+    strength: float = setting(0.01, "weight of the penalty", AT_LEAST_ZERO)
+
+    name = "l2_init"
+    takes_streams = True
+    acts_per_weight = True
+
+    @property
+    def anchors_weights(self) -> bool:
+        """It protects no task, so batch norm's statistics may move."""
+        return False
+
+    def init(self, learner: Learner, ctx: Context) -> Learner:
+        return learner.replace(state=learner.shared)
+
+    def quadratics(self, learner: Learner, ctx: Context) -> list[Quadratic]:
+        return [Quadratic(optax.tree.full_like(learner.shared, self.strength), learner.state)]

@@ -1,0 +1,77 @@
+"""The base of the methods that reset hidden units. Each of them only chooses the units."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from cl_jax.core.strategy import Rewrite, Step, Strategy
+from cl_jax.core.values import Context, Learner
+from cl_jax.errors import InputError
+from cl_jax.models.wiring import hidden_units
+from cl_jax.ops.resets import Units, outgoing_magnitudes, reset_units, spread_of
+from cl_jax.ops.trees import Params
+
+
+class State(NamedTuple):
+    spread: Params
+    layers: list[Any]  # The method keeps one record for each layer.
+
+
+class Usage(NamedTuple):
+    """What one step showed of a layer. Each array has a value for each unit."""
+
+    activity: jax.Array  # This is the mean absolute activation.
+    outgoing: jax.Array  # This is the mean absolute outgoing weight.
+    is_open: jax.Array  # A unit that a gate has closed is silent, but may be all that another task has.
+
+
+class UnitReset(Strategy, abstract=True):
+    """A reset draws a unit's incoming weights anew, zeroes its outgoing ones, and clears the optimiser's moments."""
+
+    takes_streams = True
+
+    def blank(self, units: int) -> Any:
+        """Return a layer's record before the first step."""
+        raise NotImplementedError
+
+    def choose(self, record: Any, usage: Usage) -> tuple[Any, jax.Array]:
+        """Return the layer's record after a step, and which of its units to reset now."""
+        raise NotImplementedError
+
+    def start(self, params: Params, layers: Sequence[Units]) -> State:
+        return State(spread_of(params), [self.blank(units.count) for units in layers])
+
+    def reset(
+        self, key: jax.Array, params: Params, state: State, layers: Sequence[Units], usages: Sequence[Usage]
+    ) -> tuple[Params, Params, State]:
+        """Return the parameters, the masks of those that were reset, and the state."""
+        records, chosen = zip(*map(self.choose, state.layers, usages), strict=True)
+        return *reset_units(key, params, state.spread, layers, chosen), state._replace(layers=list(records))
+
+    def init(self, learner: Learner, ctx: Context) -> Learner:
+        return learner.replace(state=self.start((learner.shared, learner.heads), [*self._units(learner, ctx).values()]))
+
+    def observe(self, learner: Learner, step: Step, ctx: Context) -> Rewrite:
+        params, sites = (learner.shared, learner.heads), self._units(learner, ctx)
+
+        def usage(site: int, units: Units) -> Usage:
+            activity = step.batch.mean(jnp.abs(step.outputs.activations[site])).reshape(-1, units.count).mean(axis=0)
+            return Usage(activity, outgoing_magnitudes(params, units), step.view.is_open(site, units.count, step.batch))
+
+        usages = [usage(site, units) for site, units in sites.items()]
+        (shared, heads), masks, state = self.reset(ctx.key, params, learner.state, [*sites.values()], usages)
+        return Rewrite(learner.replace(shared=shared, heads=heads, state=state), reset=Learner(*masks))
+
+    def _units(self, learner: Learner, ctx: Context) -> dict[int, Units]:
+        # The leaves are sorted by their keys, so the body's come first, and a head's kernel last.
+        head = len(jax.tree.leaves((learner.shared, learner.heads))) - 1 if ctx.problem.outputs else None
+        found = hidden_units(ctx.model, learner.shared["body"], learner.stats, ctx.problem.blank_batch().inputs, head)
+        # A site may split or join the layer's outputs, which are then not its units.
+        if found := {site: units for site, units in found.items() if ctx.problem.sites[site][-1] == units.count}:
+            return found
+        raise InputError(
+            f"{self.name} found no unit to reset: the model must call cl_jax.activation between two dense or "
+            "convolutional layers, outside any residual sum. Or use l2_init or shrink_perturb"
+        )

@@ -1,0 +1,1 @@
+"""Methods that turn the updates away from what earlier tasks use."""
