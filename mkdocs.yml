@@ -14,6 +14,7 @@ nav:
       - runs.md
       - methods.md
       - sxda.md
+      - plasticity.md
       - protocols.md
       - data.md
       - backbones.md
@@ -29,6 +30,7 @@ nav:
       - results/classifier.md
       - results/language.md
       - results/sparse.md
+      - results/plasticity.md
       - results/digits.md
       - results/split-mnist.md
       - results/online.md

@@ -15,7 +15,7 @@ from cl_jax.report.tables import Table
 from experiments.harness import Experiment, parser, percent
 
 PEER = Path(__file__).with_name("online_peer.py")
-SEEDS = (0, 1, 2)
+SEEDS, SIDES = (0, 1, 2), ("avalanche", "cl_jax", "newest")
 JOB = ("--benchmark", "split_cifar10", "--stream", "sharp", "--class-order", "natural")
 SHARED = ("model.kind=resnet18_reduced", "data.valid_share=0", "stream.evaluations=0")
 # Avalanche averages the new and the replayed batch's losses, where we add them: so half its rate is the same step.
@@ -38,18 +38,20 @@ def avalanche(name: str, method: str, seed: int, options: Any) -> dict[str, floa
 
 
 def ours(name: str, method: str, seed: int, options: Any) -> dict[str, float]:
+    python = options.newest_python if name.startswith("newest") else sys.executable
     with tempfile.TemporaryDirectory() as out:
         where = ("--seeds", seed, "--data-dir", options.data_dir, "--out", out)
-        seconds, _ = timed(
-            sys.executable, "run.py", "--method", method, *JOB, *where, "--set", *SHARED, *METHODS[method]
-        )
+        seconds, _ = timed(python, "run.py", "--method", method, *JOB, *where, "--set", *SHARED, *METHODS[method])
         return {"accuracy": read_json(Path(out, "results.json"))["runs"][0]["pooled_accuracy"], "seconds": seconds}
 
 
 if __name__ == "__main__":
     arguments = parser(__doc__)
     arguments.add_argument("--peer-python", required=True, help="the Python of Avalanche's environment")
-    arguments.add_argument("--sides", nargs="+", default=["avalanche", "cl_jax"], choices=["avalanche", "cl_jax"])
+    arguments.add_argument(
+        "--newest-python", help="for the side `newest`: a Python that has cl_jax with the newest JAX"
+    )
+    arguments.add_argument("--sides", nargs="+", default=SIDES[:2], choices=SIDES)
     arguments.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     arguments.add_argument("--methods", nargs="+", default=list(METHODS), choices=list(METHODS))
     options = arguments.parse_args()

@@ -11,6 +11,8 @@ import pytest
 from tests.docs.helpers import SETUP, blocks, setup_commands
 from tests.helpers import ROOT, results_in
 
+RUNNABLE = ("experiment-tutorial", "loop-tutorial", "loop", "api", "language", "plasticity")
+
 
 def run_command(cli, line):
     program, *arguments = shlex.split(line, comments=True)
@@ -22,10 +24,7 @@ def run_command(cli, line):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page",
-    ["README.md", *(f"docs/{own}.md" for own in ("experiment-tutorial", "loop-tutorial", "loop", "api", "language"))],
-)
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in RUNNABLE)])
 def test_every_block_of_a_page_runs_in_order(page, cli, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])  # The command adds the working folder to it.
     run_page(page, cli, monkeypatch)

@@ -115,4 +115,4 @@ def test_trials_in_other_processes_give_the_serial_results(cli):
     "path", sorted((ROOT / "experiments" / "protocols").glob("*.toml")), ids=lambda path: path.stem
 )
 def test_each_protocol_file_is_a_valid_request(path):
-    assert "cifar" in make_request({}, path).config.benchmark
+    assert ("mnist" if path.stem == "plasticity" else "cifar") in make_request({}, path).config.benchmark

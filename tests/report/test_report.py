@@ -91,6 +91,7 @@ def test_the_page_is_self_contained_and_shows_the_diagnostics(cli):
     assert "<script" not in page and "&lt;script&gt;" in page
     assert set(re.findall(r'(?:src|href)="([^,"]*)', page)) == {"data:image/png;base64"}
     expected = {"average_accuracy", "task_accuracy", "cost", "matrix", "distance", "distributions", "forwarded"}
+    expected |= {"online_accuracy", "dormant_share", "effective_rank", "weight_size"}
     for suffix in ("png", "pdf"):
         drawn = {path.stem.rpartition("-")[2] for path in Path("runs/figures").glob(f"*.{suffix}")}
         assert drawn == expected | {"overlap", "maps", "capacity", "confusion", "identification", "classes"}
