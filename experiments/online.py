@@ -48,9 +48,7 @@ def ours(name: str, method: str, seed: int, options: Any) -> dict[str, float]:
 if __name__ == "__main__":
     arguments = parser(__doc__)
     arguments.add_argument("--peer-python", required=True, help="the Python of Avalanche's environment")
-    arguments.add_argument(
-        "--newest-python", help="for the side `newest`: a Python that has cl_jax with the newest JAX"
-    )
+    arguments.add_argument("--newest-python", help="for the side `newest`: a Python with cl_jax and the newest JAX")
     arguments.add_argument("--sides", nargs="+", default=SIDES[:2], choices=SIDES)
     arguments.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     arguments.add_argument("--methods", nargs="+", default=list(METHODS), choices=list(METHODS))

@@ -91,21 +91,24 @@ def hidden_units(model: Model, body: Params, stats: Params, example: Any, head: 
         with sites_running(lambda z: checkpoint_name(z, SITE)):
             return model.apply(body, stats, example, jnp.ones(1), jax.random.key(0), False)[0]
 
-    (_, products, sources), leaves, found = trace_wiring(features, body, example), jax.tree.leaves(body), {}
-    kernels = {Node("product", place): place for place in products}
-    kernels |= {} if head is None else {Node("output"): head}
+    (traced, products, sources), leaves = trace_wiring(features, body, example), jax.tree.leaves(body)
+    # Each layer has its kernel's place, and its number of inputs.
+    layers = {Node("product", place): (place, leaves[place].shape[-2]) for place in products}
+    layers |= {} if head is None else {Node("output"): (head, traced.out_avals[0].size)}
     feeding = {node: {own for own in origins if own.kind != "vector"} for node, origins in sources.items()}
 
     def readers(source: Node) -> list[Node]:
         return [node for node, origins in feeding.items() if source in origins]
 
+    found = {}
     for site in (node for node in sources if node.kind == "site" and len(feeding[node]) == 1):
         (layer,), outgoing = feeding[site], readers(site)
-        is_apart = readers(layer) == [site] and all(feeding[node] == {site} for node in outgoing)
-        if is_apart and outgoing and {layer, *outgoing} <= kernels.keys():
-            count = leaves[layer.number].shape[-1]
-            own = sorted(place for _, place in sources[site] - {layer} if leaves[place].shape == (count,))
-            found[site.number] = Units(count, (layer.number, *own), tuple(kernels[node] for node in outgoing))
+        if not outgoing or not {layer, *outgoing} <= layers.keys() or readers(layer) != [site]:
+            continue
+        count = leaves[layer.number].shape[-1]
+        if all(feeding[node] == {site} and layers[node][1] % count == 0 for node in outgoing):
+            vectors = sorted(place for _, place in sources[site] - {layer} if leaves[place].shape == (count,))
+            found[site.number] = Units(count, (layer.number, *vectors), tuple(layers[node][0] for node in outgoing))
     return found
 
 

@@ -2,7 +2,7 @@
 
 import jax
 
-from cl_jax.ops.trees import Params
+from cl_jax.ops.trees import Params, Scalar
 
 DORMANT = 0.025  # This is the threshold of Sokar et al. (2023).
 
@@ -27,7 +27,7 @@ def online_accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return (logits.argmax(axis=-1) == labels).mean(axis=(-2, -1))
 
 
-def dormant_share(activations: Params, threshold: float = DORMANT) -> jax.Array:
+def dormant_share(activations: Params, threshold: float = DORMANT) -> Scalar:
     """Return the share of units whose mean absolute activation is at most `threshold` times their layer's mean.
 
     Args:
@@ -68,7 +68,7 @@ def effective_rank(features: jax.Array) -> jax.Array:
     return shares.sum() * xp.exp(-xp.sum(shares * xp.log(xp.maximum(shares, 1e-30))))
 
 
-def weight_size(params: Params) -> jax.Array:
+def weight_size(params: Params) -> Scalar:
     """Return the mean absolute value of all weights.
 
     Args:

@@ -42,8 +42,8 @@ def shrunk_and_perturbed(key: jax.Array, params: Params, spread: Params, shrink:
 def outgoing_magnitudes(params: Params, units: Units) -> jax.Array:
     """Return each unit's mean absolute outgoing weight."""
     kernels = [jax.tree.leaves(params)[place] for place in units.outgoing]
-    sums = (abs(kernel).sum(axis=-1).reshape(-1, units.count).sum(axis=0) for kernel in kernels)
-    return sum(sums) * (units.count / sum(kernel.size for kernel in kernels))
+    sums = jnp.concatenate([abs(kernel).sum(axis=-1).reshape(-1, units.count) for kernel in kernels])
+    return sums.sum(axis=0) * (units.count / sum(kernel.size for kernel in kernels))
 
 
 def reset_units(
@@ -66,7 +66,7 @@ def reset_units(
         return jax.tree.map(jnp.where, zeroed, [0] * len(leaves), jax.tree.map(jnp.where, redrawn, fresh, leaves))
 
     leaves = jax.lax.cond(jnp.concatenate(chosen).any(), reset, lambda leaves: leaves, leaves)
-    return structure.unflatten(leaves), structure.unflatten(map(jnp.logical_or, redrawn, zeroed))
+    return jax.tree.unflatten(structure, leaves), jax.tree.unflatten(structure, map(jnp.logical_or, redrawn, zeroed))
 
 
 def restarted(state: Any, fresh: Any, params: Params, masks: Params) -> Any:

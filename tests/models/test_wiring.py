@@ -80,8 +80,9 @@ def skipping(x):
         lambda x: nn.Dense(4)(activation(nn.Dense(4)(x)).mT),
         lambda x: nn.Dense(4)(activation(nn.Dense(4)(x))[..., :2]),
         lambda x: nn.Conv(4, (1,), feature_group_count=4)(activation(nn.Dense(4)(x))),
+        lambda x: nn.Dense(4)(activation(nn.Dense(3)(x)).sum(axis=-1)),
     ],
-    ids=["tied", "skipping", "joined", "transposed", "sliced", "depthwise"],
+    ids=["tied", "skipping", "joined", "transposed", "sliced", "depthwise", "summed"],
 )
 def test_units_that_cannot_be_reset_by_themselves_are_left_out(how):
     assert wired(Wired(how), (4, 4)) == {}

@@ -68,8 +68,8 @@ class GPM(Strategy):
         return learner.replace(state=learner.state | bases)
 
     def plasticity(self, learner: Learner, ctx: Context) -> Params:
-        structure = jax.tree.structure(learner.shared)
-        return structure.unflatten(str(i) in learner.state or ctx.task == 0 for i in range(structure.num_leaves))
+        leaves, structure = jax.tree.flatten(learner.shared)
+        return jax.tree.unflatten(structure, [str(i) in learner.state or ctx.task == 0 for i in range(len(leaves))])
 
     def grads(self, grads: Learner, learner: Learner, batch: Batch, ctx: Context) -> Learner:
         """Adam would rescale the forbidden part of a gradient into allowed directions, which need not lead downhill."""
@@ -84,7 +84,7 @@ def _projected(learner: Learner, changes: Params) -> Params:
     leaves, structure = jax.tree.flatten(changes)
     for place, basis in learner.state.items():
         leaves[int(place)] = ops.gpm_project(basis, leaves[int(place)])
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _wiring(learner: Learner, ctx: Context) -> Wiring:
