@@ -19,17 +19,18 @@ from experiments.harness import TUNING_SEED, Experiment, parser, percent, save_f
 
 PROTOCOL = read_flat(Path(__file__).parent / "protocols" / "plasticity.toml")
 SEEDS, WINDOW = (0, 1, 2), 10
-LEARNING = {
+LEARNING = {  # Where the best of three values was the largest, there is a fourth.
     "l2_init": ("l2_init.strength", [1e-3, 1e-2, 1e-1]),
     "shrink_perturb": ("shrink_perturb.shrink", [1e-5, 1e-4, 1e-3]),
-    "redo": ("redo.threshold", [0.025, 0.1, 0.4]),
-    "cbp": ("cbp.rate", [1e-5, 1e-4, 1e-3]),
+    "redo": ("redo.threshold", [0.025, 0.1, 0.4, 0.8]),
+    "cbp": ("cbp.rate", [1e-5, 1e-4, 1e-3, 1e-2]),
 }
 REMEMBERING = {
     **dict.fromkeys(("si", "si_ln", "si_xda", "si_sxda"), ("si.strength", [0.003, 0.03, 0.3])),
     "er": ("er.strength", [0.1, 0.3, 1.0]),
     "gpm": ("gpm.shares", [[0.8], [0.95], [0.99]]),
 }
+CONTROL = "si_ln"  # It shows what XdA owes to layer norm, and runs only alone.
 REMEMBERING_TUNED_ON = 50  # These methods are tuned on so many tasks.
 
 
@@ -103,11 +104,12 @@ def trade_off_figure(results: dict[str, dict[str, np.ndarray]], best: str) -> Fi
     figure = new_figure(6, 4.2)
     axes, names = figure.subplots(), ["sgd", *REMEMBERING]
     for index, name in enumerate(names):
-        colour, pair = line_style(index)["color"], (results[name], results[best if name == "sgd" else f"{name}+{best}"])
-        alone, beside = ([100 * own[key] for key in ("final", "late")] for own in pair)
-        axes.plot(*alone, "o", color=colour, label=name)
-        axes.plot(*beside, "^", color=colour)
-        axes.plot(*np.mean([alone, beside], axis=2).T, color=colour, linewidth=0.8)
+        arms = [own for own in (name, best if name == "sgd" else f"{name}+{best}") if own in results]
+        points = np.array([[100 * results[arm][key] for key in ("final", "late")] for arm in arms])
+        colour = line_style(index)["color"]
+        for seeds, marker, label in zip(points, "o^", (name, None), strict=False):
+            axes.plot(*seeds, marker, color=colour, label=label)
+        axes.plot(*points.mean(axis=2).T, color=colour, linewidth=0.8)
     axes.set(xlabel="final accuracy on all 200 tasks (%)", ylabel="online accuracy on the last ten (%)")
     axes.set_title(f"circles: alone; triangles: with {best}")
     add_legend(figure, names)
@@ -129,7 +131,7 @@ if __name__ == "__main__":
     print(Table(["method", "setting", "first ten", "last ten", "dormant", "rank", "weights"], rows).markdown())
     save_figure("plasticity", signs_figure, learning)
 
-    names = [own for method in REMEMBERING for own in (method, f"{method}+{best}")]
+    names = [own for method in REMEMBERING for own in (method, f"{method}+{best}") if own != f"{CONTROL}+{best}"]
     both = {name: over_seeds(experiment, name) for name in ("sgd", best, *names)}
     keys = ("early", "late", "final", "final_of_first")
     rows = [
