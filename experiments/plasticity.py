@@ -32,6 +32,7 @@ REMEMBERING = {
 }
 CONTROL = "si_ln"  # It shows what XdA owes to layer norm, and runs only alone.
 REMEMBERING_TUNED_ON = 50  # These methods are tuned on so many tasks.
+FEWER_TESTS = {"data.test_per_task": 256}  # Finding an example's task among 200 is slow.
 
 
 class OneHeadXdA(XdA):
@@ -80,6 +81,7 @@ def best_for_learning(experiment: Experiment) -> str:
 
 def seed_result(experiment: Experiment, method: str, seed: int) -> dict[str, Any]:
     settings = {key: value for part in method.split("+") for key, value in tuned(experiment, part).items()}
+    settings |= FEWER_TESTS if method.split("+")[0] in REMEMBERING else {}
     return experiment.cell(f"{method}/{seed}", measure, experiment, method, seed, settings)
 
 
