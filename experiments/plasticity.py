@@ -86,7 +86,8 @@ def seed_result(experiment: Experiment, method: str, seed: int) -> dict[str, Any
 
 
 def over_seeds(experiment: Experiment, method: str) -> dict[str, np.ndarray]:
-    cells = [seed_result(experiment, method, seed) for seed in SEEDS]
+    seeds = SEEDS[:1] if "gpm" in method else SEEDS  # One run of it takes as long as ten of the others.
+    cells = [seed_result(experiment, method, seed) for seed in seeds]
     return {key: np.array([cell[key] for cell in cells]) for key in cells[0]}
 
 
