@@ -46,3 +46,11 @@ def test_the_shipped_defaults_are_those_that_validated_best(benchmark):
         assert scenario == "baseline" or tuned_settings(benchmark, scenario, parts_of(method)) == {
             cell["setting"]: best
         }
+
+
+def test_the_page_on_plasticity_gives_the_stored_online_accuracies():
+    late, page = {}, (ROOT / "docs" / "results" / "plasticity.md").read_text()
+    for name, cell in cells("plasticity").items():
+        late.setdefault(name.rpartition("/")[0], []).append(100 * cell["late"])
+    for method, values in late.items():
+        assert method.startswith("tuning") or f"| {sum(values) / len(values):.1f}" in page, method
