@@ -61,5 +61,5 @@ if __name__ == "__main__":
     for method in METHODS:
         cells = [experiment.cell(f"{method}/{seed}", measure, method, seed, experiment.data_dir) for seed in SEEDS]
         means = (percent([np.mean(cell[key]) for cell in cells]) for key in ("learned", "final"))
-        rows.append([method, *means, str([cell["basis_sizes"] for cell in cells])])
-    print(Table(["method", "just learned", "after all ten", "vectors in each layer's basis"], rows).markdown())
+        rows.append([method, *means, ", ".join(f"{100 * np.mean(cell['final']):.2f}" for cell in cells)])
+    print(Table(["method", "just learned", "after all ten", "each seed"], rows).markdown())
