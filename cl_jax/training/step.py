@@ -61,11 +61,9 @@ def train_step(
     trained, optimizer_state = _descend(optimizer, state.optimizer, learner.trained(), grads, quadratics, rate, loss)
     trained = without_frozen(trained, learner)
 
-    update, view = optax.tree.sub(trained.shared, learner.shared), method.view(learner, batch, ctx)
-    step, moved = (
-        Step(batch, outputs, data_grads.shared, update, view),
-        learner.with_trained(trained).replace(stats=stats),
-    )
+    update = optax.tree.sub(trained.shared, learner.shared)
+    step = Step(batch, outputs, data_grads.shared, update, method.view(learner, batch, ctx))
+    moved = learner.with_trained(trained).replace(stats=stats)
     moved, rewrites = method.observe(moved, step, stage.context(method, moved, info, "train"))
     moved = without_frozen(moved, trained) if rewrites else moved
     for masks in (rewrite.reset for rewrite in rewrites if rewrite.reset):

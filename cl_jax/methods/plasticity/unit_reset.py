@@ -10,6 +10,7 @@ from cl_jax.core.strategy import Rewrite, Step, Strategy
 from cl_jax.core.values import Context, Learner
 from cl_jax.errors import InputError
 from cl_jax.models.wiring import hidden_units
+from cl_jax.ops.plasticity import mean_magnitudes
 from cl_jax.ops.resets import Units, outgoing_magnitudes, reset_units, spread_of
 from cl_jax.ops.trees import Params
 
@@ -57,7 +58,7 @@ class UnitReset(Strategy, abstract=True):
         params, sites = (learner.shared, learner.heads), self._units(learner, ctx)
 
         def usage(site: int, units: Units) -> Usage:
-            activity = step.batch.mean(jnp.abs(step.outputs.activations[site])).reshape(-1, units.count).mean(axis=0)
+            activity = mean_magnitudes(step.batch.mean(jnp.abs(step.outputs.activations[site])))
             return Usage(activity, outgoing_magnitudes(params, units), step.view.is_open(site, units.count, step.batch))
 
         usages = [usage(site, units) for site, units in sites.items()]
