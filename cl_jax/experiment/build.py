@@ -43,7 +43,6 @@ def build_trainer(method: Combination, config: Config, custom: Custom, outputs: 
         augment=augmentation(changes, inputs) if changes else None,
         _layout=Layout.of(inputs, blank_targets(objective, outputs)),
         _init=config.model.init,
-        adaptive=custom.optimizer is not None or train.optimizer != "sgd",
     )
     model = custom.with_named(config).model or built_in(config.model)
     method.check_problem(problem)

@@ -97,8 +97,8 @@ def trainer(
         )
     elif objective == LANGUAGE:
         raise InputError("a language model has its own output layer: leave out outputs=")
-    sizes, adaptive = (int(tasks or 0), int(outputs or 0), (), 1), sgd_rate is None
-    problem = Problem(config.scenario, *sizes, objective=objective, augment=augment, adaptive=adaptive)
+    sizes = (int(tasks or 0), int(outputs or 0), (), 1)
+    problem = Problem(config.scenario, *sizes, objective=objective, augment=augment)
     combination.check(config.scenario)
     combination.check_problem(problem)
     check_model(combination, body)

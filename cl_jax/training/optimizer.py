@@ -24,12 +24,17 @@ class Optimizer:
     custom: optax.GradientTransformation | None = None  # It has its own rate, and the schedule's is a factor on it.
     custom_sgd_rate: float | None = None  # It is given if the custom optimiser is plain SGD.
 
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether it may scale each weight's step differently, as all but known SGD may."""
+        return self.name != "sgd" if self.custom is None else self.custom_sgd_rate is None
+
     def implicit_rate(self, rate: Any) -> Any:
         """Return the rate of the quadratic penalties' implicit step, or None if they go through their gradient."""
-        if self.custom is not None:
-            return self.custom_sgd_rate and rate * self.custom_sgd_rate
+        if self.is_adaptive:
+            return None
         # Momentum lengthens the data's steps; the penalty's must grow alike, or the minimum would move.
-        return rate / (1 - self.momentum) if self.name == "sgd" else None
+        return rate / (1 - self.momentum) if self.custom is None else rate * self.custom_sgd_rate
 
     def init(self, trained: Learner) -> optax.OptState:
         return self._transformation().init(_weights(trained))

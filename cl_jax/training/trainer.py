@@ -1,6 +1,7 @@
 """The trainer: a method as pure functions over one state. Your own loop and `run` both call these."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -392,7 +393,8 @@ class Trainer(struct.PyTreeNode):
 
     def network(self, capacity: int, inputs: Any = None, targets: Any = None, batch_size: int = 1) -> Network:
         """Return the model with heads for `capacity` tasks, traced for `inputs`, `targets` and a `batch_size`."""
-        return make_network(self.model, self.method, with_shapes(self.problem, capacity, inputs, targets, batch_size))
+        problem = with_shapes(self.problem, capacity, inputs, targets, batch_size)
+        return make_network(self.model, self.method, replace(problem, adaptive=self.optimizer.is_adaptive))
 
     def plan(self, task: int, network: Network, epochs: int = 0) -> list[TaskStage]:
         """Return the stages of any `task` of so many `epochs`, for a `network`. Unlike `stages`, it needs no state."""

@@ -18,7 +18,7 @@ from cl_jax.training.state import TrainerState
 PROBED_EXAMPLES = 256
 
 
-class Probe(NamedTuple):
+class Activity(NamedTuple):
     """What one batch showed. The lists have an entry for each activation site."""
 
     shares_active: list[jax.Array]
@@ -28,32 +28,32 @@ class Probe(NamedTuple):
 
 
 @partial(jit_lightly, static_argnums=0)
-def _probe(
+def _activity(
     network: Network, method: Combination, pool: Pool, data: DeviceData, state: TrainerState, index: jax.Array
-) -> Probe:
+) -> Activity:
     batch, ctx = data.batch(pool, index, mixed=False), predict_context(network, method, state)
     outputs = ctx.forward(batch)
     shares = [batch.mean(abs(h) > 1e-6).ravel() for h in outputs.activations]
     magnitudes = [mean_magnitudes(batch.mean(abs(h))) for h in outputs.activations]
     description = method.describe(state.learner, batch, outputs, ctx)
-    return data.devices.replicate(Probe(shares, magnitudes, outputs.features * batch.weight[:, None], description))
+    return data.devices.replicate(Activity(shares, magnitudes, outputs.features * batch.weight[:, None], description))
 
 
-def probe_task(job: Job, state: TrainerState, task: int) -> Probe:
+def measure_activity(job: Job, state: TrainerState, task: int) -> Activity:
     """Return the means over the task's first test batches, all their features, and the first one's description."""
     size = job.problem.batch_size
     batches = index_batches({task: job.tasks[task].test}, size, size)[: max(1, PROBED_EXAMPLES // size)]
     parts, weights = job.feed.parts(batches, 1), batches[..., WEIGHT].sum(axis=1)
-    probes = [_probe(job.network, job.method, pool, job.data, state, part[0]) for pool, part, _ in parts]
-    means = jax.tree.map(lambda *each: np.average(each, axis=0, weights=weights), *(probe[:2] for probe in probes))
-    features: Any = np.concatenate([probe.features for probe in probes])
-    return Probe(means[0], means[1], features, probes[0].description)
+    measured = [_activity(job.network, job.method, pool, job.data, state, part[0]) for pool, part, _ in parts]
+    means = jax.tree.map(lambda *each: np.average(each, axis=0, weights=weights), *(one[:2] for one in measured))
+    features: Any = np.concatenate([one.features for one in measured])
+    return Activity(means[0], means[1], features, measured[0].description)
 
 
 def diagnose(job: Job, state: TrainerState) -> dict[str, Any]:
     """Return each diagnostic as a list with one entry for each task."""
-    probes = (probe_task(job, state, task) for task in range(len(job.tasks)))
-    activities, descriptions = zip(*((probe.shares_active, probe.description) for probe in probes), strict=True)
+    measured = (measure_activity(job, state, task) for task in range(len(job.tasks)))
+    activities, descriptions = zip(*((one.shares_active, one.description) for one in measured), strict=True)
     found = {key: [_rounded(description[key]) for description in descriptions] for key in descriptions[0]}
     if activities[0]:
         by_site = [np.stack(site) for site in zip(*activities, strict=True)]

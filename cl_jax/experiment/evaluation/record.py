@@ -15,7 +15,7 @@ from cl_jax.experiment.evaluation.diagnostics import diagnose
 from cl_jax.experiment.evaluation.inspection import inspect
 from cl_jax.experiment.evaluation.plasticity import record_signs
 from cl_jax.experiment.job.job import Job
-from cl_jax.experiment.job.session import Session
+from cl_jax.experiment.job.session import Session, padded
 from cl_jax.training.state import TrainerState
 
 
@@ -24,8 +24,8 @@ def record_before_task(session: Session, task: int) -> None:
     job, record = session.job, session.record
     untrained, before = record.setdefault("untrained_accuracy", []), record.setdefault("accuracy_before", [])
     if job.config.data.test_every > 1 or job.config.is_stream:
-        for row in (untrained, before):
-            row += [None] * (task + 1 - len(row))
+        for key in ("untrained_accuracy", "accuracy_before"):
+            padded(record, key, task + 1)
     elif unmeasured := range(len(untrained), job.capacity):
         state = session.untrained()
         untrained += [_accuracy_on(job, state, later) for later in unmeasured]
@@ -44,8 +44,7 @@ def record_task(session: Session, task: int) -> None:
         for key in sorted(figures.keys() & {"accuracy", "error"}):
             entry.setdefault(key, []).append(untested + figures.pop(key))
         for key, _ in job.metrics:  # A metric that is new to the run has no earlier rows.
-            rows = entry.setdefault("metrics", {}).setdefault(key, [])
-            rows += [*[None] * (task - len(rows)), untested + figures.pop(f"metrics.{key}")]
+            padded(entry.setdefault("metrics", {}), key, task).append(untested + figures.pop(f"metrics.{key}"))
         if "task_confusion" in figures:
             identified = None if untested else float(np.diagonal(figures["task_confusion"]).mean())
             entry.setdefault("task_identification", []).append(identified)

@@ -52,6 +52,13 @@ class Cursor:
     visit: int = 0  # A stream has been through all its tasks so many times.
 
 
+def padded(record: dict[str, Any], key: str, tasks: int) -> list[Any]:
+    """Return the record's list, with a place for so many tasks. What was not measured stays None."""
+    values = record.setdefault(key, [])
+    values += [None] * (tasks - len(values))
+    return values
+
+
 class Session:
     def __init__(
         self,
