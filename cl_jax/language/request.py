@@ -34,6 +34,11 @@ class LanguageRequest:
     encoding: str
 
 
+def task_lengths(settings: Settings) -> Settings:
+    """Return the settings by which methods limit the tokens of an example that they protect."""
+    return {key: value for key, value in settings.items() if key.endswith(".task_length")}
+
+
 def as_language(given: Mapping[str, Any], file: Path | None = None) -> Settings | None:
     """Return the settings, with those of a file below them, if they ask for a language model or name its folder."""
     flags, filed = {setting_key(key): value for key, value in flatten(given)}, read_flat(file) if file else {}
@@ -74,7 +79,7 @@ def language_request(
             raise InputError(f"{key} takes one value for a language model: run each in its own --out")
         chosen[key] = value
     settings = {key: chosen[key] if key in chosen else _earlier(key, one, stored) for key, one in own.items()}
-    settings |= {key: max(settings[key], length) for key in own if key.endswith(".task_length") and key not in chosen}
+    settings |= {key: max(limit, length) for key, limit in task_lengths(settings).items() if key not in chosen}
     settings |= {"method": name, "strategies": ", ".join(map(repr, strategies))}
     if not settings["backbone"]:
         raise InputError("--objective language needs a --backbone, such as HuggingFaceTB/SmolLM2-135M")

@@ -19,7 +19,7 @@ from cl_jax.language.batching import grouped
 from cl_jax.language.folder import LanguageFolder, serving_adapters
 from cl_jax.language.loop import Saving, TaskLoop, language_trainer
 from cl_jax.language.pretrained import Pretrained
-from cl_jax.language.request import LanguageRequest
+from cl_jax.language.request import LanguageRequest, task_lengths
 from cl_jax.language.scoring import base_samples, score
 from cl_jax.language.sources import Example, TextTask
 from cl_jax.ops.trees import Params
@@ -113,8 +113,8 @@ def _announce(task: TextTask, request: LanguageRequest, pretrained: Pretrained) 
     size = request.config.batch_size
     longest = grouped(task.train, size)[-1]
     pretrained.check_memory(pretrained.model.sizes, size * longest.length, size * longest.scored)
-    for key in (key for key in request.settings if key.endswith(".task_length")):
-        if (longer := sum(length > request.settings[key] for length in task.lengths())) > len(task.train) / 2:
+    for key, limit in task_lengths(request.settings).items():
+        if (longer := sum(length > limit for length in task.lengths())) > len(task.train) / 2:
             log.warning(f"{longer:,} examples of {task.name} are longer than {key}, so it will be poorly protected")
 
 
