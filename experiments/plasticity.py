@@ -19,19 +19,18 @@ from experiments.harness import TUNING_SEED, Experiment, parser, percent, save_f
 
 PROTOCOL = read_flat(Path(__file__).parent / "protocols" / "plasticity.toml")
 SEEDS, WINDOW = (0, 1, 2), 10
-LEARNING = {  # Where the best of three values was the largest, there is a fourth.
-    "l2_init": ("l2_init.strength", [1e-3, 1e-2, 1e-1]),
-    "shrink_perturb": ("shrink_perturb.shrink", [1e-5, 1e-4, 1e-3]),
-    "redo": ("redo.threshold", [0.025, 0.1, 0.4, 0.8]),
-    "cbp": ("cbp.rate", [1e-5, 1e-4, 1e-3, 1e-2]),
+LEARNING = {  # The middle three values are tried, and an outer one if the best lies next to it.
+    "l2_init": ("l2_init.strength", [1e-4, 1e-3, 1e-2, 1e-1, 1.0]),
+    "shrink_perturb": ("shrink_perturb.shrink", [1e-6, 1e-5, 1e-4, 1e-3, 1e-2]),
+    "redo": ("redo.threshold", [0.0, 0.025, 0.1, 0.4, 0.8]),
+    "cbp": ("cbp.rate", [1e-6, 1e-5, 1e-4, 1e-3, 1e-2]),
 }
 REMEMBERING = {
-    **dict.fromkeys(("si", "si_ln", "si_xda", "si_sxda"), ("si.strength", [0.003, 0.03, 0.3])),
-    "er": ("er.strength", [0.1, 0.3, 1.0]),
-    "gpm": ("gpm.shares", [[0.8], [0.95], [0.99]]),
+    **dict.fromkeys(("si", "si_ln", "si_xda", "si_sxda"), ("si.strength", [0.001, 0.003, 0.01, 0.03, 0.1])),
+    "er": ("er.strength", [0.1, 0.3, 1.0, 3.0, 10.0]),
+    "gpm": ("gpm.shares", [[0.5], [0.6], [0.7], [0.8], [0.9]]),
 }
 CONTROL = "si_ln"  # It shows what XdA owes to layer norm, and runs only alone.
-REMEMBERING_TUNED_ON = 50  # These methods are tuned on so many tasks.
 FEWER_TESTS = {"data.test_per_task": 256}  # Finding an example's task among 200 is slow.
 
 
@@ -46,6 +45,7 @@ class OneHeadXdA(XdA):
 def measure(name: str, experiment: Experiment, method: str, seed: int, settings: dict[str, Any]) -> dict[str, Any]:
     parts = [own for part in method.split("+") for own in (["si", OneHeadXdA()] if part == "si_xda" else [part])]
     given = {key: value for key, value in PROTOCOL.items() if key != "method"} | settings
+    given |= FEWER_TESTS if method.split("+")[0] in REMEMBERING else {}
     (run,) = experiment.run(name, parts, seeds=[seed], settings=given)["runs"]
     online = run["online_accuracy"]
     cell = {"early": np.mean(online[:WINDOW]), "late": np.mean(online[-WINDOW:])}
@@ -62,13 +62,14 @@ def tuned(experiment: Experiment, method: str) -> dict[str, Any]:
     if method not in LEARNING | REMEMBERING:
         return {}
     key, values = (LEARNING | REMEMBERING)[method]
-    criterion, length = ("late", {}) if method in LEARNING else ("validation", {"tasks": REMEMBERING_TUNED_ON})
+    criterion = "late" if method in LEARNING else "validation"
 
     def score(value: Any) -> float:
         name = f"tuning/{method}/{np.ravel(value)[0]:g}"
-        return experiment.cell(name, measure, experiment, method, TUNING_SEED, {key: value} | length)[criterion]
+        return experiment.cell(name, measure, experiment, method, TUNING_SEED, {key: value})[criterion]
 
-    return {key: max(values, key=score)}
+    place = values.index(max(values[1:-1], key=score))
+    return {key: max(values[place - 1 : place + 2], key=score)}
 
 
 def best_for_learning(experiment: Experiment) -> str:
@@ -81,13 +82,11 @@ def best_for_learning(experiment: Experiment) -> str:
 
 def seed_result(experiment: Experiment, method: str, seed: int) -> dict[str, Any]:
     settings = {key: value for part in method.split("+") for key, value in tuned(experiment, part).items()}
-    settings |= FEWER_TESTS if method.split("+")[0] in REMEMBERING else {}
     return experiment.cell(f"{method}/{seed}", measure, experiment, method, seed, settings)
 
 
 def over_seeds(experiment: Experiment, method: str) -> dict[str, np.ndarray]:
-    seeds = SEEDS[:1] if "gpm" in method else SEEDS  # One run of it takes as long as ten of the others.
-    cells = [seed_result(experiment, method, seed) for seed in seeds]
+    cells = [seed_result(experiment, method, seed) for seed in SEEDS]
     return {key: np.array([cell[key] for cell in cells]) for key in cells[0]}
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from cl_jax.report.tables import Table
 from experiments.harness import Experiment, make_job, parser
 from experiments.plasticity import PROTOCOL
-from experiments.speed.steps import RESNETS, Stepper, alternate, ratio
+from experiments.speed.steps import RESNETS, STEPS, Stepper, alternate, ratio
 
 ROUNDS = 15
 # The few steps that are timed must reset units, as later ones do.
@@ -18,7 +18,9 @@ NETWORKS = ("mlp", "alexnet", "resnet18_reduced")
 def stepper(network: str, method: str, data_dir: str) -> Stepper:
     if network == "mlp":
         return Stepper(make_job(method, PROTOCOL | METHODS[method] | {"tasks": 2, "data_dir": data_dir}), 600)
-    return Stepper.on_cifar(method, data_dir, METHODS[method] | ({} if network == "alexnet" else RESNETS["reduced"][0]))
+    # A turn is far shorter than redo's usual interval, and would miss its checks.
+    settings = METHODS[method] | ({"redo.interval": STEPS} if method == "redo" else {})
+    return Stepper.on_cifar(method, data_dir, settings | ({} if network == "alexnet" else RESNETS["reduced"][0]))
 
 
 def compare(name: str, network: str, data_dir: str) -> dict[str, list[float]]:
