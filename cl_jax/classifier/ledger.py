@@ -22,6 +22,10 @@ class Ledger(NamedTuple):
     def taken(self, entries: np.ndarray) -> "Ledger":
         return Ledger(*(column[entries] for column in self))
 
+    def classes_of(self, entries: np.ndarray) -> np.ndarray:
+        """Return each entry's class. The entry -1 stands for none, and has the class -1."""
+        return np.append(self.classes, [-1])[entries]
+
     def unlearned(self, digests: np.ndarray, classes: np.ndarray, source: int | None) -> tuple[np.ndarray, np.ndarray]:
         """Return the rows that are new or have another class, and the entry that each had, or -1.
 
@@ -32,7 +36,7 @@ class Ledger(NamedTuple):
             return rows, np.full(len(rows), -1)
         rows = np.sort(len(digests) - 1 - np.unique(digests[::-1], return_index=True)[1])
         entries = self.find(digests[rows])
-        changed = np.append(self.classes, -1)[entries] != classes[rows]
+        changed = self.classes_of(entries) != classes[rows]
         return rows[changed], entries[changed]
 
     def find(self, digests: np.ndarray, mine: np.ndarray | None = None, theirs: np.ndarray | None = None) -> np.ndarray:

@@ -96,7 +96,7 @@ class Model:
         rows, entries = self.ledger.unlearned(digests, places, None if inputs.are_unique else source)
         if not len(rows) or source in skipped:
             return Learned(0, len(digests), Counter(), [], 0, 0, source)
-        new, old = places[rows], np.append(self.ledger.classes, -1)[entries]
+        new, old = places[rows], self.ledger.classes_of(entries)
         moved = Counter((names[was], names[now]) for was, now in zip(old[old >= 0], new[old >= 0], strict=True))
         new_classes = [names[place] for place in np.unique(new) if place >= len(self.classes.labels)]
 
