@@ -77,7 +77,7 @@ def _begin(study: Study, describe: bool) -> None:
         print(study.describe() if study.config.data.sources else _benchmark_line(study), file=sys.stderr, flush=True)
         halved = any("bfloat16" in choices["model.precision"] for choices in study.choices.values())
         if halved and jax.default_backend() == "cpu":
-            log.warning("model.precision=bfloat16 is for GPUs and TPUs: on a CPU it is slower than float32")
+            log.warning("model.precision=bfloat16 is for GPUs and TPUs: on a CPU it is usually slower than float32")
     keep_filters(folder.path, study.config, study.backbone)
     folder.record(study.choices, study.custom.describe(), study.measured, study.corpus, study.curricula)
     if study.config.data.sources:

@@ -1,24 +1,30 @@
-"""Times an AlexNet step in bfloat16 against float32. Run it with nothing else running."""
+"""Times training steps in bfloat16 against float32, with this Python's JAX. Run it with nothing else running."""
 
+import jax
 import numpy as np
 
 from cl_jax.report.tables import Table
 from experiments.harness import Experiment, parser
-from experiments.speed.steps import Stepper, alternate, ratio
+from experiments.speed.steps import RESNETS, STEPS, Stepper, alternate, ratio
 
-ROUNDS, KINDS = 6, ("float32", "bfloat16")
+ROUNDS, KINDS = 8, ("float32", "bfloat16")
+NETWORKS = {  # Each has its method, its settings, and the steps of one turn.
+    "mlp": ("si", {"model.kind": "mlp", "model.widths": [2000, 2000]}, STEPS),
+    "alexnet": ("si", {}, STEPS),
+    **{f"{size} resnet": ("sgd", *job) for size, job in RESNETS.items()},
+}
 
 
-def compare(name: str, method: str, data_dir: str) -> dict[str, list[float]]:
-    steppers = {kind: Stepper.on_cifar(method, data_dir, {"model.precision": kind}) for kind in KINDS}
+def compare(name: str, network: str, data_dir: str) -> dict[str, list[float]]:
+    method, settings, steps = NETWORKS[network]
+    steppers = {kind: Stepper.on_cifar(method, data_dir, settings | {"model.precision": kind}, steps) for kind in KINDS}
     return alternate(ROUNDS, **{kind: stepper.step_seconds for kind, stepper in steppers.items()})
 
 
 if __name__ == "__main__":
-    arguments = parser(__doc__)
-    arguments.add_argument("processor", choices=["native", "emulated"], help="how this processor computes bfloat16")
-    options = arguments.parse_args()
-    experiment = Experiment("speed", options.data_dir)
-    cell = experiment.cell(f"{options.processor}_bfloat16/si", compare, "si", experiment.data_dir)
-    row = [*(f"{1e3 * np.median(cell[kind]):.0f} ms" for kind in KINDS), ratio(*(cell[kind] for kind in KINDS))]
-    print(Table([*KINDS, "times faster in bfloat16"], [row]).markdown())
+    experiment, rows = Experiment("speed", parser(__doc__).parse_args().data_dir), []
+    for network in NETWORKS:
+        cell = experiment.cell(f"bfloat16/{network}/JAX {jax.__version__}", compare, network, experiment.data_dir)
+        times = [cell[kind] for kind in KINDS]
+        rows.append([network, *(f"{1e3 * np.median(own):.0f} ms" for own in times), ratio(*times)])
+    print(Table(["network", *KINDS, "times faster in bfloat16"], rows).markdown())
