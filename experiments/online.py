@@ -3,6 +3,8 @@
 Avalanche needs the environment that `experiments.speed` describes, and CIFAR's binary files.
 """
 
+import itertools
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,7 +17,7 @@ from cl_jax.report.tables import Table
 from experiments.harness import Experiment, parser, percent
 
 PEER = Path(__file__).with_name("online_peer.py")
-SEEDS, SIDES = (0, 1, 2), ("avalanche", "cl_jax", "newest")
+SEEDS, SIDES = (0, 1, 2, 3, 4), ("avalanche", "cl_jax", "newest")
 JOB = ("--benchmark", "split_cifar10", "--stream", "sharp", "--class-order", "natural")
 SHARED = ("model.kind=resnet18_reduced", "data.valid_share=0", "stream.evaluations=0")
 # Avalanche averages the new and the replayed batch's losses, where we add them: so half its rate is the same step.
@@ -27,9 +29,11 @@ METHODS = {
 
 
 def timed(*words: Any) -> tuple[float, str]:
-    started = time.perf_counter()
-    output = subprocess.run([*map(str, words)], check=True, capture_output=True, text=True).stdout
-    return time.perf_counter() - started, output
+    """Each process gets an empty cache, so that its time includes compiling."""
+    with tempfile.TemporaryDirectory() as cache:
+        started, environment = time.perf_counter(), os.environ | {"CL_JAX_CACHE": cache}
+        output = subprocess.check_output([*map(str, words)], env=environment, stderr=subprocess.PIPE, text=True)
+        return time.perf_counter() - started, output
 
 
 def avalanche(name: str, method: str, seed: int, options: Any) -> dict[str, float]:
@@ -55,11 +59,11 @@ if __name__ == "__main__":
     options = arguments.parse_args()
     experiment, rows = Experiment("online"), []
     for method in options.methods:
-        for side in options.sides:
+        measured = {side: [] for side in options.sides}
+        for seed, side in itertools.product(options.seeds, options.sides):  # The sides take turns.
             measure = avalanche if side == "avalanche" else ours
-            cells = [
-                experiment.cell(f"{side}/{method}/{seed}", measure, method, seed, options) for seed in options.seeds
-            ]
+            measured[side].append(experiment.cell(f"{side}/{method}/{seed}", measure, method, seed, options))
+        for side, cells in measured.items():
             seconds = ", ".join(f"{cell['seconds']:.0f}" for cell in cells)
             rows.append([method, side, percent([cell["accuracy"] for cell in cells]), seconds])
     print(Table(["method", "library", "final accuracy", "each seed's seconds"], rows).markdown())

@@ -35,6 +35,13 @@ def test_a_command_may_have_any_letter_case_and_training_needs_none(cli):
     assert described[0] == 0 and cli("Train", *EWC, "--dry-run") == described
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_only_bfloat16_is_called_slow_on_a_cpu(cli, precision):
+    status, _, errors = cli(*EWC, "--set", f"model.precision={precision}")
+    assert status == 0 and ("slower than float32" in errors) == (precision == "bfloat16")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
