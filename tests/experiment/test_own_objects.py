@@ -6,14 +6,13 @@ import jax
 import optax
 import pytest
 from flax import linen as nn
-from flax import nnx
 
 import cl_jax
 from tests.helpers import (
     digit_arrays,
     snapshot,
 )
-from tests.own_modules import LinenNet
+from tests.own_modules import LinenNet, Scanned
 
 DATA = [digit_arrays([0, 1, 2], 200), digit_arrays([3, 4], 150)]
 
@@ -37,21 +36,6 @@ def test_a_run_notices_another_model_or_optimiser():
     with pytest.raises(cl_jax.InputError, match="your own model"):
         cl_jax.load("run")
     assert run(data=[None, DATA[1]])["runs"][0]["accuracy"][0][0] == first["runs"][0]["accuracy"][0][0]
-
-
-class Scanned(nnx.Module):
-    def __init__(self, width=64):
-        @nnx.split_rngs(splits=2)
-        @nnx.vmap
-        def block(rngs):
-            return nnx.Sequential(nnx.Linear(width, width, rngs=rngs), nnx.Dropout(0.1, rngs=rngs))
-
-        self.first, self.blocks = nnx.Linear(64, width, rngs=nnx.Rngs(0)), block(nnx.Rngs(1))
-
-    def __call__(self, x):
-        h = self.first(x.reshape(len(x), -1))
-        self.sow(nnx.Intermediate, "hidden", h)
-        return nnx.scan(lambda h, block: nnx.relu(block(h)), out_axes=nnx.Carry)(h, self.blocks)
 
 
 class Wide(nn.Module):

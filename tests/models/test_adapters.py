@@ -17,7 +17,7 @@ from tests.helpers import (
     flat,
     make_job,
 )
-from tests.own_modules import LinenNet
+from tests.own_modules import LinenNet, Scanned
 
 DATA = [digit_arrays([0, 1, 2], 200), digit_arrays([3, 4], 150)]
 
@@ -90,21 +90,6 @@ class Sowing(nn.Module):
         h = nn.relu(nn.Dense(16)(x.reshape(len(x), -1)))
         self.sow("activity", "hidden", h)
         return h
-
-
-class Scanned(nnx.Module):
-    def __init__(self, width=64):
-        @nnx.split_rngs(splits=2)
-        @nnx.vmap
-        def block(rngs):
-            return nnx.Sequential(nnx.Linear(width, width, rngs=rngs), nnx.Dropout(0.1, rngs=rngs))
-
-        self.first, self.blocks = nnx.Linear(64, width, rngs=nnx.Rngs(0)), block(nnx.Rngs(1))
-
-    def __call__(self, x):
-        h = self.first(x.reshape(len(x), -1))
-        self.sow(nnx.Intermediate, "hidden", h)
-        return nnx.scan(lambda h, block: nnx.relu(block(h)), out_axes=nnx.Carry)(h, self.blocks)
 
 
 @pytest.mark.parametrize("module", [Sowing, Scanned])
