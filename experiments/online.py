@@ -4,17 +4,15 @@ Avalanche needs the environment that `experiments.speed` describes, and CIFAR's 
 """
 
 import itertools
-import os
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-from cl_jax.files import read_json
 from cl_jax.report.tables import Table
 from experiments.harness import Experiment, parser, percent
+from experiments.speed.processes import command
 
 PEER = Path(__file__).with_name("online_peer.py")
 SEEDS, SIDES = (0, 1, 2, 3, 4), ("avalanche", "cl_jax", "newest")
@@ -28,25 +26,17 @@ METHODS = {
 }
 
 
-def timed(*words: Any) -> tuple[float, str]:
-    """Each process gets an empty cache, so that its time includes compiling."""
-    with tempfile.TemporaryDirectory() as cache:
-        started, environment = time.perf_counter(), os.environ | {"CL_JAX_CACHE": cache}
-        output = subprocess.check_output([*map(str, words)], env=environment, stderr=subprocess.PIPE, text=True)
-        return time.perf_counter() - started, output
-
-
 def avalanche(name: str, method: str, seed: int, options: Any) -> dict[str, float]:
-    seconds, output = timed(options.peer_python, PEER, method, seed, options.data_dir)
-    return {"accuracy": float(output), "seconds": seconds}
+    words, started = [options.peer_python, PEER, method, str(seed), options.data_dir], time.perf_counter()
+    output = subprocess.run(words, check=True, capture_output=True, text=True).stdout
+    return {"accuracy": float(output), "seconds": time.perf_counter() - started}
 
 
 def ours(name: str, method: str, seed: int, options: Any) -> dict[str, float]:
     python = options.newest_python if name.startswith("newest") else sys.executable
-    with tempfile.TemporaryDirectory() as out:
-        where = ("--seeds", seed, "--data-dir", options.data_dir, "--out", out)
-        seconds, _ = timed(python, "run.py", "--method", method, *JOB, *where, "--set", *SHARED, *METHODS[method])
-        return {"accuracy": read_json(Path(out, "results.json"))["runs"][0]["pooled_accuracy"], "seconds": seconds}
+    job = ("--method", method, *JOB, "--seeds", seed, "--data-dir", options.data_dir)
+    run = command(*job, "--set", *SHARED, *METHODS[method], cold=True, python=python)
+    return {"accuracy": run["accuracy"], "seconds": run["seconds"]}
 
 
 if __name__ == "__main__":

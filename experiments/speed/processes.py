@@ -20,13 +20,14 @@ from experiments.speed.steps import PEERS, alternate
 
 
 def command(*arguments: Any, cold: bool = False, python: str = sys.executable) -> dict[str, Any]:
-    """The run's wall time and stored costs. `cold` leaves it no compiled code from earlier runs."""
+    """The run's wall time, final accuracy and stored costs. `cold` leaves it no compiled code from earlier runs."""
     with tempfile.TemporaryDirectory() as out:
         environment = os.environ | ({"CL_JAX_CACHE": f"{out}/cache"} if cold else {})
         started = time.perf_counter()
         words = [python, "run.py", "--reference", "none", "--out", out, *map(str, arguments)]
         subprocess.run(words, env=environment, check=True, capture_output=True)
-        return {"seconds": time.perf_counter() - started} | read_json(Path(out, "results.json"))["cost"][0]
+        seconds, results = time.perf_counter() - started, read_json(Path(out, "results.json"))
+        return {"seconds": seconds, "accuracy": results["runs"][0]["pooled_accuracy"]} | results["cost"][0]
 
 
 def compare_split_mnist(name: str, data_dir: str, peer_python: str, rounds: int) -> dict[str, Any]:
