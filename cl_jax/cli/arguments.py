@@ -117,6 +117,8 @@ def _add_learn(commands: Commands) -> None:
     parser.add_argument("--backbone", metavar="NAME", help="for texts or images; by default one is picked")
     parser.add_argument("--head", type=str.lower, metavar="NAME", help="ridge, ncm, slda, fecam or ranpac")
     parser.add_argument("--class-weight", choices=("balanced", "none"), help="balanced gives all classes one prior")
+    help = "for a language model: show one example with its scored tokens marked, and learn nothing"
+    parser.add_argument("--dry-run", action="store_true", help=help)
     _add_set(parser, "a setting for a new classifier, as in data.ignore=[name]")
     parser.add_argument("--augment", nargs="+", metavar="NAME", help="an experiment's, if it names your own code")
     _add_code(parser)
@@ -127,6 +129,7 @@ def _add_predict(commands: Commands) -> None:
     parser = _folder_command(commands, "predict", "predict:print_predictions", description)
     parser.add_argument("inputs", nargs="+", type=Path, metavar="INPUT", help="images, folders, tables, .npy or .npz")
     parser.add_argument("--keep", metavar="COLUMN", help="copy these of a table to the output", **SEVERAL)
+    parser.add_argument("--text", metavar="COLUMN", help="for a language model: the column of prompts")
     parser.add_argument("--encoding", metavar="NAME", help=FLAGS["encoding"].help)
     parser.add_argument("--unknown", action="store_true", help="decline inputs that are unlike every known class")
     help = "like --unknown, with the share of known inputs that may be declined (default: 0.05)"
@@ -140,6 +143,7 @@ def _add_evaluate(commands: Commands) -> None:
     parser = _folder_command(commands, "evaluate", "evaluate:evaluate", description)
     parser.add_argument("source", metavar="SRC")
     _add_reading(parser)
+    parser.add_argument("--text", metavar="COLUMN", help="for a language model: the column of prompts or texts")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     help = "write a page with the worst mistakes (default: report.html)"
     parser.add_argument("--report", nargs="?", const=Path("report.html"), type=Path, metavar="FILE", help=help)
@@ -202,7 +206,9 @@ def _add_code(parser: Parser) -> None:
 
 
 def _add_reading(parser: Parser) -> None:
-    parser.add_argument("--label", metavar="COLUMN", help="a table's column of classes; it is remembered")
+    parser.add_argument(
+        "--label", metavar="COLUMN", help="a table's column of classes or completions; it is remembered"
+    )
     parser.add_argument("--encoding", metavar="NAME", help=FLAGS["encoding"].help)
 
 

@@ -21,9 +21,10 @@ import numpy as np
 from cl_jax.errors import InputError, RunError
 from cl_jax.files import Content, check_format, read_json, replacing, write_json
 from cl_jax.storage.lock import locked
+from cl_jax.storage.migrations import classifier as migrations
 
 INDEX, VERSIONS = "classifier.json", "versions"
-FORMAT = 1  # This is the format of a version's file. The index has its own.
+FORMAT = len(migrations.STEPS) + 1  # This is the format of a version's file. The index has its own.
 MOST_VERSIONS, LEAST_VERSIONS, BUDGET = 20, 2, 160e6  # Beyond the least, versions are kept while they fit the budget.
 PATIENCE = 600
 FILE_NAME = re.compile(r"[0-9a-f]{16}\.npz")
@@ -59,7 +60,10 @@ def read_version(folder: Path, history: list[Content], entry: Content) -> Versio
         with np.load(path, allow_pickle=False) as file:
             facts = json.loads(file["facts"].tobytes())
             check_format(facts["format"], FORMAT, path)
-            return Version(facts, {key: file[key] for key in file.files if key != "facts"})
+            arrays = {key: file[key] for key in file.files if key != "facts"}
+        for migrate in migrations.STEPS[facts["format"] - 1 :]:
+            facts, arrays = migrate(facts, arrays)
+        return Version(facts, arrays)
     except InputError:
         raise
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
