@@ -12,6 +12,7 @@ from cl_jax.classifier.heads.choosing import restored_head
 from cl_jax.classifier.inputs.choosing import restored_inputs
 from cl_jax.classifier.ledger import Ledger
 from cl_jax.classifier.model import Model
+from cl_jax.classifier.options import config_of
 from cl_jax.errors import InputError
 from cl_jax.files import Content
 from cl_jax.storage.versions import Changed, Version, new_entry, read_history, read_version, transaction
@@ -148,7 +149,7 @@ def _stored(version: Version) -> Stored:
 
     facts = version.facts
     inputs, head = restored_inputs(*facts["inputs"], part("inputs")), restored_head(*facts["head"], part("head"))  # type: ignore[call-arg]
-    inputs = inputs.with_text(facts["options"]["text"] or "")
+    inputs = inputs.with_text(config_of(facts["options"]).text)
     classes, ledger = Classes(*map(tuple, facts["classes"])), Ledger(**part("ledger"))
     return Stored(
         Model(inputs, head, classes, ledger, version.arrays["novelties"], facts["merges_names"]), facts["options"]

@@ -66,7 +66,7 @@ def read_inputs(name: str, origin: Any, model: Model | None, config: Config, oth
     """Read a table by the model's schema. The `others` are further columns, which stay text."""
     inputs: Any = model and model.inputs
     schema = getattr(getattr(inputs, "spec", inputs), "schema", ())
-    texts = [config.text, *config.data.categorical, *others]
+    texts = [*config.text_columns, *config.data.categorical, *others]
     return read_with_schema(name, origin, schema, texts, (), config.encoding, Limits.of(config))
 
 
@@ -74,7 +74,7 @@ def _labelled_table(name: str, origin: Any, model: Model | None, config: Config)
     table = read_inputs(name, origin, model, config, [label := config.label])
     if not label:
         raise InputError(f"{name} is a table: give --label, one of {', '.join(table.frame.columns[:30])}")
-    if config.text and table.find(config.text) == table.column(label).name:
+    if table.column(label).name in map(table.find, config.text_columns):
         raise InputError("--text and --label name the same column")
     labels = table_labels(table, label)
     fractions = [

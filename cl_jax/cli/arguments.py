@@ -5,6 +5,7 @@ and the commands that need no JAX do not wait for it.
 """
 
 import argparse
+import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -39,9 +40,32 @@ The same command resumes a run, or prints its results. More --tasks or --data co
 METAVARS = {"data": "SRC", "data_dir": "DIR", "out": "DIR", "checkpoint_every": "S", "task_order": "I", "seeds": "S"}
 METAVARS |= {"model": "NAME", "backbone": "NAME", "metric": "NAME", "label": "COLUMN", "text": "COLUMN"}
 METAVARS |= {"task_sizes": "N", "augment": "NAME", "slurm": "KEY=VALUE", "encoding": "NAME", "general": "FILE"}
+NAME_AN_INPUT = ("benchmark", "label", "general", "backbone", "model")  # Who gives two of these means both.
 SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 
 Commands = argparse._SubParsersAction
+
+log = logging.getLogger("cl_jax")
+
+
+class StoreOnce(argparse.Action):
+    """Store a flag's value, and refuse a second one, which argparse would let replace the first."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        given = vars(namespace).setdefault("given_once", {})
+        if given.setdefault(self.dest, values) != values:
+            parser.error(f"{flag} is given twice, but takes one value")
+        setattr(namespace, self.dest, values)
+
+
+class StoreLast(argparse.Action):
+    """Let a later value replace an earlier one, as scripts do with their defaults, and say which counts."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest)
+        if earlier not in (None, values):
+            log.info(f"{flag} {values} replaces the earlier {flag} {earlier}")
+        setattr(namespace, self.dest, values)
 
 
 class Parser(argparse.ArgumentParser):
@@ -49,6 +73,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **options)
+        self.register("action", None, StoreOnce)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
@@ -70,6 +95,15 @@ def parse_arguments(argv: list[str], prog: str) -> argparse.Namespace:
     return options
 
 
+def refuse_flags(options: argparse.Namespace, subject: str, *names: str) -> None:
+    """Refuse any of these flags that the command line gives, since it has no effect on the `subject`."""
+    for name in names:
+        value = getattr(options, name)
+        # The number 0 equals False, but `--task 0` is given.
+        if value is not False and value not in (None, "", []):
+            raise InputError(f"--{name.replace('_', '-')} has no effect on {subject}")
+
+
 def _add_train(commands: Commands, prog: str) -> None:
     description = "Train one network on task after task, and measure what it forgets."
     parser = _command(commands, "train", "train:train", description, prog=prog, epilog=EXAMPLES)
@@ -82,8 +116,12 @@ def _add_train(commands: Commands, prog: str) -> None:
             parser.add_argument(flag, action="store_const", const=True, help=help)
             continue
         metavar = METAVARS.get(key, "N" if isinstance(setting.default, int) else key[0].upper())
-        many: dict[str, Any] = {"nargs": "+", "action": "extend"} if setting.is_list else {}
-        parser.add_argument(flag, metavar=metavar, help=help, **many)
+        if setting.is_list or setting.names_columns:
+            parser.add_argument(flag, metavar=metavar, help=help, nargs="+", action="extend")
+        elif key in NAME_AN_INPUT:
+            parser.add_argument(flag, metavar=metavar, help=help)
+        else:
+            parser.add_argument(flag, metavar=metavar, help=help, action=StoreLast)
     _add_set(parser, "any other setting; a,b,c sweeps it and chooses on validation data")
     parser.add_argument("--config", type=Path, metavar="FILE", help="the same settings as TOML; flags win")
     parser.add_argument(
@@ -113,7 +151,7 @@ def _add_learn(commands: Commands) -> None:
     parser = _folder_command(commands, "learn", "classifier_commands:learn", description)
     parser.add_argument("sources", nargs="+", metavar="SRC", help="tables, folders of images by class, or .npz files")
     _add_reading(parser)
-    parser.add_argument("--text", metavar="COLUMN", help="a table's column of texts; the others are then not read")
+    _add_text(parser, "a table's column of texts; the others are then not read")
     parser.add_argument("--backbone", metavar="NAME", help="for texts or images; by default one is picked")
     parser.add_argument("--head", type=str.lower, metavar="NAME", help="ridge, ncm, slda, fecam or ranpac")
     parser.add_argument("--class-weight", choices=("balanced", "none"), help="balanced gives all classes one prior")
@@ -129,7 +167,7 @@ def _add_predict(commands: Commands) -> None:
     parser = _folder_command(commands, "predict", "predict:print_predictions", description)
     parser.add_argument("inputs", nargs="+", type=Path, metavar="INPUT", help="images, folders, tables, .npy or .npz")
     parser.add_argument("--keep", metavar="COLUMN", help="copy these of a table to the output", **SEVERAL)
-    parser.add_argument("--text", metavar="COLUMN", help="for a language model: the column of prompts")
+    _add_text(parser, "the column of texts or prompts, if it has another name than in training")
     parser.add_argument("--encoding", metavar="NAME", help=FLAGS["encoding"].help)
     parser.add_argument("--unknown", action="store_true", help="decline inputs that are unlike every known class")
     help = "like --unknown, with the share of known inputs that may be declined (default: 0.05)"
@@ -143,7 +181,7 @@ def _add_evaluate(commands: Commands) -> None:
     parser = _folder_command(commands, "evaluate", "evaluate:evaluate", description)
     parser.add_argument("source", metavar="SRC")
     _add_reading(parser)
-    parser.add_argument("--text", metavar="COLUMN", help="for a language model: the column of prompts or texts")
+    _add_text(parser, "the column of texts or prompts, if it has another name than in training")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     help = "write a page with the worst mistakes (default: report.html)"
     parser.add_argument("--report", nargs="?", const=Path("report.html"), type=Path, metavar="FILE", help=help)
@@ -154,6 +192,7 @@ def _add_changes(commands: Commands) -> None:
     forget = _folder_command(commands, "forget", "classifier_commands:forget", description)
     forget.add_argument("sources", nargs="+", metavar="SRC", help="the examples, with the labels that they have")
     _add_reading(forget)
+    _add_text(forget, "the column of texts, if it has another name than in training")
 
     description = "Rename, merge or drop a classifier's classes."
     edit = _folder_command(commands, "edit", "classifier_commands:edit", description)
@@ -198,6 +237,11 @@ def _folder(text: str) -> Path:
 
 def _add_set(parser: Parser, help: str) -> None:
     parser.add_argument("--set", metavar="KEY=VALUE", help=help, **SEVERAL)
+
+
+def _add_text(parser: Parser, help: str) -> None:
+    """Each `--text` takes one name, so that the sources may follow it."""
+    parser.add_argument("--text", action="append", metavar="COLUMN", help=f"{help}. Repeat it to read several as one")
 
 
 def _add_code(parser: Parser) -> None:

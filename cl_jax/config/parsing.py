@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from cl_jax.config.schema import GENERAL, TRAINING
-from cl_jax.config.setting import Setting, Settings, normal_name
+from cl_jax.config.setting import COLUMN_SEPARATOR, Setting, Settings, normal_name
 from cl_jax.errors import InputError, unknown
 
 Choices = dict[str, list[Any]]  # Each key has its one value, or the several of a sweep.
@@ -75,7 +75,7 @@ def typed(value: object) -> str:
         return ",".join(map(typed, value))
     if isinstance(value, bool):
         return str(value).lower()
-    return f"{value:.10g}" if isinstance(value, float) else str(value)
+    return f"{value:.10g}" if isinstance(value, float) else str(value).replace(COLUMN_SEPARATOR, ",")
 
 
 def setting_key(typed_key: str) -> str:

@@ -12,6 +12,7 @@ from cl_jax.config.setting import (
     SHARE,
     Section,
     Settings,
+    column_names,
     declared_settings,
     setting,
     settings_by_key,
@@ -156,7 +157,7 @@ class Config(Section):
         "classification", "what the targets are"
     )
     label: str = setting("", "a table's column to predict")
-    text: str = setting("", "a table's column that a text backbone reads")
+    text: str = setting("", "a table's column of texts; repeat it to read several as one text", names_columns=True)
     encoding: str = setting("", "the encoding of a table that is neither Unicode nor Windows-1252, such as cp1251")
     tasks: int = setting(1, "the number of tasks", f"[1, {MAX_TASKS}]")
     epochs: int = setting(200, "the most epochs that a task gets", COUNT)
@@ -207,6 +208,10 @@ class Config(Section):
     @property
     def chosen_benchmark(self) -> Benchmark | None:
         return None if self.data.sources else BENCHMARKS[self.benchmark]
+
+    @property
+    def text_columns(self) -> list[str]:
+        return column_names(self.text)
 
     @property
     def is_stream(self) -> bool:

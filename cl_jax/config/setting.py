@@ -15,6 +15,7 @@ Settings = dict[str, Any]  # The keys are dotted, as `--set` takes them.
 
 SHARE, POSITIVE, COUNT, AT_LEAST_ZERO = "[0, 1)", "(0, 1e30]", "[1, 1e9]", "[0, 1e30]"
 ANY_NUMBER = "[-1e30, 1e30]"
+COLUMN_SEPARATOR = "\n"  # A header may hold a comma, but the readers leave no line break in it.
 
 
 def setting(default: Any, help: str, allowed: str | tuple[str, ...] = "", **options: Any) -> Any:
@@ -53,6 +54,7 @@ class Setting:
     key: str = ""  # It is needed only where the key does not follow from the field's name.
     required: bool = False
     or_names: bool = False  # Whether names joined by commas may stand in place of a choice.
+    names_columns: bool = False  # Whether it takes one column or several, which `column_names` gives back.
 
     @property
     def is_list(self) -> bool:
@@ -74,7 +76,7 @@ class Setting:
         values = _as_list(value)
         if self.or_names and "," in ",".join(map(str, values)) and not {*map(str, values)} <= {*self.choices}:
             values = [",".join(map(str, values))]
-        elif self.is_list and not any(isinstance(one, list | tuple) for one in values):
+        elif (self.is_list or self.names_columns) and not any(isinstance(one, list | tuple) for one in values):
             values = [values]
         if not values:
             raise InputError(f"{key} needs a value")
@@ -84,6 +86,9 @@ class Setting:
         """Return one value in the setting's type, or raise an error that names the key."""
         if self.or_names and "," in str(value):
             return ",".join(name.strip() for name in value.split(",") if name.strip())
+        if self.names_columns:
+            names = [self._parse_item(key, name) for name in _as_list(value)]
+            return COLUMN_SEPARATOR.join(dict.fromkeys(names))
         if self.is_list:
             return tuple(self._parse_item(key, item) for item in _as_list(value))
         return self._parse_item(key, value)
@@ -143,6 +148,11 @@ def _declared_settings(section: Any) -> dict[str, Setting]:
 
 def settings_by_key(*sections: Any) -> dict[str, Setting]:
     return {declared.key: declared for section in sections for declared in declared_settings(section).values()}
+
+
+def column_names(text: str) -> list[str]:
+    """Return the columns that the value of a setting such as `text` names."""
+    return [name for name in text.split(COLUMN_SEPARATOR) if name]
 
 
 def normal_name(name: str) -> str:

@@ -103,7 +103,7 @@ def test_a_run_prints_stores_and_repeats_its_results(cli):
     assert b"valid_objective" in next(folder.glob("tensorboard/seed-1/events*")).read_bytes()
 
     for again in (
-        [*EWC, "--reference", "all", "--seeds", "0", "1"],
+        ["--method", "ewc", "--tasks", 2, "--epochs", 3, "--set", "model.widths=[48,48]", "--seeds", 0, 1],
         ["--config", folder / "settings.toml", "--out", folder],
     ):
         assert cli(*again) == (0, output, "")
