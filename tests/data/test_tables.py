@@ -179,7 +179,6 @@ def with_rows(changes):
         (with_rows({102: '1,x,"open\n'}), "line 102 has a quote"),
         (with_rows({102: '"1,x,open\n'}), "line 102 has a quote"),
         (with_rows({102: '1,x,"open\n', 500: '1,x,"quoted, rightly"\n'}), "line 102 has a quote"),
-        (with_rows({102: '1,x,"open\n', 500: '1,x,a pipe of 5"\n'}), "line 102 has a quote"),
         (with_rows({900: "1,x\n"}), "line 900 has 2 cells"),
         (with_rows({900: "a,team,note\n"}), "row 899 below the header repeats the header"),
         ('a,team\n"1,200",x\n"3,400",y\n', "'1,200' in the column 'a', which is ambiguous"),

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from cl_jax.config.setting import column_names
 from cl_jax.data.names import TRUTHS, column_key, folded, value_key
 from cl_jax.data.readers.numbers import decimal_marks, filled_cells, is_number, parse_numbers
 from cl_jax.data.readers.tables import Table
@@ -32,7 +33,7 @@ def table_values(table: Table, schema: Sequence["Field"]) -> Values:
         if field.kind == "number":
             values[field.name] = column_numbers(table, field.name, field.decimal, marks)
         elif field.kind == "category":
-            values[field.name] = table.texts(field.name)
+            values[field.name] = table.categories(field.name)
         elif field.kind == "vector":
             values |= zip(field.inputs, _vectors(table, field.name, field.length).T, strict=True)
     _check_last_row(table, values)
@@ -46,7 +47,7 @@ def category_key(text: str) -> str:
 
 def table_labels(table: Table, name: str, numeric: bool = False, mark: str = "") -> Any:
     """Return the column of labels: texts, or `numeric` targets."""
-    labels: Any = column_numbers(table, name, mark) if numeric else table.texts(name)
+    labels: Any = column_numbers(table, name, mark) if numeric else table.categories(name)
     blank = np.isnan(labels) if numeric else labels.isin([text for text in labels.categories if not text.strip()])
     if blank.any():
         raise InputError(f"{table.row(table.frame.index[blank][0])} has no '{name}': fill it, or remove it")
@@ -59,9 +60,10 @@ def table_labels(table: Table, name: str, numeric: bool = False, mark: str = "")
     return labels
 
 
-def table_texts(table: Table, name: str) -> np.ndarray:
-    texts = table.texts(name)
-    return np.array([text.strip() for text in texts.categories], object)[texts.codes]
+def table_texts(table: Table, text: str) -> np.ndarray:
+    """Return each row's text: its filled cells in the columns that the setting `text` names, one to a line."""
+    columns = [[cell.strip() for cell in table.texts(name).tolist()] for name in column_names(text)]
+    return np.array(["\n".join(filter(None, row)) for row in zip(*columns, strict=True)], object)
 
 
 def typed_and_text(column: pd.Series) -> tuple[pd.Series, pd.Series]:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import pyarrow as pa
@@ -29,6 +29,14 @@ WHOLE, PLAIN = re.compile(r"-?\d{1,18}"), re.compile(r"-?\d+([.,]\d+)?(e[+-]?\d+
 NULLS = [*{case(word) for word in MISSING for case in (str.lower, str.upper, str.title)}, "NaN"]
 
 
+class Layout(NamedTuple):
+    separator: str
+    is_spaced: bool  # A space follows each separator, and is no part of a cell.
+    lines_above: int  # The title and the header take so many lines.
+    header: list[str]
+    head: list[list[str]]  # These are the first rows below the header.
+
+
 def read_csv(
     path: Path, expected: Sequence[str], as_text: Sequence[str], encoding: str, limits: Limits
 ) -> tuple[pd.DataFrame, str, str]:
@@ -38,15 +46,15 @@ def read_csv(
     """
     content = read_utf8(path, encoding, limits)
     with _long_cells():
-        separator, title_lines, header_lines, header, head = _layout(path, content, expected)
+        separator, is_spaced, lines_above, header, head = _layout(path, content, expected)
         lines = count_lines(content)
         limits.check(str(path), lines - 1, CELL_BYTES * len(header) * lines)
         types, decimal = _plain_numbers(header, head, as_text)
-        start = re.match(rb"(?:[^\r\n]*(?:\r\n?|\n|\Z)){%d}" % (title_lines + header_lines), content).end()  # type: ignore[union-attr]
+        start = re.match(rb"(?:[^\r\n]*(?:\r\n?|\n|\Z)){%d}" % lines_above, content).end()  # type: ignore[union-attr]
         body = pa.py_buffer(content)[start:]
-        table = _parsed(body, separator, types, decimal)
-        if table is None or _may_hide_rows(table):
-            body = _checked(path, body, separator, header, title_lines + header_lines)
+        table = None if is_spaced else _parsed(body, separator, types, decimal)
+        if table is None or _has_line_breaks(table):
+            body = _checked(path, body, separator, is_spaced, header, lines_above)
             table = _parsed(body, separator, types, decimal)
     if table is None:
         raise InputError(f"{path} needs a header, and a row for each example")
@@ -58,30 +66,31 @@ def _kept_in_arrow(kind: pa.DataType) -> pd.ArrowDtype | None:
     return None if kind == TEXT else pd.ArrowDtype(kind)
 
 
-def _rows(content: Any, separator: str, strict: bool = False) -> Any:
-    """Spaces before a cell are part of it, unless the file opens quotes after them."""
-    mark = re.escape(separator).encode()
-    is_spaced = bool(re.search(rb'(?:^|%s) +"(?:[^"%s\r\n]|"(?:%s|\r|$))' % ((mark,) * 3), content, re.MULTILINE))
+def _reader(content: Any, separator: str, is_spaced: bool, strict: bool = False) -> Any:
     lines = io.TextIOWrapper(pa.BufferReader(content), "utf-8", newline="")
     return csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=strict)
 
 
-def _layout(
-    path: Path, content: memoryview, expected: Sequence[str]
-) -> tuple[str, int, int, list[str], list[list[str]]]:
-    """Return the separator, the lines above the header and in it, the header, and the first rows below it."""
-    layouts = []
-    for separator in SEPARATORS:
-        reader = _rows(str(content[: 2**20], "utf-8", "ignore").encode(), separator)
-        if numbered := [(row, reader.line_num) for row in itertools.islice(reader, HEAD_ROWS)]:
-            rows, ends = zip(*numbered, strict=True)
-            at = header_row(rows, expected)
-            above = ends[at - 1] if at else 0
-            layout = (separator, above, ends[at] - above, rows[at], list(rows[at + 1 :]))
-            layouts.append(((header_score(rows[at], expected), -at, len(rows[at])), layout))
-    if not layouts:
-        raise InputError(f"{path} is empty")
-    return max(layouts, key=lambda pair: pair[0])[1]
+def _layout(path: Path, content: memoryview, expected: Sequence[str]) -> Layout:
+    """Find the separator and the header, as the pair that gives the most `expected` names."""
+    start = str(content[: 2**20], "utf-8", "ignore").encode()
+    ranked = []
+    for separator, is_spaced in itertools.product(SEPARATORS, (False, True)):
+        reader = _reader(start, separator, is_spaced)
+        rows = []
+        last_lines = []
+        for row in itertools.islice(reader, HEAD_ROWS):
+            rows.append(row)
+            last_lines.append(reader.line_num)
+        if not rows:
+            raise InputError(f"{path} is empty")
+        at = header_row(rows, expected)
+        header = rows[at]
+        # Only the header tells whether spaces belong to the separator, since any other cell may begin with one.
+        has_spaces = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+        rank = (header_score(header, expected), -at, len(header), not has_spaces)
+        ranked.append((rank, Layout(separator, is_spaced, last_lines[at], header, rows[at + 1 :])))
+    return max(ranked, key=lambda pair: pair[0])[1]
 
 
 def _plain_numbers(header: list[str], head: list[list[str]], as_text: Sequence[str]) -> tuple[list[Any], str]:
@@ -94,7 +103,7 @@ def _plain_numbers(header: list[str], head: list[list[str]], as_text: Sequence[s
         elif all(map(WHOLE.fullmatch, cells)):
             marks.append("whole")
         else:
-            marks.append("".join(m for m, form in PATTERNS.items() if all(re.fullmatch(form, own) for own in cells)))
+            marks.append("".join(m for m, form in PATTERNS.items() if all(re.fullmatch(form, x) for x in cells)))
     counts = Counter(mark for mark in marks if mark in (".", ","))
     decimal = max(counts, key=counts.__getitem__, default="")
     kinds = {"whole": pa.int64(), decimal or None: pa.float64()}
@@ -117,21 +126,23 @@ def _parsed(body: pa.Buffer, separator: str, types: list[Any], decimal: str) -> 
     return None
 
 
-def _may_hide_rows(table: pa.Table) -> bool:
-    """An open quote swallows lines, and Arrow takes a quote after a space for part of the cell."""
+def _has_line_breaks(table: pa.Table) -> bool:
+    """Return whether a cell spans lines. Arrow lets a quote that never closes swallow them."""
     texts = (chunk.dictionary for column in table.columns if column.type == TEXT for chunk in column.chunks)
-    return any(pc.any(pc.match_substring_regex(own, r'[\r\n]|^ +"')).as_py() for own in texts)
+    return any(pc.any(pc.match_substring_regex(cells, r"[\r\n]")).as_py() for cells in texts)
 
 
-def _checked(path: Path, body: pa.Buffer, separator: str, header: list[str], lines_above: int) -> pa.Buffer:
+def _checked(
+    path: Path, body: pa.Buffer, separator: str, is_spaced: bool, header: list[str], lines_above: int
+) -> pa.Buffer:
     """Write the rows again in a plain form, or name the first line that is not a row."""
-    reader, plain, width, end = _rows(body, separator, strict=True), io.StringIO(), len(header), lines_above
+    reader = _reader(body, separator, is_spaced, strict=True)
+    plain = io.StringIO()
     writer = csv.writer(plain, delimiter=separator)
+    width = len(header)
+    end = lines_above
     try:
         for row in reader:
-            inner = [line for cell in row if "\n" in cell for line in cell.splitlines()[1:-1]]
-            if width > 1 and len(inner) >= 5 and all(line.count(separator) == width - 1 for line in inner):
-                raise csv.Error("a cell holds whole rows")
             if any(map(str.strip, row)) and (any(header[len(row) :]) or any(map(str.strip, row[width:]))):
                 raise InputError(
                     f"{path}: line {end + 1} has {len(row)} cells, but the header has {width}. "

@@ -1,9 +1,11 @@
 """Excel and OpenDocument workbooks."""
 
+import io
 import re
 import zipfile
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+from xml.etree import ElementTree
 
 import pandas as pd
 from python_calamine import CalamineError
@@ -13,6 +15,7 @@ from cl_jax.data.readers.limits import Limits
 from cl_jax.errors import InputError
 
 CELL_BYTES = 100  # Each cell becomes a Python object while it is read.
+FORMULA = re.compile(rb"<(?:\w+:)?f[ >/]|:formula=")
 
 
 def read_excel(path: Path, expected: Sequence[str], limits: Limits) -> pd.DataFrame:
@@ -24,11 +27,13 @@ def read_excel(path: Path, expected: Sequence[str], limits: Limits) -> pd.DataFr
         raise InputError(f"{path} is damaged, locked with a password, or not a workbook ({error})") from error
     heads = {name: sheet[:ROWS_SEARCHED].to_numpy().tolist() for name, sheet in sheets.items() if len(sheet) > 1}
     if not heads:
+        _check_formulas(path, list(sheets))  # Rows that hold only such formulas are read as empty.
         raise InputError(f"{path} needs a header, and a row for each example")
     scores = {name: max(header_score(row, expected) for row in head) for name, head in heads.items()}
     best, *others = (name for name, score in scores.items() if score == max(scores.values()))
     if others and scores[best][0]:
         raise InputError(f"{path} has the same columns in the sheets '{best}' and '{others[0]}': save each on its own")
+    _check_formulas(path, [best])
     at = header_row(heads[best], expected)
     return sheets[best][at + 1 :].set_axis(heads[best][at], axis=1)
 
@@ -45,3 +50,63 @@ def _check_size(path: Path, limits: Limits) -> None:
                     width = sum((letter - 64) * 26**place for place, letter in enumerate(last[1][::-1]))
                     limits.check(str(path), int(last[2]), CELL_BYTES * width * int(last[2]))
     return None
+
+
+def _check_formulas(path: Path, sheets: Sequence[str]) -> None:
+    """Refuse a formula that was never calculated, which would pass for an empty cell or a zero."""
+    if not zipfile.is_zipfile(path):
+        return
+    with zipfile.ZipFile(path) as archive:
+        if "xl/workbook.xml" in archive.namelist():
+            found = _uncalculated_in_xlsx(archive)
+        elif "content.xml" in archive.namelist():
+            found = _uncalculated_in_ods(archive)
+        else:
+            return
+        for sheet, cell in found:
+            if sheet in sheets:
+                raise InputError(
+                    f"{path}: {cell} of the sheet '{sheet}' is a formula with no stored value. "
+                    "Recalculate and save the workbook in a spreadsheet program, or write values in place of formulas"
+                )
+
+
+def _uncalculated_in_xlsx(archive: zipfile.ZipFile) -> Iterator[tuple[str, str]]:
+    """Yield each such formula's sheet and cell. openpyxl stores no value, and XlsxWriter stores 0 for all."""
+    workbook = ElementTree.fromstring(archive.read("xl/workbook.xml"))
+    links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+    members = {link.get("Id"): str(PurePosixPath("/xl", link.get("Target", "")))[1:] for link in links}
+    awaits_calculation = workbook.find("{*}calcPr[@fullCalcOnLoad='1']") is not None
+    for sheet in workbook.iterfind("{*}sheets/{*}sheet"):
+        values = {}
+        for row in _elements(archive.read(members[_attribute(sheet, "id")]), "row"):
+            for cell in row.iterfind("{*}c[{*}f]"):
+                value = cell.findtext("{*}v")
+                values[cell.get("r")] = value if value or cell.get("t") == "str" else None
+        are_placeholders = awaits_calculation and set(values.values()) == {"0"}
+        for address, value in values.items():
+            if value is None or are_placeholders:
+                yield sheet.get("name", ""), f"the cell {address}"
+
+
+def _uncalculated_in_ods(archive: zipfile.ZipFile) -> Iterator[tuple[str, str]]:
+    """Yield each such formula's sheet and text."""
+    for sheet in _elements(archive.read("content.xml"), "table"):
+        for cell in sheet.iterfind(".//{*}table-cell"):
+            formula = _attribute(cell, "formula")
+            if formula and not _attribute(cell, "value-type") and len(cell) == 0:
+                yield _attribute(sheet, "name"), f"the cell with {formula}"
+
+
+def _elements(xml: bytes, tag: str) -> Iterator[ElementTree.Element]:
+    """Yield the elements with this tag one at a time. XML without a formula is not parsed at all."""
+    if FORMULA.search(xml):
+        for _, element in ElementTree.iterparse(io.BytesIO(xml)):
+            if element.tag.endswith("}" + tag):
+                yield element
+                element.clear()
+
+
+def _attribute(element: ElementTree.Element, name: str) -> str:
+    """Return an attribute of any namespace."""
+    return next((value for key, value in element.items() if key.endswith("}" + name)), "")

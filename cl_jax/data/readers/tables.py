@@ -1,9 +1,8 @@
 """Tables in any format, from files or from Python, as a pandas data frame."""
 
 import dataclasses
-import json
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,9 @@ import pyarrow as pa
 from cl_jax.data.names import column_key
 from cl_jax.data.readers.csv import read_csv
 from cl_jax.data.readers.excel import read_excel
+from cl_jax.data.readers.json import position, read_json
 from cl_jax.data.readers.limits import Limits
-from cl_jax.data.readers.text import CELL_BYTES, COMPRESSED, count_lines, read_utf8
+from cl_jax.data.readers.text import CELL_BYTES, COMPRESSED
 from cl_jax.errors import InputError
 
 CSV, JSON = (".csv", ".tsv", ".tab", ".txt"), (".jsonl", ".ndjson", ".json")
@@ -29,6 +29,7 @@ class Table:
     frame: pd.DataFrame  # Its index counts the rows below the header from 0, including empty ones that were dropped.
     separator: str = ""  # Only a CSV has one.
     decimal: str = ""  # This was the mark in the floats that the reader converted from text.
+    lines: Sequence[int] | None = None  # A JSON file has the line of each row, or none if it is one array.
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -50,11 +51,24 @@ class Table:
 
     def texts(self, name: str) -> pd.Categorical:
         """Return a column as text, with an empty text for a missing value."""
-        try:
-            codes, values = pd.factorize(self.column(name))
-        except TypeError as error:
-            raise InputError(f"{self.name}: the column '{name}' has several values in a cell") from error
-        places, texts = pd.factorize(np.array([*map(_text, values.tolist()), *[""] * bool((codes < 0).any())], object))
+        return self._spelled(name, _text if self.lines is None else _json_text)
+
+    def categories(self, name: str) -> pd.Categorical:
+        """Return a column as categories or classes. Truth values are `True` and `False` in every format."""
+        return self._spelled(name, _text)
+
+    def _spelled(self, name: str, spell: Callable[[Any], str]) -> pd.Categorical:
+        column = self.column(name)
+        if column.dtype == object and pd.api.types.infer_dtype(column) != "string":
+            for index, cell in column.items():
+                if isinstance(cell, list | dict | set | np.ndarray):
+                    raise InputError(f"{self.row(index)} has several values in the column '{name}'")
+            column = column.map(spell, na_action="ignore")  # As objects, True, 1 and 1.0 would count as one value.
+        codes, values = pd.factorize(column)
+        spellings = [_text(value) for value in values.tolist()]
+        if (codes < 0).any():
+            spellings.append("")
+        places, texts = pd.factorize(np.array(spellings, object))
         return pd.Categorical.from_codes(places[codes], texts, validate=False)
 
     def taken(self, rows: np.ndarray) -> "Table":
@@ -64,7 +78,10 @@ class Table:
         return dataclasses.replace(self, frame=self.frame.drop(columns=[*{*map(self.find, names)} - {None}]))
 
     def row(self, index: Any) -> str:
-        return f"{self.name}: row {index + 1} below the header"
+        """Say where a row stands in its file, to begin a message."""
+        if self.lines is None:
+            return f"{self.name}: row {index + 1} below the header"
+        return f"{self.name}: {position(self.lines, index)}"
 
 
 def is_table(origin: Any) -> bool:
@@ -83,9 +100,11 @@ def read_table(
 ) -> Table:
     """Read a file, or a data frame of pandas, Polars or Arrow.
 
-    The header is the row that has the `expected` columns. A CSV's columns in `as_text` stay text, so 007 is not 7.
+    The header is the row that has the `expected` columns. The columns in `as_text` of a CSV or JSON file are read as
+    they were typed, so that 007 is not 7 and 2.0 is not 2.
     """
     separator = decimal = ""
+    lines = None
     try:
         if not isinstance(origin, str | Path):
             frame = origin if isinstance(origin, pd.DataFrame) else pa.table(origin).to_pandas()
@@ -93,8 +112,10 @@ def read_table(
             frame, separator, decimal = read_csv(path, expected, as_text, encoding, limits)
         elif suffix in EXCEL:
             frame = read_excel(path, expected, limits)
+        elif suffix in PARQUET:
+            frame = _read_parquet(path, limits)
         else:
-            frame = _read_parquet(path, limits) if suffix in PARQUET else _read_json(path, encoding, limits)
+            frame, lines = read_json(path, as_text, encoding, limits)
     except OSError as error:
         raise InputError(f"cannot read {name}: {error.strerror or error}") from error
     except pa.ArrowException as error:
@@ -102,8 +123,9 @@ def read_table(
     frame = _with_named_columns(name, frame, expected)
     frame = _without_empty_rows(frame) if isinstance(origin, str | Path) else frame
     if frame.empty:
-        raise InputError(f"{name} needs a header, and a row for each example")
-    return Table(name, frame, separator, decimal)
+        needed = "a header, and a row" if lines is None else "an object with values"
+        raise InputError(f"{name} needs {needed} for each example")
+    return Table(name, frame, separator, decimal, lines)
 
 
 def _suffix(path: Path) -> str:
@@ -120,24 +142,6 @@ def _read_parquet(path: Path, limits: Limits) -> pd.DataFrame:
         size = max(CELL_BYTES * values, sum(group.total_byte_size for group in groups))
         limits.check(str(path), file.metadata.num_rows, size)
         return file.read().to_pandas(integer_object_nulls=True)
-
-
-def _read_json(path: Path, encoding: str, limits: Limits) -> pd.DataFrame:
-    """pandas' own reader would convert texts that look like numbers or dates, and names no line."""
-    mapped = read_utf8(path, encoding, limits)
-    limits.check(str(path), count_lines(mapped) - 1, 10 * len(mapped))
-    content, records = bytes(mapped), []
-    for number, line in enumerate([content] if content.lstrip().startswith(b"[") else content.splitlines()):
-        try:
-            value = json.loads(line) if line.strip() else []
-        except (ValueError, RecursionError) as error:
-            line_number, cause = number + getattr(error, "lineno", 1), getattr(error, "msg", error)
-            raise InputError(f"{path}: line {line_number} is not valid JSON ({cause})") from error
-        records += (values := value if isinstance(value, list) else [value])
-        if not all(isinstance(record, dict) for record in values):
-            raise InputError(f"{path}: line {number + 1} is not an object with a key for each column")
-    limits.check(str(path), len(records), CELL_BYTES * len(records) * len({key for own in records for key in own}))
-    return pd.DataFrame(records, dtype=object)
 
 
 def _with_named_columns(name: str, frame: pd.DataFrame, expected: Sequence[str]) -> pd.DataFrame:
@@ -172,3 +176,7 @@ def _text(value: Any) -> str:
         return str(int(value))
     text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
     return unicodedata.normalize("NFC", text).replace("\r\n", "\n")
+
+
+def _json_text(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool | float) else _text(value)

@@ -23,12 +23,18 @@ def table_source(
     name: str, origin: Any, config: Config, stored: InputSpec | None, grouped: bool = True
 ) -> tuple[Source, InputSpec | None]:
     """Return the source, and the spec with all that this table decides. With `--text` the inputs are the texts."""
-    label, limits, numeric = config.label, Limits.of(config), config.objective != "classification"
+    label = config.label
+    limits = Limits.of(config)
+    numeric = config.objective != "classification"
     if not label:
         header = read_table(name, origin, encoding=config.encoding, limits=limits).frame.columns
         raise InputError(f"{name} is a table: give --label, one of {', '.join(header[:30])}")
-    known, (kinds, decimal), notes = stored.schema if stored else (), users_decisions(config), list[str]()
-    texts = [config.text, *config.data.categorical, *[label] * (not numeric)]
+    known = stored.schema if stored else ()
+    kinds, decimal = users_decisions(config)
+    notes: list[str] = []
+    texts = [*config.text_columns, *config.data.categorical]
+    if not numeric:
+        texts.append(label)
     table = read_with_schema(name, origin, known, texts, [label], config.encoding, limits)
     labels = table_labels(table, label, numeric, decimal)
     if numeric:
@@ -41,9 +47,12 @@ def table_source(
         return labelled_source(name, rows, config, equal_groups(inputs) if grouped else None)
 
     if config.text:
-        source, spec = split(x := table_texts(table, config.text)), stored
-        x_train, x_test = x[source.x_train], x[source.x_test]
-        notes.append(f"only the column '{config.text}' is read")
+        x = table_texts(table, config.text)
+        source = split(x)
+        spec = stored
+        x_train = x[source.x_train]
+        x_test = x[source.x_test]
+        notes.append(f"the texts are read from {', '.join(map(repr, config.text_columns))} only")
     else:
         schema = infer_schema(table, label, known, {} if known else kinds, decimal, grows=not known)
         if not (values := table_values(table, schema)):
@@ -60,4 +69,4 @@ def table_source(
 def read_inputs(name: str, origin: Any, schema: Sequence[Field], config: Config, keep: Sequence[str] = ()) -> Table:
     """Read a table to predict on."""
     limits = Limits(config.data.max_gb)
-    return read_with_schema(name, origin, schema, [config.text, *keep], (), config.encoding, limits)
+    return read_with_schema(name, origin, schema, [*config.text_columns, *keep], (), config.encoding, limits)
