@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from cl_jax.core.extensions import Reporter, ScoringHead, SparseGate, TaskFinder
+from cl_jax.core.extensions import AdamRestarter, Reporter, ScoringHead, SparseGate, TaskFinder
 from cl_jax.core.model import Model
 from cl_jax.core.stages import Apply, Fit, Stage
 from cl_jax.core.strategy import Quadratic, Rewrite, Step, Strategy
@@ -182,6 +182,10 @@ class Combination(struct.PyTreeNode):
         """Return None unless every part can do without the other units' weights."""
         found = (part.open_units(own, ctx) for part, own, ctx in self._each(learner, ctx, SparseGate))
         return next(filter(None, found), None) if all(part.acts_per_weight for part in self.parts) else None
+
+    def steps_since_reset(self, learner: Learner, ctx: Context) -> list[Learner]:
+        restarters = self._each(learner, ctx, AdamRestarter)
+        return [ages for part, share, ctx in restarters for ages in part.steps_since_reset(share, ctx)]
 
     def novelty(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
         for part, own, own_ctx in self._each(learner, ctx, ScoringHead):

@@ -42,6 +42,14 @@ class ScoringHead(Strategy, extension=True):
         return -outputs.logits.max(axis=1)
 
 
+class AdamRestarter(Strategy, extension=True):
+    """A method that resets weights, and wants Adam's bias correction to start again for them."""
+
+    def steps_since_reset(self, learner: Learner, ctx: Context) -> list[Learner]:
+        """Return trees of step counts that broadcast to `shared` and `heads`. For each weight the least counts."""
+        raise NotImplementedError
+
+
 class Reporter(Strategy, extension=True):
     """A method that adds figures of its own to the results.
 

@@ -47,7 +47,8 @@ def activation(z: jax.Array) -> jax.Array:
     order of their calls.
 
     Args:
-        z: the pre-activations, `[examples, ..., units]`, with units or channels on the last axis.
+        z: the pre-activations, `[examples, ..., units]`, with units or channels on the last axis. With three or five
+            axes they are sequences, whose steps lie on axis 1.
 
     Returns:
         An array like `z`.

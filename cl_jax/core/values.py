@@ -106,9 +106,13 @@ class Batch(struct.PyTreeNode):
         return total / jnp.maximum(count, 1e-6)
 
     def token_mean(self, values: jax.Array) -> jax.Array:
-        """Return the mean of `values`, `[examples, tokens]`, over the scored tokens, whose labels are not -1."""
-        is_scored = self.labels >= 0
-        return self.mean(jnp.sum(values, axis=1, where=is_scored)) / self.mean(is_scored.sum(axis=1)).clip(1e-6)
+        """Return the mean of `values`, `[examples, tokens, ...]`, over the scored tokens, whose labels are not -1."""
+        is_scored = jnp.expand_dims(self.labels >= 0, range(2, values.ndim))
+        return self.mean(jnp.sum(values, axis=1, where=is_scored)) / self.mean_length().clip(1e-6)
+
+    def mean_length(self) -> jax.Array:
+        """Return how many scored tokens a real example has on average."""
+        return self.mean(jnp.sum(self.labels >= 0, axis=1))
 
 
 class Outputs(struct.PyTreeNode):

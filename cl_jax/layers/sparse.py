@@ -1,5 +1,6 @@
 """Sparse XdA as a layer."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -23,6 +24,7 @@ class SparseXdA(nn.Module):
     Attributes:
         tasks: the number of tasks, each of which gets a context.
         share: the share of the units or channels that each task opens.
+        per_step: whether each step of a sequence `[examples, steps, units]` is treated alone, as in `ops.layer_norm`.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -35,6 +37,7 @@ class SparseXdA(nn.Module):
 
     tasks: int
     share: float = 0.2
+    per_step: bool = dataclasses.field(default=True, kw_only=True)
 
     @nn.compact
     def __call__(self, z: jax.Array, task: int | jax.Array, train: bool = False) -> jax.Array:
@@ -42,7 +45,8 @@ class SparseXdA(nn.Module):
         trained = self.param("affine", nn.initializers.zeros, (self.tasks, 2, z.shape[-1]))
         is_open = self.variable("xda", "open", lambda: _opened(self.make_rng(), self.tasks, z.shape[-1], self.share))
         kept = self.variable("xda", "kept", jnp.zeros_like, trained)
-        h, now = _gated(z, checked(task, self.tasks), is_open.value, trained if train else kept.value, kept.value)
+        affine = trained if train else kept.value
+        h, now = _gated(z, checked(task, self.tasks), is_open.value, affine, kept.value, self.per_step)
         if train:
             kept.value = now
         return h
@@ -55,6 +59,7 @@ class NnxSparseXdA(nnx.Module):
         units: the number of units or channels.
         tasks: the number of tasks, each of which gets a context.
         share: the share of the units that each task opens.
+        per_step: whether each step of a sequence `[examples, steps, units]` is treated alone, as in `ops.layer_norm`.
         rngs: the random streams that break ties between equally used units.
 
     Examples:
@@ -67,16 +72,19 @@ class NnxSparseXdA(nnx.Module):
         False
     """
 
-    def __init__(self, units: int, tasks: int, *, share: float = 0.2, rngs: nnx.Rngs) -> None:
-        self.tasks, self.deterministic = tasks, False
-        self.affine, self.kept = nnx.Param(jnp.zeros((tasks, 2, units))), XdAStat(jnp.zeros((tasks, 2, units)))
+    def __init__(self, units: int, tasks: int, *, share: float = 0.2, per_step: bool = True, rngs: nnx.Rngs) -> None:
+        self.tasks = tasks
+        self.per_step = per_step
+        self.deterministic = False
+        self.affine = nnx.Param(jnp.zeros((tasks, 2, units)))
+        self.kept = XdAStat(jnp.zeros((tasks, 2, units)))
         self.open = XdAStat(_opened(rngs.params(), tasks, units, share))
 
     def __call__(self, z: jax.Array, task: int | jax.Array, train: bool | None = None) -> jax.Array:
         """Gate `z`, `[examples, ..., units]`, for one `task` or each example's. `train` overrides the mode."""
         train = not self.deterministic if train is None else train
         affine = self.affine if train else self.kept
-        h, now = _gated(z, checked(task, self.tasks), self.open[...], affine[...], self.kept[...])
+        h, now = _gated(z, checked(task, self.tasks), self.open[...], affine[...], self.kept[...], self.per_step)
         if train:
             self.kept[...] = now
         return h
@@ -93,8 +101,10 @@ def _opened(key: jax.Array, tasks: int, width: int, share: float) -> jax.Array:
     return jax.lax.scan(next_task, jnp.zeros(width), jax.random.split(key, tasks))[1]
 
 
-def _gated(z: jax.Array, task: Any, is_open: Any, affine: Any, kept: Any) -> tuple[jax.Array, jax.Array]:
+def _gated(
+    z: jax.Array, task: Any, is_open: Any, affine: Any, kept: Any, per_step: bool
+) -> tuple[jax.Array, jax.Array]:
     """Return the activations, and `kept` with the rows that were used. A gain is stored as its difference from 1."""
-    is_open, own = jnp.asarray(is_open)[task], jnp.asarray(affine)[task]
-    h = ops.sparse_xda(z, is_open, 1 + own[..., 0, :], own[..., 1, :])
-    return h, jnp.asarray(kept).at[task].set(jax.lax.stop_gradient(own))
+    rows = jnp.asarray(affine)[task]
+    h = ops.sparse_xda(z, jnp.asarray(is_open)[task], 1 + rows[..., 0, :], rows[..., 1, :], per_step=per_step)
+    return h, jnp.asarray(kept).at[task].set(jax.lax.stop_gradient(rows))

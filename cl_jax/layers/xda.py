@@ -11,6 +11,7 @@ from flax import linen as nn
 from flax import nnx
 
 from cl_jax import methods, ops
+from cl_jax.ops.gating import mean_over_steps, threshold_shape
 from cl_jax.ops.trees import tree_row, tree_set_row
 
 
@@ -19,7 +20,7 @@ class XdA(nn.Module):
 
     While training, apply the model with `mutable=["xda", "xda_penalty"]`, keep the `"xda"` collection, and add
     `total_penalty` of the result to the loss. A task's thresholds are its first batch's mean plus the parameter
-    `offset`, which gets a gradient only from that task's penalty.
+    `offset`, which gets a gradient only from that task's penalty. The steps of a sequence share the thresholds.
 
     Attributes:
         tasks: the number of tasks, each of which gets a context.
@@ -27,6 +28,7 @@ class XdA(nn.Module):
         gamma: the distance at which the penalty halves.
         momentum: the momentum of the running mean mu.
         axis_name: under `pmap`, the axis over which means are taken too.
+        per_step: whether each step of a sequence `[examples, steps, units]` is treated alone, as in `ops.layer_norm`.
 
     Examples:
         >>> import jax, jax.numpy as jnp
@@ -43,20 +45,22 @@ class XdA(nn.Module):
     gamma: float = methods.XdA.gamma
     momentum: float = methods.XdA.momentum
     axis_name: str | None = dataclasses.field(default=None, kw_only=True)
+    per_step: bool = dataclasses.field(default=True, kw_only=True)
 
     @nn.compact
     def __call__(self, z: jax.Array, task: int | jax.Array, train: bool = False) -> jax.Array:
         """Gate `z`, `[examples, ...]`, for one `task` or each example's. With `train`, those contexts learn."""
-        offset = self.param("offset", nn.initializers.zeros, (self.tasks, *z.shape[1:]))
+        offset = self.param("offset", nn.initializers.zeros, (self.tasks, *threshold_shape(z.shape[1:], self.per_step)))
         blank = _Contexts.blank(offset.shape)._asdict()
         variables = [self.variable("xda", name, lambda value=value: value) for name, value in blank.items()]
-        h, contexts = ops.layer_norm(z), _Contexts(*(jnp.asarray(variable.value) for variable in variables))
+        h = ops.layer_norm(z, per_step=self.per_step)
+        contexts = _Contexts(*(jnp.asarray(variable.value) for variable in variables))
         if train and not self.is_initializing():
             contexts, penalty = _learn(self, contexts, offset, h, task)
             self.sow("xda_penalty", "value", penalty)
             for variable, value in zip(variables, contexts, strict=True):
                 variable.value = value
-        return ops.xda(h, contexts.phi[checked(task, self.tasks)])
+        return _gated(h, contexts.phi, checked(task, self.tasks))
 
 
 class XdAStat(nnx.Variable):
@@ -67,12 +71,13 @@ class NnxXdA(nnx.Module):
     """This is `XdA` for NNX. It learns unless the model is in `eval()` mode. Add `total_penalty(model)` to the loss.
 
     Args:
-        shape: the shape of one example's activations, or their number.
+        shape: the shape of one example's activations, or the number of units in a vector or in each step of a sequence.
         tasks: the number of tasks, each of which gets a context.
         scale: this layer's weight in the penalty's distance.
         gamma: the distance at which the penalty halves.
         momentum: the momentum of the running mean mu.
         axis_name: under `pmap`, the axis over which means are taken too.
+        per_step: whether each step of a sequence `[examples, steps, units]` is treated alone, as in `ops.layer_norm`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -91,21 +96,30 @@ class NnxXdA(nnx.Module):
         gamma: float = methods.XdA.gamma,
         momentum: float = methods.XdA.momentum,
         axis_name: str | None = None,
+        per_step: bool = True,
     ) -> None:
-        self.tasks, self.scale, self.gamma, self.momentum, self.axis_name = tasks, scale, gamma, momentum, axis_name
-        self.offset = nnx.Param(jnp.zeros((tasks, shape) if isinstance(shape, int) else (tasks, *shape)))
+        self.tasks = tasks
+        self.scale = scale
+        self.gamma = gamma
+        self.momentum = momentum
+        self.axis_name = axis_name
+        self.per_step = per_step
+        example_shape = (shape,) if isinstance(shape, int) else tuple(shape)
+        self.offset = nnx.Param(jnp.zeros((tasks, *threshold_shape(example_shape, per_step))))
         self.first_mean, self.mu, self.started, self.phi = map(XdAStat, _Contexts.blank(self.offset.shape))
-        self.penalty, self.deterministic = XdAStat(jnp.zeros(())), False
+        self.penalty = XdAStat(jnp.zeros(()))
+        self.deterministic = False
 
     def __call__(self, z: jax.Array, task: int | jax.Array, train: bool | None = None) -> jax.Array:
-        """Gate `z`, `[examples, *shape]`, for one `task` or each example's. `train` overrides the mode."""
+        """Gate `z`, `[examples, ...]`, for one `task` or each example's. `train` overrides the mode."""
         variables = [getattr(self, name) for name in _Contexts._fields]
-        h, contexts = ops.layer_norm(z), _Contexts(*(variable[...] for variable in variables))
+        h = ops.layer_norm(z, per_step=self.per_step)
+        contexts = _Contexts(*(variable[...] for variable in variables))
         if not self.deterministic if train is None else train:
             contexts, self.penalty[...] = _learn(self, contexts, self.offset[...], h, task)
             for variable, value in zip(variables, contexts, strict=True):
                 variable[...] = value
-        return ops.xda(h, contexts.phi[checked(task, self.tasks)])
+        return _gated(h, contexts.phi, checked(task, self.tasks))
 
 
 def total_penalty(variables: Any, strength: float = methods.XdA.strength) -> jax.Array:
@@ -147,11 +161,18 @@ class _Contexts(NamedTuple):
         return cls(jnp.zeros(shape), jnp.zeros(shape), jnp.zeros(shape[0], bool), jnp.zeros(shape))
 
 
+def _gated(h: jax.Array, thresholds: jax.Array, task: int | jax.Array) -> jax.Array:
+    """Gate `h` by its task's thresholds, which may lack the axis of the steps."""
+    missing_axes = range(1, 1 + h.ndim - thresholds.ndim)
+    return ops.xda(h, jnp.expand_dims(thresholds, missing_axes)[task])
+
+
 def _learn(
     layer: XdA | NnxXdA, old: _Contexts, offset: jax.Array, h: jax.Array, task: int | jax.Array
 ) -> tuple[_Contexts, jax.Array]:
     """Return the contexts after a batch, and the batch's penalty."""
-    h, tasks = jax.lax.stop_gradient(h), checked(task, layer.tasks)
+    tasks = checked(task, layer.tasks)
+    h = mean_over_steps(jax.lax.stop_gradient(h), layer.per_step).reshape(len(h), *offset.shape[1:])
     if jnp.ndim(tasks) or layer.axis_name:
         rows: Any = jnp.arange(layer.tasks)
         members = jax.nn.one_hot(jnp.broadcast_to(tasks, len(h)), layer.tasks) / len(h)

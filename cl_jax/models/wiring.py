@@ -31,6 +31,7 @@ class Wiring(NamedTuple):
     traced: core.ClosedJaxpr
     products: dict[int, core.JaxprEqn]  # They are in the order in which they run, by their kernel's place.
     sources: dict[Node, set[Node]]  # It has what reaches each product, site and output with no other between.
+    biases: dict[int, int]  # By a kernel's place, it has that of the vector which is added straight to its product.
 
 
 def trace_wiring(function: Callable[[Params, Any], jax.Array], params: Params, example: Any) -> Wiring:
@@ -40,6 +41,7 @@ def trace_wiring(function: Callable[[Params, Any], jax.Array], params: Params, e
     origins = {id(var): {Node("input")} for var in traced.jaxpr.invars}
     origins |= {id(var): {kind} for var, kind in zip(traced.jaxpr.invars, kinds, strict=False)}
     products, sources, uses = {}, dict[Node, set[Node]](), Counter[int]()
+    biases: dict[int, int] = {}
     for equation in traced.jaxpr.eqns:
         operands = [origins.get(id(var), set()) for var in equation.invars]
         found, node = set[Node]().union(*operands), None
@@ -52,6 +54,10 @@ def trace_wiring(function: Callable[[Params, Any], jax.Array], params: Params, e
                 uses[place] += 1
             else:
                 found = found | operands[1]
+        elif equation.primitive.name == "add" and sorted(origin.kind for origin in found) == ["product", "vector"]:
+            product, vector = sorted(found)
+            if all(len(operand) == 1 for operand in operands):
+                biases.setdefault(product.number, vector.number)
         elif found and _reorders(equation):
             found.add(Node("reordered"))
         if node:
@@ -61,7 +67,7 @@ def trace_wiring(function: Callable[[Params, Any], jax.Array], params: Params, e
     # A kernel that is tied, or that is used in any other way too, is no plain layer.
     elsewhere = {own.number for found in sources.values() for own in found if own.kind == "kernel"}
     plain = {place: own for place, own in products.items() if uses[place] == 1 and place not in elsewhere}
-    return Wiring(traced, plain, sources)
+    return Wiring(traced, plain, sources, biases)
 
 
 def layer_inputs(wiring: Wiring, params: Params, example: Any) -> dict[int, jax.Array]:
@@ -84,14 +90,19 @@ def layer_inputs(wiring: Wiring, params: Params, example: Any) -> dict[int, jax.
 def hidden_units(model: Model, body: Params, stats: Params, example: Any, head: int | None) -> dict[int, Units]:
     """Return, by site, the units that one layer alone feeds and that only layers read.
 
-    So a residual sum is left out. `head` is the place of the kernel that reads the features, after the body's leaves.
+    So a residual sum is left out. `head` is the place of the kernel that reads the features, after the body's leaves
+    and that kernel's bias.
     """
 
     def features(body: Params, example: Any) -> jax.Array:
         with sites_running(lambda z: checkpoint_name(z, SITE)):
             return model.apply(body, stats, example, jnp.ones(1), jax.random.key(0), False)[0]
 
-    (traced, products, sources), leaves = trace_wiring(features, body, example), jax.tree.leaves(body)
+    traced, products, sources, biases = trace_wiring(features, body, example)
+    leaves = jax.tree.leaves(body)
+    biases = {kernel: bias for kernel, bias in biases.items() if leaves[bias].shape == leaves[kernel].shape[-1:]}
+    if head is not None:
+        biases[head] = head - 1
     # Each layer has its kernel's place, and its number of inputs.
     layers = {Node("product", place): (place, leaves[place].shape[-2]) for place in products}
     layers |= {} if head is None else {Node("output"): (head, traced.out_avals[0].size)}
@@ -108,7 +119,11 @@ def hidden_units(model: Model, body: Params, stats: Params, example: Any, head: 
         count = leaves[layer.number].shape[-1]
         if all(feeding[node] == {site} and layers[node][1] % count == 0 for node in outgoing):
             vectors = sorted(place for _, place in sources[site] - {layer} if leaves[place].shape == (count,))
-            found[site.number] = Units(count, (layer.number, *vectors), tuple(layers[node][0] for node in outgoing))
+            kernels = tuple(layers[node][0] for node in outgoing)
+            # Behind a norm, a layer does not get the activations as they are, so they tell nothing about its bias.
+            direct = [layers[node][0] for node in outgoing if sources[node] == {site}]
+            with_bias = tuple((kernel, biases[kernel]) for kernel in direct if kernel in biases)
+            found[site.number] = Units(count, (layer.number, *vectors), kernels, with_bias)
     return found
 
 

@@ -13,12 +13,43 @@ from cl_jax.ops.trees import Params, Scalar
 Metric = Literal["abs", "cos", "mse"]
 
 
-def layer_norm(z: jax.Array, eps: float = 1e-5) -> jax.Array:
-    """Return `(z - mean) / sqrt(variance + eps)` over all of an example's axes, without parameters (section 5.6).
+def has_steps(ndim: int, per_step: bool) -> bool:
+    """Return whether axis 1 of a batch with so many axes holds time steps that must be kept apart.
+
+    Two axes are vectors and four are images. Three are sequences of vectors, and five are sequences of images.
+    """
+    return per_step and ndim not in (1, 2, 4)
+
+
+def normalised_axes(ndim: int, per_step: bool) -> tuple[int, ...]:
+    """Return the axes of one step of a sequence, or else those of one example."""
+    first = 2 if has_steps(ndim, per_step) else 1
+    return tuple(range(first, ndim))
+
+
+def threshold_shape(example_shape: tuple[int, ...], per_step: bool) -> tuple[int, ...]:
+    """Return the shape of a task's thresholds. All steps of a sequence share theirs, so it may have any length."""
+    if has_steps(1 + len(example_shape), per_step):
+        return (1, *example_shape[1:])
+    return example_shape
+
+
+def mean_over_steps(h: jax.Array, per_step: bool) -> jax.Array:
+    """Return each example's activations in the shape of the thresholds."""
+    return h.mean(axis=1, keepdims=True) if has_steps(h.ndim, per_step) else h
+
+
+def layer_norm(z: jax.Array, eps: float = 1e-5, *, per_step: bool = True) -> jax.Array:
+    """Return `(z - mean) / sqrt(variance + eps)`, without parameters (section 5.6).
+
+    A vector or an image is normalised over all of its axes. Each step of a sequence is normalised alone, so that it
+    cannot see a later one.
 
     Args:
-        z: the pre-activations, `[examples, ...]`.
+        z: the pre-activations. They are vectors `[examples, units]`, images `[examples, height, width, channels]`, or
+            sequences of either, with the steps on axis 1.
         eps: a constant added to the variance.
+        per_step: if false, a sequence is normalised as a whole, like an image.
 
     Returns:
         An array like `z`.
@@ -29,7 +60,7 @@ def layer_norm(z: jax.Array, eps: float = 1e-5) -> jax.Array:
         >>> [round(h, 3) for h in ops.layer_norm(jnp.array([[2.0, 6.0]]))[0].tolist()]
         [-1.0, 1.0]
     """
-    axes = tuple(range(1, z.ndim))
+    axes = normalised_axes(z.ndim, per_step)
     centred = z - z.mean(axes, keepdims=True)
     return centred * jax.lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + eps)
 

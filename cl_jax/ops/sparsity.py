@@ -3,10 +3,13 @@
 import jax
 import jax.numpy as jnp
 
+from cl_jax.ops.gating import normalised_axes
 from cl_jax.ops.trees import Scalar
 
 
-def sparse_xda(z: jax.Array, is_open: jax.Array, gain: jax.Array, bias: jax.Array, eps: float = 1e-5) -> jax.Array:
+def sparse_xda(
+    z: jax.Array, is_open: jax.Array, gain: jax.Array, bias: jax.Array, eps: float = 1e-5, *, per_step: bool = True
+) -> jax.Array:
     """Normalise the open units alone, and silence the others.
 
     An open unit gives `max(gain * h + bias, 0)`, where h is the layer norm over the open units.
@@ -17,6 +20,7 @@ def sparse_xda(z: jax.Array, is_open: jax.Array, gain: jax.Array, bias: jax.Arra
         gain: each unit's gain, like `is_open`.
         bias: each unit's bias, like `is_open`.
         eps: a constant added to the variance.
+        per_step: whether each step of a sequence is normalised alone, as in `layer_norm`.
 
     Returns:
         An array like `z`.
@@ -29,7 +33,7 @@ def sparse_xda(z: jax.Array, is_open: jax.Array, gain: jax.Array, bias: jax.Arra
         [0.0, 1.0, 0.0]
     """
     is_open, gain, bias = (v.reshape(-1, *[1] * (z.ndim - 2), z.shape[-1]) for v in (is_open, gain, bias))
-    axes = tuple(range(1, z.ndim))
+    axes = normalised_axes(z.ndim, per_step)
     share = is_open.mean(axes, keepdims=True)
     centred = is_open * (z - (is_open * z).mean(axes, keepdims=True) / share)
     h = centred * jax.lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) / share + eps)

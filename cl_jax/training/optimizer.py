@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jax.extend.core import Var
 
 from cl_jax.core.values import Learner
 from cl_jax.errors import InputError
-from cl_jax.ops.resets import restarted
+from cl_jax.ops.resets import restarted, update_by_age
 from cl_jax.ops.trees import Params
 
 
@@ -44,18 +45,21 @@ class Optimizer:
         return restarted(state, self.init(trained), trained.replace(own=None), masks)
 
     def update(
-        self, grads: Any, state: optax.OptState, trained: Learner, loss: jax.Array
+        self, grads: Any, state: optax.OptState, trained: Learner, loss: jax.Array, ages: Sequence[Learner] = ()
     ) -> tuple[Any, optax.OptState]:
         """Step the weights, and a strategy's own parameters, such as thresholds, which must not decay.
 
         The optimiser sees the latter as 0. That would halt one that sizes its steps by a parameter's norm, as Adafactor
         does, so it steps from their values and from their negatives. Both have the same norm, and decay cancels in the
         mean.
+
+        The `ages` are those of `update_by_age`.
         """
         transformation = optax.with_extra_args_support(self._transformation())
 
         def step_from(own: Params) -> tuple[Any, optax.OptState]:
-            return transformation.update(grads, state, trained.replace(own=own), value=loss)
+            update = partial(transformation.update, params=trained.replace(own=own), value=loss)
+            return update_by_age(update, grads, state, trained.replace(own=None), ages)
 
         from_zero = step_from(_weights(trained).own)
         if not jax.tree.leaves(trained.own) or not _takes_norms(step_from, trained.own):

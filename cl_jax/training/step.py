@@ -58,7 +58,10 @@ def train_step(
         return _with_body(new, old.shared["body"]) if fit.freeze_body else new
 
     quadratics = method.quadratics(learner, ctx)
-    trained, optimizer_state = _descend(optimizer, state.optimizer, learner.trained(), grads, quadratics, rate, loss)
+    ages = method.steps_since_reset(learner, ctx)
+    trained, optimizer_state = _descend(
+        optimizer, state.optimizer, learner.trained(), grads, quadratics, rate, loss, ages
+    )
     trained = without_frozen(trained, learner)
 
     update = optax.tree.sub(trained.shared, learner.shared)
@@ -119,13 +122,14 @@ def _descend(
     quadratics: list[Quadratic],
     rate: Scalar,
     loss: jax.Array,
+    ages: list[Learner],
 ) -> tuple[Learner, optax.OptState]:
     quadratic = reduce(lambda a, b: Quadratic(*ops.ewc_merge(*a, *b)), quadratics) if quadratics else None
     implicit_rate = optimizer.implicit_rate(rate)
     if quadratic and implicit_rate is None:
         pull = jax.tree.map(lambda k, anchor, w: k * (w - anchor), *quadratic, trained.shared)
         grads = grads.replace(shared=optax.tree.add(grads.shared, pull))
-    updates, state = optimizer.update(grads, state, trained, loss)
+    updates, state = optimizer.update(grads, state, trained, loss, ages)
     trained = jax.tree.map(lambda w, update: (w + rate * update).astype(w.dtype), trained, updates)
     if quadratic and implicit_rate is not None:
         shared = ops.implicit_step(trained.shared, quadratic.anchor, quadratic.stiffness, implicit_rate)

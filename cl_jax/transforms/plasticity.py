@@ -1,6 +1,7 @@
 """The methods that keep a network able to learn, as Optax transformations."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ import optax
 from cl_jax.methods import CBP, L2Init, ReDo, ShrinkPerturb
 from cl_jax.methods.plasticity.unit_reset import UnitReset, Usage
 from cl_jax.ops.plasticity import mean_magnitudes
-from cl_jax.ops.resets import Units, outgoing_magnitudes, restarted, shrunk_and_perturbed, spread_of
+from cl_jax.ops.resets import Units, outgoing_magnitudes, restarted, shrunk_and_perturbed, spread_of, update_by_age
 from cl_jax.ops.trees import Params
 from cl_jax.transforms.penalty import UNCHANGED, copied, path_name, penalised
 
@@ -143,6 +144,8 @@ def cbp(
     rate: float = CBP.rate,
     decay: float = CBP.decay,
     maturity: int = CBP.maturity,
+    keep_mean: bool = CBP.keep_mean,
+    restart_adam: bool = CBP.restart_adam,
 ) -> optax.GradientTransformationExtraArgs:
     """Keep resetting the least useful units, together with the optimiser's moments for them (Dohare et al., 2024).
 
@@ -153,6 +156,8 @@ def cbp(
         rate: the share of the mature units that a step resets.
         decay: the decay of the running mean of a unit's utility.
         maturity: the steps for which a new unit is spared.
+        keep_mean: whether the biases of the layers that read a unit take over its mean contribution.
+        restart_adam: whether Adam's bias correction starts again for the weights that are reset.
 
     Returns:
         A transformation whose `update` also takes `activations=`, as that of `redo` does.
@@ -163,7 +168,8 @@ def cbp(
         >>> layers = {"first": "second", "second": ["actor", "critic"]}
         >>> optimizer = transforms.cbp(optax.adam(0.001), jax.random.key(0), layers)
     """
-    return _resetting(CBP(rate=rate, decay=decay, maturity=maturity), optimizer, key, layers)
+    method = CBP(rate=rate, decay=decay, maturity=maturity, keep_mean=keep_mean, restart_adam=restart_adam)
+    return _resetting(method, optimizer, key, layers)
 
 
 def _resetting(
@@ -176,16 +182,20 @@ def _resetting(
         return _start(optimizer, key, params, method.start(params, _named_units(params, layers)))
 
     def update(grads: Params, state: Any, params: Params = None, **extra: Any) -> tuple[Params, RewritingState]:
-        stepped, key, state = _step(optimizer, grads, state, params, extra)
-        found, activations, usages = _named_units(params, layers), extra.get("activations"), []
+        _check_given(params)
+        found = _named_units(params, layers)
+        stepped, key, state = _step(optimizer, grads, state, params, extra, method.ages(params, state.own, found))
+        activations = extra.get("activations")
+        usages = []
         for name, units in zip(layers, found, strict=True):
             if not isinstance(activations, Mapping) or jnp.shape(activations.get(name, 0))[-1:] != (units.count,):
                 raise ValueError(f"give update activations={{'{name}': an array [examples, ..., {units.count}], ...}}")
-            activity = mean_magnitudes(jnp.asarray(activations[name], float))
-            usages.append(Usage(activity, outgoing_magnitudes(stepped, units), jnp.ones(units.count, bool)))
-        changed, masks, own = method.reset(key, stepped, state.own, found, usages)
+            rows = jnp.asarray(activations[name], float).reshape(-1, units.count)
+            is_open = jnp.ones(units.count, bool)
+            usages.append(Usage(mean_magnitudes(rows), outgoing_magnitudes(stepped, units), is_open, rows.mean(axis=0)))
+        changed, masks, method_state = method.reset(key, stepped, state.own, found, usages)
         inner = restarted(state.inner, optimizer.init(changed), changed, masks)
-        return optax.tree.sub(changed, params), state._replace(inner=inner, own=own)
+        return optax.tree.sub(changed, params), state._replace(inner=inner, own=method_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -194,13 +204,23 @@ def _start(optimizer: optax.GradientTransformation, key: jax.Array, params: Para
     return RewritingState(optimizer.init(params), jax.random.bits(key, (2,), jnp.uint32), jnp.int32(0), own)
 
 
-def _step(
-    optimizer: optax.GradientTransformation, grads: Params, state: RewritingState, params: Params, extra: dict[str, Any]
-) -> tuple[Params, jax.Array, RewritingState]:
-    """Return the weights after the optimiser's step, this step's key, and the state."""
+def _check_given(params: Params) -> None:
     if params is None:
         raise ValueError("this method changes the parameters: call update(grads, state, params)")
-    updates, inner = optax.with_extra_args_support(optimizer).update(grads, state.inner, params, **extra)
+
+
+def _step(
+    optimizer: optax.GradientTransformation,
+    grads: Params,
+    state: RewritingState,
+    params: Params,
+    extra: dict[str, Any],
+    ages: Sequence[Params] = (),
+) -> tuple[Params, jax.Array, RewritingState]:
+    """Return the weights after the optimiser's step, this step's key, and the state."""
+    _check_given(params)
+    update = partial(optax.with_extra_args_support(optimizer).update, params=params, **extra)
+    updates, inner = update_by_age(update, grads, state.inner, params, ages)
     key = jax.random.fold_in(jax.random.wrap_key_data(state.key, impl="threefry2x32"), state.steps)
     return optax.apply_updates(params, updates), key, state._replace(inner=inner, steps=state.steps + 1)
 
@@ -223,6 +243,10 @@ def _named_units(params: Params, layers: Layers) -> list[Units]:
         count = leaves[incoming[0]].shape[-1]
         if not outgoing or any(leaves[place].shape[-2] % count for place in outgoing):
             raise ValueError(f"{list(readers)} cannot be the layers that read the {count} units of '{name}'")
-        return Units(count, incoming, outgoing)
+        biases = []
+        for kernel, *vectors in map(places, readers):
+            if len(vectors) == 1 and leaves[vectors[0]].shape == leaves[kernel].shape[-1:]:
+                biases.append((kernel, vectors[0]))
+        return Units(count, incoming, outgoing, tuple(biases))
 
     return [units(name, [readers] if isinstance(readers, str) else readers) for name, readers in layers.items()]

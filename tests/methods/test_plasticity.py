@@ -77,7 +77,7 @@ def test_cbp_resets_its_share_of_the_mature_units_by_least_utility():
     record, seen, owed, resets = method.blank(12), [[] for _ in range(12)], 0.0, 0
     for _ in range(25):
         activity, outgoing = random.random((2, 12))
-        record, chosen = jax.jit(method.choose)(record, Usage(activity, outgoing, np.ones(12, bool)))
+        record, chosen = jax.jit(method.choose)(record, Usage(activity, outgoing, np.ones(12, bool), activity))
         seen = [[*own, value] for own, value in zip(seen, activity * outgoing, strict=True)]
         mature = [unit for unit in range(12) if len(seen[unit]) > 3]
         count, owed = divmod(owed + 0.11 * len(mature), 1)
@@ -91,7 +91,9 @@ def test_redo_judges_a_unit_by_all_steps_since_the_last_check():
     method, chosen = ReDo(threshold=0.1, interval=2), []
     record = method.blank(3)
     for activity in ([3, 1, 0.1], [3, 0, 0.1], [3, 0, 3], [3, 0, 3]):
-        record, now = method.choose(record, Usage(np.float32(activity), np.ones(3), np.ones(3, bool)))
+        record, now = method.choose(
+            record, Usage(np.float32(activity), np.ones(3), np.ones(3, bool), np.float32(activity))
+        )
         chosen.append(np.flatnonzero(now).tolist())
     assert chosen == [[], [2], [], [1]]
 

@@ -18,7 +18,7 @@ def wired(module, shape):
     body, stats = jax.tree.map(jnp.zeros_like, jax.eval_shape(model.init, jax.random.key(0), x))
     names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in jax.tree.leaves_with_path(body)]
     found, names = hidden_units(model, body, stats, x, len(names)), [*names, "head"]
-    return {site: [" ".join(names[i] for i in side) for side in units[1:]] for site, units in found.items()}
+    return {site: [" ".join(names[i] for i in side) for side in units[1:3]] for site, units in found.items()}
 
 
 class Wired(nn.Module):

@@ -48,7 +48,7 @@ def _check_inputs(config: Config, flags: Choices) -> None:
         raise InputError(
             "texts need all of --label, --text and a --backbone such as sentence-transformers/all-MiniLM-L6-v2"
         )
-    if text and text.casefold() == label.casefold():
+    if label.casefold() in map(str.casefold, config.text_columns):
         raise InputError("--text and --label name the same column")
     if backbone and not config.data.sources and BENCHMARKS[config.benchmark].permuted:
         raise InputError("--backbone needs pictures: give --data, or a benchmark that does not shuffle pixels")

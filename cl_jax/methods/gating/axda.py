@@ -13,19 +13,20 @@ from cl_jax.core.extensions import TaskFinder
 from cl_jax.core.strategy import Strategy, Variant
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, View
 from cl_jax.methods.gating.xda import XdA
-from cl_jax.ops.gating import Metric
+from cl_jax.ops.gating import Metric, has_steps
 
 
 class Note(NamedTuple):
     normalised: jax.Array
-    scores: jax.Array  # [examples, contexts]
+    scores: jax.Array  # These are `[examples, contexts]`. A sequence has those of its last step.
 
 
 class AXdA(XdA, TaskFinder):
     """This form of XdA infers the task when it predicts.
 
     It trains like `XdA`. At test time, each layer takes the thresholds of the task whose mean mu is nearest to its
-    activations, as `ops.context_scores` measures it (Dinu, 2019, eq. 5.11, 5.12).
+    activations, as `ops.context_scores` measures it (Dinu, 2019, eq. 5.11, 5.12). A step of a sequence is judged by the
+    steps up to it.
 
     Examples:
         >>> import cl_jax, optax
@@ -57,15 +58,27 @@ class AXdA(XdA, TaskFinder):
         def activate(site: int, z: jax.Array) -> tuple[jax.Array, Note]:
             h = self.normalise(z)
             compared = h if per_example else batch.mean(h)[None]
-            nearness = ops.context_scores(compared, learner.state.mu[site], self.metric)
-            scores = jnp.broadcast_to(jnp.where(seen, nearness, -jnp.inf), (h.shape[0], len(seen)))
-            return self.gate(h, learner.state.phi[site][scores.argmax(-1)]), Note(h, scores)
+            nearness = self._nearness(compared, learner.state.mu[site])
+            scores = jnp.broadcast_to(jnp.where(seen, nearness, -jnp.inf), (h.shape[0], *nearness.shape[1:]))
+            phi = learner.state.phi[site][scores.argmax(-1)]
+            if has_steps(h.ndim, self.per_step):
+                return self.gate(h, phi[:, :, 0]), Note(h, scores[:, -1])
+            return self.gate(h, phi), Note(h, scores)
 
         def route(notes: list[Note]) -> tuple[jax.Array, jax.Array]:
             layers = jnp.stack([note.scores for note in notes])
             return layers.argmax(-1), layers.sum(0).argmax(-1) if per_example else batch.task
 
         return replace(view, activate=activate, route=route)
+
+    def _nearness(self, h: jax.Array, mus: jax.Array) -> jax.Array:
+        """Score the contexts: `[examples, contexts]`, or for a sequence `[examples, steps, contexts]`."""
+        if not has_steps(h.ndim, self.per_step):
+            return ops.context_scores(h, mus, self.metric)
+        steps_so_far = jnp.expand_dims(1 + jnp.arange(h.shape[1]), range(1, h.ndim - 1))
+        running_means = h.cumsum(axis=1) / steps_so_far
+        scores = ops.context_scores(running_means.reshape(-1, *h.shape[2:]), mus, self.metric)
+        return scores.reshape(*h.shape[:2], len(mus))
 
     def describe(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> dict[str, Any]:
         return super().describe(learner, batch, outputs.replace(notes=[note.normalised for note in outputs.notes]), ctx)

@@ -5,16 +5,30 @@ import jax.numpy as jnp
 
 from cl_jax.core.values import Batch, Problem
 from cl_jax.models import patches
+from cl_jax.ops.gating import has_steps
 from cl_jax.ops.trees import Params
 
 MAX_FEATURES = 4608  # The covariance of more features would be larger than the network.
 IMAGE_SIDE = 32
+SEQUENCE_STEPS = 16
 PIXEL_DEVIATION = 64  # It takes standardised images back to about the scale of bytes.
 
 
 def suits_patches(problem: Problem) -> bool:
     """Return whether the model convolves images. Position then matters little, so raw pixels would say little."""
     return len(problem.input_shape) == 3 == len(problem.sites[0]) and problem.input_shape[-1] <= 4
+
+
+def reads_sequences(problem: Problem) -> bool:
+    """Return whether the inputs are no images, and the model keeps their steps apart at its first site."""
+    return len(problem.input_shape) != 3 and has_steps(1 + len(problem.sites[0]), per_step=True)
+
+
+def resampled(inputs: jax.Array) -> jax.Array:
+    """Stretch or squeeze sequences to one length."""
+    if inputs.ndim < 2:
+        return inputs
+    return jax.image.resize(inputs.astype(float), (inputs.shape[0], SEQUENCE_STEPS, *inputs.shape[2:]), "linear")
 
 
 def draw_filters(batch: Batch, key: jax.Array) -> Params:

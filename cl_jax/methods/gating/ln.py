@@ -5,6 +5,7 @@ from dataclasses import replace
 import jax
 
 from cl_jax import ops
+from cl_jax.config.setting import setting
 from cl_jax.core.strategy import Role, Strategy
 from cl_jax.core.values import Batch, Context, Learner, View
 
@@ -20,10 +21,15 @@ class LN(Strategy):
         >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
     """
 
+    per_step: bool = setting(True, "treat each step of a sequence alone, so that none sees a later one")
+
     name = "ln"
     needs_sites = True
     takes_streams = True
     claims = (Role.ACTIVATION, Role.UNIT_INTERACTION)
 
     def view(self, view: View, learner: Learner, batch: Batch, ctx: Context) -> View:
-        return replace(view, activate=lambda site, z: (jax.nn.relu(ops.layer_norm(z)), None))
+        def activate(site: int, z: jax.Array) -> tuple[jax.Array, None]:
+            return jax.nn.relu(ops.layer_norm(z, per_step=self.per_step)), None
+
+        return replace(view, activate=activate)

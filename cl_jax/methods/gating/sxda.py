@@ -118,7 +118,7 @@ class SXdA(GaussianTaskFinder, SparseGate):
             values = _spread(values, units, z.shape[-1])
         is_open, gain, bias = jnp.moveaxis(values, -2, 0)
         if self.normalise:
-            return ops.sparse_xda(z, is_open, gain, bias)
+            return ops.sparse_xda(z, is_open, gain, bias, per_step=self.per_step)
         return jax.nn.relu(z) * is_open.reshape(-1, *[1] * (z.ndim - 2), z.shape[-1])
 
 

@@ -15,7 +15,7 @@ from cl_jax.core.strategy import Step, Strategy
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem
 from cl_jax.methods.gating.change_detector import MIN_EXAMPLES, RETURN_THRESHOLD, ChangeDetector
 from cl_jax.methods.gating.class_gaussians import ABSENT, ClassGaussians, Index
-from cl_jax.methods.gating.fixed_features import draw_filters, fixed_features, suits_patches
+from cl_jax.methods.gating.fixed_features import draw_filters, fixed_features, reads_sequences, resampled, suits_patches
 from cl_jax.ops.sparsity import largest
 from cl_jax.ops.trees import Params, tree_row
 
@@ -52,6 +52,7 @@ class GaussianTaskFinder(TaskFinder, Reporter, abstract=True):
     threshold: float = setting(15.0, "in a stream, the evidence that makes a change", POSITIVE)
     most: int = setting(64, "number of contexts that a stream may open", "[1, 1000]")
     compare: bool = setting(False, "also evaluate the network alone, the statistics alone and the exact search")
+    per_step: bool = setting(True, "treat each step of a sequence alone, so that none sees a later one")
     task_given: bool | None = None  # By default, the scenario decides.
     trusts_network: bool = True
 
@@ -74,7 +75,8 @@ class GaussianTaskFinder(TaskFinder, Reporter, abstract=True):
         filters, capacity = None, self.most if problem.stream else problem.tasks
         if self.features == "auto" and suits_patches(problem):
             filters = optax.tree.zeros_like(jax.eval_shape(draw_filters, batch, ctx.key))
-        classes, width = _members(batch, ctx).shape[1], jax.eval_shape(fixed_features, filters, batch).size
+        classes = _members(batch, ctx).shape[1]
+        width = jax.eval_shape(lambda: self._features(filters, batch, ctx)).size
         gaussians = ClassGaussians.blank(capacity, classes, width)
         detector = ChangeDetector(jnp.zeros((capacity, 2)), jnp.zeros(()))
         state = State(self.blank_contexts(capacity, problem), zero, zero, filters, gaussians, detector)
@@ -90,18 +92,18 @@ class GaussianTaskFinder(TaskFinder, Reporter, abstract=True):
         context, filters = state.opened if ctx.problem.stream else ctx.task, state.filters
         if filters is not None:
             filters = jax.lax.cond(state.opened > 0, lambda: state.filters, lambda: draw_filters(batch, ctx.key))
-        first_means = state.atlas.glimpses.at[context].set(batch.mean(fixed_features(filters, batch)))
+        first_means = state.atlas.glimpses.at[context].set(batch.mean(self._features(filters, batch, ctx)))
         gaussians = state.atlas._replace(glimpses=first_means)
         learner = learner.with_state(current=context, opened=context + 1, filters=filters, atlas=gaussians)
         return self.enter(learner.with_state(contexts=self.open(learner, batch, ctx)))
 
     def survey(self, learner: Learner, batch: Batch, ctx: Context) -> Learner:
-        features = fixed_features(learner.state.filters, batch)
+        features = self._features(learner.state.filters, batch, ctx)
         return learner.with_state(atlas=learner.state.atlas.add(learner.state.current, features, _members(batch, ctx)))
 
     def place(self, learner: Learner, batch: Batch, ctx: Context) -> tuple[Learner, jax.Array, jax.Array]:
         before, gaussians, detector = learner.state.current, learner.state.atlas, learner.state.watch
-        examples = fixed_features(learner.state.filters, batch), _members(batch, ctx)
+        examples = self._features(learner.state.filters, batch, ctx), _members(batch, ctx)
         evidence = jnp.maximum(detector.evidence + detector.surprise(gaussians, before, *examples), 0)
 
         def move() -> Learner:
@@ -121,7 +123,7 @@ class GaussianTaskFinder(TaskFinder, Reporter, abstract=True):
         if not ctx.problem.stream:
             return learner
         state, batch = learner.state, step.batch.unaugmented()
-        examples = state.current, fixed_features(state.filters, batch), _members(batch, ctx)
+        examples = state.current, self._features(state.filters, batch, ctx), _members(batch, ctx)
         return learner.with_state(watch=state.watch.follow(state.atlas, *examples), atlas=state.atlas.add(*examples))
 
     def deploy(self, learner: Learner, ctx: Context) -> Learner:
@@ -153,10 +155,16 @@ class GaussianTaskFinder(TaskFinder, Reporter, abstract=True):
         logits = jnp.where(logits > ABSENT / 2, jax.nn.log_softmax(logits), problem.objective._absent)
         return outputs.replace(logits=logits)
 
+    def _features(self, filters: Params, batch: Batch, ctx: Context) -> jax.Array:
+        """Return the fixed features, whose number does not depend on the length of a sequence."""
+        if self.per_step and reads_sequences(ctx.problem):
+            batch = batch.replace(inputs=jax.tree.map(resampled, batch.inputs))
+        return fixed_features(filters, batch)
+
     def _likeliest(self, learner: Learner, batch: Batch, ctx: Context, given: bool) -> tuple[jax.Array, jax.Array]:
         """Return the likeliest contexts, `[examples, candidates]`, and the statistics' scores of their classes."""
         state, classifies = learner.state, ctx.problem.objective == CLASSIFICATION
-        features, allowed = fixed_features(state.filters, batch), state.atlas.counts > 0
+        features, allowed = self._features(state.filters, batch, ctx), state.atlas.counts > 0
         if not ctx.problem.stream:
             allowed = ctx.classes if classifies else jnp.ones_like(allowed)
         if given:

@@ -11,11 +11,13 @@ import jax.numpy as jnp
 from cl_jax import ops
 from cl_jax.config.setting import AT_LEAST_ZERO, POSITIVE, setting
 from cl_jax.core.extensions import Reporter
+from cl_jax.core.objectives import LANGUAGE
 from cl_jax.core.stages import Average, Plan
 from cl_jax.core.strategy import Role, Step, Variant
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, View
 from cl_jax.errors import InputError
 from cl_jax.methods.gating.xda_diagnostics import CHARTS, describe_context
+from cl_jax.ops.gating import has_steps, mean_over_steps, threshold_shape
 from cl_jax.ops.trees import tree_row, tree_set_row
 
 
@@ -32,6 +34,8 @@ class XdA(Reporter):
     Each ReLU becomes `h * (h >= phi[task])`, where `h = layer_norm(z)`. A task's thresholds phi start at its mean
     activations mu, and only `ops.xda_penalty` trains them (Dinu, 2019, eq. 5.1, 5.2 and 5.6). Combine it with `EWC` or
     `SI`, which protect the shared weights.
+
+    In a sequence, each step is normalised alone, and all steps share the thresholds.
 
     Examples:
         >>> import cl_jax, optax
@@ -51,6 +55,7 @@ class XdA(Reporter):
     layer_norm: bool = setting(True, "normalise before the gate")
     shifted: bool = setting(False, "use max(h - phi, 0) as the gate")
     pooled: bool = setting(False, "take one reciprocal of the summed distances, as the thesis's code does")
+    per_step: bool = setting(True, "treat each step of a sequence alone, so that none sees a later one")
     single: bool = False
 
     name = "xda"
@@ -71,7 +76,8 @@ class XdA(Reporter):
             raise InputError("xda.scales needs at least one entry")
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
-        zeros = [jnp.zeros((1 if self.single else ctx.problem.tasks, *shape)) for shape in ctx.problem.sites]
+        contexts = 1 if self.single else ctx.problem.tasks
+        zeros = [jnp.zeros((contexts, *threshold_shape(shape, self.per_step))) for shape in ctx.problem.sites]
         return learner.replace(own=tree_row(zeros, 0), state=State(zeros, zeros))
 
     def plan(self, task: int, problem: Problem) -> Plan:
@@ -79,7 +85,8 @@ class XdA(Reporter):
 
     def first_means(self, learner: Learner, batch: Batch, ctx: Context) -> list[jax.Array]:
         def at_own_mean(site: int, z: jax.Array) -> tuple[jax.Array, jax.Array]:
-            mean = batch.mean(h := self.normalise(z))
+            h = self.normalise(z)
+            mean = self._batch_mean(h, batch, ctx)
             return self.gate(h, mean), mean
 
         return ctx.forward(batch, mode="train", activate=at_own_mean).notes
@@ -101,7 +108,7 @@ class XdA(Reporter):
 
     def observe(self, learner: Learner, step: Step, ctx: Context) -> Learner:
         sites = zip(self._mu(learner, ctx), step.outputs.notes, strict=True)
-        means = [self.momentum * mu + (1 - self.momentum) * step.batch.mean(h) for mu, h in sites]
+        means = [self.momentum * mu + (1 - self.momentum) * self._batch_mean(h, step.batch, ctx) for mu, h in sites]
         return self._store(learner, means, ctx)
 
     def monitor(self, learner: Learner, ctx: Context) -> dict[str, jax.Array]:
@@ -116,10 +123,17 @@ class XdA(Reporter):
         return sum(math.prod(phi.shape) for phi in learner.state.phi)
 
     def normalise(self, z: jax.Array) -> jax.Array:
-        return ops.layer_norm(z) if self.layer_norm else z
+        return ops.layer_norm(z, per_step=self.per_step) if self.layer_norm else z
 
     def gate(self, h: jax.Array, phi: jax.Array) -> jax.Array:
         return ops.shifted_relu(h, phi) if self.shifted else ops.xda(h, phi)
+
+    def _batch_mean(self, h: jax.Array, batch: Batch, ctx: Context) -> jax.Array:
+        """Return the mean activations in the shape of the thresholds. A text's padding does not count."""
+        is_text = ctx.problem.objective == LANGUAGE and h.shape[:2] == batch.labels.shape
+        if is_text and has_steps(h.ndim, self.per_step):
+            return batch.token_mean(h)[None]
+        return batch.mean(mean_over_steps(h, self.per_step))
 
     def _context(self, task: jax.Array) -> int | jax.Array:
         return 0 if self.single else task

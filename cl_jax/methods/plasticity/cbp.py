@@ -1,25 +1,33 @@
 """Continual backpropagation (Dohare et al., 2024): the least useful units keep being replaced, a few at a time."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from cl_jax.config.setting import SHARE, setting
-from cl_jax.methods.plasticity.unit_reset import UnitReset, Usage
+from cl_jax.core.extensions import AdamRestarter
+from cl_jax.core.values import Context, Learner
+from cl_jax.methods.plasticity.unit_reset import State, UnitReset, Usage
+from cl_jax.ops.resets import NEVER, Units, weight_ages
+from cl_jax.ops.trees import Params
 
 
 class Record(NamedTuple):
     utility: jax.Array
-    age: jax.Array  # It counts a unit's steps since its last reset.
+    age: jax.Array  # It counts the steps in which a unit was open, since its last reset.
     owed: jax.Array  # This fraction of a unit is due, and waits until it is whole.
+    mean: jax.Array | None = None  # This is the running mean of each unit's activation.
+    since_reset: jax.Array | None = None  # Unlike the age, it counts all steps, and starts at `NEVER`.
 
 
-class CBP(UnitReset):
+class CBP(UnitReset, AdamRestarter):
     """Continual backpropagation resets the least useful units.
 
     A unit's utility is a running mean of its absolute activation times its mean absolute outgoing weight. Each step
-    resets a share `rate` of the units older than `maturity`, those of least utility first (Dohare et al., 2024).
+    resets a share `rate` of the units older than `maturity`, those of least utility first (Dohare et al., 2024). The
+    next layer's bias takes over a unit's mean contribution, and Adam counts the steps of its new weights from 0.
 
     Examples:
         >>> import cl_jax, optax
@@ -27,14 +35,18 @@ class CBP(UnitReset):
         >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.adam(0.001), outputs=10)
     """
 
-    rate: float = setting(1e-4, "share of the mature units that a step resets", SHARE)
+    rate: float = setting(1e-3, "share of the mature units that a step resets", SHARE)
     decay: float = setting(0.99, "decay of the running mean of the utility", SHARE)
     maturity: int = setting(100, "steps for which a new unit is spared", "[0, 1e9]")
+    keep_mean: bool = setting(True, "add a reset unit's mean contribution to the next layer's bias")
+    restart_adam: bool = setting(True, "start Adam's bias correction again for the weights that are reset")
 
     name = "cbp"
 
     def blank(self, units: int) -> Record:
-        return Record(jnp.zeros(units), jnp.zeros(units, jnp.int32), jnp.zeros(()))
+        mean = jnp.zeros(units) if self.keep_mean else None
+        since_reset = jnp.full(units, NEVER, jnp.int32) if self.restart_adam else None
+        return Record(jnp.zeros(units), jnp.zeros(units, jnp.int32), jnp.zeros(()), mean, since_reset)
 
     def choose(self, record: Record, usage: Usage) -> tuple[Record, jax.Array]:
         age = record.age + usage.is_open
@@ -49,4 +61,24 @@ class CBP(UnitReset):
 
         # Most steps choose no unit, so this is cheaper than sorting.
         chosen = jax.lax.fori_loop(0, owed.astype(int), add_least_useful, jnp.zeros_like(is_mature))
-        return Record(jnp.where(chosen, 0, utility), jnp.where(chosen, 0, age), owed - jnp.floor(owed)), chosen
+        record = record._replace(
+            utility=jnp.where(chosen, 0, utility), age=jnp.where(chosen, 0, age), owed=owed - jnp.floor(owed)
+        )
+        if record.mean is not None:
+            # A reset leaves the mean for `kept_outputs`. The new unit's first step has a weight of 1, and replaces it.
+            record = record._replace(mean=record.mean + weight * (usage.mean - record.mean))
+        if record.since_reset is not None:
+            record = record._replace(since_reset=jnp.where(chosen, 0, jnp.minimum(record.since_reset + 1, NEVER)))
+        return record, chosen
+
+    def kept_outputs(self, record: Record) -> jax.Array | None:
+        return record.mean
+
+    def ages(self, params: Params, state: State, layers: Sequence[Units]) -> list[Params]:
+        if not self.restart_adam:
+            return []
+        return weight_ages(params, layers, [record.since_reset for record in state.layers])
+
+    def steps_since_reset(self, learner: Learner, ctx: Context) -> list[Learner]:
+        layers = list(self._units(learner, ctx).values())
+        return [Learner(*ages) for ages in self.ages((learner.shared, learner.heads), learner.state, layers)]

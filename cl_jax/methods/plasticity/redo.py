@@ -30,7 +30,7 @@ class ReDo(UnitReset):
         >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.adam(0.001), outputs=10)
     """
 
-    threshold: float = setting(0.1, "a unit is dormant up to this share of its layer's mean activation", SHARE)
+    threshold: float = setting(0.8, "a unit is dormant up to this share of its layer's mean activation", SHARE)
     interval: int = setting(1000, "steps from one check to the next", COUNT)
 
     name = "redo"

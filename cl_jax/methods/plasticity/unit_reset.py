@@ -26,6 +26,7 @@ class Usage(NamedTuple):
     activity: jax.Array  # This is the mean absolute activation.
     outgoing: jax.Array  # This is the mean absolute outgoing weight.
     is_open: jax.Array  # A unit that a gate has closed is silent, but may be all that another task has.
+    mean: jax.Array  # This is the mean activation, with its sign.
 
 
 class UnitReset(Strategy, abstract=True):
@@ -41,6 +42,14 @@ class UnitReset(Strategy, abstract=True):
         """Return the layer's record after a step, and which of its units to reset now."""
         raise NotImplementedError
 
+    def kept_outputs(self, record: Any) -> jax.Array | None:
+        """Return the activations that the next layer's bias goes on supplying for the units that are reset, if any."""
+        return None
+
+    def ages(self, params: Params, state: State, layers: Sequence[Units]) -> list[Params]:
+        """Return what `update_by_age` needs, if Adam is to count the steps of new weights from 0."""
+        return []
+
     def start(self, params: Params, layers: Sequence[Units]) -> State:
         return State(spread_of(params), [self.blank(units.count) for units in layers])
 
@@ -49,24 +58,32 @@ class UnitReset(Strategy, abstract=True):
     ) -> tuple[Params, Params, State]:
         """Return the parameters, the masks of those that were reset, and the state."""
         records, chosen = zip(*map(self.choose, state.layers, usages), strict=True)
-        return *reset_units(key, params, state.spread, layers, chosen), state._replace(layers=list(records))
+        kept = [self.kept_outputs(record) for record in records]
+        params, masks = reset_units(key, params, state.spread, layers, chosen, kept)
+        return params, masks, state._replace(layers=list(records))
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
         return learner.replace(state=self.start((learner.shared, learner.heads), [*self._units(learner, ctx).values()]))
 
     def observe(self, learner: Learner, step: Step, ctx: Context) -> Rewrite:
-        params, sites = (learner.shared, learner.heads), self._units(learner, ctx)
+        params = (learner.shared, learner.heads)
+        sites = self._units(learner, ctx)
 
         def usage(site: int, units: Units) -> Usage:
-            activity = mean_magnitudes(step.batch.mean(jnp.abs(step.outputs.activations[site])))
-            return Usage(activity, outgoing_magnitudes(params, units), step.view.is_open(site, units.count, step.batch))
+            activations = step.outputs.activations[site]
+            return Usage(
+                activity=mean_magnitudes(step.batch.mean(jnp.abs(activations))),
+                outgoing=outgoing_magnitudes(params, units),
+                is_open=step.view.is_open(site, units.count, step.batch),
+                mean=step.batch.mean(activations).reshape(-1, units.count).mean(axis=0),
+            )
 
         usages = [usage(site, units) for site, units in sites.items()]
         (shared, heads), masks, state = self.reset(ctx.key, params, learner.state, [*sites.values()], usages)
         return Rewrite(learner.replace(shared=shared, heads=heads, state=state), reset=Learner(*masks))
 
     def _units(self, learner: Learner, ctx: Context) -> dict[int, Units]:
-        # The leaves are sorted by their keys, so the body's come first, and a head's kernel last.
+        # The leaves are sorted by their keys, so the body's come first, and then a head's bias and its kernel.
         head = len(jax.tree.leaves((learner.shared, learner.heads))) - 1 if ctx.problem.outputs else None
         found = hidden_units(ctx.model, learner.shared["body"], learner.stats, ctx.problem.blank_batch().inputs, head)
         # A site may split or join the layer's outputs, which are then not its units.
