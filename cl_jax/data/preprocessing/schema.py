@@ -46,6 +46,7 @@ class Field(NamedTuple):
     kind: str  # It is "number", "category", "vector", or a key of `LEFT_OUT`.
     decimal: str = ""  # This mark decides how to read a number such as 1,234. It is empty until a table shows it.
     length: int = 0  # Only a vector has a length.
+    separator: str | None = None  # The table that showed the decimal mark had this separator. It is None if unknown.
 
     @property
     def inputs(self) -> list[str]:
@@ -102,7 +103,10 @@ def infer_schema(
         fields[name] = field
     undecided = [name for name in table.frame if name in fields and fields[name][1:3] == ("number", "")]
     marks = dict.fromkeys(undecided, decimal) if decimal else decimal_marks_of(table, undecided)
-    return tuple(field._replace(decimal=marks.get(name, field.decimal)) for name, field in fields.items())
+    for name, mark in marks.items():
+        if mark:
+            fields[name] = fields[name]._replace(decimal=mark, separator=table.separator)
+    return tuple(fields.values())
 
 
 def describe_schema(schema: Sequence[Field]) -> list[str]:
