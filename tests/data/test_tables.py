@@ -127,7 +127,14 @@ def test_a_table_as_users_save_it_reads_as_a_clean_one(form):
     assert csv.field_size_limit() == limit == 131072
 
 
-@pytest.mark.parametrize("convert", [pa.table, pd.DataFrame.convert_dtypes, lambda f: f.astype(object)])
+def as_polars_gives_it(frame):
+    """Polars numbers its categories with unsigned integers."""
+    table = pa.table(frame)
+    channels = table["channel"].dictionary_encode().cast(pa.dictionary(pa.uint32(), pa.string()))
+    return table.set_column(1, "channel", channels)
+
+
+@pytest.mark.parametrize("convert", [pa.table, as_polars_gives_it, pd.DataFrame.convert_dtypes, lambda f: f.astype(object)])
 def test_other_data_frames_read_alike(convert):
     assert read(convert(tickets()))[0].fingerprint() == read(tickets())[0].fingerprint()
 

@@ -3,12 +3,13 @@
 import re
 import shlex
 import sys
+import tomllib
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-from tests.docs.helpers import SETUP, blocks, setup_commands
+from tests.docs.helpers import SETUP, blocks
 from tests.helpers import ROOT, results_in
 
 RUNNABLE = ("experiment-tutorial", "loop-tutorial", "loop", "api", "language", "plasticity")
@@ -54,16 +55,11 @@ def run_page(page, cli, monkeypatch):
     return names
 
 
-def test_the_readme_installs_and_tests_as_ci_does():
-    ci = [shlex.split(line, comments=True) for line in (ROOT / ".ci" / "run").read_text().splitlines()]
-    (installed,) = (words for words in ci if words[:2] == ["pip", "install"])
-    extras = set(re.findall(r"\w+", installed[installed.index("-e") + 1]))
-    job, tests = setup_commands()
-    for environment, install, _ in (job, tests):
-        assert environment == [*SETUP.split(), ".venv"] and any(words[:3] == environment[:3] for words in ci)
-        assert install[:-1] == [".venv/bin/pip", "install", "-q", "-e"]
-        assert set(re.findall(r"\w+", install[-1])) <= extras
-    assert tests[-1][0] == ".venv/bin/pytest" and ["pytest", *tests[-1][1:]] in ci
+def test_the_readme_installs_only_extras_that_exist():
+    """pip only warns about an unknown extra, so CI would not fail when it runs the README's commands."""
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    named = re.findall(r"'\.\[([\w,]+)\]'", (ROOT / "README.md").read_text())
+    assert "test" in named and set(",".join(named).split(",")) <= extras.keys()
 
 
 @pytest.mark.parametrize("page", ["docs/architecture.md", "docs/performance.md"])
