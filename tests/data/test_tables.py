@@ -134,7 +134,9 @@ def as_polars_gives_it(frame):
     return table.set_column(1, "channel", channels)
 
 
-@pytest.mark.parametrize("convert", [pa.table, as_polars_gives_it, pd.DataFrame.convert_dtypes, lambda f: f.astype(object)])
+@pytest.mark.parametrize(
+    "convert", [pa.table, as_polars_gives_it, pd.DataFrame.convert_dtypes, lambda f: f.astype(object)]
+)
 def test_other_data_frames_read_alike(convert):
     assert read(convert(tickets()))[0].fingerprint() == read(tickets())[0].fingerprint()
 
