@@ -190,7 +190,7 @@ class Combination(struct.PyTreeNode):
     def novelty(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
         for part, own, own_ctx in self._each(learner, ctx, ScoringHead):
             return part.novelty_scores(own, batch, outputs, own_ctx)
-        return -outputs.logits.max(axis=1)
+        return -outputs.logits.reshape(batch.weight.shape[0], -1).max(axis=1)
 
     def readouts(self, problem: Problem) -> dict[str, "Combination"]:
         return {

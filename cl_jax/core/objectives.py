@@ -1,6 +1,7 @@
 """What is learned: the loss, the likelihood whose Fisher information EWC takes, and the metric that is reported."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -74,19 +75,38 @@ def token_cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return jnp.where(labels >= 0, cross_entropy(logits, labels.clip(0)), 0)
 
 
+def _as_rows(outputs: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return both as `[examples, values]`, so that an example's loss does not depend on how its values are arranged."""
+    if not _hold_same_values(outputs.shape, targets.shape):
+        raise InputError(
+            f"the model returns outputs of shape {outputs.shape}, but the targets have shape {targets.shape}"
+        )
+    return outputs.reshape(len(outputs), -1), targets.reshape(len(targets), -1).astype(outputs.dtype)
+
+
+def _hold_same_values(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """Return whether two batches' shapes differ only by axes of size 1, or in that one of them is flattened."""
+    first_axes = [size for size in first[1:] if size != 1]
+    second_axes = [size for size in second[1:] if size != 1]
+    if first[:1] != second[:1] or math.prod(first) != math.prod(second):
+        return False
+    return first_axes == second_axes or min(len(first_axes), len(second_axes)) == 1
+
+
 def _half_squared_error(values: jax.Array, targets: jax.Array) -> jax.Array:
-    return optax.l2_loss(values, targets).sum(-1)
+    return optax.l2_loss(*_as_rows(values, targets)).sum(-1)
 
 
 def _mean_squared_error(values: jax.Array, targets: jax.Array) -> jax.Array:
-    return optax.squared_error(values, targets).mean(-1)
+    return optax.squared_error(*_as_rows(values, targets)).mean(-1)
 
 
 def _binary_cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    return optax.sigmoid_binary_cross_entropy(logits, labels).sum(-1)
+    return optax.sigmoid_binary_cross_entropy(*_as_rows(logits, labels)).sum(-1)
 
 
 def _share_right(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    logits, labels = _as_rows(logits, labels)
     return jnp.mean((logits > 0) == (labels > 0.5), axis=-1, where=logits > jnp.finfo(logits.dtype).min)
 
 
@@ -114,8 +134,9 @@ def checked_targets(objective: Objective, outputs: int, targets: Any, count: int
         return masked_tokens(*targets) if isinstance(targets, tuple) else masked_tokens(targets)
     if (blank := blank_targets(objective, outputs)) is None:
         return jax.tree.map(jnp.asarray, targets)
-    targets, shape = jnp.asarray(targets), (count, *blank.shape[1:])
-    fits = targets.shape == shape or (blank.size == 1 and targets.shape in ((count,), (count, 1)))
+    targets = jnp.asarray(targets)
+    shape = (count, *blank.shape[1:])
+    fits = _hold_same_values(targets.shape, shape)
     if not fits or (objective == CLASSIFICATION and jnp.issubdtype(targets.dtype, jnp.floating)):
         wanted = "whole numbers" if objective == CLASSIFICATION else "numbers"
         raise InputError(f"the targets must be {wanted} of shape {shape}, not {targets.dtype} of shape {targets.shape}")

@@ -88,7 +88,8 @@ class Average:
     """A stage that takes a mean over the task's examples, and then changes the learner with it.
 
     Attributes:
-        measure: `measure(learner, batch, ctx)` gives a pytree of means over one batch.
+        measure: `measure(learner, batch, ctx)` gives a pytree of means over one batch's examples. Under the
+            objective `"language"`, they are means over its scored tokens.
         use: `learner = use(learner, mean, ctx)`, once all batches are averaged.
         split: the examples to take.
         batches: how many it takes, from the start of the first epoch's order. With 0 it takes all.

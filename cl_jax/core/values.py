@@ -72,6 +72,8 @@ class Batch(struct.PyTreeNode):
         weight: `[examples]`, which is 1 for a real example and 0 for padding.
         axis_name: the axis that `mean` also reduces over, under `pmap`.
         originals: the inputs before augmentation, if there was any.
+        token_count: what `token_mean` divides by, which under `pmap` is one device's share. By default it is the number
+            of scored tokens in this batch. One number for all of a task's batches makes every token weigh the same.
 
     Examples:
         >>> import cl_jax, jax.numpy as jnp
@@ -87,6 +89,7 @@ class Batch(struct.PyTreeNode):
     weight: jax.Array
     axis_name: str | None = struct.field(pytree_node=False, default=None)
     originals: Any = None
+    token_count: Any = None
 
     def unaugmented(self) -> "Batch":
         """Return the batch with its inputs as they were before augmentation."""
@@ -108,7 +111,11 @@ class Batch(struct.PyTreeNode):
     def token_mean(self, values: jax.Array) -> jax.Array:
         """Return the mean of `values`, `[examples, tokens, ...]`, over the scored tokens, whose labels are not -1."""
         is_scored = jnp.expand_dims(self.labels >= 0, range(2, values.ndim))
-        return self.mean(jnp.sum(values, axis=1, where=is_scored)) / self.mean_length().clip(1e-6)
+        sums = jnp.sum(values, axis=1, where=is_scored)
+        if self.token_count is None:
+            return self.mean(sums) / self.mean_length().clip(1e-6)
+        mean = jnp.tensordot(self.weight, sums, axes=1, precision="highest") / self.token_count
+        return mean if self.axis_name is None else jax.lax.pmean(mean, self.axis_name)
 
     def mean_length(self) -> jax.Array:
         """Return how many scored tokens a real example has on average."""
@@ -143,7 +150,8 @@ class Outputs(struct.PyTreeNode):
         values = jnp.asarray(function(self.logits, batch.labels))
         if values.ndim and len(values) != len(batch.weight):
             raise InputError(f"a loss or metric must give one value an example, not shape {values.shape}")
-        if values.ndim == 2 == self.logits.ndim - 1 and getattr(batch.labels, "shape", ()) == values.shape:
+        is_per_token = values.ndim == 2 == self.logits.ndim - 1 and getattr(batch.labels, "shape", ()) == values.shape
+        if is_per_token and jnp.issubdtype(batch.labels.dtype, jnp.integer):
             return batch.token_mean(values)
         return batch.mean(values if values.ndim else jnp.full_like(batch.weight, values)).mean()
 

@@ -32,7 +32,8 @@ def fisher_diagonal(
     gradient is squared, not the batch's.
 
     Args:
-        apply_fn: a function from `(params, batch)` to outputs `[examples, outputs]`, with dropout off.
+        apply_fn: a function from `(params, batch)` to outputs `[examples, ..., outputs]`, with dropout off.
+            An example's log-likelihood is the sum over its positions.
         params: the parameters, as any pytree.
         inputs: an array, or a pytree of arrays, with examples along the first axis.
         labels: `exact` takes the expectation over targets, with a backward pass per output; `sampled` draws one
@@ -79,7 +80,7 @@ def fisher_diagonal(
                 jnp.all(shares == 0), lambda: total, lambda: optax.tree.add(total, square(direction, shares))
             )
 
-        return jax.lax.fori_loop(0, outputs.shape[-1], add_output, optax.tree.zeros_like(params))
+        return jax.lax.fori_loop(0, outputs[0].size, add_output, optax.tree.zeros_like(params))
 
     return optax.tree.scale(1 / weights.sum(), _sum_in_batches(batch_sum, examples, count, batch_size))
 
@@ -103,11 +104,19 @@ def _unit(index: jax.Array, outputs: jax.Array) -> jax.Array:
     return jnp.broadcast_to(jax.nn.one_hot(index, outputs.shape[-1], dtype=outputs.dtype), outputs.shape)
 
 
+def _class_component(index: jax.Array, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The `index` counts through the classes of all of an example's positions, each of which has its own softmax."""
+    probabilities = jax.nn.softmax(logits)
+    unit = jax.nn.one_hot(index, logits[0].size, dtype=logits.dtype).reshape(logits.shape[1:])
+    is_position = unit.sum(axis=-1, keepdims=True)
+    return unit - is_position * probabilities, probabilities.reshape(len(logits), -1)[:, index]
+
+
 LIKELIHOODS = {
     "categorical": _Distribution(
         jax.random.categorical,
         lambda y, z: _unit(y, z) - jax.nn.softmax(z),
-        lambda i, z: (_unit(i, z) - jax.nn.softmax(z), jax.nn.softmax(z)[:, i]),
+        _class_component,
     ),
     "gaussian": _Distribution(
         lambda key, z: z + jax.random.normal(key, z.shape, z.dtype),

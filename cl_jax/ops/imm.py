@@ -1,6 +1,6 @@
 """Incremental Moment Matching (Lee et al., 2017)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,11 @@ Ratios = Sequence[Scalar] | jax.Array | None
 def imm_mean(params_list: Sequence[Params], alphas: Ratios = None) -> Params:
     """Merge the tasks' parameters into their weighted mean, `sum alpha_k mu_k` (eq. 3.17).
 
+    Arrays that hold no floats, such as an NNX state's random keys and counters, are taken from the last task.
+
     Args:
         params_list: each task's parameters, as pytrees of one structure.
-        alphas: each task's mixing ratio. They should sum to 1, and are equal unless given.
+        alphas: each task's mixing ratio. They are scaled to sum to 1, and are equal unless given.
 
     Returns:
         A pytree like one task's.
@@ -25,10 +27,9 @@ def imm_mean(params_list: Sequence[Params], alphas: Ratios = None) -> Params:
         >>> ops.imm_mean([{"w": 1.0}, {"w": 5.0}], alphas=[0.75, 0.25])
         {'w': 2.0}
     """
-    ratios = [1 / len(params_list)] * len(params_list) if alphas is None else alphas
-    if len(ratios) != len(params_list):
-        raise ValueError(f"{len(ratios)} mixing ratios for {len(params_list)} models")
-    return jax.tree.map(lambda *mus: sum(a * mu for a, mu in zip(ratios, mus, strict=True)), *params_list)
+    _check_alike(params_list)
+    ratios = _normalised(alphas, len(params_list))
+    return _map_weights(lambda *mus: sum(ratio * mu for ratio, mu in zip(ratios, mus, strict=True)), *params_list)
 
 
 def imm_variance(params_list: Sequence[Params], variance_list: Sequence[Params], alphas: Ratios = None) -> Params:
@@ -37,7 +38,7 @@ def imm_variance(params_list: Sequence[Params], variance_list: Sequence[Params],
     Args:
         params_list: each task's parameters, as pytrees of one structure.
         variance_list: each task's variances, in that structure.
-        alphas: each task's mixing ratio. They should sum to 1, and are equal unless given.
+        alphas: each task's mixing ratio. They are scaled to sum to 1, and are equal unless given.
 
     Returns:
         A pytree like one task's.
@@ -47,9 +48,10 @@ def imm_variance(params_list: Sequence[Params], variance_list: Sequence[Params],
         >>> ops.imm_variance([{"w": 1.0}, {"w": 5.0}], [{"w": 1.0}, {"w": 1.0}])
         {'w': 5.0}
     """
+    _check_alike([*params_list, *variance_list])
     mean = imm_mean(params_list, alphas)
     spreads = [
-        jax.tree.map(lambda v, mu, m: v + (mu - m) ** 2, variance, params, mean)
+        _map_weights(lambda v, mu, m: v + (mu - m) ** 2, variance, params, mean)
         for params, variance in zip(params_list, variance_list, strict=True)
     ]
     return imm_mean(spreads, alphas)
@@ -65,7 +67,7 @@ def imm_mode(
     Args:
         params_list: each task's parameters, as pytrees of one structure.
         fisher_list: each task's Fisher diagonal, in that structure.
-        alphas: each task's mixing ratio. They should sum to 1, and are equal unless given.
+        alphas: each task's mixing ratio. They are scaled to sum to 1, and are equal unless given.
         eps: a constant added to the Fisher.
 
     Returns:
@@ -77,9 +79,20 @@ def imm_mode(
         >>> round(float(merged["w"]), 3)
         2.0
     """
-    precisions = [jax.tree.map(lambda f: f + eps, fisher) for fisher in fisher_list]
-    weighted = [jax.tree.map(jnp.multiply, p, mu) for p, mu in zip(precisions, params_list, strict=True)]
-    return jax.tree.map(jnp.divide, imm_mean(weighted, alphas), imm_mean(precisions, alphas))
+    count = len(params_list)
+    if len(fisher_list) != count:
+        raise ValueError(f"{len(fisher_list)} Fisher diagonals for {count} models")
+    _check_alike([*params_list, *fisher_list])
+    ratios = _normalised(alphas, count)
+
+    def merge(*leaves: jax.Array) -> jax.Array:
+        # The constant would vanish in half precision.
+        precisions = [fisher + jnp.float32(eps) for fisher in leaves[:count]]
+        terms = list(zip(ratios, precisions, leaves[count:], strict=True))
+        weighted_sum = sum(ratio * (precision * mu) for ratio, precision, mu in terms)
+        return jnp.divide(weighted_sum, sum(ratio * precision for ratio, precision, _ in terms))
+
+    return _map_weights(merge, *fisher_list, *params_list)
 
 
 def drop_transfer(key: jax.Array, params: Params, previous: Params, rate: Scalar) -> Params:
@@ -104,13 +117,58 @@ def drop_transfer(key: jax.Array, params: Params, previous: Params, rate: Scalar
         >>> sorted(set(kernel.ravel().tolist()))
         [1.0, 5.0]
     """
+    _check_alike([params, previous])
     leaves, structure = jax.tree.flatten(params)
     keys = jax.tree.unflatten(structure, list(jax.random.split(key, len(leaves))))
 
     def drop(key: jax.Array, mu: jax.Array, old: jax.Array) -> jax.Array:
-        if mu.ndim < 2:
+        if mu.ndim < 2 or not _is_weight(mu):
             return mu
         kept = jax.random.bernoulli(key, 1 - rate, (mu.shape[-2], 1))
         return jnp.where(kept, (mu - rate * old) / (1 - rate), old)
 
     return jax.tree.map(drop, keys, params, previous)
+
+
+def _normalised(alphas: Ratios, count: int) -> list[Scalar]:
+    """Return the mixing ratios of so many models, scaled to sum to 1."""
+    if alphas is None:
+        return [1 / count for _ in range(count)]
+    if len(alphas) != count:
+        raise ValueError(f"{len(alphas)} mixing ratios for {count} models")
+    total = sum(alphas)
+    if not isinstance(total, jax.core.Tracer) and not 0 < total < float("inf"):
+        raise ValueError(f"the mixing ratios must have a positive sum, not {total}")
+    return [alpha / total for alpha in alphas]
+
+
+def _check_alike(trees: Sequence[Params]) -> None:
+    """Refuse trees that differ in their arrays' names or shapes, which arithmetic might broadcast."""
+    if not trees:
+        raise ValueError("there is no model to merge")
+    first, *others = (
+        {jax.tree_util.keystr(path): jnp.shape(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+        for tree in trees
+    )
+    for other in others:
+        for name in first | other:
+            if first.get(name) != other.get(name):
+                found = " and ".join(str(shapes.get(name, "none")) for shapes in (first, other))
+                raise ValueError(f"the trees must have the same shapes, but at {name or 'the root'} they have {found}")
+
+
+def _is_weight(leaf: Params) -> bool:
+    return not hasattr(leaf, "dtype") or jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def _map_weights(function: Callable[..., Params], *trees: Params) -> Params:
+    """Map a `function` over the weights. The result has the last tree's types, and its leaves that are no weights."""
+
+    def at_leaf(*leaves: Params) -> Params:
+        last = leaves[-1]
+        if not _is_weight(last):
+            return last
+        result = function(*leaves)
+        return result.astype(last.dtype) if hasattr(last, "dtype") else result
+
+    return jax.tree.map(at_leaf, *trees)

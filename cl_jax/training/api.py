@@ -52,7 +52,7 @@ def trainer(
         optimizer: any Optax optimiser.
         outputs: the width of a head. With None, the model has its own output layer, and no head is added.
         objective: `"classification"` of whole numbers `[examples]`, `"regression"` of values or `"multilabel"` of 0 and
-            1, both `[examples, outputs]`; `"language"` of token ids `[examples, tokens]`, with a mask; or your
+            1, both `[examples, ...]`; `"language"` of token ids `[examples, tokens]`, with a mask; or your
             own `Objective`.
         scenario: `"task"` gives each task a head, while `"domain"` and `"class"` share one.
         settings: the method's, such as `{"ewc.strength": 100}`. It also takes `train.keep_optimizer`,

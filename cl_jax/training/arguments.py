@@ -14,11 +14,15 @@ from cl_jax.training.state import is_known
 
 def as_batch(given: Any, task: Any, problem: Problem) -> Batch:
     """A `Batch` brings its own task. Any other batch belongs to the current `task`."""
-    axis_name = None
     if isinstance(given, Batch):
-        given, task, axis_name = (given.inputs, given.labels, given.weight), given.task, given.axis_name
-    elif problem.objective.inputs:
-        given = problem.objective.inputs(given), given
+        checked = _checked((given.inputs, given.labels, given.weight), given.task, problem)
+        return checked.replace(axis_name=given.axis_name, token_count=given.token_count)
+    if problem.objective.inputs:
+        return _checked((problem.objective.inputs(given), given), task, problem)
+    return _checked(given, task, problem)
+
+
+def _checked(given: Any, task: Any, problem: Problem) -> Batch:
     if not isinstance(given, tuple | list) or len(given) not in (2, 3):
         raise InputError(f"a batch is (inputs, targets), not {type(given).__name__}; or give Objective its inputs=")
     inputs = jax.tree.map(jnp.asarray, given[0])
@@ -27,7 +31,7 @@ def as_batch(given: Any, task: Any, problem: Problem) -> Batch:
     if problem.objective == LANGUAGE and given[2:] and jnp.ndim(given[2]) == 2:
         targets, given = masked_tokens(targets, given[2]), given[:2]
     weights = jnp.asarray(given[2], jnp.float32).reshape(count) if given[2:] else jnp.ones(count)
-    return Batch(inputs, targets, jnp.asarray(task), weights, axis_name)
+    return Batch(inputs, targets, jnp.asarray(task), weights)
 
 
 def repeatable(batches: Iterable[Any] | None) -> Iterable[Any]:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import optax
 
+from cl_jax.core.objectives import LANGUAGE
 from cl_jax.core.stages import Apply, Average, Fit
 from cl_jax.core.values import Batch
 from cl_jax.errors import InputError
@@ -30,7 +31,10 @@ def run_side_stages(
 ) -> TrainerState:
     """If the trainer was not told its epochs, a `Fit` gets its share of the `steps_taken` by the caller."""
     for stage in stages:
-        given, length, mean, examples = valid if stage.split == "valid" else train, None, None, np.float32(0)
+        given = valid if stage.split == "valid" else train
+        length = None
+        mean = None
+        total_weight = np.float32(0)
         if not given:
             raise InputError(f"the stage {stage.name} needs the task's validation batches: pass them as valid=")
         if isinstance(stage.definition, Fit):
@@ -41,11 +45,14 @@ def run_side_stages(
                 () if isinstance(stage.definition, Apply) else itertools.islice(given, stage.definition.batches or None)
             )
         state = trainer.begin_stage(state, stage, length)
-        for own in batches:
-            batch = as_batch(own, state.task, trainer.problem)
+        for unchecked in batches:
+            batch = as_batch(unchecked, state.task, trainer.problem)
             state, value = _step(trainer, state, stage, batch)
             if isinstance(stage.definition, Average):
-                mean, examples = _add_to_mean(value if mean is None else mean, examples, value, batch.weight)
+                weight = batch.weight.sum()
+                if trainer.problem.objective == LANGUAGE:
+                    weight *= batch.mean_length()
+                mean, total_weight = _add_to_mean(value if mean is None else mean, total_weight, value, weight)
         state = _end_stage(trainer, state, stage, mean)
     return state
 
@@ -65,9 +72,12 @@ def _step(trainer: "Trainer", state: TrainerState, stage: TaskStage, batch: Batc
 
 
 @jax.jit
-def _add_to_mean(mean: Any, examples: Any, value: Any, weight: jax.Array) -> tuple[Any, jax.Array]:
-    total = examples + weight.sum()
-    return optax.incremental_update(value, mean, weight.sum() / total.clip(1e-6)), total
+def _add_to_mean(mean: Any, earlier_weight: Any, value: Any, weight: jax.Array) -> tuple[Any, jax.Array]:
+    """Return the running mean and its weight. A batch that is all padding has no mean, and its NaN is left out."""
+    total = earlier_weight + weight
+    value = optax.tree.where(weight > 0, value, optax.tree.zeros_like(value))
+    mean = optax.tree.where(earlier_weight > 0, mean, value)
+    return optax.incremental_update(value, mean, weight / total.clip(1e-6)), total
 
 
 @jax.jit

@@ -103,7 +103,10 @@ def _in_one_pass(batches: list[Batch], ctx: Context) -> list[Outputs]:
     if isinstance(ctx.model, AdapterModel):
         whole = ctx.forward(batches[0].replace(inputs=[batch.inputs for batch in batches]))
         return [whole.replace(logits=own, features=own) for own in whole.logits]
-    spread = (batch.replace(task=jnp.broadcast_to(batch.task, batch.weight.shape), originals=None) for batch in batches)
+    spread = (
+        batch.replace(task=jnp.broadcast_to(batch.task, batch.weight.shape), originals=None, token_count=None)
+        for batch in batches
+    )
     whole = ctx.forward(jax.tree.map(lambda *parts: jnp.concatenate(parts), *spread))
 
     def part(batch: Batch, rows: slice) -> Outputs:

@@ -347,7 +347,8 @@ class Trainer(struct.PyTreeNode):
         Args:
             state: from the stage's last step, or from `begin_stage` if it takes none.
             stage: the one that was begun.
-            mean: for an `Average`, the mean of what its steps returned, with each batch weighted by its examples.
+            mean: for an `Average`, the mean of what its steps returned, with each batch weighted by its examples,
+                or under the objective `"language"` by its scored tokens.
 
         Returns:
             The state to pass to `begin_stage`, or after the last stage to `open_task` or `predict`.

@@ -132,7 +132,7 @@ class XdA(Reporter):
         """Return the mean activations in the shape of the thresholds. A text's padding does not count."""
         is_text = ctx.problem.objective == LANGUAGE and h.shape[:2] == batch.labels.shape
         if is_text and has_steps(h.ndim, self.per_step):
-            return batch.token_mean(h)[None]
+            return batch.replace(token_count=None).token_mean(h)[None]
         return batch.mean(mean_over_steps(h, self.per_step))
 
     def _context(self, task: jax.Array) -> int | jax.Array:

@@ -8,6 +8,7 @@ import optax
 
 from cl_jax import ops
 from cl_jax.config.setting import setting
+from cl_jax.core.objectives import LANGUAGE
 from cl_jax.core.stages import Average, Plan
 from cl_jax.core.strategy import Rewrite, Step, Strategy
 from cl_jax.core.values import Batch, Context, Learner, Problem
@@ -58,6 +59,9 @@ class GPM(Strategy):
             return layer_inputs(wiring, learner.shared, jax.tree.map(lambda leaf: leaf[None], example))
 
         def gram(rows: jax.Array) -> jax.Array:
+            if ctx.problem.objective == LANGUAGE and rows.shape[:2] == batch.labels.shape:
+                weights = batch.weight[:, None] * (batch.labels >= 0)
+                return jnp.einsum("bp,bpi,bpj->ij", weights / weights.sum(), rows, rows, precision="highest")
             return jnp.einsum("b,bpi,bpj->ij", batch.weight / batch.weight.sum(), rows, rows, precision="highest")
 
         return jax.tree.map(gram, jax.vmap(inputs_of)(batch.inputs))

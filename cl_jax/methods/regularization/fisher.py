@@ -28,7 +28,7 @@ def batch_fisher(learner: Learner, batch: Batch, ctx: Context, labels: Labels) -
     likelihood, targets, scale = ctx.problem.objective.likelihood, batch.labels, jnp.ones(())
     if ctx.problem.objective == LANGUAGE:
         # A text's log-likelihood is a sum over its tokens, while the loss is their mean.
-        likelihood, scale = _text_likelihood, 1 / batch.mean(jnp.sum(targets >= 0, axis=1)).clip(1e-6)
+        likelihood, scale = _text_likelihood, 1 / batch.mean_length().clip(1e-6)
         if labels == "sampled":
             targets = jnp.where(targets >= 0, jax.random.categorical(ctx.key, ctx.forward(batch).logits), targets)
 

@@ -1,6 +1,6 @@
 """Memory Aware Synapses (Aljundi et al., 2018): a weight matters as much as the outputs' size depends on it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ import optax
 
 from cl_jax import ops
 from cl_jax.config.setting import AT_LEAST_ZERO, setting
+from cl_jax.core.objectives import LANGUAGE
 from cl_jax.core.stages import Average, Plan
 from cl_jax.core.strategy import Quadratic, Strategy
 from cl_jax.core.values import Batch, Context, Learner, Problem
@@ -46,12 +47,17 @@ class MAS(Strategy):
         return [Quadratic(optax.tree.scale(2 * self.strength, learner.state.importance), learner.state.anchor)]
 
     def sensitivity(self, learner: Learner, batch: Batch, ctx: Context) -> Params:
-        def outputs(shared: Params, inputs: Params) -> jax.Array:
-            one = Batch(inputs, jax.tree.map(lambda y: y[:1], batch.labels), batch.task, batch.weight[:1])
-            logits = ctx.forward(one, shared=shared).logits
-            return jnp.where(logits > jnp.finfo(logits.dtype).min, logits, 0)
+        """Return the importance on one batch. For a language model it is a mean over the scored tokens."""
+        is_text = ctx.problem.objective == LANGUAGE
 
-        return ops.mas_importance(outputs, learner.shared, batch.inputs, batch.weight)
+        def outputs(shared: Params, example: tuple[Any, Any]) -> jax.Array:
+            inputs, labels = example
+            logits = ctx.forward(Batch(inputs, labels, batch.task, batch.weight[:1]), shared=shared).logits
+            counts = labels[..., None] >= 0 if is_text else logits > jnp.finfo(logits.dtype).min
+            return jnp.where(counts, logits, 0)
+
+        importance = ops.mas_importance(outputs, learner.shared, (batch.inputs, batch.labels), batch.weight)
+        return optax.tree.scale(1 / batch.mean_length().clip(1e-6), importance) if is_text else importance
 
     def consolidate(self, learner: Learner, sensitivity: Params, ctx: Context) -> Learner:
         return learner.replace(state=State(optax.tree.add(learner.state.importance, sensitivity), learner.shared))
