@@ -256,16 +256,17 @@ def later_numbers(first, later):
     return table_values(read_inputs("later", origin, spec.schema, CONFIG), spec.schema)["x"].tolist()
 
 
-def test_the_number_format_is_decided_once_and_typed_numbers_are_never_parsed():
+def test_a_later_table_may_have_another_number_format_and_typed_numbers_are_never_parsed():
     points, commas = "x,z,team\n1.5,7,a\n2.25,8,b\n", "x;z;team\n1,5;7;a\n2,25;8;b\n"
     assert later_numbers(points, 'x,z,other\n2.500,1,"1,5"\n') == [2.5]
     assert later_numbers(points, 'x,z\n"2,500",1\n') == later_numbers(commas, "x;z\n2.500;1\n") == [2500]
     assert later_numbers(points, "x;z\n2,5;1\n") == later_numbers(commas, "x,z\n2.5,1\n") == [2.5]
     assert later_numbers(commas, pd.DataFrame({"x": [1.125], "z": ["1,5"]})) == [1.125]
     assert later_numbers(commas, pd.DataFrame({"x": [1.125, "1,5"], "z": 1})) == [1.125, 1.5]
-    for later in ("x;z\n2.500;1,5\n", "x;z\n2.500;1\n1,5;1\n"):
-        with pytest.raises(cl_jax.InputError, match=r"'2\.500' in the column 'x', which is ambiguous"):
-            later_numbers(points, later)
+    assert later_numbers(points, "x;z\n2.500;1,5\n") == [2500]
+    assert later_numbers(points, "x;z\n2.500;1\n1,5;1\n") == [2500, 1.5]
+    with pytest.raises(cl_jax.InputError, match=r"'2\.500' in the column 'x', which is ambiguous"):
+        later_numbers(points, 'x,z\n2.500,1\n"1,5",1\n')
     spec = read(written("x;team\n1.200;a\n3.400;a\n"), **{"data.decimal": "comma"})[1]
     assert spec.columns[0].centre in (1200, 3400)
 

@@ -22,16 +22,17 @@ Values = dict[str, Any]  # Each input is an array of floats with NaN where one i
 
 NO_CATEGORY = ("na", "n/a", "#n/a", "nan", "null", "\\n")
 NO_TEXTS = pd.Series([], dtype="string[pyarrow]")
+USUAL_MARKS = {",": ".", ";": ","}  # Each of these separators goes with a decimal mark.
 TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt")
 
 
 def table_values(table: Table, schema: Sequence["Field"]) -> Values:
     """Return the inputs by name. A vector gives one input for each of its entries."""
     values: Values = {}
-    marks = {field.name: field.decimal for field in schema if field.kind == "number" and field.decimal}
+    is_written_alike = _shows_stored_marks(table, schema)
     for field in schema:
         if field.kind == "number":
-            values[field.name] = column_numbers(table, field.name, field.decimal, marks)
+            values[field.name] = _field_numbers(table, field, is_written_alike)
         elif field.kind == "category":
             values[field.name] = table.categories(field.name)
         elif field.kind == "vector":
@@ -80,18 +81,21 @@ def typed_and_text(column: pd.Series) -> tuple[pd.Series, pd.Series]:
     return column[typed].astype(float), filled_cells(column[~typed])
 
 
-def column_numbers(table: Table, name: str, mark: str = "", stored: dict[str, str] | None = None) -> np.ndarray:
-    """Return a column as floats. `mark` is its stored decimal mark, and `stored` has those of all columns."""
+def column_numbers(table: Table, name: str, mark: str = "", fallback: str = "") -> np.ndarray:
+    """Return a column as floats.
+
+    The decimal `mark` decides how to read a number such as 1,234. Without one the file does, and else the `fallback`.
+    """
     column = table.column(name)
     if column.dtype.kind in "biuf":
         values = pa.array(column).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     else:
-        (typed, cells), values = typed_and_text(column), np.full(len(column), np.nan)
+        typed, cells = typed_and_text(column)
         cells = cells.replace(TRUTHS)
+        values = np.full(len(column), np.nan)
         values[column.index.get_indexer(typed.index)] = typed
-        values[column.index.get_indexer(cells.index)] = parse_numbers(cells, _mark(table, name, cells, mark, stored))
-    if (huge := (values > 1e30) | (values < -1e30)).any():
-        raise InputError(f"{table.row(column.index[huge][0])} has a value beyond 1e30 in the column '{name}'")
+        values[column.index.get_indexer(cells.index)] = parse_numbers(cells, _mark(table, name, cells, mark, fallback))
+    _check_size(table, name, np.abs(values) > 1e30)
     return values
 
 
@@ -99,76 +103,108 @@ def decimal_marks_of(table: Table, names: Sequence[str]) -> dict[str, str]:
     """Return the mark to store for each of these columns. It is empty if nothing in the table shows one."""
     marks = {}
     for name in names:
-        if (column := table.column(name)).dtype.kind == "f":
+        column = table.column(name)
+        if column.dtype.kind == "f":
             marks[name] = table.decimal or "."
-        elif len(cells := typed_and_text(column)[1]) and cells.str.contains("[.,]").any():
-            marks[name] = _mark(table, name, cells.replace(TRUTHS), "", None)
-    shown = {*marks.values()} or {table.decimal}
-    return {name: marks.get(name, min(shown) if len(shown) == 1 else "") for name in names}
+        else:
+            cells = typed_and_text(column)[1]
+            if cells.str.contains("[.,]").any():
+                marks[name] = _mark(table, name, cells.replace(TRUTHS), "", "")
+    shown = set(marks.values()) or {table.decimal}
+    shared = shown.pop() if len(shown) == 1 else ""
+    return {name: marks.get(name, shared) for name in names}
 
 
-def _mark(table: Table, name: str, cells: pd.Series, mark: str, stored: dict[str, str] | None) -> str:
+def _shows_stored_marks(table: Table, schema: Sequence["Field"]) -> bool:
+    """Return whether no column plainly has another decimal mark than it had in the first table."""
+    fields = (field for field in schema if field.kind == "number" and field.decimal)
+    return all(_shown_mark(table, table.column(field.name)) in ("", field.decimal) for field in fields)
+
+
+def _field_numbers(table: Table, field: "Field", is_written_alike: bool) -> np.ndarray:
+    """Read a column of numbers. Its stored decimal mark carries over only to files of the kind that showed it."""
+    usual = USUAL_MARKS.get(table.separator)
+    if field.separator is None:
+        # The first table's separator is unknown, so a comma or a semicolon in this one comes first.
+        decides = usual in (None, field.decimal)
+        helps = True
+    else:
+        decides = field.separator == table.separator or field.decimal == usual
+        # pandas leaves numbers with a decimal comma as texts, so a data frame may come from that same file.
+        helps = decides or (field.decimal == "," and not table.separator)
+    mark = field.decimal if decides and is_written_alike else ""
+    return column_numbers(table, field.name, mark, fallback=field.decimal if helps else "")
+
+
+def _mark(table: Table, name: str, cells: pd.Series, mark: str, fallback: str) -> str:
     """Choose the decimal mark for these cells. 1,234 is a thousand times more in one country than in another."""
-    if not (possible := decimal_marks(cells)):
-        index = max(is_number(cells, own).idxmin() for own in ".,")
+    possible = decimal_marks(cells)
+    if not possible:
+        index = max(is_number(cells, candidate).idxmin() for candidate in ".,")
         raise InputError(
             f"{table.row(index)} has '{table.column(name)[index]}' among the numbers of the column '{name}'. "
             "Mend it, or name the column in data.categorical or data.ignore"
         )
     unclear = cells[cells.str.contains("[.,]") & is_number(cells, ".") & is_number(cells, ",")]
-    if unclear.empty or possible == mark:
+    if unclear.empty:
         return possible[0]
-    written, shown = "," if "," in unclear.iloc[0] else ".", _shown_marks(table)
+    written = "," if "," in unclear.iloc[0] else "."
     if len(possible) == 1:
-        choice = "" if written == mark else possible
-    elif mark:
-        has_changed = any(shown.get(table.find(other) or "", own) != own for other, own in (stored or {}).items())
-        choice = "" if has_changed else mark
+        # Beside 1,5 the number 2.500 is 2500, unless a point is expected: then 1,5 may be the slip.
+        choice = "" if written == (mark or fallback) != possible else possible
     else:
-        choice = _usual_mark(written, {*shown.values()}, table.separator)
+        choice = mark or _files_mark(table, written) or fallback
     if not choice:
-        advice = "write its numbers as the first table did" if mark else "set data.decimal to point or comma"
         raise InputError(
-            f"{table.row(unclear.index[0])} has '{unclear.iloc[0]}' in the column '{name}', which is ambiguous: "
-            f"save it without grouping the digits, or {advice}"
+            f"{table.row(unclear.index[0])} has '{unclear.iloc[0]}' in the column '{name}', which is ambiguous. "
+            "Save it without grouping the digits, as a CSV with commas and decimal points or with semicolons and "
+            "decimal commas. For a first table, data.decimal=point or comma also decides it"
         )
     return choice
 
 
-def _usual_mark(written: str, shown: set[str], separator: str) -> str:
-    """Judge by the table's other columns, and then by its separator: semicolons go with decimal commas."""
+def _files_mark(table: Table, written: str) -> str:
+    """Judge by the table's other columns and by its separator. The mark is empty if they disagree or do not tell."""
+    shown = {_shown_mark(table, column) for _, column in table.frame.items()} - {""}
+    usual = USUAL_MARKS.get(table.separator)
     if len(shown) == 1:
-        return "" if (written, shown, separator) == (".", {","}, ",") else min(shown)
-    return written if (written == ",") == (separator == ";") else ""
+        other_columns_mark = shown.pop()
+        return "" if written == usual != other_columns_mark else other_columns_mark
+    return written if written == (usual or ".") else ""
 
 
-def _shown_marks(table: Table) -> dict[str, str]:
-    """Return the decimal mark of each column whose first rows allow only one."""
-    shown = {}
-    for name, column in table.frame[:1000].items():
-        if column.dtype.kind == "f":
-            shown[name] = table.decimal
-        elif column.dtype.kind not in "biu":
-            shown[name] = decimal_marks(typed_and_text(column)[1])
-    return {name: mark for name, mark in shown.items() if len(mark) == 1}
+def _shown_mark(table: Table, column: pd.Series) -> str:
+    """Return a column's decimal mark, if its first rows allow only one."""
+    if column.dtype.kind == "f":
+        return table.decimal
+    if column.dtype.kind in "biu":
+        return ""
+    texts = [cell for cell in column.iloc[:1000].tolist() if isinstance(cell, str)]
+    possible = decimal_marks(filled_cells(pd.Series(texts, dtype=object)))
+    return possible if len(possible) == 1 else ""
 
 
 def _vectors(table: Table, name: str, length: int) -> np.ndarray:
-    column, values = table.column(name), np.full((len(table), length), np.nan)
+    column = table.column(name)
+    values = np.full((len(table), length), np.nan)
     for place in np.flatnonzero(column.notna()):
         try:
             values[place] = np.asarray(column.iloc[place], float).reshape(length)
         except (ValueError, TypeError) as error:
             raise InputError(f"{table.row(column.index[place])} has no list of {length} numbers in '{name}'") from error
-    if (huge := (np.abs(values) > 1e30).any(axis=1)).any():
-        raise InputError(f"{table.row(column.index[huge][0])} has a value beyond 1e30 in the column '{name}'")
+    _check_size(table, name, (np.abs(values) > 1e30).any(axis=1))
     return values
+
+
+def _check_size(table: Table, name: str, is_huge: np.ndarray) -> None:
+    if is_huge.any():
+        raise InputError(f"{table.row(table.frame.index[is_huge][0])} has a value beyond 1e30 in the column '{name}'")
 
 
 def _check_last_row(table: Table, values: Values) -> None:
     """Refuse a last row of totals, as spreadsheets have, which would pass for one more example."""
     last = (column.iloc[-1] for _, column in table.frame.items() if len(table) > 1 and column.dtype.kind not in "biuf")
     if any(isinstance(cell, str) and folded(cell).strip(":") in TOTALS for cell in last):
-        numbers = (own for own in values.values() if isinstance(own, np.ndarray))
-        if any(own[-1] and np.isclose(own[-1], np.nansum(own[:-1])) for own in numbers):
+        numbers = (column for column in values.values() if isinstance(column, np.ndarray))
+        if any(column[-1] and np.isclose(column[-1], np.nansum(column[:-1])) for column in numbers):
             raise InputError(f"{table.row(table.frame.index[-1])} holds the totals of the others: remove it")
