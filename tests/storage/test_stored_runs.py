@@ -86,7 +86,7 @@ def test_format_2_predicts_as_its_release_did_and_knows_its_sources(cli, name):
 
 def test_a_format_2_table_goes_on_and_still_notices_a_changed_source(cli):
     shutil.copytree(FORMAT_1.with_name("format-2"), ".", dirs_exist_ok=True)
-    assert cli("learn", "table-er", "feb.csv")[0] == 0 and read_json(Path("table-er/run.json"), STEPS)["format"] == 3
+    assert cli("learn", "table-er", "feb.csv")[0] == 0 and read_json(Path("table-er/run.json"), STEPS)["format"] == 4
     again = ["--config", "table-er/settings.toml", "--out", "table-er"]
     assert cli(*again)[0] == 0
     pd.read_csv("jan.csv").eval("amount = amount + 50").to_csv("jan.csv", index=False)

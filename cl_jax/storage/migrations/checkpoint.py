@@ -41,4 +41,11 @@ def _complete_about(record: Content, path: Path) -> Content:
     return record | {"about": about | {"preprocessing": spec, "config": current_config(about["config"])}}
 
 
-STEPS = (_mark_finished_tasks, _complete_about)
+def _add_settings_of_format_4(record: Content, path: Path) -> Content:
+    """A language model's checkpoint holds no settings."""
+    if not (about := record.get("about")):
+        return record
+    return record | {"about": about | {"config": current_config(about["config"])}}
+
+
+STEPS = (_mark_finished_tasks, _complete_about, _add_settings_of_format_4)

@@ -1,5 +1,7 @@
 """What earlier releases did where today's has a setting."""
 
+import re
+
 from cl_jax.files import Content
 
 GENERAL: Content = {
@@ -18,6 +20,10 @@ OF_METHODS: Content = dict.fromkeys(
     ("si.averaged", "si.over_integral", "pathnet.within_epochs", "er.balanced", "derpp.balanced", "agem.balanced"),
     False,
 )
+# Up to format 3, gates saw a sequence as a whole, and `cbp` changed neither the next bias nor Adam's count of steps.
+SINCE_FORMAT_4: Content = dict.fromkeys(
+    ("xda.per_step", "sxda.per_step", "ln.per_step", "cbp.keep_mean", "cbp.restart_adam"), False
+)
 # Their sweeps numbered the candidates with the methods' settings in this order.
 SWEEP_ORDER = "ewc si xda axda xdg hat packnet pnn pathnet lfl lwf imm er derpp agem"
 
@@ -25,5 +31,7 @@ SWEEP_ORDER = "ewc si xda axda xdg hat packnet pnn pathnet lfl lwf imm er derpp 
 def current_config(stored: Content) -> Content:
     """Return one method's settings with those that they lack. Today's lack none."""
     sections = {key.partition(".")[0] for key in stored}
-    missing = GENERAL | {key: value for key, value in OF_METHODS.items() if key.partition(".")[0] in sections}
+    sections |= {"ln"}.intersection(re.split("[+_]", stored.get("method", "")))  # That method had no setting.
+    of_methods = OF_METHODS | SINCE_FORMAT_4
+    missing = GENERAL | {key: value for key, value in of_methods.items() if key.partition(".")[0] in sections}
     return stored | {key: value for key, value in missing.items() if key not in stored}
