@@ -17,18 +17,19 @@ from experiments.harness import Experiment, parser, percent
 FILE = make_request({}, Path(__file__).with_name("protocols") / "dinu2019.toml")
 HIS = {key: value for key, value in first_values(FILE.common).items() if key != "method"}
 ORDER = {key: HIS[key] for key in ("benchmark", "class_order", "task_order")}
+EWC = ORDER | {"ewc.strength": 100}  # All forms of EWC get one strength, so that they differ in the gate alone.
 WITHOUT_XDA = {key: value for key, value in HIS.items() if not key.startswith("xda.")}
 EIGHT: dict[str, tuple[str, dict[str, Any]]] = {
     "si_xda, his settings": ("si_xda", HIS),
     **{f"si_xda, his settings, seed {seed}": ("si_xda", HIS | {"seeds": [seed]}) for seed in (1, 2, 3, 4)},
     "si_xda, his settings, twice the strength": ("si_xda", HIS | {"si.strength": 0.2}),
     "sgd, his settings": ("sgd", {key: value for key, value in WITHOUT_XDA.items() if not key.startswith("si.")}),
-    "ewc_xda": ("ewc_xda", ORDER),
-    "ewc_xda, strength 1000": ("ewc_xda", ORDER | {"ewc.strength": 1000}),
-    "ewc_xda, pooled penalty": ("ewc_xda", ORDER | {"xda.pooled": True}),
-    "ewc_xda, PyTorch's first weights": ("ewc_xda", ORDER | {"model.init": "pytorch"}),
-    "ewc_ln": ("ewc_ln", ORDER),
-    "ewc": ("ewc", ORDER),
+    "ewc_xda": ("ewc_xda", EWC),
+    "ewc_xda, strength 1000": ("ewc_xda", EWC | {"ewc.strength": 1000}),
+    "ewc_xda, pooled penalty": ("ewc_xda", EWC | {"xda.pooled": True}),
+    "ewc_xda, PyTorch's first weights": ("ewc_xda", EWC | {"model.init": "pytorch"}),
+    "ewc_ln": ("ewc_ln", EWC),
+    "ewc": ("ewc", EWC),
 }
 FULL = {
     "si_xda": ("si_xda", HIS),

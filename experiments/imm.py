@@ -59,11 +59,9 @@ def accuracy_and_loss(predict: Any, images: jax.Array, labels: jax.Array, tasks:
 def averaged(solutions: list[Any], ratios: jax.Array) -> Any:
     """Mean-IMM of loaded runs, which are pytrees. Unlike `imm.alphas`, a ratio may be negative."""
 
-    def merge(*leaves: jax.Array) -> jax.Array:
-        return ops.imm_mean(leaves, ratios) if jnp.issubdtype(leaves[0].dtype, jnp.floating) else leaves[0]
-
     # By their leaves, since each run's own ratios are part of its structure.
-    return jax.tree.unflatten(jax.tree.structure(solutions[0]), map(merge, *map(jax.tree.leaves, solutions)))
+    merged = ops.imm_mean([jax.tree.leaves(solution) for solution in solutions], ratios)
+    return jax.tree.unflatten(jax.tree.structure(solutions[0]), merged)
 
 
 def measure(name: str, experiment: Experiment, protocol: str, transfer: str) -> dict[str, Any]:

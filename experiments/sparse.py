@@ -20,6 +20,7 @@ PERMUTED = MNIST | {"benchmark": "permuted_mnist", "tasks": 100}
 ROTATED = MNIST | {"benchmark": "rotated_mnist", "tasks": 20}
 STREAM = PERMUTED | {"tasks": 20}
 CIFAR = {"benchmark": "cifar", "model.widths": [16, 32, 64, 512, 512], "epochs": 40, "data.test_every": 10}
+CIFAR |= {"si.strength": 0.1}
 WIDE = {"model.widths": [4000, 400], "sxda.shares": [0.008, 0.16], "sxda.candidates": 1, "si.strength": 0.01}
 LONG = {
     # Two passes over the 54,000 training images are 844 batches.

@@ -1,8 +1,8 @@
 """Chapter 6 of the thesis: ten CIFAR tasks, and a verdict on each of its eight claims.
 
 `full` is the thesis's own scale, and needs a GPU. `small` has a quarter of the width, up to 40 epochs a task, fewer
-seeds and no joint references. `tuned` is as small, with six seeds and each strength chosen on validation data. Several
-processes may share the work through --variants and --seeds.
+seeds, the general default strengths and no joint references. `tuned` is as small, with six seeds and each strength
+chosen on validation data. Several processes may share the work through --variants and --seeds.
 """
 
 import dataclasses
@@ -78,8 +78,10 @@ Rows = dict[str, dict[int, dict[str, Any]]]  # row -> seed -> figures
 
 def chosen_strength(variant: str, form: Form, data_dir: str) -> dict[str, float]:
     stem = variant.partition("_")[0]
-    if not form.tuned or stem not in STRENGTHS:
+    if stem not in STRENGTHS or form is FORMS["full"]:
         return {}
+    if not form.tuned:
+        return {f"{stem}.strength": METHOD_SETTINGS[f"{stem}.strength"].default}
     method, key = TAKES_STRENGTH_OF.get(variant, variant), f"{stem}.strength"
     tuning = Experiment("thesis_strengths", data_dir)
     return {key: tuning.tuned(method, method, key, STRENGTHS[stem], benchmark="cifar", **form.settings)}

@@ -68,6 +68,9 @@ def write_defaults() -> None:
             if scenario != "baseline":
                 methods = tables.setdefault(benchmark, {}).setdefault(scenario, {})
                 methods["+".join(parts_of(method))] = {cell["setting"]: cell["chosen"]}
+    for method, cell in Experiment("thesis_strengths").cells.items():  # `experiments.thesis tuned` searches these.
+        methods = tables.setdefault("cifar", {}).setdefault("task", {})
+        methods["+".join(parts_of(method))] = {cell["setting"]: cell["chosen"]}
     header = "# Written by experiments/tune.py: [benchmark.scenario.method], chosen on validation data.\n\n"
     Path(request.__file__).with_name("tuned.toml").write_text(header + tomli_w.dumps(tables))
 

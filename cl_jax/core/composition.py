@@ -178,6 +178,15 @@ class Combination(struct.PyTreeNode):
     def for_serving(self, task_given: bool) -> "Combination":
         return Combination(tuple(p.for_serving(task_given) if isinstance(p, TaskFinder) else p for p in self.parts))
 
+    def for_predicting(self, learner: Learner) -> tuple["Combination", Learner]:
+        """Return only the parts that act on a deployed `learner`, and that learner without the others' state."""
+        parts = tuple(
+            part for part in self.parts if type(part).view is not Strategy.view or isinstance(part, TaskFinder)
+        )
+        parameters = {part.name: learner.own[part.name] for part in parts}
+        states = {part.name: learner.state[part.name] for part in parts}
+        return Combination(parts), learner.replace(own=parameters, state=states)
+
     def open_units(self, learner: Learner, ctx: Context) -> list[jax.Array] | None:
         """Return None unless every part can do without the other units' weights."""
         found = (part.open_units(own, ctx) for part, own, ctx in self._each(learner, ctx, SparseGate))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -13,13 +13,15 @@ import optax
 
 from cl_jax.backbones.adapters import Adapted
 from cl_jax.backbones.backbone import Backbone
-from cl_jax.config.code import imported, model_settings
+from cl_jax.config.code import imported, is_code, model_settings
+from cl_jax.config.fingerprints import fingerprint
 from cl_jax.config.schema import Config
 from cl_jax.core.model import Model
 from cl_jax.core.objectives import PerExample
 from cl_jax.core.strategy import Strategy
 from cl_jax.core.values import Learner
 from cl_jax.errors import InputError
+from cl_jax.methods.names import parts_of
 from cl_jax.models.adapters import adapt, describe, named_model
 from cl_jax.training.optimizer import Optimizer
 
@@ -32,9 +34,12 @@ class Custom:
     strategies: tuple[Strategy, ...] = ()
     metrics: tuple[tuple[str, PerExample], ...] = ()
     augment: Callable[[Any, Any], Any] | None = None
+    module: Any = dataclasses.field(default=None, compare=False)  # This is the `model` as the caller gave it.
 
     def with_model(self, module: Any) -> "Custom":
-        return self if module is None else dataclasses.replace(self, model=adapt(module), model_name=describe(module))
+        if module is None:
+            return self
+        return dataclasses.replace(self, model=adapt(module), model_name=describe(module), module=module)
 
     def with_named(self, config: Config, metrics: tuple[str, ...] = ()) -> "Custom":
         """Add the model and the metrics that a command names."""
@@ -63,6 +68,15 @@ class Custom:
             "strategies": ", ".join(map(repr, self.strategies)),
         }
         return {key: re.sub(r" at 0x\w+", "", text) for key, text in descriptions.items() if text}
+
+    def fingerprints(self, methods: Iterable[str], config: Config) -> dict[str, str]:
+        """Return a fingerprint for each piece of the user's code, whether it came as an object or as `module:Name`."""
+        names = [*(part for method in methods for part in parts_of(method)), config.model.code, *config.augment]
+        code = {name: imported(name) for name in names if is_code(name)}
+        code |= {f"the method {strategy.name}": strategy for strategy in self.strategies}
+        code |= {f"the metric {name}": metric for name, metric in self.metrics}
+        code |= {"the model": self.module, "the optimizer": self.optimizer, "the augmentation": self.augment}
+        return {name: fingerprint(value) for name, value in code.items() if value is not None}
 
     def measure(self, trained: Learner, inputs: Any) -> dict[str, list[int]]:
         """Return the sizes that no description shows, and refuse an optimiser that cannot take a step."""

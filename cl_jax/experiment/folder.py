@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
+from cl_jax.config.fingerprints import was_edited
 from cl_jax.config.parsing import Choices, parse_choices, plain, typed
 from cl_jax.config.schema import GENERAL, LAUNCH, Config
 from cl_jax.config.setting import Settings
@@ -115,6 +116,17 @@ class RunFolder:
             if measured.get(key, old) != old:
                 raise InputError(f"{self.path} holds a run with other settings: {key} differ. Give another --out")
 
+    def check_code(self, code: dict[str, str]) -> None:
+        """Refuse code that was edited after it trained anything. Until then, a mistake in it may be mended."""
+        stored = self.manifest.get("code", {})
+        edited = [name for name in code if name in stored and was_edited(stored[name], code[name])]
+        saved = itertools.chain(self.path.glob("**/checkpoints/**/seed-*/*"), self.path.glob("references/*"))
+        if edited and any(saved):
+            raise InputError(
+                f"{self.path} holds a run with other code: {' and '.join(edited)} changed since it began. "
+                "Give another --out, or undo the change"
+            )
+
     def check_sources(self, corpus: Corpus) -> None:
         stored = self.manifest.get("sources", [])
         for source, fingerprint, old in zip(corpus.sources, corpus.fingerprints, stored, strict=False):
@@ -143,6 +155,7 @@ class RunFolder:
         choices: dict[str, Choices],
         custom: dict[str, str],
         measured: dict[str, list[int]],
+        code: dict[str, str],
         corpus: Corpus,
         curricula: dict[int, Curriculum],
     ) -> None:
@@ -154,6 +167,7 @@ class RunFolder:
             "sweep_order": self.manifest.get("sweep_order", []),
             "custom": custom,
             "measured": measured,
+            "code": self.manifest.get("code", {}) | code,
             "preprocessing": corpus.spec.to_stored(),
             "sources": [dict(zip(("name", "fingerprint", "exact"), own, strict=True)) for own in sources],
             "tasks": {str(seed): [task.fingerprint for task in plan.tasks] for seed, plan in curricula.items()},
@@ -162,7 +176,8 @@ class RunFolder:
             manifest["given"] = self.manifest["given"]
         elif self.request:
             manifest["given"] = {method: sorted(self.request.choices(method)) for method in choices}
-        if changed := any(self.manifest.get(key) != manifest[key] for key in ("sources", "tasks")):
+        changed = any(self.manifest.get(key, {}) != manifest[key] for key in ("sources", "tasks", "code"))
+        if changed:
             write_json(self.path / MANIFEST, manifest, migrations.STEPS)
         text, copy = (manifest if changed else self.manifest)["settings"], self.path / SETTINGS
         if not copy.exists() or copy.read_text("utf-8-sig", "replace") != text:

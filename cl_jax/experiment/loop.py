@@ -59,14 +59,16 @@ def learn_task(session: Session) -> None:
     stages = job.stages(task, visit)
     epochs, arrival = np.cumsum([0, *(stage.epochs for stage in stages)]), anytime.arrival_stage(job, stages)
     for index, stage in list(enumerate(stages))[session.cursor.stage :]:
-        started, mean = time.perf_counter(), None
+        mean = None
+        is_timed = not epochs[-1]  # A method that takes no steps trains in its other stages.
         due = anytime.due_batches(job, visit, task) if stage is arrival else []
         if isinstance(stage.definition, Fit):
             _fit(session, stage, epochs[index : index + 2] / epochs[-1], due)
         elif not isinstance(stage.definition, Apply):
-            mean = _visit(session, stage, due)
+            mean = _visit(session, stage, due, is_timed)
+        started = time.perf_counter()
         session.state = compiled.end_stage(job.devices, job.trainer, session.state, stage, mean)
-        if not epochs[-1]:  # A method that takes no steps trains in its other stages.
+        if is_timed:
             jax.block_until_ready(session.state)
             session.spend("training_seconds", time.perf_counter() - started)
         session.cursor, session.scratch = Cursor(task, index + 1, visit=visit), None
@@ -118,8 +120,9 @@ def _fit(session: Session, stage: TaskStage, span: np.ndarray, due: list[int]) -
         session.state = session.state._replace(learner=session.scratch)
 
 
-def _visit(session: Session, stage: TaskStage, due: list[int]) -> Any:
+def _visit(session: Session, stage: TaskStage, due: list[int], is_timed: bool) -> Any:
     """Run a `Sweep` or an `Average` over the batches in the order of the first epoch, and return the mean."""
+    started = time.perf_counter()
     job, at, wanted = session.job, session.cursor, stage.definition
     shuffle = (job.seed, at.task, stage_number(Fit.name), 0, 0)
     batches = job.batches(_tasks(session, stage), stage.split, shuffle, wanted.batch_size)[: wanted.batches or None]
@@ -130,6 +133,8 @@ def _visit(session: Session, stage: TaskStage, due: list[int]) -> Any:
     for chunk in _rest_of_pass(session, batches, due):
         visited = compiled.visit(job.trainer, session.state, stage, chunk, session.scratch, examples)
         session.state, session.scratch = jax.block_until_ready(visited)
+        if is_timed:  # The time is recorded for each chunk, so that a checkpoint within the stage has it.
+            session.spend("training_seconds", time.perf_counter() - max(started, session.paused_until))
     return session.scratch
 
 

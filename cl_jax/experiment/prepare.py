@@ -54,6 +54,7 @@ class Study:
     feed: Feed
     measured: dict[str, list[int]]  # These are figures of the user's own model and optimiser.
     backbone: Backbone | None
+    code: dict[str, str]  # These are the fingerprints of the user's own code.
 
     def job(self, config: Config, seed: int, method: Combination | None = None) -> Job:
         method = method or build_method(config.method, config.parameters, self.custom.strategies)
@@ -89,6 +90,7 @@ def prepare(request: Request, custom: Custom, origins: Sequence[Any] | None = No
         if not folder.stored:  # A stored run goes on, even as a combination that is refused by now.
             build_method(method, first, custom.strategies).check(config.scenario)
     custom = custom.with_named(Config.of(first), request.launch.metric)
+    code = custom.fingerprints(request.methods, Config.of(first))
 
     backbone = backbone_of(config, folder.spec, folder.path)
     encoder = Encoder(backbone) if backbone else None
@@ -110,7 +112,7 @@ def prepare(request: Request, custom: Custom, origins: Sequence[Any] | None = No
     folder.check_tasks(curricula)
 
     feed = Feed(corpus.pool, corpus.targets(), devices)
-    study = Study(request, custom, folder, config, choices, corpus, curricula, devices, feed, {}, backbone)
+    study = Study(request, custom, folder, config, choices, corpus, curricula, devices, feed, {}, backbone, code)
     gone = [source.name for source in corpus.sources if source.kept_rows is not None]
     for method, own in choices.items():
         for candidate in candidates(method, own):
@@ -122,6 +124,7 @@ def prepare(request: Request, custom: Custom, origins: Sequence[Any] | None = No
                 study.measured.update(custom.measure(_trained_shapes(job), job.problem.blank_batch().inputs))
             check_job(job)
     folder.check_measured(study.measured)
+    folder.check_code(code)
     if custom.model and folder.stored and not folder.manifest["measured"]:
         _check_against_checkpoint(folder.path, job)
     return study

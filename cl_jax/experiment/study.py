@@ -79,7 +79,7 @@ def _begin(study: Study, describe: bool) -> None:
         if halved and jax.default_backend() == "cpu":
             log.warning("model.precision=bfloat16 is for GPUs and TPUs: on a CPU it is usually slower than float32")
     keep_filters(folder.path, study.config, study.backbone)
-    folder.record(study.choices, study.custom.describe(), study.measured, study.corpus, study.curricula)
+    folder.record(study.choices, study.custom.describe(), study.measured, study.code, study.corpus, study.curricula)
     if study.config.data.sources:
         keep_sources(folder.path, study.corpus, study.config)
 

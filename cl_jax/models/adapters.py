@@ -98,7 +98,9 @@ class NnxModel(_Adapter):
     """It starts from a copy of the module's own weights, unless it can `make` the module from a key."""
 
     def __init__(self, module: nnx.Module, make: Callable[[jax.Array], nnx.Module] | None = None) -> None:
-        module, self._make = nnx.clone(module), make
+        self._make = make
+        self._users_graph = nnx.graphdef(module)
+        module = nnx.clone(module)
         for _, layer in nnx.iter_graph(module):
             if type(layer) is nnx.BatchNorm:
                 object.__setattr__(layer, "__class__", _PaddedBatchNorm)
@@ -108,6 +110,11 @@ class NnxModel(_Adapter):
     def init(self, key: jax.Array, inputs: jax.Array) -> tuple[Params, Params]:
         params = _split(self._make(key))[1] if self._make else self._params
         return nnx.to_pure_dict(params), nnx.to_pure_dict(self._stats)
+
+    def with_variables(self, params: Params, stats: Params) -> nnx.Module:
+        """Return a copy of the user's module that holds these weights and statistics."""
+        states = _refill(self._params, params), self._streams, _refill(self._stats, stats)
+        return nnx.merge(self._users_graph, *states, copy=True)
 
     def apply(
         self, params: Params, stats: Params, inputs: jax.Array, weight: jax.Array, key: jax.Array, train: bool
@@ -130,7 +137,13 @@ class NnxModel(_Adapter):
             features: Any = nnx.capture(module)(inputs, **_mode_flags(module, train))
         finally:
             _example_weights.reset(token)
-        return features, _updated(stats, nnx.to_pure_dict(_split(module)[3])) if train else stats
+        return features, _updated(stats, nnx_variables(module)[1]) if train else stats
+
+
+def nnx_variables(module: nnx.Module) -> tuple[Params, Params]:
+    """Return a module's weights and statistics in the form that `NnxModel.apply` takes."""
+    _, params, _, stats = _split(module)
+    return nnx.to_pure_dict(params), nnx.to_pure_dict(stats)
 
 
 def _frozen_layers(module: nnx.Module) -> dict[Any, list[str]]:

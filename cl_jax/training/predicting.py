@@ -49,7 +49,15 @@ def serve(network: Network, method: Combination, state: TrainerState, inputs: An
 def predict(
     network: Network, heads: int, method: Combination, state: TrainerState, inputs: Any, task: Any
 ) -> jax.Array:
-    """A traced task cannot be refused, so the outputs for one that was never learned are NaN."""
-    outputs, tasks, _ = serve(network, method, deployed(network, method, state), inputs, task, heads)
+    """Return the outputs for any state, also one in the middle of a task."""
+    return predict_deployed(network, heads, method, deployed(network, method, state), inputs, task)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def predict_deployed(
+    network: Network, heads: int, method: Combination, state: TrainerState, inputs: Any, task: Any
+) -> jax.Array:
+    """Return the outputs for a state from `deployed`. A traced task cannot be refused, so an unknown one gives NaN."""
+    outputs, tasks, _ = serve(network, method, state, inputs, task, heads)
     is_unknown = (tasks > state.task) | ((tasks < 0) & (task is not None))
     return jnp.where(jnp.expand_dims(is_unknown, range(1, outputs.ndim)), jnp.nan, outputs)

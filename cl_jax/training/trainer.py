@@ -14,7 +14,7 @@ from cl_jax.config.schema import Config, TrainConfig
 from cl_jax.core.composition import Combination
 from cl_jax.core.model import Model
 from cl_jax.core.stages import Apply, Average, Fit, Sweep
-from cl_jax.core.values import Batch, Problem
+from cl_jax.core.values import Batch, Learner, Problem
 from cl_jax.errors import InputError
 from cl_jax.ops.trees import Scalar, laid_over
 from cl_jax.training import initialisation, predicting
@@ -38,6 +38,7 @@ from cl_jax.training.state import (
     strongly_typed,
 )
 from cl_jax.training.step import batch_metrics, forward_all, train_step
+from cl_jax.training.trained_modules import trained_module
 
 StepFunction = Callable[[TrainerState, Any], tuple[TrainerState, Any]]
 
@@ -218,11 +219,41 @@ class Trainer(struct.PyTreeNode):
         Returns:
             Logits or values, `[examples, outputs]`. Logits that may not be predicted are hugely negative.
         """
-        learned = int(state.task) + 1 if is_known(state.task) else len(state.classes)
-        if task is not None and is_known(task) and not 0 <= np.min(task) <= np.max(task) < learned:
-            raise InputError(f"the state has tasks 0 to {learned - 1}, not {task}")
-        heads = learned if task is None and self.problem.scenario == "task" else 1
+        heads = self._heads_to_choose_from(state, task)
         return predicting.predict(self.network(len(state.classes), inputs), heads, self.method, state, inputs, task)
+
+    def module(self, state: TrainerState, inputs: Any) -> Any:
+        """Return the trained model with its gates and heads, as one Flax module that equals `predict`.
+
+        It holds no optimiser, no importances and no replay buffer. Call this outside `jit`.
+
+        Args:
+            state: any state.
+            inputs: a batch of one example or more, for its shapes.
+
+        Returns:
+            A module to call as `module(inputs, task)`. It is an NNX module if yours is, and else a bound Linen module.
+
+        Examples:
+            >>> import cl_jax, jax, numpy as np, optax
+            >>> x, y = np.eye(4, dtype="float32"), np.array([0, 1, 1, 0])
+            >>> trainer = cl_jax.trainer("xda", cl_jax.models.mlp([8]), optax.sgd(0.1), outputs=2)
+            >>> state = trainer.begin_task(trainer.init(jax.random.key(0), x), (x, y))
+            >>> module = trainer.module(state, x)
+            >>> np.allclose(module(x, task=0), trainer.predict(state, x, task=0))
+            True
+        """
+        capacity = len(state.classes)
+        deployed = predicting.deployed(self.network(capacity, inputs), self.method, jax.tree.map(jnp.array, state))
+        method, trained = self.method.for_predicting(deployed.learner)
+        position = deployed._replace(learner=Learner())
+
+        def predict(learner: Learner, inputs: Any, task: Any) -> jax.Array:
+            network = self.network(capacity, inputs)
+            heads = self._heads_to_choose_from(position, task)
+            return predicting.predict_deployed(network, heads, method, position._replace(learner=learner), inputs, task)
+
+        return trained_module(self.model, trained, with_automatic_axes(predict))
 
     def open_task(self, state: TrainerState, batch: Any, *, classes: Any = None) -> TrainerState:
         """Move on to the next task as `begin_task` does, but run none of its stages.
@@ -401,6 +432,13 @@ class Trainer(struct.PyTreeNode):
         """Return the stages of any `task` of so many `epochs`, for a `network`. Unlike `stages`, it needs no state."""
         epochs = epochs or self.epochs or Config.epochs
         return plan_stages(self.method, network, task, epochs, self.config.keep_statistics)
+
+    def _heads_to_choose_from(self, state: TrainerState, task: Any) -> int:
+        """Return how many heads could answer for a `task` that may be None, and refuse one that was never learned."""
+        learned = int(state.task) + 1 if is_known(state.task) else len(state.classes)
+        if task is not None and is_known(task) and not 0 <= np.min(task) <= np.max(task) < learned:
+            raise InputError(f"the state has tasks 0 to {learned - 1}, not {task}")
+        return learned if task is None and self.problem.scenario == "task" else 1
 
     def _network_for(self, capacity: int, batch: Any) -> Network:
         if batch is None:
