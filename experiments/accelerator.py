@@ -31,7 +31,6 @@ from cl_jax.experiment.job.devices import Devices
 from cl_jax.experiment.stacking import run_stacked
 from cl_jax.files import write_json
 from cl_jax.language import compiled as language
-from cl_jax.language.batching import TextBatch
 from cl_jax.models.language.architecture import Architecture
 from cl_jax.models.language.model import LanguageModel, Tokens
 from cl_jax.report.tables import Table
@@ -125,10 +124,10 @@ def lora_step() -> Outcome:
     base = drawn(LLAMA.outer_shapes) | {"blocks": drawn(LLAMA.block_shapes, LLAMA.depth)}
     model = LanguageModel(LLAMA, tuple(LLAMA.linear_layers), rank=16, start=0, adds_start=False)
     ids = random.integers(LLAMA.vocabulary, size=(TEXTS, TOKENS + 1), dtype=np.int32)
-    batch = TextBatch(Tokens.whole(ids[:, :-1]), ids[:, 1:], np.ones(TEXTS, np.float32))
+    batch = cl_jax.Batch(Tokens.whole(ids[:, :-1]), ids[:, 1:], np.int32(0), np.ones(TEXTS, np.float32))
     # Adam's first step is only the gradient's sign, which rounding flips.
     trainer = cl_jax.Trainer(Combination(), model, Optimizer(custom=optax.sgd(0.01)), problem)
-    state = trainer.open_task(trainer.init(jax.random.key(0), batch.inputs, batch.targets), batch)
+    state = trainer.open_task(trainer.init(jax.random.key(0), batch.inputs, batch.labels), batch)
     (stage,), before = trainer.stages(state, batch), flat(state.learner.shared)
 
     def seconds() -> float:

@@ -5,6 +5,7 @@ trained once and judged on validation data, and only each method's best is then 
 """
 
 import dataclasses
+import datetime
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,10 @@ from matplotlib.figure import Figure
 import cl_jax
 from cl_jax.experiment.job.devices import Devices
 from cl_jax.language.config import LanguageConfig
+from cl_jax.language.layouts import read_source
 from cl_jax.language.pretrained import Pretrained
 from cl_jax.language.scoring import score
-from cl_jax.language.sources import read_general
+from cl_jax.language.sources import encode_general
 from cl_jax.report.style import line_style, new_figure
 from cl_jax.report.tables import Number, Table
 from experiments.harness import Experiment, parser, save_figure
@@ -100,9 +102,9 @@ def tested(experiment: Experiment, cell: str, setup: Setup) -> dict[str, Any]:
     model = cl_jax.load(experiment.runs / cell)
     scores = [model.score(task["test"]) for task in setup.tasks]
     pretrained = Pretrained(LanguageConfig(backbone=setup.backbone), Devices())
-    passages = read_general(
-        setup.general("test"), pretrained.tokeniser, pretrained.longest, 2 * setup.general_tokens, ""
-    )
+    source = read_source("Wikipedia", setup.general("test"))
+    today = datetime.date.today().isoformat()
+    passages = encode_general(source, pretrained.tokenizer, pretrained.longest, 2 * setup.general_tokens, today)
 
     def general_loss(adapters: Any) -> float:
         return score(pretrained, pretrained.weights(), adapters, passages).loss

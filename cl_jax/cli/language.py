@@ -7,15 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from cl_jax.cli import predictions
+from cl_jax.cli.arguments import refuse_flags
 from cl_jax.cli.process import tune_process
 from cl_jax.config.schema import GENERAL
 from cl_jax.errors import InputError
 from cl_jax.files import Content
 from cl_jax.language.completing import Completer
+from cl_jax.language.folder import LanguageFolder
+from cl_jax.language.layouts import Columns, open_table, read_prompts
 from cl_jax.language.peft import export_adapter
 from cl_jax.language.run import run_language
-from cl_jax.language.sources import read_prompts, text_table
 from cl_jax.report.tables import Number, Table
+
+SUBJECT = "a language model"
 
 
 def train(given: Mapping[str, Any], distributed: list[str] | None) -> None:
@@ -32,42 +36,44 @@ def _run(given: Mapping[str, Any], sources: list[str], appends: bool = False) ->
 
 
 def learn(options: argparse.Namespace) -> None:
-    _refuse(options, "label", "text", "head", "class_weight", "augment", "model")
-    flags = {flag: value for flag in ("method", "backbone", "encoding") if (value := getattr(options, flag))}
+    refuse_flags(options, SUBJECT, "head", "class_weight", "augment", "model")
+    names = ("method", "backbone", "encoding", "text", "label", "dry_run")
+    flags = {name: getattr(options, name) for name in names if getattr(options, name)}
     _run(options.settings | flags | {"out": options.run}, options.sources, appends=True)
 
 
 def predict(options: argparse.Namespace) -> None:
-    options.top = options.top > 1
-    _refuse(options, "top", "unknown", "decline", "task", "model")
+    refuse_flags(options, SUBJECT, "unknown", "decline", "task", "model", "method")
+    if options.top != 1:
+        raise InputError(f"--top has no effect on {SUBJECT}")
+    if "generate.temperature" not in options.settings:
+        refuse_flags(options, "greedy decoding: add --set generate.temperature=1", "seed")
     tune_process()
-    tables = [text_table(str(path), path, options.encoding or "", options.keep) for path in options.inputs]
-    names = [own for table in tables for own in predictions.row_names(table, options.keep)]
-    prompts = [prompt for table in tables for prompt in read_prompts(table)]
+    named = Columns(options.text or ())
+    remembered = LanguageFolder(options.run).columns
+    columns = [*named.names(), *remembered.names(), *options.keep]
+    tables = [open_table(str(path), path, options.encoding or "", columns) for path in options.inputs]
+    rows = [row for table in tables for row in predictions.row_names(table, options.keep)]
+    prompts = [prompt for table in tables for prompt in read_prompts(table, named, remembered)]
     completions = Completer(options.run, options.settings, options.seed)(prompts)
-    predictions.print_rows((own | {"completion": text} for own, text in zip(names, completions, strict=True)), [])
+    predictions.print_rows((row | {"completion": text} for row, text in zip(rows, completions, strict=True)), [])
 
 
 def evaluate(options: argparse.Namespace) -> None:
-    _refuse(options, "label", "report")
+    refuse_flags(options, SUBJECT, "report")
     tune_process()
-    found = Completer(options.run, {}).score(options.source, options.encoding or "")
-    print(
-        json.dumps(found._asdict())
-        if options.json
-        else f"loss {found.loss:.3f} nats per token; {found.exact:.1%} exact"
-    )
+    model = Completer(options.run, {})
+    found = model.score(options.source, options.encoding or "", text=options.text or (), label=options.label or "")
+    if options.json:
+        print(json.dumps(found._asdict()))
+    else:
+        print(f"loss {found.loss:.3f} nats per token; {found.exact:.1%} exact")
 
 
 def export(options: argparse.Namespace) -> None:
-    _refuse(options, "task", "set", "model")
+    refuse_flags(options, SUBJECT, "task", "seed", "set", "model", "method")
     export_adapter(options.run, Path(options.file))
     print(f"Adapter: {options.file}")
-
-
-def _refuse(options: argparse.Namespace, *flags: str) -> None:
-    for flag in (flag for flag in flags if getattr(options, flag)):
-        raise InputError(f"--{flag.replace('_', '-')} has no effect on a language model")
 
 
 def _cost(results: Content) -> str:

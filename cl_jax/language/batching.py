@@ -1,69 +1,117 @@
-"""Grouping examples by their length, so that little is padding and few shapes are compiled."""
+"""Putting examples into batches, in few shapes, since each shape is compiled."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from cl_jax.language.sources import Example
+from cl_jax.core.values import Batch
+from cl_jax.language.tokenizer import Example
 from cl_jax.models.language.model import PADDING, Tokens
 
 MOST_SHAPES = 6
-WORTH_A_SHAPE = 200  # Compiling a shape takes about as long as so many tokens in each row of a batch.
+WORTH_A_SHAPE = 1600  # Compiling a shape takes about as long as training on so many tokens.
 
 
-class TextBatch(NamedTuple):
-    """It is a batch as the trainer takes one."""
+class Shape(NamedTuple):
+    """What a batch is padded to."""
 
-    inputs: Tokens
-    targets: np.ndarray
-    weights: np.ndarray
+    length: int  # This many tokens of an example go into the model.
+    scored: int  # This many of an example are scored.
+    tokens: int  # This many of all its examples together go into the model.
 
 
 class Group(NamedTuple):
-    """The examples of one batch, and the shape that they are padded to."""
+    """The examples of one batch."""
 
     examples: Sequence[Example]
-    length: int
-    scored: int
+    shape: Shape
 
-    def padded(self, rows: int) -> TextBatch:
-        ids, (places, targets) = (
-            np.full((rows, self.length), PADDING, np.int32),
-            np.zeros((2, rows, self.scored), np.int32),
-        )
-        targets[:] = PADDING
+    @property
+    def scored_tokens(self) -> int:
+        return sum(int(example.scored.sum()) for example in self.examples)
+
+    def padded(self, rows: int, task: int = 0, packs: bool = False) -> Batch:
+        """Return the arrays. If it `packs`, the model's linear layers skip the padding."""
+        ids = np.full((rows, self.shape.length), PADDING, np.int32)
+        places = np.zeros((rows, self.shape.scored), np.int32)
+        targets = np.full((rows, self.shape.scored), PADDING, np.int32)
         for row, example in enumerate(self.examples):
-            before = np.flatnonzero(example.scored) - 1
-            ids[row, : before[-1] + 1] = example.ids[: before[-1] + 1]
-            places[row, : len(before)], targets[row, : len(before)] = before, example.ids[before + 1]
-        return TextBatch(Tokens(ids, places), targets, (np.arange(rows) < len(self.examples)).astype(np.float32))
+            before_scored = np.flatnonzero(example.scored) - 1
+            length = before_scored[-1] + 1
+            ids[row, :length] = example.ids[:length]
+            places[row, : len(before_scored)] = before_scored
+            targets[row, : len(before_scored)] = example.ids[before_scored + 1]
+        packed = None
+        if packs and self.shape.tokens < ids.size:
+            # The real tokens come first, and some of the padding fills the rest.
+            packed = np.argsort(ids.ravel() == PADDING, kind="stable")[: self.shape.tokens].astype(np.int32)
+        weights = (np.arange(rows) < len(self.examples)).astype(np.float32)
+        return Batch(Tokens(ids, places, packed), targets, np.int32(task), weights)  # type: ignore[arg-type]
 
 
-def grouped(examples: Sequence[Example], size: int, shuffle: Sequence[int] = ()) -> list[Group]:
-    """Every epoch has the same shapes. A `shuffle` seed mixes the examples of each shape, and then the batches."""
-    order = sorted(range(len(examples)), key=lambda row: len(examples[row].ids))
-    starts = np.arange(0, len(order), size)
-    lengths = np.array([len(examples[order[min(int(start) + size, len(order)) - 1]].ids) - 1 for start in starts])
-    random, groups, first = np.random.RandomState(list(shuffle) or 0), list[Group](), 0
-    for last in _last_of_each_shape(lengths):
-        rows = order[first * size : (last + 1) * size]
-        own = [examples[row] for row in (random.permutation(rows) if shuffle else rows)]
-        shape = int(lengths[last]), max(int(example.scored.sum()) for example in own)
-        groups += [Group(own[start : start + size], *shape) for start in range(0, len(own), size)]
-        first = last + 1
-    return [groups[index] for index in random.permutation(len(groups))] if shuffle else groups
+def scoring_groups(examples: Sequence[Example], batch_size: int) -> list[Group]:
+    """Group examples of like length, which needs the least padding."""
+    by_length = sorted(examples, key=_input_length)
+    return _with_shapes([by_length[start : start + batch_size] for start in range(0, len(examples), batch_size)])
 
 
-def _last_of_each_shape(lengths: np.ndarray) -> list[int]:
-    """Cut the batches, which are sorted by length, wherever that saves the most padding."""
+def training_groups(
+    examples: Sequence[Example], batch_size: int, accumulate: int, epochs: int, seed: Sequence[int]
+) -> list[Group]:
+    """Return the batches of all epochs. Every `accumulate` of them make one step.
 
-    lasts = [len(lengths) - 1]
+    Each step takes one random example from each range of lengths, and so resembles the whole task. Steps of only short
+    or only long answers would pull the model to and fro, and clipping would favour the short ones.
+    """
+    steps = steps_per_epoch(len(examples), batch_size * accumulate)
+    lengths = np.array([_input_length(example) for example in examples])
+    batches = []
+    for epoch in range(epochs):
+        random = np.random.RandomState([*seed, epoch])
+        by_length = np.lexsort((random.permutation(len(examples)), lengths))
+        ranges = [random.permutation(by_length[start : start + steps]) for start in range(0, len(examples), steps)]
+        for step in random.permutation(steps):
+            rows = random.permutation([rows[step] for rows in ranges if step < len(rows)])
+            batches += [[examples[row] for row in part] for part in np.array_split(rows, accumulate)]
+    return _with_shapes(batches)
+
+
+def steps_per_epoch(examples: int, step_size: int) -> int:
+    return math.ceil(examples / step_size)
+
+
+def _input_length(example: Example) -> int:
+    """Return how many tokens go into the model: all before the last one that is scored."""
+    return int(np.flatnonzero(example.scored)[-1])
+
+
+def _with_shapes(batches: list[list[Example]]) -> list[Group]:
+    """Give batches with about as many tokens one shape, which holds each of them."""
+    needs = np.ones((len(batches), 3), int)
+    for number, batch in enumerate(batches):
+        if batch:
+            lengths = [_input_length(example) for example in batch]
+            needs[number] = Shape(max(lengths), max(int(example.scored.sum()) for example in batch), sum(lengths))
+    tokens = needs[:, -1]
+    order = np.argsort(tokens, kind="stable")
+    shapes = {}
+    for members in np.split(order, _cuts(tokens[order])):
+        shapes |= dict.fromkeys(members.tolist(), Shape(*needs[members].max(axis=0).tolist()))
+    return [Group(batch, shapes[number]) for number, batch in enumerate(batches)]
+
+
+def _cuts(sizes: np.ndarray) -> list[int]:
+    """Return where to cut the sorted `sizes`, if each part is padded to its largest, to save the most padding."""
+    places = np.arange(len(sizes))
+    lasts = [len(sizes) - 1]
     while len(lasts) < MOST_SHAPES:
-        places = np.arange(len(lengths))
-        shape = np.searchsorted(lasts, places)
-        saved = (lengths[np.array(lasts)[shape]] - lengths) * (places - np.array([-1, *lasts])[shape])
+        part = np.searchsorted(lasts, places)
+        largest = sizes[np.array(lasts)[part]]
+        count_so_far = places - np.array([-1, *lasts])[part]
+        saved = (largest - sizes) * count_so_far
         if saved.max() < WORTH_A_SHAPE:
             break
         lasts = sorted([*lasts, int(saved.argmax())])
-    return lasts
+    return [last + 1 for last in lasts[:-1]]

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import optax
 
 from cl_jax.core.objectives import token_cross_entropy
+from cl_jax.core.values import Batch
 from cl_jax.experiment.job.devices import Devices
-from cl_jax.language.batching import TextBatch
 from cl_jax.models.language.model import LanguageModel
 from cl_jax.ops.trees import Params
 from cl_jax.training.planning import TaskStage
@@ -23,9 +23,9 @@ from cl_jax.training.trainer import Trainer
 
 @partial(jax.jit, static_argnums=0, donate_argnums=3)
 def step(
-    devices: Devices, trainer: Trainer, base: Params, state: TrainerState, stage: TaskStage, batch: TextBatch, rate: Any
+    devices: Devices, trainer: Trainer, base: Params, state: TrainerState, stage: TaskStage, batch: Batch, rate: Any
 ) -> tuple[TrainerState, Any]:
-    batch = devices.shard(batch)
+    batch = _sharded(batch, devices)
     state, value = trainer.run_steps(_with_base(state, base), stage, lambda step, state: step(state, batch), rate)
     return devices.replicate((_with_base(state, None), value))
 
@@ -43,12 +43,18 @@ def added(mean: Any, value: Any, share: Any) -> Any:
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def score(devices: Devices, model: LanguageModel, base: Params, adapters: Params, batch: TextBatch) -> jax.Array:
+def score(devices: Devices, model: LanguageModel, base: Params, adapters: Params, batch: Batch) -> jax.Array:
     """Return the summed loss, the scored tokens, and the examples in which each of those is the likeliest."""
-    inputs, targets, weights = devices.shard(batch)
-    logits, _ = model.apply(adapters, base, inputs, weights, None, False)
+    batch = _sharded(batch, devices)
+    targets = batch.labels
+    logits, _ = model.apply(adapters, base, batch.inputs, batch.weight, None, False)
     is_exact = jnp.all((logits.argmax(axis=-1) == targets) | (targets < 0), axis=1)
-    return jnp.stack([token_cross_entropy(logits, targets).sum(), jnp.sum(targets >= 0), weights @ is_exact])
+    return jnp.stack([token_cross_entropy(logits, targets).sum(), jnp.sum(targets >= 0), batch.weight @ is_exact])
+
+
+def _sharded(batch: Batch, devices: Devices) -> Batch:
+    inputs, labels, weight = devices.shard((batch.inputs, batch.labels, batch.weight))
+    return batch.replace(inputs=inputs, labels=labels, weight=weight)
 
 
 def _with_base(state: TrainerState, base: Params) -> TrainerState:

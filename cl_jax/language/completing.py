@@ -1,5 +1,6 @@
 """A run's last finished model, as a function from prompts to completions."""
 
+import datetime
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,12 +16,21 @@ from cl_jax.errors import InputError
 from cl_jax.experiment.job.devices import Devices
 from cl_jax.language.config import Generation, LanguageConfig
 from cl_jax.language.folder import LanguageFolder, serving_adapters
+from cl_jax.language.layouts import (
+    Columns,
+    Conversation,
+    Record,
+    Text,
+    as_conversation,
+    read_source,
+    template_variables,
+)
 from cl_jax.language.pretrained import Pretrained
 from cl_jax.language.scoring import Score, score
-from cl_jax.language.sources import read_examples, text_table
-from cl_jax.language.tokeniser import Messages
+from cl_jax.language.sources import encode_source, no_template
 from cl_jax.models.language.generation import generate
 from cl_jax.models.language.model import PADDING, Tokens
+from cl_jax.storage.migrations.language import is_first_format
 
 MOST_TOKENS = 4096  # Long prompts go in smaller batches, since attention grows with the square of their length.
 
@@ -37,53 +47,110 @@ class Completer:
     """
 
     def __init__(self, path: Path, settings: Mapping[str, Any], seed: int | None = None) -> None:
-        choices, folder = parse_choices(settings, settings_by_key(Generation)), LanguageFolder(path)
-        for key in (key for key, values in choices.items() if len(values) > 1):
-            raise InputError(f"{key} takes one value")
+        choices = parse_choices(settings, settings_by_key(Generation))
+        for key, values in choices.items():
+            if len(values) > 1:
+                raise InputError(f"{key} takes one value")
         self._options: Generation = section_of(Generation, first_values(choices))
         self._key = jax.random.key(seed or 0) if self._options.temperature else None
-        checkpoint, config = folder.finished(), section_of(LanguageConfig, folder.manifest["settings"])
-        self._pretrained = Pretrained(config, Devices.first(0), folder.manifest["backbone"])
-        self.tokeniser = self._pretrained.tokeniser
-        self._base, self.adapters = self._pretrained.weights(), jax.device_put(serving_adapters(checkpoint))
-        self._is_chat = all(task["chat"] for task in checkpoint.record["record"]["tasks"])
 
-    def __call__(self, prompts: Sequence[str | Messages]) -> list[str]:
-        """Each of the `prompts` is a text or a list of messages. After only conversations, a text is a user's turn."""
-        if isinstance(prompts, str):
+        folder = LanguageFolder(path)
+        checkpoint = folder.finished()
+        tasks = checkpoint.record["record"]["tasks"]
+        config = section_of(LanguageConfig, folder.manifest["settings"])
+        self._pretrained = Pretrained(config, Devices.first(0), folder.manifest["backbone"])
+        self._base = self._pretrained.weights()
+        self.adapters = jax.device_put(serving_adapters(checkpoint))
+        self._columns = folder.columns
+        self._chats = [task["chat"] for task in tasks]
+        self._open_endings = {token for task in tasks for token in task.get("open_endings", ())}
+        self._tokenizer = self._pretrained.tokenizer
+        if is_first_format(folder.manifest, tasks[-1]["fingerprint"]):
+            self._tokenizer = self._pretrained.verbatim_tokenizer
+
+    def __call__(self, prompts: Sequence[Any]) -> list[str]:
+        """Return a completion of each of the `prompts`.
+
+        A prompt is a text, a list of messages, or a mapping with `messages` and `tools`. If the model has learned only
+        conversations, a text is a user's turn.
+        """
+        if isinstance(prompts, str | Mapping):
             raise InputError("the prompts must be a list of texts, or of lists of messages")
-        ids, options = [self._ids(prompt) for prompt in prompts], self._options
-        model, stops, context = self._pretrained.model, self.tokeniser.stops, self._pretrained.model.sizes.context
-        for number in (number for number, own in enumerate(ids) if len(own) >= context):
-            raise InputError(f"prompt {number + 1} has {len(ids[number]):,} tokens; the model takes {context - 1:,}")
-        completions, cut, steps = [""] * len(ids), 0, min(options.tokens, context)
-        for rows, batch in _batches(ids, options.batch_size, context):
+        records = [self._as_record(prompt, f"prompt {number + 1}") for number, prompt in enumerate(prompts)]
+        prompt_ids = [self._encode(record) for record in records]
+        # A prompt's last token may be only the start of one in the answer. It is then drawn again, with its text kept.
+        given_ids = [ids[:-1] if len(ids) > 1 and ids[-1] in self._open_endings else ids for ids in prompt_ids]
+
+        model = self._pretrained.model
+        context = model.sizes.context
+        steps = min(self._options.tokens, context)
+        completions = [""] * len(records)
+        cut_off = 0
+        for rows, batch in _batches(given_ids, self._options.batch_size, context):
             key = None if self._key is None else jax.random.fold_in(self._key, rows[0])
-            made = _generate(model, self.adapters, self._base, batch, steps, key, options.temperature, stops)
-            for row, own in zip(rows, np.asarray(made), strict=False):
-                own = own[: context - len(ids[row])]
-                completions[row], cut = self.tokeniser.text(own[own != PADDING].tolist()), cut + int(own[-1] != PADDING)
-        if cut:
-            log.warning(f"{cut:,} completion(s) were cut off before their end: see the setting generate.tokens")
+            first_tokens = self._first_tokens([prompt_ids[row][len(given_ids[row]) :] for row in rows], len(batch))
+            sampling = (key, self._options.temperature, self._tokenizer.stops, first_tokens)
+            generated = np.asarray(_generate(model, self.adapters, self._base, batch, steps, *sampling))
+            for row, new_ids in zip(rows, generated, strict=False):
+                new_ids = new_ids[: context - len(given_ids[row])]
+                cut_off += int(new_ids[-1] != PADDING)
+                all_ids = [*given_ids[row], *new_ids[new_ids != PADDING]]
+                is_chat = isinstance(records[row], Conversation)
+                completions[row] = self._tokenizer.decode_completion(prompt_ids[row], all_ids, is_chat)
+        if cut_off:
+            log.warning(f"{cut_off:,} completion(s) were cut off before their end: see the setting generate.tokens")
         return completions
 
-    def score(self, source: Any, encoding: str = "") -> Score:
-        """Return the `loss` in nats per token on a `source`, and the share of its completions that are `exact`."""
-        table = text_table(str(source) if isinstance(source, str | Path) else "the source", source, encoding)
-        examples, too_long = read_examples(table, self.tokeniser, self._pretrained.longest)
-        if too_long:
-            log.warning(f"{too_long:,} example(s) of more than {self._pretrained.longest:,} tokens are left out")
-        return score(self._pretrained, self._base, self.adapters, examples)
+    def score(self, source: Any, encoding: str = "", *, text: str | Sequence[str] = (), label: str = "") -> Score:
+        """Return the `loss` in nats per token on a `source`, and the share of its completions that are `exact`.
+
+        `encoding`, `text` and `label` are the command's flags of those names.
+        """
+        name = str(source) if isinstance(source, str | Path) else "the source"
+        named = Columns([text] if isinstance(text, str) else text, label)
+        read = read_source(name, source, encoding, named, self._columns)
+        longest = self._pretrained.longest
+        encoded = encode_source(read, self._tokenizer, longest, datetime.datetime.now().isoformat(), self._open_endings)
+        if encoded.too_long:
+            log.warning(f"{encoded.too_long:,} example(s) of more than {longest:,} tokens are left out")
+        return score(self._pretrained, self._base, self.adapters, encoded.examples)
 
     def logits(self, ids: Any) -> jax.Array:
         """Return the logits of the next token after each of the `ids`, `[texts, tokens, vocabulary]`."""
         inputs = Tokens.whole(jax.numpy.asarray(ids))
         return self._pretrained.model.apply(self.adapters, self._base, inputs, None, None, False)[0]
 
-    def _ids(self, prompt: str | Messages) -> list[int]:
-        if not isinstance(prompt, str):
-            return self.tokeniser.chat_prompt(prompt)
-        return self._ids([{"role": "user", "content": prompt}]) if self._is_chat else self.tokeniser.prompt(prompt)
+    def _as_record(self, prompt: Any, place: str) -> Record:
+        if isinstance(prompt, str):
+            prompt = Text(place, prompt, "")
+        if isinstance(prompt, Text):
+            if not all(self._chats):
+                return prompt
+            return as_conversation(prompt.place, [{"role": "user", "content": prompt.prompt}])
+        if not self._tokenizer.has_template and not any(self._chats):
+            raise no_template(self._tokenizer)
+        if isinstance(prompt, Conversation):
+            return prompt
+        if isinstance(prompt, Mapping):
+            return as_conversation(place, prompt.get("messages"), template_variables(place, prompt.get("tools")))
+        return as_conversation(place, prompt)
+
+    def _encode(self, record: Record) -> list[int]:
+        ids = self._tokenizer.encode_prompt(record, datetime.datetime.now())
+        most = self._pretrained.model.sizes.context - 1
+        if len(ids) > most:
+            raise InputError(f"{record.place} has {len(ids):,} tokens; the model takes {most:,}")
+        return ids
+
+    def _first_tokens(self, endings: list[list[int]], rows: int) -> np.ndarray | None:
+        """Return the tokens that each completion may begin with, given what was taken off its prompt."""
+        if not any(endings):
+            return None
+        allowed = np.ones((rows, self._pretrained.model.sizes.vocabulary), bool)
+        for ending in {token for tokens in endings for token in tokens}:
+            continues = np.isin(np.arange(allowed.shape[1]), self._tokenizer.tokens_continuing(ending))
+            allowed[[row for row, tokens in enumerate(endings) if tokens == [ending]]] = continues
+        return allowed
 
 
 def _batches(prompts: list[list[int]], most: int, context: int) -> Iterator[tuple[list[int], np.ndarray]]:

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,58 +14,90 @@ import psutil
 from cl_jax.backbones.checksum import checksum_of
 from cl_jax.backbones.hub import CONFIG, open_model
 from cl_jax.backbones.weights import weight_files
+from cl_jax.core.values import Batch
 from cl_jax.errors import InputError
 from cl_jax.experiment.job.devices import Devices
 from cl_jax.language.base_weights import read_base
+from cl_jax.language.batching import Group
 from cl_jax.language.config import LanguageConfig
 from cl_jax.language.published import architecture_of
-from cl_jax.language.tokeniser import Tokeniser
+from cl_jax.language.tokenizer import Tokenizer
 from cl_jax.models.language.architecture import HEAD, Architecture
-from cl_jax.models.language.model import LanguageModel
+from cl_jax.models.language.generation import SAMPLING_CACHE_BYTES
+from cl_jax.models.language.model import LanguageModel, Tokens
 from cl_jax.ops.trees import Params
 
 
-class Pretrained:
-    """`identity` is the revision and the checksum that a run has stored. The files must still have them."""
+class Identity(NamedTuple):
+    """What a run stores to recognise its model. Each part is empty until it is known."""
 
-    def __init__(self, config: LanguageConfig, devices: Devices, identity: Sequence[str] = ("", "")) -> None:
+    revision: str = ""
+    checksum: str = ""  # It covers the weights and the JSON files that describe the model.
+    tokenizer_checksum: str = ""  # It covers the chat template's files and the map of special tokens.
+
+
+class Pretrained:
+    """A model and its tokenizer. The files must still have the `identity` that a run has stored."""
+
+    def __init__(self, config: LanguageConfig, devices: Devices, identity: Sequence[str] = ()) -> None:
         if not all(map(find_spec, ("huggingface_hub", "safetensors", "tokenizers"))):
             raise InputError("a language model needs cl_jax's extra: pip install '.[backbones]'")
-        self.config, self.devices, self.identity = config, devices, tuple(identity)
+        self.config = config
+        self.devices = devices
+        self.identity = Identity(*identity)
         with self._reading():
-            self._files = open_model(config.backbone, identity[0])
+            self._files = open_model(config.backbone, self.identity.revision)
             sizes = architecture_of(self._files.read(CONFIG))
+            self.longest = min(config.size, sizes.context)
             self.check_memory(sizes)
-            self.tokeniser = tokeniser = Tokeniser(self._files)
+            self.tokenizer = Tokenizer(self._files)
+        if self.identity.tokenizer_checksum not in ("", self.tokenizer.checksum):
+            raise self._files.unverified or InputError(
+                f"the files of the backbone {config.backbone} differ from those that the run began with: "
+                "its chat template or its special tokens have changed"
+            )
         layers = _adapted_layers(config.layers, sizes)
-        self.model = LanguageModel(
-            sizes, layers, config.rank, tokeniser.start, bool(tokeniser.prefix), config.rematerialise
-        )
-        self.longest = min(config.size, sizes.context)
+        adds_start = bool(self.tokenizer.prefix)
+        self.model = LanguageModel(sizes, layers, config.rank, self.tokenizer.start, adds_start, config.rematerialise)
+
+    @cached_property
+    def verbatim_tokenizer(self) -> Tokenizer:
+        with self._reading():
+            return Tokenizer(self._files, verbatim=True)
 
     def weights(self) -> Params:
         """Download and read them, and complete the `identity`."""
         with self._reading():
             files = weight_files(self._files, self._files.read(CONFIG))
-            self.identity = self._files.revision, checksum_of(self._files, files, self.identity[1])
+            checksum = checksum_of(self._files, files, self.identity.checksum)
+            self.identity = Identity(self._files.revision, checksum, self.tokenizer.checksum)
             return read_base(files, self.model.sizes, self.config.precision, self.devices)
 
-    def check_memory(self, sizes: Architecture, tokens: int = 0, scored: int = 0) -> None:
-        """Estimate the weights, and what a training step on so many tokens keeps for its gradient."""
-        weights = sizes.parameters * jnp.dtype(self.config.precision).itemsize
-        in_block = 4 * sizes.inner + 10 * sizes.width + 2 * sizes.heads * tokens // self.config.batch_size
-        kept = sizes.depth * sizes.width + in_block if self.config.rematerialise else sizes.depth * in_block
-        needed = weights + 4 * (tokens * kept + 3 * scored * sizes.vocabulary)
+    def batch(self, group: Group, task: int = 0) -> Batch:
+        """Pad a group of examples. Several devices each take whole texts, so only one device skips the padding."""
+        return group.padded(self.devices.padded(self.config.batch_size), task, packs=self.devices.mesh is None)
+
+    def check_memory(self, sizes: Architecture, inputs: Sequence[Tokens] = (), state_bytes: int = 0) -> None:
+        """Refuse a model whose weights cannot fit, with a state of that size and a training step on the `inputs`."""
+        needed = sizes.parameters * jnp.dtype(self.config.precision).itemsize
+        if inputs:
+            # A step and a method's sampling never run at once. Each may hold its cache or the state twice.
+            sampling = 2 * min(SAMPLING_CACHE_BYTES, 64 * self.longest * sizes.cache_bytes)
+            needed += 2 * state_bytes + max(sampling, _step_bytes(sizes, inputs, self.config.rematerialise))
         # The devices that a CPU simulates all share the host's memory.
         count = self.devices.mesh.size if self.devices.mesh else 1
         memory = psutil.virtual_memory().total if jax.default_backend() == "cpu" else count * self.devices.memory()
-        if needed > memory:
-            remedies = ["backbone.precision=bfloat16"] * (self.config.precision == "float32")
-            remedies += ["train.remat=true", "a smaller train.batch_size with train.accumulate"] * bool(tokens)
-            raise InputError(
-                f"{self.config.backbone} needs about {math.ceil(needed / 1e9):,} GB here, but there are "
-                f"{memory / 1e9:.3g}: use {', '.join([*remedies, 'more devices'])}, or a smaller model"
-            )
+        if needed <= memory:
+            return
+        remedies = []
+        if self.config.precision == "float32":
+            remedies.append("backbone.precision=bfloat16")
+        if inputs:
+            remedies += ["train.remat=true", "a smaller train.batch_size with train.accumulate"]
+        raise InputError(
+            f"{self.config.backbone} needs about {math.ceil(needed / 1e9):,} GB here, but there are "
+            f"{memory / 1e9:.3g}: use {', '.join([*remedies, 'more devices'])}, or a smaller model"
+        )
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -71,10 +105,21 @@ class Pretrained:
             yield
         except InputError:
             raise
-        except Exception as error:  # The tokeniser's and the weights' libraries raise plain exceptions.
+        except Exception as error:  # The tokenizer's and the weights' libraries raise plain exceptions.
             raise InputError(
                 f"cannot read the backbone {self.config.backbone}: {type(error).__name__}: {error}"
             ) from error
+
+
+def _step_bytes(sizes: Architecture, inputs: Sequence[Tokens], rematerialise: bool) -> int:
+    """Estimate what a training step keeps for its gradient."""
+    tokens = sum(batch.token_count for batch in inputs)
+    in_block = tokens * (4 * sizes.inner + 6 * sizes.width)
+    for batch in inputs:  # Attention runs on the padded texts.
+        in_block += batch.ids.size * (4 * sizes.width + 2 * sizes.heads * batch.ids.shape[1])
+    kept = sizes.depth * tokens * sizes.width + in_block if rematerialise else sizes.depth * in_block
+    logits = sum(batch.places.size for batch in inputs) * sizes.vocabulary
+    return 4 * (kept + 3 * logits)
 
 
 def _adapted_layers(wanted: Sequence[str], sizes: Architecture) -> tuple[str, ...]:

@@ -8,20 +8,23 @@ from typing import Any
 from cl_jax.config.code import is_code
 from cl_jax.config.parsing import check_local, first_values, flatten, parse_choices, setting_key, typed
 from cl_jax.config.schema import GENERAL, Launch, section_of
-from cl_jax.config.setting import Settings
+from cl_jax.config.setting import Settings, column_names
 from cl_jax.core.composition import Combination
 from cl_jax.core.strategy import Strategy
 from cl_jax.errors import InputError
 from cl_jax.experiment.request.settings_file import read_flat
 from cl_jax.language.config import LANGUAGE, LanguageConfig
+from cl_jax.language.layouts import Columns
 from cl_jax.methods import language
 from cl_jax.methods.names import METHOD_SETTINGS, Entry, entries_of, entry_of, method_name
 from cl_jax.storage.kinds import is_language_run
 
 METHODS = entries_of(language)
 DEFAULT_METHOD = "self_distill"
-OF_THE_COMMAND = ("method", "objective", "data", "general", "encoding", "out", "checkpoint_every", "devices", "dry_run")
-MAY_CHANGE = ("train.remat",)
+OF_THE_SOURCES = ("data", "general", "encoding", "text", "label")
+OF_THE_COMMAND = ("method", "objective", "out", "checkpoint_every", "devices", "dry_run", *OF_THE_SOURCES)
+BATCH_SETTINGS = ("train.batch_size", "train.accumulate")
+MAY_CHANGE = ("train.remat", *BATCH_SETTINGS)  # A later task may need more memory than the first.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +35,7 @@ class LanguageRequest:
     launch: Launch
     general: str
     encoding: str
+    columns: Columns
 
 
 def task_lengths(settings: Settings) -> Settings:
@@ -91,7 +95,9 @@ def language_request(
     check_local("--out", launch.out)
     method.check("domain")
     config = section_of(LanguageConfig, settings)
-    return LanguageRequest(settings, config, method, launch, chosen.get("general", ""), chosen.get("encoding", ""))
+    columns = Columns(column_names(chosen.get("text", "")), chosen.get("label", ""))
+    general = chosen.get("general", "")
+    return LanguageRequest(settings, config, method, launch, general, chosen.get("encoding", ""), columns)
 
 
 def _entries(method: str) -> dict[str, Entry]:

@@ -1,8 +1,10 @@
 """Running a language model's request: reading its sources, and writing its results once they are learned."""
 
+import datetime
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -15,11 +17,12 @@ from cl_jax.experiment.inputs.eval_cache import is_gone
 from cl_jax.experiment.job.devices import Devices
 from cl_jax.files import Content, sealed, write_json
 from cl_jax.language.folder import LanguageFolder
+from cl_jax.language.layouts import read_source
 from cl_jax.language.pretrained import Pretrained
 from cl_jax.language.request import LanguageRequest, language_request
 from cl_jax.language.sequence import GENERAL, Gone, learn_sequence
-from cl_jax.language.sources import TextTask, read_general, read_task
-from cl_jax.report.terminal import printable
+from cl_jax.language.sources import TextTask, encode_general, make_task, show_example
+from cl_jax.language.tokenizer import Example
 from cl_jax.storage.lock import locked
 
 
@@ -32,23 +35,26 @@ def run_language(
     folder = LanguageFolder(_path(given, origins, strategies))
     folder.check_unused()
     request = language_request(given, folder.manifest.get("settings", {}), strategies)
-    pretrained = Pretrained(
-        request.config, Devices.first(request.launch.devices), folder.manifest.get("backbone", ("", ""))
-    )
-    tasks = [_read(number, origin, request, pretrained, bool(folder.manifest)) for number, origin in enumerate(origins)]
+    pretrained = Pretrained(request.config, Devices.first(request.launch.devices), folder.manifest.get("backbone", ()))
+    today = datetime.datetime.now().isoformat(timespec="seconds")
+    tasks = [_read(number, origin, request, pretrained, folder, today) for number, origin in enumerate(origins)]
     if not folder.manifest:
         request = language_request(given, {}, strategies, _usual_length(tasks))
-    general = request.general and read_general(
-        request.general, pretrained.tokeniser, pretrained.longest, request.config.general_tokens, request.encoding
-    )
+    general = _read_general(request, pretrained, folder, today)
     if request.launch.dry_run:
-        print("\n".join(printable(task.describe(pretrained.longest)) for task in tasks if isinstance(task, TextTask)))
+        for task in tasks:
+            if isinstance(task, Gone):
+                if appends:
+                    raise InputError(f"{task.name} does not exist")
+                continue
+            print(task.describe(pretrained.tokenizer, pretrained.longest))
+            print(show_example(task.train[0], pretrained.tokenizer))
         return {}, folder.path
     try:
         with locked(folder.path):
             if LanguageFolder(folder.path).manifest != folder.manifest:
                 raise InputError(f"another process has just changed {folder.path}: try again")
-            record = learn_sequence(request, pretrained, folder, tasks, general or [], appends)
+            record = learn_sequence(request, pretrained, folder, tasks, general, appends, today)
             results = _results(request, folder.manifest, record)
             write_json(folder.path / "results.json", results)
     except OSError as error:
@@ -71,12 +77,32 @@ def _path(given: Mapping[str, Any], origins: Sequence[Any], strategies: Sequence
 
 
 def _read(
-    number: int, origin: Any, request: LanguageRequest, pretrained: Pretrained, may_be_gone: bool
+    number: int, origin: Any, request: LanguageRequest, pretrained: Pretrained, folder: LanguageFolder, today: str
 ) -> TextTask | Gone:
+    """Read a path, a data frame, or a mapping of `train` and `test` to those."""
     name = origin if isinstance(origin, str) else f"data[{number}]"
-    if origin is None or (may_be_gone and is_gone(origin)):
+    if origin is None or (folder.manifest and is_gone(origin)):
         return Gone(name, origin is None)
-    return read_task(name, origin, pretrained.tokeniser, pretrained.longest, request.config, request.encoding)
+    splits = origin if isinstance(origin, Mapping) else {"train": origin, "test": None}
+    if splits.keys() != {"train", "test"}:
+        raise InputError(f"{name} must be a path, a data frame, or a mapping of train and test to such")
+    read = partial(read_source, name, encoding=request.encoding, named=request.columns, remembered=folder.columns)
+    train = read(splits["train"])
+    test = None if splits["test"] is None else read(splits["test"])
+    date = folder.manifest.get("dates", {}).get(train.fingerprint, today)
+    return make_task(train, test, pretrained.tokenizer, pretrained.longest, request.config, date)
+
+
+def _read_general(
+    request: LanguageRequest, pretrained: Pretrained, folder: LanguageFolder, today: str
+) -> list[Example]:
+    """Return the examples of `--general`, encoded as they were when the run began."""
+    if not request.general:
+        return []
+    stored = folder.manifest.get(GENERAL, {"verbatim": False, "date": today})
+    tokenizer = pretrained.verbatim_tokenizer if stored["verbatim"] else pretrained.tokenizer
+    source = read_source(request.general, request.general, request.encoding)
+    return encode_general(source, tokenizer, pretrained.longest, request.config.general_tokens, stored["date"] or today)
 
 
 def _usual_length(tasks: list[TextTask | Gone]) -> int:

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 
 from cl_jax.language import compiled
-from cl_jax.language.batching import grouped
+from cl_jax.language.batching import scoring_groups
 from cl_jax.language.pretrained import Pretrained
-from cl_jax.language.sources import Example
+from cl_jax.language.tokenizer import Example
 from cl_jax.models.language.generation import unprompted
 from cl_jax.ops.trees import Params
 
@@ -23,9 +23,10 @@ class Score(NamedTuple):
 
 def score(pretrained: Pretrained, base: Params, adapters: Params, examples: list[Example]) -> Score:
     """With no adapters, it scores the base model."""
-    devices, size = pretrained.devices, pretrained.config.batch_size
-    batches = (group.padded(devices.padded(size)) for group in grouped(examples, size))
-    sums = [np.asarray(compiled.score(devices, pretrained.model, base, adapters, batch)) for batch in batches]
+    sums = []
+    for group in scoring_groups(examples, pretrained.config.batch_size):
+        batch = pretrained.batch(group)
+        sums.append(np.asarray(compiled.score(pretrained.devices, pretrained.model, base, adapters, batch)))
     loss, tokens, exact = np.sum(sums, axis=0, dtype=float).tolist()
     return Score(loss / tokens, exact / len(examples))
 
@@ -34,4 +35,4 @@ def base_samples(pretrained: Pretrained, base: Params) -> list[Example]:
     """Return texts that stand in for general text, where the user gives none."""
     sample, length = jax.jit(unprompted, static_argnums=(0, 4, 5)), min(SAMPLE_LENGTH, pretrained.longest)
     ids, _ = sample(pretrained.model, {}, base, jax.random.key(SAMPLE_SEED), SAMPLES, length)
-    return [Example.of([(text, True)]) for text in np.asarray(ids).tolist()]
+    return [Example.plain(text) for text in np.asarray(ids).tolist()]

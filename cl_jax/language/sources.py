@@ -1,51 +1,45 @@
-"""Reading a language model's sources into tokenised examples."""
+"""From a source's records to a task: its encoded examples, and the split into training and test."""
 
 import dataclasses
-import hashlib
-import json
-from collections.abc import Iterator, Mapping, Sequence
+import datetime
+import logging
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
-from cl_jax.data.readers.folders import check_exists
-from cl_jax.data.readers.limits import Limits
-from cl_jax.data.readers.tables import FORMATS, Table, is_table, read_table
-from cl_jax.data.readers.text import read_utf8
 from cl_jax.errors import InputError
 from cl_jax.language.config import LanguageConfig
-from cl_jax.language.tokeniser import Messages, Piece, Tokeniser
+from cl_jax.language.layouts import Conversation, Source, content_digest
+from cl_jax.language.tokenizer import Example, Tokenizer
+from cl_jax.report.terminal import printable
 
-COLUMNS = ("prompt", "completion", "text", "messages")
-CHARACTERS_A_TOKEN = 100  # No token is longer, so a far longer example is known to be too long without tokenising it.
+log = logging.getLogger("cl_jax")
 
 
-class Example(NamedTuple):
-    ids: np.ndarray
-    scored: np.ndarray  # It is true at the tokens that are to be predicted.
+class Examples(NamedTuple):
+    """A source's examples, in the order of its records."""
 
-    @classmethod
-    def of(cls, pieces: list[Piece]) -> "Example":
-        scored = np.array([is_scored for ids, is_scored in pieces for _ in ids], bool)
-        scored[:1] = False  # Nothing comes before the first token.
-        return cls(np.array([token for ids, _ in pieces for token in ids], np.int32), scored)
-
-    @property
-    def is_plain_text(self) -> bool:
-        return bool(self.scored[1:].all())
+    examples: list[Example]
+    questions: list[bytes]  # Each example has a digest of what it asks, and one of all of it.
+    digests: list[bytes]
+    too_long: int
+    open_endings: set[int]
 
 
 @dataclasses.dataclass(frozen=True)
 class TextTask:
-    name: str
+    source: Source
     train: list[Example]
     test: list[Example]
     too_long: int
-    fingerprint: str
     is_held_out: bool  # A source with too few examples is tested on those that it trains on.
-    is_chat: bool = False
+    open_endings: Collection[int] = ()
+
+    @property
+    def name(self) -> str:
+        return self.source.name
 
     def lengths(self) -> list[int]:
         """Return the lengths of the examples that make sense only whole. Any part of a plain text will do."""
@@ -53,135 +47,153 @@ class TextTask:
 
     def facts(self) -> dict[str, Any]:
         """Return what a run records of it."""
-        counts = {"n_train": len(self.train), "n_test": len(self.test), "too_long": self.too_long}
-        kind = {"held_out": self.is_held_out, "chat": self.is_chat}
-        return {"name": Path(self.name).name, "fingerprint": self.fingerprint} | counts | kind
+        return {
+            "name": Path(self.name).name,
+            "fingerprint": self.source.fingerprint,
+            "n_train": len(self.train),
+            "n_test": len(self.test),
+            "too_long": self.too_long,
+            "held_out": self.is_held_out,
+            "chat": self.source.is_chat,
+            "open_endings": sorted(self.open_endings),
+        }
 
-    def describe(self, longest: int) -> str:
-        tested = f"{len(self.test):,} held out" if self.is_held_out else "tested on the same, with none held out"
-        left_out = f"; {self.too_long:,} of more than {longest:,} tokens are left out (see backbone.size)"
-        return f"{self.name}: {len(self.train):,} training examples, {tested}{left_out * bool(self.too_long)}"
+    def describe(self, tokenizer: Tokenizer, longest: int) -> str:
+        """Say how the source was read."""
+        tested = f"{len(self.test):,} held out"
+        if not self.is_held_out:
+            tested = "tested on the same, since data.test_share of them is too few to hold out"
+        lines = [f"{self.name}: {len(self.train):,} training examples, {tested}", f"  from {self.source.origin}"]
+        if self.too_long:
+            lines.append(f"  {self.too_long:,} of more than {longest:,} tokens are left out (see backbone.size)")
+        if self.source.is_chat and not tokenizer.has_template:
+            lines.append("  in Alpaca's format, since the model has no chat template")
+        if self.open_endings:
+            ending = tokenizer.decode([min(self.open_endings)]) or " "
+            lines.append(
+                f"  some prompts end inside a token, at {ending!r}. predict allows for that, but other servers do not: "
+                "for those, end a prompt with a word or a colon, and begin its completion with a space"
+            )
+        return "\n".join(map(printable, lines))
 
 
-def read_task(
-    name: str, origin: Any, tokeniser: Tokeniser, longest: int, config: LanguageConfig, encoding: str
+def make_task(
+    train: Source, test: Source | None, tokenizer: Tokenizer, longest: int, config: LanguageConfig, date: str
 ) -> TextTask:
-    """`origin` is a path, a data frame, or a mapping of `train` and `test` to those."""
-    if isinstance(origin, Mapping) and origin.keys() != {"train", "test"}:
-        raise InputError(f"{name} must be a path, a data frame, or a mapping of train and test to such")
-    splits = [origin["train"], origin["test"]] if isinstance(origin, Mapping) else [origin]
-    tables = [text_table(name, own, encoding) for own in splits]
-    (train, *given_test), counts = zip(*(read_examples(table, tokeniser, longest) for table in tables), strict=True)
-    # The order of the rows makes no difference to what is held out, or to which source it is.
-    train.sort(key=lambda example: _digest(example.ids))
-    fingerprint = hashlib.sha256(b"".join(own.ids.tobytes() + own.scored.tobytes() for own in train)).hexdigest()[:24]
-    train, test = (train, given_test[0]) if given_test else _held_out(train, config)
-    train = train[: config.train_per_task or None]
-    tested = test or train[: config.test_per_task]
-    return TextTask(name, train, tested, sum(counts), fingerprint, bool(test), _is_chat(tables[0]))
+    """Encode a source. Without a `test` source, part of it is held out."""
+    encoded = encode_source(train, tokenizer, longest, date)
+    # Sorting by content makes the task the same for any order of the rows.
+    rows = sorted(range(len(encoded.examples)), key=encoded.digests.__getitem__)
+    too_long = encoded.too_long
+    if test is None:
+        wanted = min(config.test_per_task, round(config.test_share * len(rows)))
+        # Where too many examples share a prompt, at least no copy of a test example is trained on.
+        held_out = _held_out(rows, encoded.questions, wanted) or _held_out(rows, encoded.digests, wanted)
+        test_examples = [encoded.examples[row] for row in rows if row in held_out]
+        rows = [row for row in rows if row not in held_out]
+    else:
+        encoded_test = encode_source(test, tokenizer, longest, date, encoded.open_endings)
+        test_examples = encoded_test.examples
+        too_long += encoded_test.too_long
+    train_examples = [encoded.examples[row] for row in rows[: config.train_per_task or None]]
+    tested = test_examples or train_examples[: config.test_per_task]
+    return TextTask(train, train_examples, tested, too_long, bool(test_examples), encoded.open_endings)
 
 
-def read_examples(table: Table, tokeniser: Tokeniser, longest: int) -> tuple[list[Example], int]:
-    """Return the examples, and the number of others that are too long."""
-    read = list(_examples(table, tokeniser, longest))
-    if not (usable := [example for example in read if example is not None]):
-        reason = f"all have more than {longest:,} tokens (see backbone.size)" if read else "it holds no text"
-        raise InputError(f"{table.name} has no example to use: {reason}")
-    return usable, len(read) - len(usable)
+def encode_source(
+    source: Source, tokenizer: Tokenizer, longest: int, date: str, open_endings: Collection[int] = ()
+) -> Examples:
+    """Encode every record. `date` is the one that a chat template may write.
 
-
-def read_general(path: str, tokeniser: Tokeniser, longest: int, most_tokens: int, encoding: str) -> list[Example]:
-    """Return the file's first passages, every token of which is scored. A passage gets no token for its end."""
-    examples = list[Example]()
-    for example in filter(None, _examples(text_table(path, path, encoding), tokeniser, longest, ends=False)):
-        examples.append(Example(example.ids[: most_tokens + 1], example.scored[: most_tokens + 1]))
-        if (most_tokens := most_tokens - examples[-1].scored.sum()) <= 0:
-            break
+    `predict` draws a prompt's last token again if it is one of the open endings, so such a token is scored as well.
+    """
+    check_template(source, tokenizer)
+    now = datetime.datetime.fromisoformat(date)
+    examples: list[Example] = []
+    questions: list[bytes] = []
+    digests: list[bytes] = []
+    endings = set(open_endings)
+    too_long = 0
+    for record in source.records:
+        encoded = tokenizer.encode_example(record, longest, now)
+        too_long += not encoded.examples
+        endings |= encoded.open_endings
+        question = content_digest(record.question())
+        digest = content_digest(record[1:])
+        is_document = not isinstance(record, Conversation) and not record.prompt
+        for number, example in enumerate(encoded.examples):
+            # The pieces of one document may lie on both sides of the split.
+            piece = content_digest([digest.hex(), number]) if is_document else digest
+            examples.append(example)
+            questions.append(piece if is_document else question)
+            digests.append(piece)
     if not examples:
-        raise InputError(f"{path} holds no text to score")
+        raise InputError(
+            f"{source.name} has no example to use: all have more than {longest:,} tokens (see backbone.size)"
+        )
+    conversations = [record for record in source.records if isinstance(record, Conversation)]
+    if any(tokenizer.template.drops_reasoning(conversation, now) for conversation in conversations):
+        log.warning(f"{source.name} has reasoning, which this model's chat template leaves out, so only answers count")
+    if endings:
+        examples = [_with_scored_endings(example, sorted(endings)) for example in examples]
+    return Examples(examples, questions, digests, too_long, endings)
+
+
+def encode_general(source: Source, tokenizer: Tokenizer, longest: int, most_tokens: int, date: str) -> list[Example]:
+    """Return the source's first passages, up to so many scored tokens. A passage gets no token for its end."""
+    check_template(source, tokenizer)
+    examples: list[Example] = []
+    remaining = most_tokens
+    for record in source.records:
+        encoded = tokenizer.encode_example(record, longest, datetime.datetime.fromisoformat(date), ends=False)
+        for ids, scored in encoded.examples:
+            length = np.flatnonzero(scored)[:remaining][-1] + 1
+            examples.append(Example(ids[:length], scored[:length]))
+            remaining -= int(scored[:length].sum())
+            if not remaining:
+                return examples
+    if not examples:
+        raise InputError(f"{source.name} holds no text to score")
     return examples
 
 
-def read_prompts(table: Table) -> list[str | Messages]:
-    """A conversation is continued from before its last answer, if it ends with one."""
-    if _is_chat(table):
-        return [own[: len(own) - (own[-1]["role"] == "assistant")] for own in _conversations(table)]
-    return list(table.texts("text" if table.find("text") and not table.find("prompt") else "prompt"))
+def check_template(source: Source, tokenizer: Tokenizer) -> None:
+    if source.is_chat and not source.is_instructions and not tokenizer.has_template:
+        raise no_template(tokenizer)
 
 
-def _is_chat(table: Table) -> bool:
-    return bool(table.find("messages")) and not (table.find("prompt") or table.find("completion"))
+def no_template(tokenizer: Tokenizer) -> InputError:
+    return InputError(f"{tokenizer.name} has no chat template: give prompt and completion, or use its chat version")
 
 
-def _examples(table: Table, tokeniser: Tokeniser, longest: int, ends: bool = True) -> Iterator[Example | None]:
-    """None stands for an example that is too long. A plain text is never too long, because it can be cut anywhere."""
-    if table.find("completion") or table.find("prompt"):
-        for row, prompt, completion in zip(
-            table.frame.index, table.texts("prompt"), table.texts("completion"), strict=True
-        ):
-            if not completion.strip():
-                raise InputError(f"{table.row(row)} has no completion")
-            is_huge = len(prompt) + len(completion) > CHARACTERS_A_TOKEN * longest
-            yield None if is_huge else _if_short(Example.of(tokeniser.pair(prompt, completion)), longest)
-    elif table.find("messages"):
-        for row, messages in zip(table.frame.index, _conversations(table), strict=True):
-            if not (pieces := tokeniser.conversation(messages)):
-                raise InputError(f"{table.row(row)} has no answer by the assistant to learn")
-            yield _if_short(Example.of(pieces), longest)
-    elif table.find("text"):
-        for text in filter(str.strip, table.texts("text")):
-            ids = [*tokeniser.prompt(text), *tokeniser.stops[:ends]]
-            yield from (
-                Example.of([(ids[start : start + longest], True)]) for start in range(0, len(ids) - 1, longest - 1)
-            )
-    else:
-        header = ", ".join(map(repr, table.frame.columns[:30]))
-        raise InputError(f"{table.name} needs the columns prompt and completion, or text, or messages; it has {header}")
+def show_example(example: Example, tokenizer: Tokenizer) -> str:
+    """Return an example's text, special tokens included, with its scored tokens between « and »."""
+    edges = np.flatnonzero(np.diff(example.scored, append=False)) + 1
+    text = ""
+    shown = 0
+    for edge in edges:
+        # Each part is decoded with all before it, because a token's text can depend on those.
+        decoded = tokenizer.decode(example.ids[:edge], with_specials=True)
+        text += decoded[shown:] + ("»" if example.scored[edge - 1] else "«")
+        shown = len(decoded)
+    text += tokenizer.decode(example.ids, with_specials=True)[shown:]
+    heading = f"One example, of {len(example.ids):,} tokens. The {example.scored.sum():,} between « and » are scored:"
+    return "\n".join([heading, *map(printable, text.split("\n"))])
 
 
-def text_table(name: str, origin: Any, encoding: str, keep: Sequence[str] = ()) -> Table:
-    """Each line of a `.txt` file is a text."""
-    if isinstance(origin, str | Path):
-        check_exists(path := Path(origin).expanduser())
-        if ".txt" in map(str.lower, path.suffixes[-2:]) and path.is_file():
-            text = str(read_utf8(path, encoding, Limits()), "utf-8")
-            lines = pd.Series(text.replace("\r\n", "\n").split("\n"), dtype=object)
-            return Table(name, pd.DataFrame({"text": lines[lines.str.strip() != ""]}))
-    if not is_table(origin):
-        raise InputError(f"{name} is not a .txt file, nor {FORMATS}")
-    return read_table(name, origin, COLUMNS, [*COLUMNS, *keep], encoding)
+def _with_scored_endings(example: Example, endings: list[int]) -> Example:
+    before_answer = np.append(example.scored[1:] & ~example.scored[:-1], False)
+    before_answer[0] = False
+    return Example(example.ids, example.scored | (before_answer & np.isin(example.ids, endings)))
 
 
-def _conversations(table: Table) -> Iterator[Messages]:
-    for row, cell in table.column("messages").items():
-        try:
-            messages = [dict(message) for message in (json.loads(cell) if isinstance(cell, str) else cell)]
-            if not messages or not all(isinstance(own["content"], str) for own in messages):
-                raise ValueError
-            yield [own | {"role": own["role"].lower()} for own in messages]
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise InputError(
-                f"{table.row(row)} must be a list of messages, each with a role and a text as content"
-            ) from error
-
-
-def _if_short(example: Example, longest: int) -> Example | None:
-    return example if len(example.ids) <= longest else None
-
-
-def _held_out(examples: list[Example], config: LanguageConfig) -> tuple[list[Example], list[Example]]:
-    """Examples with one prompt stay on one side, or the test would only measure what was learned by heart."""
-    groups: dict[bytes, list[Example]] = {}
-    for example in examples:
-        prompt = example.ids if example.is_plain_text else example.ids[: example.scored.argmax()]
-        groups.setdefault(_digest(prompt), []).append(example)
-    wanted, test = min(config.test_per_task, round(config.test_share * len(examples))), list[Example]()
-    for _, group in sorted(groups.items())[1:]:
-        if len(test) + len(group) <= wanted:
-            test += group
-    held = {*map(id, test)}
-    return [example for example in examples if id(example) not in held], test
-
-
-def _digest(ids: np.ndarray) -> bytes:
-    return hashlib.blake2b(ids.tobytes(), digest_size=8).digest()
+def _held_out(rows: list[int], keys: Sequence[bytes], wanted: int) -> set[int]:
+    """Choose up to so many rows. Those with one key stay together, or the test would measure learning by heart."""
+    groups: dict[bytes, list[int]] = {}
+    for row in rows:
+        groups.setdefault(keys[row], []).append(row)
+    held_out: set[int] = set()
+    for key in sorted(groups)[1:]:  # The first group is always left for training.
+        if len(held_out) + len(groups[key]) <= wanted:
+            held_out.update(groups[key])
+    return held_out

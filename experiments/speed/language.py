@@ -17,14 +17,17 @@ import numpy as np
 import pandas as pd
 
 import cl_jax
+from cl_jax.backbones.hub import open_model
 from cl_jax.cli.process import tune_process
 from cl_jax.experiment.job.devices import Devices
 from cl_jax.experiment.job.signals import StopRequest
+from cl_jax.language.layouts import Source
 from cl_jax.language.loop import Saving, TaskLoop, language_trainer
 from cl_jax.language.peft import export_adapter
 from cl_jax.language.pretrained import Pretrained
 from cl_jax.language.request import language_request
-from cl_jax.language.sources import Example, TextTask
+from cl_jax.language.sources import TextTask
+from cl_jax.language.tokenizer import Example, Tokenizer
 from cl_jax.storage.checkpoints import Checkpoints
 from experiments.language import intents
 
@@ -53,7 +56,7 @@ def logits(options: argparse.Namespace, folder: Path) -> None:
     )
     export_adapter(folder / "run", folder / "adapter")
     model = cl_jax.load(folder / "run")
-    ids = [model.tokeniser.prompt(TEXT)]
+    ids = [Tokenizer(open_model(options.backbone)).encode_text(TEXT)]
     output(options.peer_python, PEER, "logits", options.backbone, folder / "adapter", ids, folder / "theirs.npy")
     theirs, adapted = np.load(folder / "theirs.npy"), model.logits(ids)
     model.adapters = {}
@@ -71,7 +74,7 @@ def our_step(options: argparse.Namespace, folder: Path) -> None:
         Example(ids, np.arange(LENGTH + 1) > LENGTH - SCORED)
         for ids in np.random.randint(1000, size=(ROWS, LENGTH + 1))
     ]
-    task = TextTask("random", examples, examples, 0, "", False)
+    task = TextTask(Source("random", [], "random tokens"), examples, examples, too_long=0, is_held_out=False)
     loop = TaskLoop(language_trainer(request.method, pretrained), pretrained, pretrained.weights(), task, 0, None)
     loop.run(Saving(Checkpoints(folder), np.inf, StopRequest()), {}, lambda *_: ends.append(time.perf_counter()))
     print(json.dumps([np.median(np.diff(ends[1:])), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3]))

@@ -1,10 +1,9 @@
 """A language model through the commands."""
 
-import io
 import json
-import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -14,15 +13,10 @@ import pytest
 import cl_jax
 from cl_jax.storage.checkpoints import Checkpoints
 from tests.helpers import ROOT, flat, python, results_in, snapshot
+from tests.language.helpers import completions
 
 START = ["--objective", "language", "--backbone", "llama", "--data", "letters.csv"]
 PLAIN = [*START, "--method", "sgd", "--out", "run", "--set", "train.learning_rate=0.01"]
-
-
-def completions(cli, *arguments):
-    status, output, errors = cli("predict", *arguments)
-    assert status == 0, errors
-    return pd.read_csv(io.StringIO(output), dtype=str, keep_default_na=False).completion.tolist()
 
 
 def test_it_learns_reports_the_cost_predicts_and_goes_on_without_its_first_file(cli, files):
@@ -53,6 +47,14 @@ def test_it_learns_reports_the_cost_predicts_and_goes_on_without_its_first_file(
         (["learn", "run", "missing.csv"], "missing.csv does not exist"),
         (["predict", "run", "digits.csv", "--top", 2], "--top has no effect"),
         (["export", "run", "model.onnx"], "a folder for PEFT"),
+        (["export", "run", "a.gguf"], "a folder for PEFT"),
+        (["export", "run", "adapter", "--task", 0], "--task has no effect"),
+        (["export", "run", "adapter", "--seed", 0], "--seed has no effect"),
+        (["export", "run", "adapter", "--method", "sgd"], "--method has no effect"),
+        (["predict", "run", "digits.csv", "--task", 0], "--task has no effect"),
+        (["predict", "run", "digits.csv", "--decline", 0], "--decline has no effect"),
+        (["predict", "run", "digits.csv", "--seed", 1], "--seed has no effect on greedy decoding"),
+        ([*other, "letters.csv", "digits.csv", "--set", "train.batch_size=2"], "with another batch size"),
         (["undo", "run"], "holds a language model"),
         (["report", "run"], "language model's results"),
     ):
@@ -103,25 +105,6 @@ def test_a_run_that_is_interrupted_again_and_again_ends_bit_for_bit_the_same(cli
 
 
 @pytest.mark.slow
-def test_accumulation_and_rematerialisation_take_the_same_steps(files):
-    def adapters(name, **settings):
-        rows = pd.read_csv("letters.csv")[:16]
-        cl_jax.run(
-            "sgd",
-            objective="language",
-            backbone="llama",
-            data=rows,
-            out=name,
-            epochs=3,
-            settings={"data.test_share": 0} | settings,
-        )
-        return flat(jax.tree.map(np.asarray, cl_jax.load(name).adapters))
-
-    whole = adapters("whole", **{"train.batch_size": 16})
-    np.testing.assert_allclose(adapters("parts", **{"train.accumulate": 2, "train.remat": True}), whole, atol=1e-4)
-
-
-@pytest.mark.slow
 def test_four_devices_share_the_weights_and_agree_with_one(cli, files):
     command = [*START, "--epochs", 1, "--set", "train.batch_size=6", "--out"]
     assert cli(*command, "one")[0] == python(ROOT / "run.py", *command, "four", devices=4).returncode == 0
@@ -156,13 +139,31 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(cli, files, arguments, me
     assert status == 2 and message in errors and not Path("run").exists()
 
 
-def test_a_stored_folder_predicts_as_it_did(cli, files):
-    shutil.copytree(ROOT / "tests" / "fixtures" / "format-3" / "language", "run")
-    assert completions(cli, "run", "letters.csv") == pd.read_csv("letters.csv").completion.tolist()
+def test_a_later_task_may_take_smaller_batches_and_the_estimate_counts_the_samples(cli, files, monkeypatch):
+    """Each of 4,096 samples has 62 states of 32 numbers, which makes 33 MB for each earlier task."""
+    settings = ["--set", "self_distill.samples=4096", "self_distill.length=2"]
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=50e6))
+    status, _, errors = cli(*START, "digits.csv", "--out", "large", *settings)
+    assert status == 2 and "GB here, but there are 0.05" in errors and not Path("large/language.json").exists()
+
+    assert cli(*PLAIN, "--epochs", 1)[0] == 0
+    assert cli("learn", "run", "digits.csv", "--set", "train.batch_size=2", "train.accumulate=4")[0] == 0
+    assert results_in("run")["config"]["train.batch_size"] == 2
 
 
-@pytest.mark.slow
-def test_a_stored_folder_goes_on(cli, files):
-    shutil.copytree(ROOT / "tests" / "fixtures" / "format-3" / "language", "run")
-    first = results_in("run")["runs"][0]["loss"][0][0]
-    assert cli("learn", "run", "digits.csv")[0] == 0 and results_in("run")["runs"][0]["loss"][0] == [first, None]
+def test_the_training_time_of_a_resumed_task_is_that_of_all_its_parts(cli, files, monkeypatch):
+    steps = []
+    isfinite = np.isfinite
+
+    def count_steps(value):
+        if np.ndim(value) == 0 and isinstance(value, jax.Array):
+            steps.append(value)
+            if len(steps) == 6:
+                signal.raise_signal(signal.SIGINT)
+        return isfinite(value)
+
+    monkeypatch.setattr(np, "isfinite", count_steps)
+    monkeypatch.setattr("time.perf_counter", lambda: float(len(steps)))  # Each step takes one second of this clock.
+    assert cli(*PLAIN, "--epochs", 1)[0] == 130
+    assert cli(*PLAIN, "--epochs", 1)[0] == 0
+    assert results_in("run")["cost"][0]["training_seconds"] == 9

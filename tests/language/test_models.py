@@ -16,8 +16,9 @@ from cl_jax.experiment.job.devices import Devices
 from cl_jax.language.config import LanguageConfig
 from cl_jax.language.pretrained import Pretrained
 from cl_jax.language.published import architecture_of
-from cl_jax.models.language.generation import generate
+from cl_jax.models.language.generation import generate, sample
 from cl_jax.models.language.model import Tokens
+from tests.language.helpers import train
 from tests.language.tiny import CONFIGS, END, encode, numpy_logits, write_model
 
 IDS = np.array([encode("the cat sat: 42"), encode("on a mat, 7 = 7")])
@@ -51,6 +52,36 @@ def test_the_cache_generates_what_running_the_whole_text_again_would(kind):
     assert generate(model, {}, base, batch, 6, stops=(stop,)).ids[0].tolist() == expected[0][:until] + [-1] * (
         6 - until
     )
+
+
+def test_skipping_the_padding_changes_no_logit():
+    weights, model, base = opened("llama")
+    ids = np.array([[*IDS[0, :3], -1, -1], [*IDS[1, :5]]])
+    inputs = Tokens(ids, np.array([[2, 0], [4, 1]]), packed=np.array([0, 1, 2, 5, 6, 7, 8, 9, 3]))
+    logits, _ = jax.jit(model.apply)({}, base, inputs, None, None, False)
+    assert_allclose(logits, [numpy_logits(weights, IDS[0])[[2, 0]], numpy_logits(weights, IDS[1])[[4, 1]]], atol=1e-4)
+
+
+def test_samples_that_are_drawn_in_parts_each_continue_their_own_prompt(monkeypatch):
+    weights, model, base = opened("llama")
+    monkeypatch.setattr("cl_jax.models.language.generation.SAMPLING_CACHE_BYTES", 2 * 4 * model.sizes.cache_bytes)
+    prompts = IDS[0, :10].reshape(5, 2)
+    drawn = sample(model, {}, base, prompts, 2, jax.random.key(0), temperature=1e-4)
+    assert drawn.ids[:, 0].tolist() == [numpy_logits(weights, prompt)[-1].argmax() for prompt in prompts]
+
+
+def test_an_adapter_on_a_tied_output_layer_is_exported_whole_so_that_merging_leaves_the_embedding(cli, files):
+    weights = write_model("gpt2", "gpt2")
+    train(cli, "gpt2", "letters.csv", "--epochs", 1, "--set", "backbone.layers=[c_fc,lm_head]")
+    assert cli("export", "run", "adapter")[0] == 0
+    options = json.loads(Path("adapter/adapter_config.json").read_text())
+    assert options["target_modules"] == ["mlp.c_fc"] and options["modules_to_save"] == ["lm_head"]
+    adapter = load_file("adapter/adapter_model.safetensors")
+    weights["lm_head.weight"] = adapter["base_model.model.lm_head.weight"]
+    for name in ("transformer.h.0.mlp.c_fc", "transformer.h.1.mlp.c_fc"):
+        change = adapter[f"base_model.model.{name}.lora_B.weight"] @ adapter[f"base_model.model.{name}.lora_A.weight"]
+        weights[f"{name}.weight"] += 2 * change.T
+    assert_allclose(cl_jax.load("run").logits(IDS)[0], numpy_logits(weights, IDS[0]), atol=1e-4)
 
 
 def test_bfloat16_halves_the_weights_and_stays_near():

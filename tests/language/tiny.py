@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from scipy.special import expit, softmax
 
 SYMBOLS = "abcdefghijklmnopqrstuvwxyz0123456789 .,:=?#"
@@ -23,6 +23,47 @@ CONFIGS = {
 
 def encode(text):
     return [len(SPECIALS) + SYMBOLS.index(symbol) for symbol in text]
+
+
+def edit_json(path, **changes):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+
+
+def write_sentencepiece_model(folder, template=None):
+    """Write a Llama with a tokenizer in the form of Llama 2's. Its only longer tokens are ` y` and `=#`."""
+    weights = write_model(folder, template=template)
+    tokens = [*SPECIALS, *SYMBOLS.replace(" ", "▁"), "▁y", "=#"]
+    space = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    no_space = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+    strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+    single = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    edit_json(
+        Path(folder, "tokenizer.json"),
+        normalizer={"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, space]},
+        pre_tokenizer=None,
+        post_processor={
+            "type": "TemplateProcessing",
+            "single": single,
+            "pair": [*single, {"Sequence": {"id": "B", "type_id": 1}}],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [0], "tokens": ["<s>"]}},
+        },
+        decoder={"type": "Sequence", "decoders": [no_space, {"type": "Fuse"}, strip]},
+        model={"type": "BPE", "merges": ["▁ y", "= #"], "vocab": {token: n for n, token in enumerate(tokens)}},
+    )
+    edit_json(Path(folder, "tokenizer_config.json"), tokenizer_class="LlamaTokenizer")
+    return weights
+
+
+def write_byte_model(folder, template=None):
+    """Write a Llama with a token for each byte and room for long examples, so that it can show any text."""
+    alphabet = [chr(code) for code in (*range(33, 127), *range(161, 173), *range(174, 324))]
+    write_model(folder, template=template, max_position_embeddings=512, vocab_size=259)
+    vocabulary = {token: number for number, token in enumerate([*SPECIALS, *alphabet])}
+    edit_json(Path(folder, "tokenizer.json"), model={"type": "BPE", "merges": [], "vocab": vocabulary})
+    weights = load_file(Path(folder, "model.safetensors"))
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        weights[name] = 0.3 * np.random.RandomState(len(name)).randn(259, WIDTH).astype("f4")
+    save_file(weights, Path(folder, "model.safetensors"), {"format": "pt"})
 
 
 def write_model(folder, kind="llama", template=None, **changes):
@@ -131,4 +172,4 @@ def _gpt2(w, ids):
         x = x + linear(_attend(heads[:4], heads[4:8], heads[8:]), f"{at}.attn.c_proj")
         h = linear(norm(x, f"{at}.ln_2"), f"{at}.mlp.c_fc")
         x = x + linear(h * (1 + np.tanh((2 / np.pi) ** 0.5 * (h + 0.044715 * h**3))) / 2, f"{at}.mlp.c_proj")
-    return norm(x, "transformer.ln_f") @ w["transformer.wte.weight"].T
+    return norm(x, "transformer.ln_f") @ w.get("lm_head.weight", w["transformer.wte.weight"]).T

@@ -11,7 +11,7 @@ from cl_jax.core.stages import Apply, Plan
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, Rehearsal
 from cl_jax.methods.language.base import AdapterMethod, language_model, text_batch
 from cl_jax.models.language.architecture import HEAD
-from cl_jax.models.language.generation import generate, unprompted
+from cl_jax.models.language.generation import sample, unprompted
 from cl_jax.models.language.model import PADDING, Tokens
 from cl_jax.ops.trees import Params, tree_repeat, tree_row, tree_set_row
 
@@ -76,7 +76,7 @@ class SelfDistill(AdapterMethod):
         """The teacher reads each sample again without the doubled start token, as it will meet real prompts."""
         model, adapters, length = language_model(ctx), learner.shared["body"], learner.state.tasks.ids.shape[-1]
         markers = jnp.full((self.samples, 2), model.start)
-        ids = generate(model, adapters, learner.stats, markers, length, ctx.key, self.task_temperature).ids
+        ids = sample(model, adapters, learner.stats, markers, length, ctx.key, self.task_temperature).ids
 
         def read(text: jax.Array) -> jax.Array:
             return model.hidden(adapters, learner.stats, [Tokens.whole(text[None])])[0][0]
@@ -109,14 +109,18 @@ class SelfDistill(AdapterMethod):
         """Return the batch's first examples after the doubled start token, with every token scored."""
         assert ctx.batch
         model = language_model(ctx)
-        (ids, places), labels = jax.tree.map(lambda x: x[: self.written_rows], (ctx.batch.inputs, ctx.batch.labels))
+        length = min(self.task_length, model.sizes.context - 2)  # No sample is longer.
+        ids = ctx.batch.inputs.ids[: self.written_rows, :length]
+        places = ctx.batch.inputs.places[: self.written_rows]
         marked = jnp.pad(ids, ((0, 0), (2, 0)), constant_values=model.start)
         following = jnp.pad(ids, ((0, 0), (1, 1)), constant_values=PADDING)
-        following = following.at[jnp.arange(len(ids))[:, None], places + 2].max(
-            labels
-        )  # The last token is only a label.
-        inputs, labels = (own[:, : model.sizes.context] for own in (marked, following))
-        return Rehearsal(text_batch(Tokens.whole(inputs), labels, ctx), ctx.key)
+        # An example's last token stands only among its labels.
+        rows = jnp.arange(len(ids))[:, None]
+        following = following.at[rows, places + 2].max(ctx.batch.labels[: self.written_rows], mode="drop")
+        # A mean over so few examples' own tokens would favour the short ones.
+        usual_length = ctx.batch.mean(jnp.sum(ctx.batch.inputs.ids[:, :length] != PADDING, axis=1)) + 1
+        batch = text_batch(Tokens.whole(marked), following, ctx).replace(token_count=len(ids) * usual_length)
+        return Rehearsal(batch, ctx.key)
 
 
 def _drawn(samples: Samples, count: int, key: jax.Array, ctx: Context) -> Rehearsal:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from cl_jax.config.setting import setting
 from cl_jax.core.values import Batch, Context, Learner
 from cl_jax.methods.replay.er import ER
-from cl_jax.models.language.model import PADDING
+from cl_jax.models.language.model import PADDING, Tokens
 from cl_jax.ops.trees import Params
 
 
@@ -30,7 +30,7 @@ class TextReplay(ER):
         def fitted(x: jax.Array, filler: int) -> jax.Array:
             return jnp.pad(x, ((0, 0), (0, self.task_length)), constant_values=filler)[:, : self.task_length]
 
-        inputs = batch.inputs._replace(ids=fitted(batch.inputs.ids, PADDING), places=fitted(batch.inputs.places, 0))
+        inputs = Tokens(fitted(batch.inputs.ids, PADDING), fitted(batch.inputs.places, 0))
         return super().stored(batch.replace(inputs=inputs, labels=fitted(batch.labels, PADDING)), ctx)
 
     def offer(self, learner: Learner, batch: Batch, ctx: Context) -> Learner:
@@ -45,4 +45,10 @@ class TextReplay(ER):
         return super().loss(learner, batch, outputs, ctx) if outputs.rehearsed else 0.0
 
     def sample(self, learner: Learner, key: jax.Array, ctx: Context) -> tuple[Batch, Params]:
-        return super().sample(learner, key, replace(ctx, problem=replace(ctx.problem, batch_size=self.task_rows)))
+        """Draw `task_rows` examples. Every scored token of the buffer weighs the same, whichever are drawn."""
+        batch, stored = super().sample(
+            learner, key, replace(ctx, problem=replace(ctx.problem, batch_size=self.task_rows))
+        )
+        filled = jnp.clip(learner.state.offered, 1, self.capacity)
+        is_scored = (learner.state.examples["labels"] >= 0) & (jnp.arange(self.capacity) < filled)[:, None]
+        return batch.replace(token_count=self.task_rows * is_scored.sum().clip(1) / filled), stored

@@ -72,6 +72,11 @@ class Architecture:
             map(math.prod, self.outer_shapes.values())
         )
 
+    @property
+    def cache_bytes(self) -> int:
+        """What generation keeps for each token: a key and a value in every block, in float32."""
+        return 2 * self.depth * self.key_heads * self.head_size * 4
+
     def path(self, layer: int, name: str) -> str:
         """Return a module's or a weight's full name, as transformers has it."""
         if name.startswith(HEAD):

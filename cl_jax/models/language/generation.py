@@ -1,5 +1,6 @@
 """Generating text one token at a time, with a cache of the earlier tokens' keys and values."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 from cl_jax.models.language.model import PADDING, LanguageModel, Tokens
 from cl_jax.models.language.transformer import attention, hidden_states
 from cl_jax.ops.trees import Params, Scalar
+
+SAMPLING_CACHE_BYTES = 2**30  # Samples are drawn in parts whose cache stays below this size.
 
 
 class Generated(NamedTuple):
@@ -24,8 +27,12 @@ def generate(
     key: jax.Array | None = None,
     temperature: Scalar = 1.0,
     stops: tuple[int, ...] = (),
+    first_tokens: jax.Array | None = None,
 ) -> Generated:
-    """Continue each of the `prompts`, which have `PADDING` after their ends. Without a `key` it is greedy."""
+    """Continue each of the `prompts`, which have `PADDING` after their ends. Without a `key` it is greedy.
+
+    `first_tokens`, `[texts, vocabulary]`, is true at the tokens that a continuation may begin with.
+    """
     (count, length), sizes, lengths = prompts.shape, model.sizes, jnp.sum(prompts != PADDING, axis=1)
     cache = (jnp.zeros((sizes.depth, count, sizes.key_heads, length + steps, sizes.head_size)),) * 2
 
@@ -44,6 +51,8 @@ def generate(
 
     def draw(step: Any, hidden: jax.Array, done: jax.Array, made: Generated) -> tuple[jax.Array, Generated]:
         logits = model.logits(adapters, base, hidden)
+        if first_tokens is not None:
+            logits = jnp.where(first_tokens | (step > 0), logits, -jnp.inf)
         ids = logits.argmax(-1) if key is None else draw_tokens(jax.random.fold_in(key, step), logits / temperature)
         done |= jnp.isin(ids, jnp.array(stops, jnp.int32))
         return done, Generated(
@@ -61,6 +70,31 @@ def generate(
     return jax.lax.while_loop(lambda carry: (carry[0] < steps) & ~carry[2].all(), advance, (1, cache, *first))[3]
 
 
+def sample(
+    model: LanguageModel,
+    adapters: Params,
+    base: Params,
+    prompts: jax.Array,
+    steps: int,
+    key: jax.Array,
+    temperature: Scalar = 1.0,
+) -> Generated:
+    """Draw a continuation of each prompt, in as many parts as keep the cache small."""
+    count, length = prompts.shape
+    most = max(1, SAMPLING_CACHE_BYTES // (model.sizes.cache_bytes * (length + steps)))
+    parts = math.ceil(count / most)
+    if parts == 1:
+        return generate(model, adapters, base, prompts, steps, key, temperature)
+
+    def draw_part(part: tuple[jax.Array, jax.Array]) -> Generated:
+        part_prompts, part_key = part
+        return generate(model, adapters, base, part_prompts, steps, part_key, temperature)
+
+    in_parts = jnp.resize(prompts, (parts, math.ceil(count / parts), length))
+    drawn = jax.lax.map(draw_part, (in_parts, jax.random.split(key, parts)))
+    return jax.tree.map(lambda values: values.reshape(-1, *values.shape[2:])[:count], drawn)
+
+
 def unprompted(
     model: LanguageModel, adapters: Params, base: Params, key: jax.Array, count: int, length: int
 ) -> tuple[jax.Array, Generated]:
@@ -73,7 +107,7 @@ def unprompted(
     if not model.adds_start:
         (hidden,) = model.hidden(adapters, base, [Tokens.whole(first[:1])])
         first = jax.random.categorical(first_key, model.logits(adapters, base, hidden)[0, 0], shape=(count, 1))
-    following = generate(model, adapters, base, first, length, key)
+    following = sample(model, adapters, base, first, length, key)
     return jnp.concatenate([first, following.ids[:, :-1]], axis=1), following
 
 

@@ -21,10 +21,28 @@ class Tokens(NamedTuple):
 
     ids: Any  # [texts, length], with `PADDING` after a text's end
     places: Any  # [texts, scored]
+    packed: Any = None  # If it is given, the linear layers run only at these places of the flattened `ids`.
 
     @classmethod
     def whole(cls, ids: jax.Array) -> "Tokens":
         return cls(ids, jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape))
+
+    @property
+    def token_count(self) -> int:
+        """The number of tokens that pass through the linear layers."""
+        return self.ids.size if self.packed is None else self.packed.size
+
+    def pack(self, values: jax.Array) -> jax.Array:
+        """Turn `[texts, length, ...]` into `[tokens, ...]`."""
+        flat = values.reshape(-1, *values.shape[2:])
+        return flat if self.packed is None else flat[self.packed]
+
+    def unpack(self, values: jax.Array) -> jax.Array:
+        """Turn `[tokens, ...]` into `[texts, length, ...]`, with 0 at the padding that was skipped."""
+        if self.packed is not None:
+            blank = jnp.zeros((self.ids.size, *values.shape[1:]), values.dtype)
+            values = blank.at[self.packed].set(values, unique_indices=True)
+        return values.reshape(*self.ids.shape, *values.shape[1:])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,20 +78,25 @@ class LanguageModel(AdapterModel):
 
     def hidden(self, adapters: Params, base: Params, batches: list[Tokens]) -> list[jax.Array]:
         """Return what the output layer reads at each batch's places. Padding comes last, so no real token sees it."""
-        shapes = [batch.ids.shape for batch in batches]
-        ids = jnp.concatenate([batch.ids.ravel() for batch in batches])
-        positions = jnp.concatenate([jnp.tile(jnp.arange(length), texts) for texts, length in shapes])
+        ids = jnp.concatenate([batch.pack(batch.ids) for batch in batches])
+        positions = jnp.concatenate([batch.pack(Tokens.whole(batch.ids).places) for batch in batches])
+        edges = list(itertools.accumulate(batch.token_count for batch in batches[:-1]))
+
+        def by_batch(flat: jax.Array) -> list[jax.Array]:
+            return [batch.unpack(part) for batch, part in zip(batches, jnp.split(flat, edges), strict=True)]
 
         def attend(layer: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, cache: None) -> tuple[jax.Array, None]:
-            parts = [
-                attention(q, k.swapaxes(1, 2), v.swapaxes(1, 2), jnp.tri(q.shape[1], dtype=bool)[None])
-                for q, k, v in zip(*(_cut(own, shapes) for own in (q, k, v)), strict=True)
-            ]
-            return jnp.concatenate([part.reshape(-1, *q.shape[1:]) for part in parts]), None
+            attended = []
+            for batch, queries, keys, values in zip(batches, by_batch(q), by_batch(k), by_batch(v), strict=True):
+                is_earlier = jnp.tri(queries.shape[1], dtype=bool)[None]
+                attended.append(batch.pack(attention(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), is_earlier)))
+            return jnp.concatenate(attended), None
 
         flat, _ = hidden_states(self.sizes, base, adapters, ids, positions, attend, None, self.rematerialise)
-        pairs = zip(_cut(flat, shapes), batches, strict=True)
-        return [own[jnp.arange(len(own))[:, None], batch.places] for own, batch in pairs]
+        return [
+            states[jnp.arange(len(states))[:, None], batch.places]
+            for batch, states in zip(batches, by_batch(flat), strict=True)
+        ]
 
     def logits(self, adapters: Params, base: Params, hidden: jax.Array) -> jax.Array:
         return output_logits(self.sizes, base, adapters, hidden)
