@@ -11,7 +11,7 @@ import numpy as np
 from cl_jax.data.readers.limits import Limits
 from cl_jax.data.readers.npz import read_npz
 from cl_jax.errors import InputError
-from cl_jax.files import Content, NewerFormat, check_format, read_json, write_json
+from cl_jax.files import Content, NewerFormat, check_format, is_present, read_json, reading, write_json
 from cl_jax.language.layouts import Columns
 from cl_jax.language.tokenizer import Example
 from cl_jax.ops.trees import Params
@@ -39,7 +39,7 @@ class LanguageFolder:
         if self.path.is_file() or any(parent.is_file() for parent in self.path.parents):
             raise InputError(f"--out {self.path} is a file, or lies inside one")
         others = ("run.json", "classifier.json", "results.json", "checkpoints")
-        if not self.manifest and any((self.path / name).exists() for name in others):
+        if not self.manifest and any(is_present(self.path / name) for name in others):
             raise InputError(f"{self.path} holds another kind of run: give another --out")
 
     def record(self, changes: Content) -> None:
@@ -60,7 +60,8 @@ class LanguageFolder:
 
     def kept(self, name: str) -> list[Example]:
         try:
-            file = read_npz(self._kept(name), Limits(), ("format", "ids", "scored", "ends"))
+            with reading(self._kept(name)):
+                file = read_npz(self._kept(name), Limits(), ("format", "ids", "scored", "ends"))
             check_format(file["format"].item(), FORMAT, self._kept(name))
             return list(map(Example, *(np.split(file[key], file["ends"][:-1]) for key in ("ids", "scored"))))
         except NewerFormat:
