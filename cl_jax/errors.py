@@ -1,7 +1,9 @@
-"""These exceptions are the three ways in which a run can end early."""
+"""These exceptions are the ways in which a run can end early."""
 
 import difflib
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -21,12 +23,25 @@ class RunError(RuntimeError):
     """Training diverged or could not be saved. The command exits with 1."""
 
 
+class Unreadable(RunError):
+    """The machine failed to read a stored file. The file may be whole, so nothing may replace or remove it."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the run after it was saved. The command exits with 128 plus the signal's number."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
         self.signal_number = signal_number
+
+
+@contextmanager
+def logged_notes() -> Iterator[list[str]]:
+    """Yield a list for what the user should know about their input, and log each of its entries once."""
+    notes: list[str] = []
+    yield notes
+    for note in dict.fromkeys(notes):
+        logging.getLogger("cl_jax").warning(note)
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

@@ -1,4 +1,7 @@
-"""A stand-in for Hugging Face on a loopback port. It serves the folders under `served/` as models."""
+"""A stand-in for Hugging Face on a loopback port. It serves the folders under `served/` as models.
+
+It answers any request for the model `refused/403` with that status, and likewise for any other.
+"""
 
 import hashlib
 import json
@@ -19,7 +22,10 @@ class Handler(BaseHTTPRequestHandler):
         status, body, headers = 404, b"", {"X-Error-Code": "RepoNotFound"}
         listing = re.match(r"/api/models/(.+)/tree/", self.path)
         download = re.match(r"/(.+)/resolve/\w+/(.+)", self.path)
-        if (folder := self.server.root / (listing or download)[1]).is_dir():
+        name = (listing or download)[1]
+        if refusal := re.fullmatch(r"refused/(\d+)", name):
+            status, headers = int(refusal[1]), {}
+        elif (folder := self.server.root / name).is_dir():
             if listing:
                 files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
                 entries = [{"type": "file", "path": file, "size": 1, "oid": "0"} for file in files]

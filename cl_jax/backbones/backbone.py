@@ -23,6 +23,7 @@ from cl_jax.backbones.text_config import read_text_setup
 from cl_jax.backbones.tokeniser import Tokeniser
 from cl_jax.backbones.weights import read_weights, weight_files
 from cl_jax.errors import InputError
+from cl_jax.files import machine_fault
 
 EXTRA = ("huggingface_hub", "safetensors", "tokenizers")
 DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError)  # Malformed files raise these.
@@ -102,6 +103,8 @@ def load_backbone(name: str, crop: bool, stored: tuple[str, ...] = (), size: int
     except InputError:
         raise
     except (*DAMAGE, SafetensorError) as error:
+        if fault := machine_fault(error):
+            raise InputError(f"cannot read the backbone {name}: {fault}") from error
         raise InputError(f"the backbone {name} is damaged or incomplete ({type(error).__name__}: {error})") from error
     return backbone
 

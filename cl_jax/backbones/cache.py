@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from cl_jax.errors import InputError, RunError
-from cl_jax.files import cache_folder
+from cl_jax.files import cache_folder, listed
 
 FORMAT = 2
 SECONDS_UNSAVED = 1
@@ -63,9 +63,10 @@ def cached_features(recipe: tuple[object, ...], keys: Sequence[bytes]) -> np.nda
 
 def remove_from_caches(keys: Sequence[bytes]) -> None:
     """Erase these examples' features, whichever backbone computed them."""
-    for path in _folder().glob("*.sqlite"):
-        with _opened(path) as database, database:
-            database.executemany("DELETE FROM features WHERE key = ?", zip(keys))
+    for path in listed(_folder()):
+        if path.suffix == ".sqlite":
+            with _opened(path) as database, database:
+                database.executemany("DELETE FROM features WHERE key = ?", zip(keys))
 
 
 def _folder() -> Path:

@@ -4,12 +4,19 @@ import json
 import re
 from contextlib import suppress
 from functools import cached_property
+from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from cl_jax.errors import InputError
+from cl_jax.storage.download import http_status
 
 CONFIG = "config.json"
+REFUSALS: dict[int | None, str] = {
+    401: "there is no such folder or public model. If it is gated or private, log in with `hf auth login`",
+    403: "access is denied. Accept the model's terms on its page, and check that your token and any proxy allow it",
+    429: "it has had too many requests. Wait a few minutes, or log in with `hf auth login`",
+}
 
 
 class Unreachable(InputError):
@@ -60,7 +67,10 @@ class HubModel(ModelFolder):
     """
 
     def __init__(self, name: str, revision: str) -> None:
-        self.name, self.revision, self._has_checksum = name, revision, bool(revision)
+        self.name = name
+        self.revision = revision
+        self._has_checksum = bool(revision)
+        self._listing_error: Exception | None = None
         super().__init__(name, self._download(CONFIG).parent)
         self.revision = self.folder.name
 
@@ -72,7 +82,7 @@ class HubModel(ModelFolder):
             return isinstance(cached, str)
         if self._listing is not None:
             return file in self._listing
-        error = self._unreachable(f"the cache has no {file}, and Hugging Face does not answer")
+        error = self._unreachable(f"the cache has no {file}, and Hugging Face does not answer", self._listing_error)
         if not self._has_checksum:
             raise error
         self.unverified = self.unverified or error
@@ -91,11 +101,13 @@ class HubModel(ModelFolder):
         from huggingface_hub import get_cached_repo_tree, snapshot_download
         from huggingface_hub.utils import disable_progress_bars
 
-        # The client raises its own kinds of error, and those of its HTTP library.
-        with suppress(Exception), disable_progress_bars():
-            snapshot_download(self.name, revision=self.revision, allow_patterns=CONFIG)
+        try:
+            with disable_progress_bars():
+                snapshot_download(self.name, revision=self.revision, allow_patterns=CONFIG)
             return {file.path for file in get_cached_repo_tree(self.name, revision=self.revision)}
-        return None
+        except Exception as error:  # The client raises its own kinds, and those of its HTTP library.
+            self._listing_error = error
+            return None
 
     def _download(self, file: str) -> Path:
         from huggingface_hub import hf_hub_download
@@ -103,9 +115,15 @@ class HubModel(ModelFolder):
         try:
             return Path(hf_hub_download(self.name, file, revision=self.revision or None))
         except Exception as error:  # The client raises its own kinds, and those of its HTTP library.
-            raise self._unreachable(f"{file}: " + str(error).strip().partition("\n")[0]) from error
+            raise self._unreachable(f"{file}: " + str(error).strip().partition("\n")[0], error) from error
 
-    def _unreachable(self, reason: str) -> Unreachable:
+    def _unreachable(self, reason: str, error: Exception | None) -> Unreachable:
+        """Return the error to show. The client blames the connection even when the hub has answered with a refusal."""
+        status = http_status(error)
+        if status in REFUSALS:
+            return Unreachable(f"Hugging Face answers {status} for the backbone {self.name}: {REFUSALS[status]}")
+        if status and status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            reason = f"Hugging Face answers {status}, a fault of its own"
         return Unreachable(
             f"the backbone {self.name} is neither a folder nor a model that can be fetched now ({reason}). To work "
             "without a network, download its .json files, those in subfolders too, and model.safetensors from its "

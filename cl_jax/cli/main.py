@@ -41,6 +41,9 @@ def execute(argv: list[str], prog: str = "cl-jax") -> int:
         return 128 + (interruption.signal_number if isinstance(interruption, Interrupted) else signal.SIGINT)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
     finally:
         log.removeHandler(handler)
     return 0

@@ -14,7 +14,7 @@ from cl_jax.config.code import model_settings
 from cl_jax.config.schema import TRAINING, Config
 from cl_jax.config.setting import Settings
 from cl_jax.core.composition import Combination
-from cl_jax.errors import InputError
+from cl_jax.errors import InputError, Unreadable
 from cl_jax.experiment.evaluation.results import versions
 from cl_jax.experiment.job.job import Job
 from cl_jax.files import cache_folder, read_json, write_json
@@ -126,7 +126,12 @@ class References:
 
 
 def _read(path: Path) -> list[float] | None:
+    """Return a stored reference's accuracies, or None if it must be trained."""
     try:
         return read_json(path)["accuracy"]
     except (InputError, KeyError):
         return None
+    except Unreadable:
+        if path.is_relative_to(cache_folder() / "references"):  # The cache only saves time.
+            return None
+        raise

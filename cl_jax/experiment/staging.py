@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from cl_jax.errors import RunError
-from cl_jax.files import read_json, write_json
+from cl_jax.files import is_present, listed, read_json, rename, write_json
 from cl_jax.storage.checkpoints import Checkpoints
 from cl_jax.storage.lock import locked
 from cl_jax.storage.migrations import manifest as migrations
@@ -44,23 +44,28 @@ def discard(folder: Path) -> None:
 
 def commit(folder: Path) -> None:
     """The caller holds the folder's lock."""
-    (folder / DRAFT).rename(folder / DONE)
-    _move_up(folder)
+    try:
+        rename(folder / DRAFT, folder / DONE)
+        _move_up(folder)
+    except OSError as error:
+        raise RunError(f"cannot write to {folder}: {error.strerror}. Fix that, and run the same command") from error
 
 
 def finish_commit(folder: Path) -> None:
     """Complete what a killed process had decided."""
-    if os.path.isdir(folder / DONE):  # noqa: PTH112  Path.is_dir would raise for a name that is too long.
+    if is_present(folder / DONE):
         with locked(folder, patience=60):
             _move_up(folder)
 
 
 def _move_up(folder: Path) -> None:
     done = folder / DONE
-    for path in sorted(done.glob("[!.]*")):
-        if path.is_dir() and (folder / path.name).exists():
-            (folder / path.name).rename(done / f".old-{path.name}")
-        path.replace(folder / path.name)
+    for path in listed(done):
+        if path.name.startswith("."):
+            continue
+        if path.is_dir() and is_present(folder / path.name):
+            rename(folder / path.name, done / f".old-{path.name}")
+        rename(path, folder / path.name)
     shutil.rmtree(done, ignore_errors=True)
 
 

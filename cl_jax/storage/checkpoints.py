@@ -16,8 +16,8 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from cl_jax.errors import InputError, RunError
-from cl_jax.files import Content, NewerFormat, read_json, write_json
+from cl_jax.errors import InputError, RunError, Unreadable
+from cl_jax.files import ABSENT, Content, NewerFormat, listed, machine_fault, read_json, rename, write_json
 from cl_jax.storage.hosts import is_leader, together
 from cl_jax.storage.migrations import checkpoint as migrations
 from cl_jax.storage.stored_arrays import Arrays
@@ -74,8 +74,6 @@ class Checkpoints:
     def _write(self, checkpoint: Checkpoint) -> None:
         """A checkpoint gets its number only once it is complete, so a kill at any moment leaves whole checkpoints."""
         paths = self._numbered()
-        good = [path for path in paths if path not in self._damaged]
-        serving = [] if checkpoint.record["serves"] else [path for path in good if _serves(path)]
         checksums = [(name, _checksum(array)) for name, array in checkpoint.arrays.items()]
         target = self.folder / str(int(paths[0].name) + 1 if paths else 1)
         draft = target.with_suffix(".tmp")
@@ -86,24 +84,28 @@ class Checkpoints:
                 checkpointer.save(
                     draft / "arrays", {str(i): array for i, array in enumerate(checkpoint.arrays.values())}
                 )
-            draft.rename(target)
+            rename(draft, target)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             self._remove_all_but(paths)
             cause = _cause_among(error, errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or error
             raise RunError(f"cannot save in {self.folder}: {cause}. Fix that, and the same command resumes") from error
-        self._remove_all_but([target, *good[:1], *serving[:1]])
+        good = [path for path in paths if path not in self._damaged]
+        # One that cannot be read now may be the finished task's, so all stay until the next save.
+        with suppress(Unreadable):
+            serving = [] if checkpoint.record["serves"] else [path for path in good if _serves(path)]
+            self._remove_all_but([target, *good[:1], *serving[:1]])
 
     def _first_intact(self, paths: list[Path], only_serving: bool = False) -> Checkpoint | None:
         for path in paths:
             try:
                 record = _read_record(path)
                 if record["serves"] or not only_serving:
-                    return Checkpoint(_read_arrays(path, record.pop("arrays")), record)
-            except NewerFormat:
+                    return Checkpoint(_read_arrays_twice(path, record.pop("arrays")), record)
+            except (NewerFormat, Unreadable):
                 raise
             except Exception as error:  # Orbax and TensorStore raise many kinds, and plain Exception too.
                 if cause := _passing_cause(error):
-                    raise RunError(
+                    raise Unreadable(
                         f"cannot read {path}: {cause}. Nothing was changed; fix that, and try again"
                     ) from error
                 self._damaged.add(path)
@@ -113,7 +115,7 @@ class Checkpoints:
 
     def _numbered(self) -> list[Path]:
         """Return the checkpoints' folders, the newest first."""
-        return sorted((p for p in self.folder.glob("*") if p.name.isdecimal()), key=lambda path: -int(path.name))
+        return sorted((path for path in listed(self.folder) if path.name.isdecimal()), key=lambda path: -int(path.name))
 
     def _remove_all_but(self, kept: list[Path]) -> None:
         for path in self.folder.glob("[0-9]*"):
@@ -148,6 +150,16 @@ def _serves(path: Path) -> bool:
     return False
 
 
+def _read_arrays_twice(path: Path, checksums: list[tuple[str, int]]) -> Arrays:
+    """Confirm damage by a second read, since Orbax reports a folder that it failed to look at as missing."""
+    try:
+        return _read_arrays(path, checksums)
+    except Exception as error:
+        if _passing_cause(error):
+            raise
+    return _read_arrays(path, checksums)
+
+
 def _read_arrays(path: Path, checksums: list[tuple[str, int]]) -> Arrays:
     as_numpy = {str(i): ocp.RestoreArgs(restore_type=np.ndarray) for i in range(len(checksums))}
     with _checkpointer() as checkpointer:
@@ -162,10 +174,11 @@ def _passing_cause(error: BaseException | None) -> str:
     """Return what went wrong with the machine, and not with the checkpoint. Orbax wraps such errors in its own."""
     if error is None:
         return ""
-    if isinstance(error, MemoryError) or re.search("RESOURCE_EXHAUSTED|bad_alloc", str(error)):
+    if re.search("RESOURCE_EXHAUSTED|bad_alloc", str(error)):
         return "out of memory"
-    codes = (errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EACCES, errno.ESTALE, errno.ETIMEDOUT)
-    return _cause_among(error, *codes) or _passing_cause(error.__cause__)
+    # TensorStore gives the system's error only as words in its message.
+    codes = errno.errorcode.keys() - ABSENT
+    return machine_fault(error) or _cause_among(error, *codes) or _passing_cause(error.__cause__)
 
 
 def _cause_among(error: BaseException, *codes: int) -> str:

@@ -30,9 +30,23 @@ def download(remotes: list[Remote], folder: Path) -> None:
         for path in created:
             if path.is_dir() and not any(path.iterdir()):
                 path.rmdir()
-        cause = "its checksum is wrong" if "SHA256" in str(error) else type(error).__name__
         addresses = "".join(f"\n  {remote.url}" for remote in remotes)
         raise InputError(
-            f"could not download {remote.name} ({cause}). Put these files into {folder}, "
+            f"could not download {remote.name} ({_cause(error)}). Put these files into {folder}, "
             f"or point --data-dir at a folder that has them:{addresses}"
         ) from error
+
+
+def http_status(error: BaseException | None) -> int | None:
+    """Return the status with which a server refused, if that caused the error."""
+    if error is None:
+        return None
+    return getattr(getattr(error, "response", None), "status_code", None) or http_status(error.__cause__)
+
+
+def _cause(error: Exception) -> str:
+    if status := http_status(error):
+        return f"the server answers {status}"
+    if "SHA256" in str(error):
+        return "its checksum is wrong"
+    return getattr(error, "strerror", None) or type(error).__name__

@@ -10,6 +10,7 @@ from pathlib import Path
 import filelock
 
 from cl_jax.errors import InputError
+from cl_jax.files import make_folder
 
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
 
@@ -20,7 +21,7 @@ log = logging.getLogger("cl_jax")
 def locked(folder: Path, patience: float = 0) -> Iterator[None]:
     """Wait up to `patience` seconds for another process. A kill leaves nothing behind that would stop the next."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         lock = _acquired(folder, patience)
     except filelock.Timeout as error:
         raise InputError(f"another process is using {folder}: wait for it, or give another --out") from error

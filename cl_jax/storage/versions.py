@@ -6,20 +6,31 @@ leaves the folder as it was before the change, or as it is after.
 
 import datetime
 import json
-import os
+import logging
 import re
 import secrets
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cl_jax.errors import InputError, RunError
-from cl_jax.files import Content, check_format, read_json, replacing, write_json
+from cl_jax.errors import InputError, RunError, Unreadable
+from cl_jax.files import (
+    Content,
+    check_format,
+    is_present,
+    listed,
+    machine_fault,
+    read_json,
+    reading,
+    replacing,
+    sync,
+    write_json,
+)
 from cl_jax.storage.lock import locked
 from cl_jax.storage.migrations import classifier as migrations
 
@@ -28,6 +39,8 @@ FORMAT = len(migrations.STEPS) + 1  # This is the format of a version's file. Th
 MOST_VERSIONS, LEAST_VERSIONS, BUDGET = 20, 2, 160e6  # Beyond the least, versions are kept while they fit the budget.
 PATIENCE = 600
 FILE_NAME = re.compile(r"[0-9a-f]{16}\.npz")
+
+log = logging.getLogger("cl_jax")
 
 
 class Version(NamedTuple):
@@ -40,7 +53,7 @@ class Changed(Exception):
 
 
 def is_classifier(folder: Path) -> bool:
-    return os.path.isfile(folder / INDEX)  # noqa: PTH113  Path.is_file would raise for a name that is too long.
+    return is_present(folder / INDEX)
 
 
 def read_history(folder: Path) -> list[Content]:
@@ -57,7 +70,7 @@ def read_version(folder: Path, history: list[Content], entry: Content) -> Versio
     """The archive's checksums show any damage, and NumPy refuses pickled objects."""
     path = folder / VERSIONS / entry["file"]
     try:
-        with np.load(path, allow_pickle=False) as file:
+        with reading(path), np.load(path, allow_pickle=False) as file:
             facts = json.loads(file["facts"].tobytes())
             check_format(facts["format"], FORMAT, path)
             arrays = {key: file[key] for key in file.files if key != "facts"}
@@ -66,9 +79,11 @@ def read_version(folder: Path, history: list[Content], entry: Content) -> Versio
         return Version(facts, arrays)
     except InputError:
         raise
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (Unreadable, OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         if read_history(folder) != history:
             raise Changed from error
+        if isinstance(error, Unreadable):
+            raise
         raise InputError(f"{path} is missing or damaged ({error}). `undo` goes back to the version before") from error
 
 
@@ -90,18 +105,25 @@ class Transaction:
         return name
 
     def commit(self, history: list[Content]) -> None:
-        kept, size = [], 0
+        """Make the change count, by replacing the index. The oldest versions lose their files."""
+        kept = []
+        size = 0
         for age, entry in enumerate(reversed(history)):
             path = self.folder / VERSIONS / entry["file"]
-            size += path.stat().st_size if path.is_file() else 0
-            is_kept = path.is_file() and (age < LEAST_VERSIONS or (age < MOST_VERSIONS and size <= BUDGET))
+            has_file = bool(entry["file"]) and is_present(path)
+            if has_file:
+                size += path.stat().st_size
+            is_kept = has_file and (age < LEAST_VERSIONS or (age < MOST_VERSIONS and size <= BUDGET))
             kept.append(entry if is_kept else entry | {"file": ""})
         write_json(self.folder / INDEX, {"history": kept[::-1]})
 
 
 @contextmanager
-def transaction(folder: Path, history: list[Content]) -> Iterator[Transaction]:
-    """Lock the folder, and raise `Changed` unless it still has this history."""
+def transaction(folder: Path, history: list[Content], forgets: bool = False) -> Iterator[Transaction]:
+    """Lock the folder, and raise `Changed` unless it still has this history.
+
+    A change that `forgets` examples has failed if an old version stays on the disk. Any other only warns.
+    """
     try:
         with locked(folder, PATIENCE):
             if read_history(folder) != history:
@@ -109,16 +131,45 @@ def transaction(folder: Path, history: list[Content]) -> Iterator[Transaction]:
             try:
                 yield Transaction(folder)
             finally:
-                _remove_unlisted(folder)
+                problem = _remove_unlisted(folder)
     except (NotADirectoryError, IsADirectoryError) as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}") from error
     except OSError as error:
-        raise RunError(f"cannot write to {folder}: {error.strerror or error}. The model is as it was") from error
+        is_unchanged = read_history(folder) == history
+        state = "The model is as it was" if is_unchanged else "The model has changed, but a power cut may undo that"
+        raise RunError(f"cannot write to {folder}: {error.strerror or error}. {state}") from error
+    if problem and forgets:
+        raise RunError(f"the model has forgotten the examples, but an old version still holds them: {problem}")
+    if problem:
+        log.warning(f"the change was made, but {problem}")
 
 
-def _remove_unlisted(folder: Path) -> None:
-    """These are versions that have aged out, and what a killed process left."""
-    listed = {entry["file"] for entry in read_history(folder)}
-    for path in (folder / VERSIONS).glob("*"):
-        if FILE_NAME.search(path.name) and path.name not in listed:
-            path.unlink(missing_ok=True)
+def remove_leftovers(folder: Path) -> None:
+    """Remove the versions that a killed process left, since they may hold examples that it had forgotten."""
+    if not is_classifier(folder) or not _unlisted(folder):
+        return
+    # A process that holds the lock is writing these files, and tidies up itself. A read-only folder cannot be tidied.
+    with suppress(InputError, OSError), locked(folder):
+        if problem := _remove_unlisted(folder):
+            log.warning(problem)
+
+
+def _unlisted(folder: Path) -> list[Path]:
+    """Return the files that the index does not name: versions that were replaced or have aged out, and drafts."""
+    named = {entry["file"] for entry in read_history(folder)}
+    return [path for path in listed(folder / VERSIONS) if FILE_NAME.search(path.name) and path.name not in named]
+
+
+def _remove_unlisted(folder: Path) -> str:
+    """Remove every such file that can be removed, and return what went wrong, if anything did."""
+    problem = ""
+    try:
+        for path in _unlisted(folder):
+            try:
+                path.unlink(missing_ok=True)
+                sync(path.parent)
+            except OSError as error:
+                problem = f"{path} cannot be removed ({error.strerror})"
+    except Unreadable as error:
+        problem = f"old versions in {folder} cannot be removed ({machine_fault(error)})"
+    return problem and f"{problem}. The next command on the folder tries again"

@@ -214,3 +214,12 @@ def test_each_real_model_gives_its_publishers_features(name):
     largest = {int(index): value for index, value in published["their largest features"].items()}
     features = features_of(name, TEXTS["short"] if name in TEXT_MODELS else load_sample_image("china.jpg"))
     assert_allclose(features[[*largest]], [*largest.values()], rtol=0.01)
+
+
+@pytest.mark.parametrize(("status", "cause"), [(403, "access is denied"), (401, "gated or private")])
+def test_a_refusal_by_the_hub_is_not_blamed_on_the_connection(cli, go_offline, status, cause):
+    write_texts("texts.csv", ["fruit", "tool"], 2)
+    reading = ["--label", "team", "--text", "body", "--backbone", f"refused/{status}"]
+    exit_status, _, message = cli("learn", "model", "texts.csv", *reading)
+    assert exit_status == 2 and f"answers {status}" in message and cause in message
+    assert "connection" not in message

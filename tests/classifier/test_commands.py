@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import stat
 import subprocess
 from pathlib import Path
 
@@ -219,7 +220,7 @@ def test_a_change_that_fails_at_any_write_leaves_the_folder_as_it_was(cli, model
         writes = iter(range(allowed + 1))
 
         def failing(file, writes=writes, allowed=allowed):
-            if next(writes) == allowed:
+            if stat.S_ISREG(os.fstat(file).st_mode) and next(writes) == allowed:
                 raise failure
             sync(file)
 

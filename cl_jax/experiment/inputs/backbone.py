@@ -15,7 +15,7 @@ from cl_jax.data.readers.npz import read_npz
 from cl_jax.errors import InputError
 from cl_jax.experiment.inputs.eval_cache import LIMITS
 from cl_jax.experiment.request.request import Request
-from cl_jax.files import NewerFormat, check_format
+from cl_jax.files import NewerFormat, check_format, reading
 from cl_jax.methods.names import METHOD_SETTINGS
 from cl_jax.storage.disk import write_npz
 
@@ -69,7 +69,8 @@ def keep_filters(folder: Path, config: Config, backbone: Backbone | None) -> Non
 
 def _read_filters(path: Path) -> dict[str, jax.Array]:
     try:
-        file = read_npz(path, LIMITS, ("format", *ARRAYS))
+        with reading(path):
+            file = read_npz(path, LIMITS, ("format", *ARRAYS))
         check_format(file["format"].item(), FORMAT, path)
         return jax.device_put({name: file[name] for name in ARRAYS})
     except NewerFormat:

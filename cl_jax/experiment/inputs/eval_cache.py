@@ -20,7 +20,7 @@ from cl_jax.data.tasks.curriculum import validation_rows
 from cl_jax.data.tasks.source import Source
 from cl_jax.errors import InputError
 from cl_jax.experiment.inputs.previews import previews
-from cl_jax.files import NewerFormat, check_format
+from cl_jax.files import NewerFormat, check_format, is_present, reading
 from cl_jax.storage.disk import chunks, selected, write_npz
 
 FORMAT = 1
@@ -82,7 +82,8 @@ def recognised(folder: Path, stored: list[dict[str, Any]], corpus: Corpus) -> Co
 
 
 def is_gone(origin: Any) -> bool:
-    return isinstance(origin, str) and not origin.lower().startswith("tfds:") and not Path(origin).expanduser().exists()
+    is_path = isinstance(origin, str) and not origin.lower().startswith("tfds:")
+    return is_path and not is_present(Path(origin).expanduser())
 
 
 def _path(folder: Path, index: int) -> Path:
@@ -102,7 +103,8 @@ def read_source(folder: Path, index: int, name: str) -> Source:
     """Reading an array checks it against the archive's checksum."""
     path = _path(folder, index)
     try:
-        file = read_npz(path, LIMITS, ("format", "classes", "shown", "groups", *ARRAYS))
+        with reading(path):
+            file = read_npz(path, LIMITS, ("format", "classes", "shown", "groups", *ARRAYS))
         version, classes, arrays = file["format"].item(), file["classes"].tolist(), {key: file[key] for key in ARRAYS}
     except (InputError, KeyError) as error:
         raise InputError(f"{name} is gone, and {path}, which stands in for it, is missing or damaged") from error

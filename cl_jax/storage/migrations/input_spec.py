@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cl_jax.files import Content
+from cl_jax.files import Content, is_present, reading
 
 FORMAT_2_DEFAULTS: Content = {"channels_first": False, "file_range": 0, "offset": [0.0], "backbone": [], "columns": []}
 
@@ -42,7 +42,8 @@ def _from_format_1(stored: Content, kept: np.ndarray | None) -> Content:
 
 
 def _kept_examples(folder: Path) -> np.ndarray | None:
-    for place in (folder, folder.parent)[: 2 - (folder / "run.json").exists()]:
-        with suppress(OSError, ValueError, KeyError, zipfile.BadZipFile), np.load(place / "kept/source-0.npz") as kept:
+    for place in [folder] if is_present(folder / "run.json") else [folder, folder.parent]:
+        path = place / "kept/source-0.npz"
+        with suppress(OSError, ValueError, KeyError, zipfile.BadZipFile), reading(path), np.load(path) as kept:
             return np.concatenate([kept["x_train"], kept["x_test"]])
     return None

@@ -2,13 +2,15 @@
 
 from pathlib import Path
 
-from cl_jax.files import Content
+from cl_jax.files import Content, reading
 from cl_jax.storage.migrations import settings
 from cl_jax.storage.migrations.input_spec import current_input_spec
 
 
 def _add_settings(manifest: Content, path: Path) -> Content:
-    text = path.with_name("settings.toml").read_text("utf-8-sig")
+    file = path.with_name("settings.toml")
+    with reading(file):
+        text = file.read_text("utf-8-sig")
     return manifest | {"settings": text, "measured": {}}
 
 
