@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
@@ -74,6 +74,20 @@ class Encoder:
                 name, lambda: (pad(x)[None] for x in self._fitted(examples, range(count), decoder)), count, on_disk
             ), fingerprint
         return self.features(name, examples, decoder, keys, remember), fingerprint
+
+    def notes_on_cuts(self, name: str, examples: Iterable[Any]) -> list[str]:
+        """Return a note that counts the texts which are too long for the backbone, if any is."""
+        if not self.reads_text:
+            return []
+        tokeniser = self.backbone.preprocessing
+        texts = list(examples)
+        if not (count := tokeniser.count_cut(texts)):
+            return []
+        kept = "last" if tokeniser.cuts_start else "first"
+        return [
+            f"{name}: {count:,} of {len(texts):,} text(s) are cut, and only their {kept} {tokeniser.length:,} tokens "
+            "are read. Split or shorten them, or train with a larger backbone.size"
+        ]
 
     def recipe(self, decoder: Decoder) -> tuple[object, ...]:
         """Return all that decides an example's features."""

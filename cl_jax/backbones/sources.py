@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,6 +31,7 @@ def encoded(source: Source, encoder: Encoder, decoder: Decoder, config: Config) 
     splits = [
         as_pictures(name, x, config, notes) for name, x in zip(names, (source.x_train, source.x_test), strict=True)
     ]
+    notes += encoder.notes_on_cuts(source.name, itertools.chain(*splits))
     (x_train, first), (x_test, second) = (
         encoder.encode(*pair, decoder, Limits.of(config)) for pair in zip(names, splits, strict=True)
     )

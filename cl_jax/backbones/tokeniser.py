@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -40,11 +40,21 @@ class Tokeniser:
         padded_length = min(self.length, max(16, 1 << (len(ids) - 1).bit_length()))
         return np.array([*ids, *[PADDING] * (padded_length - len(ids))], np.int32)
 
+    def count_cut(self, texts: Iterable[str]) -> int:
+        """Return how many of the texts lose a part, because they have more tokens than the backbone takes."""
+        # A token has a byte at least, so short texts need no tokenising. The margin is for special tokens.
+        long_texts = (text for text in texts if 2 * len((self.prompt + text).encode(errors="replace")) > self.length)
+        return sum(int(np.sum(self._with_one_more.fitted(text) != PADDING) > self.length) for text in long_texts)
+
     def padded(self, ids: np.ndarray) -> np.ndarray:
         return np.pad(ids, (0, self.length - len(ids)), constant_values=PADDING)
 
     def standardised(self, ids: jax.Array) -> jax.Array:
         return ids
+
+    @cached_property
+    def _with_one_more(self) -> "Tokeniser":
+        return Tokeniser.of(json.loads(self.definition), self.length + 1, self.cuts_start, self.prompt)
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -14,7 +14,7 @@ Label = str | int | float | bool
 
 
 class Classes(NamedTuple):
-    labels: tuple[Label, ...] = ()  # Each has the type that it was first given in.
+    labels: tuple[Label, ...] = ()  # Each has the type and the spelling that it was first given in.
     dropped: tuple[bool, ...] = ()  # A dropped class keeps its sums until its rows are forgotten.
 
     @property
@@ -34,7 +34,8 @@ class Classes(NamedTuple):
     def with_labels(self, name: str, labels: Any, notes: list[str], merge: bool = True) -> tuple["Classes", np.ndarray]:
         """Return the classes with the new ones added, and the place of each label."""
         live = [place for place, dropped in enumerate(self.dropped) if not dropped]
-        names, codes = encode_labels(name, labels, [str(self.labels[place]) for place in live], merge, notes)
+        known = [str(self.labels[place]) for place in live]
+        names, codes = encode_labels(name, labels, known, merge, notes, as_given=True)
         if len(names) > MAX_CLASSES:
             raise InputError(f"{name} would make {len(names):,} classes; the limit is {MAX_CLASSES:,}")
         firsts = zip(*np.unique(codes, return_index=True), strict=True)
@@ -60,7 +61,7 @@ class Classes(NamedTuple):
         if len(new) < len(changes) or "" in new.values():
             raise InputError("rename each class once, and to a name that is not empty")
         staying = [str(self.labels[place]) for place in self.predicted if place not in new]
-        spelled = class_names([*map(str, new.values())], staying)
+        spelled = class_names([*map(str, new.values())], staying, as_given=True)
         kept = {str(self.labels[place]): self.labels[place] for place in self.predicted if place not in new}
         new = {place: kept.get(spelled[str(name)], _typed(name, spelled[str(name)])) for place, name in new.items()}
         return Classes().joined(Classes(tuple(new.get(*own) for own in enumerate(self.labels)), self.dropped), False)

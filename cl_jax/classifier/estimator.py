@@ -2,14 +2,14 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
+from sklearn.metrics import accuracy_score
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
@@ -19,27 +19,40 @@ from cl_jax.classifier.classes import Label
 from cl_jax.classifier.inputs.arrays import ArrayInputs, are_images
 from cl_jax.classifier.inputs.table import TableInputs
 from cl_jax.classifier.model import DECLINED, Model
-from cl_jax.classifier.options import check_options, new_model
+from cl_jax.classifier.options import check_options, config_of, new_model
+from cl_jax.data.names import column_key
+from cl_jax.data.preprocessing.labels import encode_labels
+from cl_jax.data.readers.images import image_source, is_image
 from cl_jax.data.readers.tables import read_table
-from cl_jax.errors import InputError
+from cl_jax.errors import InputError, logged_notes
+from cl_jax.files import is_present
+from cl_jax.storage.kinds import is_language_run
 
 log = logging.getLogger("cl_jax")
+
+
+class _Visit(NamedTuple):
+    """What a folder held when a classifier was last loaded from it or saved to it."""
+
+    file: str  # This was the latest version's file.
+    forgets: int  # The classifier had forgotten examples so many times by then.
 
 
 class Classifier(ClassifierMixin, BaseEstimator):
     """A classifier that learns from whatever arrives, and can be corrected exactly.
 
     After any sequence of learning, forgetting and editing, it is the model that one `fit` on the remaining data would
-    give. It stores sums over its examples and a short digest of each, but no example.
+    give. It stores sums over its examples and a short digest of each, and no copy of one. Sums are not anonymous, so
+    keep a stored model as confidential as its data.
 
-    `X` is a list of texts, image paths or Pillow images, an array, or a data frame. The methods that change the model
-    do so in place, and return it.
+    `X` is a list of texts or images, an array, or a data frame. An image is a path, a file's bytes, an open file or a
+    Pillow image. The methods that change the model do so in place, and return it.
 
     Args:
         backbone: a Hugging Face id, a folder, or `"patches"`. Tables and plain features need none; for texts and image
             files one is picked.
         head: `"ridge"`, `"ncm"`, `"slda"`, `"fecam"` or `"ranpac"`. By default it suits the data.
-        text: the column of a data frame that holds the texts.
+        text: the column of a data frame that holds the texts, or several that are read as one text.
         class_weight: `"balanced"` gives every class the same prior, in place of its frequency. A dictionary multiplies
             the priors. It may be changed at any time.
         temperature: a fixed one, in place of the one that the data gives.
@@ -51,18 +64,27 @@ class Classifier(ClassifierMixin, BaseEstimator):
         ['far']
     """
 
+    # scikit-learn lets `__init__` set only the parameters, so these have their first values here.
+    _visits: Mapping[Path, _Visit] = {}
+    _forgets = 0
+    _first_columns: tuple[Any, ...] | None = None  # They are as the first data frame named them.
+
     def __init__(
         self,
         backbone: str | None = None,
         *,
         head: str | None = None,
-        text: str | None = None,
+        text: str | Sequence[str] | None = None,
         class_weight: str | dict[Label, float] | None = None,
         temperature: float | None = None,
         settings: dict[str, Any] | None = None,
     ) -> None:
-        self.backbone, self.head, self.text = backbone, head, text
-        self.class_weight, self.temperature, self.settings = class_weight, temperature, settings
+        self.backbone = backbone
+        self.head = head
+        self.text = text
+        self.class_weight = class_weight
+        self.temperature = temperature
+        self.settings = settings
 
     @property
     def classes_(self) -> np.ndarray:
@@ -72,8 +94,15 @@ class Classifier(ClassifierMixin, BaseEstimator):
     @property
     def n_features_in_(self) -> int:
         """The number of a table's columns, or of an example's features."""
-        inputs = self._model().inputs
-        return len(inputs.schema if isinstance(inputs, TableInputs) else inputs.names)
+        return len(self._columns() or self._model().inputs.names)
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        """The names of the columns. It exists only if the model learned from a table whose columns have names."""
+        columns = self._columns()
+        if not columns or not all(isinstance(name, str) for name in self._first_columns or ()):
+            raise AttributeError("feature_names_in_ exists only after learning from a table with named columns")
+        return np.array(columns, object)
 
     def fit(self, X: Any, y: Any) -> Self:
         """Begin anew, and learn the examples `X` with the labels `y`.
@@ -108,10 +137,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
             ['low']
         """
         model = self._model()
-        with _notes() as notes:
-            removed = model.forget("X", x := self._inputs(X, model), _labels(y), notes)
-        self.has_forgotten_ = True
-        model.inputs.uncache("X", x, removed.digests)
+        with logged_notes() as notes:
+            folders.forget_examples(model, "X", self._inputs(X, model), _labels(y), notes)
+        self._forgets += 1
         return self
 
     def rename(self, names: Mapping[Label, Label]) -> Self:
@@ -133,7 +161,10 @@ class Classifier(ClassifierMixin, BaseEstimator):
             >>> model.drop(["wolf"]).predict([[9.0]]).tolist()
             ['dog']
         """
-        self._model().drop([classes] if isinstance(classes, str | int) else list(classes))
+        model = self._model()
+        digests = model.ledger.digests
+        model.drop([classes] if isinstance(classes, str | int) else list(classes))
+        folders.uncache_removed(digests, model)
         return self
 
     def merge(self, other: "Classifier") -> Self:
@@ -150,6 +181,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         else:
             (model := other._model().emptied()).merge(other._model())
             self.model_: Model = model
+        self._visits = {**other._visits, **self._visits}
+        self._forgets += other._forgets
         return self
 
     def shard(self) -> "Classifier":
@@ -187,6 +220,18 @@ class Classifier(ClassifierMixin, BaseEstimator):
         """
         return self._predict(X, with_novelty=False)[0]
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the accuracy on the examples `X`, each with its `sample_weight`. `y` may spell a class in any way.
+
+        Examples:
+            >>> model = Classifier().fit([[0.0], [0.2], [5.0], [5.2]], ["low", "low", "high", "high"])
+            >>> model.score([[0.1], [4.9]], ["Low", "high."])
+            1.0
+        """
+        model = self._model()
+        _, truth = encode_labels("y", _labels(y), model.classes.names, model.merges_names, [])
+        return float(accuracy_score(truth, self.predict_proba(X).argmax(axis=1), sample_weight=sample_weight))
+
     def novelty(self, X: Any, decline: float = DECLINED) -> np.ndarray:
         """Return a score for each example in `X`. It is above 0 for about the share `decline` of known inputs.
 
@@ -202,7 +247,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def save(self, folder: str | os.PathLike[str]) -> Self:
         """Store the model as the latest version in the `folder`, which the command can use too.
 
-        After a `forget`, the folder's older versions are removed, since they would still hold the rows.
+        It refuses a folder that has changed since the model was loaded from it or saved to it. After a `forget`, each
+        folder loses its older versions at the next `save` there, since they would still hold the rows.
 
         Examples:
             >>> import tempfile
@@ -213,7 +259,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
             ['high']
         """
         path, options = Path(folder).expanduser(), self.get_params()
-        if (path / "run.json").exists():
+        if is_language_run(path):
+            raise InputError(f"{path} holds a language model: save to another folder")
+        if is_present(path / "run.json"):
             folders.load(path)  # It refuses an experiment that is no classifier.
         options["backbone"] = options["backbone"] and os.fspath(options["backbone"])
         options["settings"] = (
@@ -221,17 +269,23 @@ class Classifier(ClassifierMixin, BaseEstimator):
         )
         if isinstance(weights := options["class_weight"], dict):
             options["class_weight"] = {str(label): float(weight) for label, weight in weights.items()}
-        stored, erases = folders.Stored(self._model(), options), hasattr(self, "has_forgotten_")
-        folders.replace(path, folders.Change(stored, "save", "saved from Python", erases_history=erases))
-        self.__dict__.pop("has_forgotten_", None)
+        visit = self._visits.get(path.resolve())
+        erases = self._forgets > (visit.forgets if visit else 0)
+        stored = folders.Stored(self._model(), options)
+        facts = {"has_forgotten": True} if erases else {}
+        change = folders.Change(stored, "save", "saved from Python", facts, erases_history=erases)
+        self._note_visit(path, folders.replace(path, change, visit.file if visit else None))
         return self
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Classifier":
         """Return the latest version in the `folder`. Loading runs no code. `save` has an example."""
-        model, options = folders.load(Path(folder).expanduser())
-        classifier = cls(**options)
-        classifier.model_ = model
+        path = Path(folder).expanduser()
+        stored, history = folders.load_with_history(path)
+        classifier = cls(**stored.options)
+        classifier.model_ = stored.model
+        classifier._forgets = int(folders.has_forgotten(history))
+        classifier._note_visit(path, folders.latest_file(history))
         return classifier
 
     def __sklearn_tags__(self) -> Any:
@@ -243,17 +297,33 @@ class Classifier(ClassifierMixin, BaseEstimator):
         check_is_fitted(self, "model_")
         return self.model_
 
+    def _note_visit(self, folder: Path, file: str) -> None:
+        self._visits = {**self._visits, folder.resolve(): _Visit(file, self._forgets)}
+
+    def _columns(self) -> list[str]:
+        """Return the columns that the model learned from, in their first spelling, or none if it took no table."""
+        inputs = self._model().inputs
+        spelled = {column_key(str(name)): str(name) for name in self._first_columns or ()}
+        if isinstance(inputs, TableInputs):
+            return [spelled.get(column_key(field.name), field.name) for field in inputs.schema]
+        if inputs.kind == "backbone":
+            return [*spelled.values()] or config_of(self.get_params()).text_columns
+        return []
+
     def _learn(self, X: Any, y: Any, model: Model | None) -> Self:
         check_options(self.get_params())
         labels, label = _labels(y), getattr(y, "name", None)
         x = self._inputs(X, model, label)
-        with _notes() as notes:
+        is_first = model is None
+        with logged_notes() as notes:
             model = model or new_model("X", x, self.get_params(), notes)
             learned = model.learn("X", x, labels, notes, is_event=len(labels) == 1)
             if learned.skipped and not model.inputs.are_unique:
                 notes.append(f"{learned.skipped:,} row(s) are skipped, since the same table was learned before")
         log.info("; ".join([learned.summary(), *learned.details()]))
         self.model_ = model
+        if is_first:
+            self._first_columns = tuple(getattr(X, "column_names", getattr(X, "columns", ())))
         if isinstance(label, str) and not hasattr(self, "label_"):
             self.label_ = label
         return self
@@ -261,7 +331,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def _predict(self, X: Any, with_novelty: bool) -> tuple[np.ndarray, np.ndarray]:
         model = self._model()
         check_options(self.get_params())
-        with _notes() as notes:
+        with logged_notes() as notes:
             return model.predict("X", self._inputs(X, model), notes, model.biases(self.class_weight), with_novelty)
 
     def _inputs(self, X: Any, model: Model | None, label: Any = None) -> Any:
@@ -274,6 +344,11 @@ class Classifier(ClassifierMixin, BaseEstimator):
             return table.without(*(name for name in names if isinstance(name, str)))
         if isinstance(X, str):
             raise InputError("X must be a list of examples, even if there is one")
+        if is_image(X):
+            X = [X]
+        if isinstance(X, list | tuple):
+            # A stream can be read only once, so it is read here.
+            X = [image_source(example) if hasattr(example, "read") else example for example in X]
         if (inputs and not takes_array) or (self.backbone and not inputs) or are_images(X):
             return X
         x = check_array(X, accept_sparse=True, allow_nd=True, estimator=self, input_name="X")
@@ -302,11 +377,3 @@ def _present(labels: np.ndarray) -> np.ndarray:
     if (missing := pd.isna(labels)).any():
         raise InputError(f"example {missing.argmax() + 1} has no label")
     return labels
-
-
-@contextmanager
-def _notes() -> Iterator[list[str]]:
-    notes: list[str] = []
-    yield notes
-    for note in notes:
-        log.warning(note)

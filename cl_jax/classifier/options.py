@@ -4,9 +4,11 @@ from typing import Any
 
 from cl_jax.classifier.heads.choosing import first_head
 from cl_jax.classifier.heads.settings import HEAD_SETTINGS
+from cl_jax.classifier.inputs.base import Inputs
 from cl_jax.classifier.inputs.choosing import default_backbone, first_inputs
 from cl_jax.classifier.inputs.table import TableInputs
 from cl_jax.classifier.model import Model
+from cl_jax.config.effects import InputKind, check_effects
 from cl_jax.config.parsing import first_values, flatten, parse_choices, setting_key
 from cl_jax.config.schema import GENERAL, Config
 from cl_jax.errors import InputError, nearest
@@ -50,8 +52,22 @@ def new_model(name: str, x: Any, options: Content, notes: list[str], picks_backb
         config = config_of(options, backbone=backbone)
         notes.append(f"no backbone was named, so this model uses {backbone}")
     inputs = first_inputs(name, x, config)
+    _check_settings_matter(config, inputs)
     head = first_head(options["head"], inputs, config, options["temperature"])
     return Model(inputs, head, merges_names=config.data.merge_names)
+
+
+def _input_kind(inputs: Any) -> InputKind:
+    if inputs.kind == "backbone":
+        return "texts" if inputs.backbone.reads_text else "images that a backbone reads"
+    return "a table" if inputs.kind == "table" else "arrays or images"
+
+
+def _check_settings_matter(config: Config, inputs: Inputs) -> None:
+    """Refuse a setting that differs from its default, but that these inputs would not read."""
+    values = config.flat()
+    changed = [key for key in ("text", *SETTINGS) if key in GENERAL and values[key] != GENERAL[key].default]
+    check_effects(changed, _input_kind(inputs))
 
 
 def untrained_like(model: Model, options: Content) -> Model:

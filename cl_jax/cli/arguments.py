@@ -104,6 +104,13 @@ def refuse_flags(options: argparse.Namespace, subject: str, *names: str) -> None
             raise InputError(f"--{name.replace('_', '-')} has no effect on {subject}")
 
 
+def with_settings(options: argparse.Namespace, flags: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings of `--set` together with those of the `flags`. A flag wins, and a note says so."""
+    for key in options.settings.keys() & flags.keys():
+        log.info(f"--{key.replace('_', '-')} replaces the {key} of --set")
+    return options.settings | flags
+
+
 def _add_train(commands: Commands, prog: str) -> None:
     description = "Train one network on task after task, and measure what it forgets."
     parser = _command(commands, "train", "train:train", description, prog=prog, epilog=EXAMPLES)
@@ -155,7 +162,7 @@ def _add_learn(commands: Commands) -> None:
     parser.add_argument("--backbone", metavar="NAME", help="for texts or images; by default one is picked")
     parser.add_argument("--head", type=str.lower, metavar="NAME", help="ridge, ncm, slda, fecam or ranpac")
     parser.add_argument("--class-weight", choices=("balanced", "none"), help="balanced gives all classes one prior")
-    help = "for a language model: show one example with its scored tokens marked, and learn nothing"
+    help = "say what would be learned, and change nothing; a language model shows an example's scored tokens"
     parser.add_argument("--dry-run", action="store_true", help=help)
     _add_set(parser, "a setting for a new classifier, as in data.ignore=[name]")
     parser.add_argument("--augment", nargs="+", metavar="NAME", help="an experiment's, if it names your own code")

@@ -10,10 +10,10 @@ import numpy as np
 
 from cl_jax.classifier import folder
 from cl_jax.classifier.evaluation import evaluation
-from cl_jax.classifier.options import config_of
 from cl_jax.classifier.sources import read_labelled
-from cl_jax.cli.classifier_commands import prepare_process
+from cl_jax.cli.classifier_commands import check_reading_flags, prepare_process, with_text_flag
 from cl_jax.data.preprocessing.labels import encode_labels
+from cl_jax.data.preprocessing.values import table_texts
 from cl_jax.data.readers.tables import Table
 from cl_jax.errors import InputError
 from cl_jax.experiment.inputs.previews import example_preview
@@ -28,13 +28,15 @@ def evaluate(options: argparse.Namespace) -> None:
     page = options.report and (options.report if options.report.suffix else options.report / "report.html")
     if page and page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--report takes a folder or a file that ends in .html, not {page}")
-    model, stored = folder.load(options.run)
-    config = config_of(stored, label=options.label, encoding=options.encoding)
+    check_reading_flags(options, [options.source])
+    stored = folder.load(options.run)
+    model = stored.model
+    config = with_text_flag(options, stored)
     prepare_process(model.inputs.kind == "backbone")
     notes, name = list[str](), options.source
     train, test = read_labelled(name, name, model, config, notes)
     source = test or train
-    shares, _ = model.predict(name, source.x, notes, model.biases(stored["class_weight"]))
+    shares, _ = model.predict(name, source.x, notes, model.biases(stored.options["class_weight"]))
     names, truth = encode_labels(name, source.labels, model.classes.names, model.merges_names, notes)
     figures = evaluation([*names], truth, shares)
     figures["learned_before"] = int(
@@ -62,8 +64,7 @@ def evaluate(options: argparse.Namespace) -> None:
 def _shown(x: Any, row: int, text: str) -> dict[str, str]:
     if isinstance(x, Table):
         one = x.taken(np.array([row]))
-        cells = (
-            one.column(text).iloc[0] if text else ", ".join(f"{key}: {own.iloc[0]}" for key, own in one.frame.items())
-        )
-        return example_preview(str(cells))
+        if text:
+            return example_preview(table_texts(one, text)[0])
+        return example_preview(", ".join(f"{header}: {column.iloc[0]}" for header, column in one.frame.items()))
     return example_preview(x[row] if x.dtype == object or x.ndim > 2 else f"example {row + 1}")

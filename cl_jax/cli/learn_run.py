@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from cl_jax.cli.arguments import refuse_flags
 from cl_jax.cli.process import tune_process
 from cl_jax.config.setting import Settings
 from cl_jax.data.tasks.corpus import Corpus
@@ -15,10 +16,10 @@ from cl_jax.experiment import staging
 from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.evaluation.publishing import RESULTS
 from cl_jax.experiment.folder import SETTINGS, RunFolder
-from cl_jax.experiment.prepare import prepare
+from cl_jax.experiment.prepare import Study, prepare
 from cl_jax.experiment.request.making import make_request
 from cl_jax.experiment.study import run_study
-from cl_jax.files import read_json
+from cl_jax.files import is_present, read_json
 from cl_jax.report.tables import Number, Table
 from cl_jax.serving.loading import load_experiment
 from cl_jax.serving.predictor import Predictor
@@ -31,33 +32,49 @@ def learn_task(options: argparse.Namespace, of_classifier: Settings) -> None:
     """Add the sources as tasks. What the run kept stands in for earlier sources, so their names may be used again."""
     run = options.run
     staging.finish_commit(run)
-    if not (stored := RunFolder(run).stored) or not stored.config.data.sources or not (run / RESULTS).exists():
+    if not (stored := RunFolder(run).stored) or not stored.config.data.sources or not is_present(run / RESULTS):
         raise InputError(f"{run} holds no finished run of one method on your data: begin with --data SRC --out {run}")
     if stored.config.tasks != len(stored.config.data.sources) or stored.config.task_order:
         raise InputError(f"the tasks of {run} are not its sources in their order, so it takes no other")
-    for key in (key for key, value in of_classifier.items() if value and value != stored.common.get(key, [None])[0]):
-        raise InputError(f"{run} holds an experiment, whose settings cannot change: leave out {key}")
+    refuse_flags(options, "an experiment, whose method cannot change", "head", "class_weight")
+    for key, value in of_classifier.items():
+        if value is not None and value != stored.common.get(key, [None])[0]:
+            raise InputError(f"{run} holds an experiment, whose settings cannot change: leave out {key}")
+
+    def learned_sources() -> list[str]:
+        return list(stored.config.data.sources)[: read_json(run / RESULTS)["config"]["tasks"]]
+
+    if options.dry_run:
+        print(_prepared(options, learned_sources(), run).describe())
+        return
     tune_process()
     with locked(run):
         try:
-            _learn(options, list(stored.config.data.sources)[: read_json(run / RESULTS)["config"]["tasks"]])
+            _learn(options, learned_sources())
         except InputError:
             staging.discard(run)
             raise
     print(f"Results: {run / RESULTS}")
 
 
-def _learn(options: argparse.Namespace, earlier: list[str]) -> None:
-    run, sources = options.run, [*earlier, *options.sources]
+def _prepared(options: argparse.Namespace, earlier: list[str], out: Path) -> Study:
+    """Read the new sources as further tasks of the run in `out`, and refuse one that it has learned."""
+    sources = [*earlier, *options.sources]
     named = {
         flag: name for flag in ("method", "model", "augment", "encoding", "label") if (name := getattr(options, flag))
     }
-    draft = staging.staged(run, len(earlier), [[name, _modified(Path(name))] for name in options.sources])
-    request = make_request({"data": sources, "out": draft, **named}, run / SETTINGS)
+    request = make_request({"data": sources, "out": out, **named}, options.run / SETTINGS)
     study = prepare(request, Custom(), [*[None] * len(earlier), *options.sources])
     for number in range(len(earlier), len(sources)):
         if (first := study.corpus.fingerprints.index(study.corpus.fingerprints[number])) < number:
             raise InputError(f"{sources[number]} holds the same examples as task {first}")
+    return study
+
+
+def _learn(options: argparse.Namespace, earlier: list[str]) -> None:
+    run = options.run
+    draft = staging.staged(run, len(earlier), [[name, _modified(Path(name))] for name in options.sources])
+    study = _prepared(options, earlier, draft)
 
     def accuracies() -> dict[str, tuple[float, int]]:
         if study.config.objective != "classification":

@@ -9,10 +9,10 @@ import numpy as np
 
 from cl_jax.classifier import folder
 from cl_jax.classifier.model import DECLINED, Model
-from cl_jax.classifier.options import config_of
 from cl_jax.classifier.sources import read_inputs
 from cl_jax.cli import predictions
-from cl_jax.cli.classifier_commands import prepare_process
+from cl_jax.cli.arguments import refuse_flags
+from cl_jax.cli.classifier_commands import check_reading_flags, prepare_process, with_text_flag
 from cl_jax.config.schema import Config
 from cl_jax.config.setting import Settings
 from cl_jax.data.readers.folders import ImageFolder, check_exists
@@ -28,6 +28,7 @@ MOST_COLUMNS = 1000
 def print_predictions(options: argparse.Namespace) -> None:
     if not 1 <= options.top <= MOST_COLUMNS:
         raise InputError(f"--top must be from 1 to {MOST_COLUMNS}, not {options.top}")
+    check_reading_flags(options, options.inputs)
     notes: list[str] = []
     if is_classifier(options.run):
         rows = _rows(options, notes)
@@ -39,9 +40,11 @@ def print_predictions(options: argparse.Namespace) -> None:
 
 
 def _rows(options: argparse.Namespace, notes: list[str]) -> Iterator[predictions.Row]:
-    model, stored = folder.load(options.run)
-    weights = _class_weight(options.settings) if options.settings else stored["class_weight"]
-    config = config_of(stored, encoding=options.encoding)
+    refuse_flags(options, "a classifier", "task", "seed", "method", "model")
+    stored = folder.load(options.run)
+    model = stored.model
+    weights = _class_weight(options.settings) if options.settings else stored.options["class_weight"]
+    config = with_text_flag(options, stored)
     prepare_process(model.inputs.kind == "backbone")
     asks_novelty, names = options.unknown or options.decline is not None, model.classes.names
     threshold = model.threshold(DECLINED if options.decline is None else options.decline) if asks_novelty else 0

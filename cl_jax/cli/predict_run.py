@@ -1,6 +1,7 @@
 """The `predict` command on an experiment."""
 
 import argparse
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ import numpy as np
 from cl_jax.backbones.encoder import Encoder
 from cl_jax.backbones.sources import as_pictures
 from cl_jax.cli import predictions
+from cl_jax.cli.arguments import refuse_flags
 from cl_jax.cli.process import tune_process
 from cl_jax.core.objectives import CLASSIFICATION, OBJECTIVES, Objective
 from cl_jax.data.readers.folders import ImageFolder, check_exists
@@ -31,6 +33,10 @@ def experiment_rows(options: argparse.Namespace, notes: list[str]) -> Iterator[p
         raise InputError("--decline needs a classifier's folder; an experiment has only the threshold of --unknown")
     tune_process()
     predictor = load_experiment(options.run, Custom(), options.seed, options.settings, options.method, options.model)
+    if not predictor._config.text:
+        refuse_flags(options, "a run that did not learn from texts", "text")
+    elif options.text:
+        predictor = dataclasses.replace(predictor, _config=predictor._config.changed({"text": options.text}))
     learned, task, objective = len(predictor._names), options.task, predictor._network.problem.objective
     if task is not None and not 0 <= task < learned:
         raise InputError(f"--task must be from 0 to {learned - 1}, not {task}")

@@ -3,9 +3,11 @@
 import argparse
 
 from cl_jax.cli import language
+from cl_jax.cli.arguments import with_settings
 from cl_jax.cli.process import join_hosts, share_gpu_memory, tune_process
 from cl_jax.cli.summary import print_summary
-from cl_jax.config.schema import FLAGS
+from cl_jax.config.schema import FLAGS, TRAINING
+from cl_jax.config.setting import Settings
 from cl_jax.errors import InputError
 from cl_jax.experiment.classifier_run import classifier_folder, run_classifier
 from cl_jax.experiment.custom import Custom
@@ -15,14 +17,21 @@ from cl_jax.experiment.study import run_study
 from cl_jax.language.request import as_language
 from cl_jax.storage.hosts import is_leader, together
 
+# A classifier takes no steps, holds no validation data out, and is tested after every task.
+NOT_FOR_A_CLASSIFIER = {*TRAINING, "tensorboard", "devices", "vectorize", "checkpoint_every"}
+NOT_FOR_A_CLASSIFIER |= {"data.valid_share", "data.calibrate", "data.test_every"}
+
 
 def train(options: argparse.Namespace) -> None:
     flags = {key: value for key in FLAGS if (value := getattr(options, key)) is not None}
-    if (given := as_language(options.settings | flags, options.config)) is not None:
-        language.train(given, options.distributed)
+    given = with_settings(options, flags)
+    if (for_language := as_language(given, options.config)) is not None:
+        language.train(for_language, options.distributed)
         return
-    request, distributed = make_request(options.settings | flags, options.config), options.distributed
+    request = make_request(given, options.config)
+    distributed = options.distributed
     if distributed is None and (folder := classifier_folder(request, Custom())):
+        _refuse_training_settings(given)
         if not request.launch.dry_run:
             tune_process()
         if tested := run_classifier(folder, request):
@@ -43,3 +52,8 @@ def train(options: argparse.Namespace) -> None:
     results = run_study(study, tune_process)
     if is_leader():
         print_summary(results, [study.method_folder(method) for method in study.choices])
+
+
+def _refuse_training_settings(given: Settings) -> None:
+    if unused := given.keys() & NOT_FOR_A_CLASSIFIER:
+        raise InputError(f"{min(unused)} has no effect on a classifier, which this command makes: leave it out")

@@ -25,20 +25,29 @@ def value_key(text: str) -> str:
     return TRUTHS.get(key, key.removesuffix(".") or key)
 
 
-def class_names(spellings: Sequence[str], known: Sequence[str] = (), merge: bool = True) -> dict[str, str]:
+def class_names(
+    spellings: Sequence[str], known: Sequence[str] = (), merge: bool = True, as_given: bool = False
+) -> dict[str, str]:
     """Map each spelling to its class: the `known` one that it spells, or else the first spelling of its kind.
 
-    A set of letters may have both `a` and `A`. Where either side does, the case of that letter counts.
+    That spelling loses its outer spaces and a trailing `.0`, unless it is to stay `as_given`. A set of letters may have
+    both `a` and `A`. Where either side does, the case of that letter counts.
     """
-    tidy = {spelling: _whole(unicodedata.normalize("NFC", spelling).strip()) for spelling in spellings}
-    letters = [Counter(name.casefold() for name in set(side) if len(name) == 1) for side in (tidy.values(), known)]
+    tidy = {name: _whole(unicodedata.normalize("NFC", name).strip()) for name in (*known, *spellings)}
+    sides = [{tidy[name] for name in side} for side in (spellings, known)]
+    letters = [Counter(name.casefold() for name in side if len(name) == 1) for side in sides]
 
     def key(name: str) -> str:
-        return name if not merge or max(side[name.casefold()] for side in letters) > 1 else value_key(name)
+        has_both_cases = any(side[tidy[name].casefold()] > 1 for side in letters)
+        return tidy[name] if has_both_cases or not merge else value_key(tidy[name])
 
-    first = {key(name): name for name in reversed([*known, *tidy.values()])}
-    exact = set(known)
-    return {spelling: name if name in exact else first[key(name)] for spelling, name in tidy.items()}
+    first: dict[str, str] = {}
+    for name in known:
+        first.setdefault(key(name), name)
+    for name in spellings:
+        first.setdefault(key(name), name if as_given else tidy[name])
+    exact = {tidy[name]: name for name in known} | {name: name for name in known}
+    return {name: exact.get(name, exact.get(tidy[name], first[key(name)])) for name in spellings}
 
 
 def natural_key(name: str) -> list[tuple[int, str]]:

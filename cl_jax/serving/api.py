@@ -52,4 +52,4 @@ def load(
     named, model = (model, None) if isinstance(model, str) else ("", model)
     name, _, strategies = as_name(method or (), strategies)
     custom = Custom(strategies=strategies).with_model(model)
-    return load_predictor(Path(folder), custom, seed, settings or {}, name if method else "", named)
+    return load_predictor(path, custom, seed, settings or {}, name if method else "", named)

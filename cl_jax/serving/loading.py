@@ -23,7 +23,7 @@ from cl_jax.experiment.job.batches import DeviceData
 from cl_jax.experiment.request.defaults import check_candidate
 from cl_jax.experiment.request.request import KNOWN
 from cl_jax.experiment.staging import finish_commit
-from cl_jax.files import NewerFormat, read_json
+from cl_jax.files import NewerFormat, is_present, read_json
 from cl_jax.methods.names import build_method, method_name, method_settings, parts_of
 from cl_jax.serving.classifier_predictor import ClassifierPredictor
 from cl_jax.serving.predictor import BasePredictor, Calibration, Predictor
@@ -42,6 +42,10 @@ def load_predictor(
         return load_experiment(folder, custom, seed, changes, method, model)
     if changes:
         raise InputError(f"cannot set {min(changes)}: {folder} holds a classifier, whose settings cannot change")
+    if seed is not None:
+        raise InputError(f"{folder} holds a classifier, which has no seeds")
+    if model or custom != Custom():
+        raise InputError(f"{folder} holds a classifier, which takes no model or strategies")
     return ClassifierPredictor.load(folder)
 
 
@@ -106,7 +110,7 @@ def _results(folder: Path) -> dict[str, Any]:
     except NewerFormat:
         raise
     except InputError as error:
-        if (folder / "results.json").exists():
+        if is_present(folder / "results.json"):
             log.warning(f"{error}; the run's training command writes it again")
         return {}
 
@@ -131,6 +135,8 @@ def _check_named(folder: Path, about: dict[str, Any], custom: Custom, method: st
     wanted, given = (set(filter(is_code, parts_of(name))) for name in (trained, method_name(method or "sgd")))
     if wanted != given or (method and not set(parts_of(method_name(method))) <= set(parts_of(trained))):
         raise InputError(f"{folder} was trained with {trained}: pass --method {trained}, or method= to cl_jax.load")
+    if model and not (about["config"].get("model") or "model" in about["custom"]):
+        raise InputError(f"{folder} was not trained with a model of your own: leave out --model, or model=")
     if (named := about["config"].get("model")) and not (custom.model or model):
         raise InputError(f"{folder} was trained with your own model: pass --model {named}, or model= to cl_jax.load")
     if (

@@ -20,7 +20,7 @@ from cl_jax.data.preprocessing.input_spec import InputSpec
 from cl_jax.data.preprocessing.values import table_texts, table_values
 from cl_jax.data.readers.images import Decoder, as_array
 from cl_jax.data.readers.tables import Table, is_table
-from cl_jax.errors import InputError
+from cl_jax.errors import InputError, logged_notes
 from cl_jax.experiment.inputs.table_source import read_inputs
 from cl_jax.experiment.job.batches import DeviceData
 from cl_jax.ops.calibration import sharpened
@@ -69,11 +69,13 @@ class BasePredictor(abc.ABC):
     def _values(self, inputs: Any) -> Any:
         spec, config = self._spec, self._config
         if is_table(inputs) and (spec.columns or config.text):
-            return self._values_of_table(read_inputs("the batch", inputs, spec.schema, config), [])
+            with logged_notes() as notes:
+                return self._values_of_table(read_inputs("the batch", inputs, spec.schema, config), notes)
         if config.text:
             if isinstance(inputs, str) or not all(isinstance(text, str) for text in inputs):
                 raise InputError("the inputs must be a list of texts, or a data frame")
-            return self._values_of_texts("the batch", list(inputs))
+            with logged_notes() as notes:
+                return self._values_of_texts("the batch", list(inputs), notes)
         if spec.columns:
             raise InputError("this run matches columns by name: pass a data frame, or the path of a table")
         x: Any = inputs.toarray() if hasattr(inputs, "toarray") else inputs
@@ -95,12 +97,14 @@ class BasePredictor(abc.ABC):
 
     def _values_of_table(self, table: Table, notes: list[str]) -> np.ndarray:
         if self._backbone:
-            return self._values_of_texts(table.name, table_texts(table, self._config.text))
+            return self._values_of_texts(table.name, table_texts(table, self._config.text), notes)
         return table_features(table.name, self._spec.columns, table_values(table, self._spec.schema), notes)
 
-    def _values_of_texts(self, name: str, texts: Any) -> np.ndarray:
+    def _values_of_texts(self, name: str, texts: Any, notes: list[str]) -> np.ndarray:
         assert self._backbone
-        return Encoder(self._backbone).encode(name, texts, Decoder(), remember=False)[0]
+        encoder = Encoder(self._backbone)
+        notes += encoder.notes_on_cuts(name, texts)
+        return encoder.encode(name, texts, Decoder(), remember=False)[0]
 
     @property
     def _objective(self) -> Objective:

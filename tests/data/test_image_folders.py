@@ -91,7 +91,7 @@ def test_colour_profiles_are_applied_and_damaged_metadata_is_ignored(cli):
     assert_allclose(plain, [[120, 160, 70]] * 2, atol=2)
 
 
-@pytest.mark.skipif(not find_spec("pi_heif"), reason="needs the heic extra")
+@pytest.mark.skipif(not find_spec("pillow_heif"), reason="needs the heic extra")
 def test_a_phones_heic_is_read(cli):
     assert_allclose(as_trained(cli, HEIC)[0, [0, -1], 0], [[200, 40, 40], [40, 40, 200]], atol=3)
 
@@ -99,7 +99,9 @@ def test_a_phones_heic_is_read(cli):
 def test_without_the_extra_heic_files_name_it():
     write_classes("photos")
     shutil.copy(HEIC, "photos/cat/IMG_1.HEIC")
-    hidden = f"import runpy, sys; sys.modules['pi_heif'] = None; runpy.run_path({COMMAND[1]!r}, run_name='__main__')"
+    hidden = (
+        f"import runpy, sys; sys.modules['pillow_heif'] = None; runpy.run_path({COMMAND[1]!r}, run_name='__main__')"
+    )
     output = python("-c", hidden, "--data", "photos", "--dry-run").stdout
     assert ".[heic]" in output and "cat/IMG_1.HEIC" in output
 

@@ -8,20 +8,18 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from PIL import Image
 
 from cl_jax.backbones.backbone import Backbone, load_backbone
 from cl_jax.backbones.cache import cached_features, remove_from_caches
 from cl_jax.backbones.encoder import Encoder, content_key
 from cl_jax.backbones.sources import as_pictures
-from cl_jax.classifier.inputs.arrays import as_files
 from cl_jax.classifier.inputs.base import Examples, Inputs
 from cl_jax.classifier.ledger import digest_of
 from cl_jax.config.schema import Config
 from cl_jax.config.setting import Settings
 from cl_jax.data.preprocessing.arrays import checked_numbers, dense
 from cl_jax.data.preprocessing.values import table_texts
-from cl_jax.data.readers.images import Decoder
+from cl_jax.data.readers.images import Decoder, image_source, is_image
 from cl_jax.data.readers.limits import Limits
 from cl_jax.data.readers.tables import Table, read_table
 from cl_jax.errors import InputError
@@ -95,6 +93,8 @@ class BackboneInputs(Inputs):
             return Examples(len(x.digests), lambda: x.digests, lambda rows: x.features[rows].astype(float))
         items = self._items(name, x, notes)
         decoder = self._decoder(items)
+        if purpose != "forget":
+            notes += Encoder(self.backbone).notes_on_cuts(name, items)
 
         @cache
         def digests() -> np.ndarray:
@@ -118,12 +118,13 @@ class BackboneInputs(Inputs):
         return cached_features(Encoder(self.backbone).recipe(self.decoder), _keys(digests))
 
     def uncache(self, name: str, x: Any, digests: np.ndarray) -> None:
-        """Experiments cache the same examples under their files' checksums, so those go too."""
-        items = [] if isinstance(x, Encoded) else self._items(name, x, [])
+        """Erase cached features. Experiments cache the examples `x` under their files' checksums, so those go too."""
+        items = [] if x is None or isinstance(x, Encoded) else self._items(name, x, [])
         remove_from_caches([*_keys(digests), *(content_key(items[row]) for row in range(len(items)))])
 
     def describe(self) -> list[str]:
-        what = f"the texts in the column '{self.config.text}'" if self.config.text else "the inputs"
+        columns = " and ".join(f"'{name}'" for name in self.config.text_columns)
+        what = f"the texts in {columns}" if columns else "the inputs"
         return [f"{what}, as {self.width} features of {self.name}"]
 
     def merged(self, other: Inputs) -> "BackboneInputs":
@@ -152,17 +153,26 @@ class BackboneInputs(Inputs):
             return self._texts(name, read_table(name, x) if hasattr(x, "columns") else x)
         if is_table:
             raise InputError(f"the backbone {self.name} reads images, but {name} is a table")
-        if isinstance(x, str | Path | Image.Image):
+        if is_image(x) or not hasattr(x, "__len__"):
             raise InputError(f"{name} must be a list of images, even if there is one")
         if getattr(x, "ndim", 1) > 1:
-            return as_pictures(name, checked_numbers(name, dense(name, x, Limits())), self.config, notes)
+            return self._pictures(name, x, notes)
         items = np.empty(len(x), object)
-        for row, own in enumerate(as_files(x)):
-            if isinstance(own, Path | Image.Image):
-                items[row] = own if isinstance(own, Path) else self.decoder.read(own)
+        for row, example in enumerate(x):
+            if is_image(example):
+                source = image_source(example)
+                items[row] = source if isinstance(source, Path) else self.decoder.read(source)
+            elif np.ndim(example):
+                items[row] = self._pictures(name, np.asarray(example)[None], notes)[0]
             else:
-                items[row] = self._items(name, np.asarray(own)[None], notes)[0]
+                raise InputError(
+                    f"{name}: example {row + 1} is of the type {type(example).__name__}, but an image is a path, "
+                    "a file's bytes, an open file, a Pillow image or an array"
+                )
         return items
+
+    def _pictures(self, name: str, x: Any, notes: list[str]) -> Any:
+        return as_pictures(name, checked_numbers(name, dense(name, x, Limits())), self.config, notes)
 
     def _texts(self, name: str, x: Any) -> np.ndarray:
         if isinstance(x, Table):

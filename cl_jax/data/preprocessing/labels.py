@@ -38,21 +38,22 @@ def checked_labels(name: str, y: np.ndarray, training: bool = True) -> np.ndarra
 
 
 def encode_labels(
-    name: str, labels: Any, known: Sequence[str], merge: bool, notes: list[str]
+    name: str, labels: Any, known: Sequence[str], merge: bool, notes: list[str], as_given: bool = False
 ) -> tuple[tuple[str, ...], np.ndarray]:
     """Return the `known` classes followed by the new ones, and each label's place among them.
 
-    A new class takes its commonest spelling. `notes` gets a line for each other spelling.
+    A new class takes its commonest spelling, which is tidied unless it is to stay `as_given`. `notes` gets a line for
+    each other spelling.
     """
     codes, distinct = pd.factorize(labels)
     if len(distinct) > MAX_CLASSES:
         raise InputError(f"{name} has {len(distinct):,} classes; the limit is {MAX_CLASSES:,}")
     texts = [own.decode(errors="backslashreplace") if isinstance(own, bytes) else str(own) for own in distinct]
     commonest = sorted(zip(-np.bincount(codes), texts, strict=True))
-    names = class_names([text for _, text in commonest], known, merge)
-    if blank := [code for code, text in enumerate(texts) if not names[text]]:
+    names = class_names([text for _, text in commonest], known, merge, as_given)
+    if blank := [code for code, text in enumerate(texts) if not text.strip()]:
         raise InputError(f"{name}: example {np.argmax(codes == blank[0])} has an empty label")
-    notes += [f"the class '{text}' is taken as '{own}'" for text, own in names.items() if text != own]
+    notes += [f"the class '{text}' is taken as '{taken}'" for text, taken in names.items() if text != taken]
     classes = (*known, *sorted({*names.values()} - {*known}, key=natural_key))
     places = {own: place for place, own in enumerate(classes)}
     return classes, np.array([places[names[text]] for text in texts], np.int32)[codes]

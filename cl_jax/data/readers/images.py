@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import os
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,9 +17,9 @@ from cl_jax.config.schema import ALEXNET_SMALLEST_SIDE
 from cl_jax.errors import InputError
 
 with suppress(ImportError):
-    import pi_heif
+    import pillow_heif
 
-    pi_heif.register_heif_opener()
+    pillow_heif.register_heif_opener()
 
 LUMA = np.array([[0.299], [0.587], [0.114]])  # Pillow converts to grey with these weights.
 # The list is fixed, because Pillow would hand some other formats to outside programs.
@@ -34,6 +35,41 @@ Size = tuple[int, int]  # (height, width)
 
 
 @dataclasses.dataclass(frozen=True)
+class ImageBytes:
+    """The content of an image file that is in memory, such as an upload."""
+
+    content: bytes = dataclasses.field(repr=False)
+
+    def __str__(self) -> str:
+        return f"of {len(self.content):,} bytes"
+
+
+Source = Path | ImageBytes | Image.Image
+
+
+def is_image(value: Any) -> bool:
+    """Return whether the value is a path, a file's bytes, an open file or a Pillow image."""
+    return isinstance(value, Source | str | os.PathLike | bytes | bytearray | memoryview) or hasattr(value, "read")
+
+
+def image_source(value: Any) -> Source:
+    """Return an image in a form that a `Decoder` can read as often as it needs."""
+    if isinstance(value, Source):
+        return value
+    if isinstance(value, str | os.PathLike):
+        return Path(value)
+    if hasattr(value, "read"):
+        if getattr(value, "closed", False) or isinstance(value, io.TextIOBase):
+            raise InputError("an image's file must be open, and in binary mode")
+        if hasattr(value, "seekable") and value.seekable():
+            value.seek(0)  # Whoever has just written a buffer leaves its position at the end.
+        value = value.read()
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise InputError(f"a list of images has an entry of the type {type(value).__name__}")
+    return ImageBytes(bytes(value))
+
+
+@dataclasses.dataclass(frozen=True)
 class Decoder:
     """A decoder gives upright sRGB bytes, with anything transparent laid over white."""
 
@@ -41,7 +77,7 @@ class Decoder:
     wide_range: int = 0  # This is the same for files of 32-bit whole numbers or floats.
     colour_profiles: bool = True
 
-    def for_source(self, files: Iterable[Path | Image.Image]) -> "Decoder":
+    def for_source(self, files: Iterable[Source]) -> "Decoder":
         """Widen the ranges until they hold all these files, so that dark pictures stay darker than bright ones."""
         ranges = [self.file_range, self.wide_range]
         for own in (own for own in files if not isinstance(own, Path) or own.suffix.lower() in MAY_BE_DEEP):
@@ -51,7 +87,7 @@ class Decoder:
                     ranges[is_wide] = max(ranges[is_wide], _depth(_deep_values(own, file), file.mode == "F"))
         return Decoder(ranges[0], ranges[1], self.colour_profiles)
 
-    def read(self, source: Path | Image.Image) -> np.ndarray:
+    def read(self, source: Source) -> np.ndarray:
         with _opened(source) as file:
             image: Image.Image = file
             if _is_deep(file):
@@ -67,7 +103,7 @@ class Decoder:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
         return np.asarray(image)
 
-    def _eight_bits(self, source: Path | Image.Image, file: Any) -> np.ndarray:
+    def _eight_bits(self, source: Source, file: Any) -> np.ndarray:
         """Pillow would clip grey values at 255, and drop the low byte of colours."""
         if not np.isfinite(values := _deep_values(source, file)).all():
             raise InputError(f"the image {source} holds NaN or infinity")
@@ -121,16 +157,17 @@ def conform(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 @contextmanager
-def _opened(path: Path | Image.Image) -> Iterator[Any]:
+def _opened(path: Source) -> Iterator[Any]:
     if isinstance(path, Image.Image):
         yield path.copy()
         return
-    if path.suffix.lower() in HEIC - EXTENSIONS:
+    if isinstance(path, Path) and path.suffix.lower() in HEIC - EXTENSIONS:
         raise InputError(f"cannot read the image {path}: {HEIC_ADVICE}")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Pillow warns of harmless metadata, and of sizes near its limit.
-            with Image.open(path, formats=[name for name in FORMATS if name in Image.OPEN]) as file:
+            content = io.BytesIO(path.content) if isinstance(path, ImageBytes) else path
+            with Image.open(content, formats=[name for name in FORMATS if name in Image.OPEN]) as file:
                 yield file
     except InputError:
         raise
@@ -146,7 +183,7 @@ def _is_deep_colour(file: Any) -> bool:
     return file.format == "PNG" and any(tile.args in ("RGB;16B", "RGBA;16B") for tile in file.tile)
 
 
-def _deep_values(path: Path | Image.Image, file: Any) -> np.ndarray:
+def _deep_values(path: Source, file: Any) -> np.ndarray:
     if not _is_deep_colour(file):
         return np.asarray(file, np.float32)
     with _opened(path) as again:  # Read in the other byte order, the file gives its low bytes.
