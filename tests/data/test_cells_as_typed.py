@@ -9,6 +9,8 @@ from pathlib import Path
 import openpyxl
 import pytest
 
+import cl_jax
+
 ROWS = [{"size": number + 0.5, "team": "ab"[number > 9]} for number in range(20)]
 
 
@@ -111,3 +113,29 @@ def test_a_formula_that_was_never_calculated_is_refused(cli, kept, stored):
 def test_a_calculated_formula_gives_its_value(kept, cell, note):
     save_workbook(WITH_FORMULA, (UNCALCULATED, cell))
     assert kept("new.xlsx") == ["x", note]
+
+
+def write_csv(first="", last=""):
+    rows = "".join(f"{row['team']},{row['size']}\n" for row in ROWS)
+    Path("rows.csv").write_text(f"team,size\n{first}{rows}{last}")
+    return "rows.csv"
+
+
+@pytest.mark.parametrize("dashes", ["-,-\n", "----,----\n"])
+def test_a_row_of_dashes_is_no_example(cli, dashes):
+    assert cli("learn", "model", write_csv(first=dashes), "--label", "team")[0] == 0
+    assert cl_jax.Classifier.load("model").classes_.tolist() == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ({"last": "Total,200\n"}, "row 21 below the header holds the totals"),
+        ({"last": "```\n"}, "line 22 has 1 cell, but the header has 2. It begins with '```'"),
+        ({"first": ",mm\n"}, "row 1 below the header has no 'team', and seems to hold the columns' units"),
+        ({"first": ",7\n"}, "row 1 below the header has no 'team': fill it"),
+    ],
+)
+def test_a_row_that_is_no_example_is_named(cli, rows, message):
+    status, _, errors = cli("learn", "model", write_csv(**rows), "--label", "team")
+    assert status == 2 and message in errors

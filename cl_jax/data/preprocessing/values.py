@@ -28,6 +28,7 @@ TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt")
 
 def table_values(table: Table, schema: Sequence["Field"]) -> Values:
     """Return the inputs by name. A vector gives one input for each of its entries."""
+    _check_last_row(table)
     values: Values = {}
     is_written_alike = _shows_stored_marks(table, schema)
     for field in schema:
@@ -37,7 +38,6 @@ def table_values(table: Table, schema: Sequence["Field"]) -> Values:
             values[field.name] = table.categories(field.name)
         elif field.kind == "vector":
             values |= zip(field.inputs, _vectors(table, field.name, field.length).T, strict=True)
-    _check_last_row(table, values)
     return values
 
 
@@ -48,10 +48,14 @@ def category_key(text: str) -> str:
 
 def table_labels(table: Table, name: str, numeric: bool = False, mark: str = "") -> Any:
     """Return the column of labels: texts, or `numeric` targets."""
+    _check_last_row(table)
     labels: Any = column_numbers(table, name, mark) if numeric else table.categories(name)
     blank = np.isnan(labels) if numeric else labels.isin([text for text in labels.categories if not text.strip()])
     if blank.any():
-        raise InputError(f"{table.row(table.frame.index[blank][0])} has no '{name}': fill it, or remove it")
+        index = table.frame.index[blank][0]
+        if index == table.frame.index[0] and _begins_with_units(table):
+            raise InputError(f"{table.row(index)} has no '{name}', and seems to hold the columns' units: remove it")
+        raise InputError(f"{table.row(index)} has no '{name}': fill it, or remove it")
     if numeric:
         return labels
     again = labels.isin([text for text in labels.categories if column_key(text) == column_key(name)])
@@ -201,10 +205,30 @@ def _check_size(table: Table, name: str, is_huge: np.ndarray) -> None:
         raise InputError(f"{table.row(table.frame.index[is_huge][0])} has a value beyond 1e30 in the column '{name}'")
 
 
-def _check_last_row(table: Table, values: Values) -> None:
+def _begins_with_units(table: Table) -> bool:
+    """Return whether the first row has no number, and a word above a number of the second."""
+    if len(table) < 2:
+        return False
+    cells = table.frame[:2].astype(object).reset_index(drop=True).T.map(str)
+    first = filled_cells(cells[0])
+    second = filled_cells(cells[1])
+    return not is_number(first).any() and bool(is_number(second).reindex(first.index).any())
+
+
+def _check_last_row(table: Table) -> None:
     """Refuse a last row of totals, as spreadsheets have, which would pass for one more example."""
-    last = (column.iloc[-1] for _, column in table.frame.items() if len(table) > 1 and column.dtype.kind not in "biuf")
-    if any(isinstance(cell, str) and folded(cell).strip(":") in TOTALS for cell in last):
-        numbers = (column for column in values.values() if isinstance(column, np.ndarray))
-        if any(column[-1] and np.isclose(column[-1], np.nansum(column[:-1])) for column in numbers):
+    if len(table) < 2:
+        return
+    last = {name: column.iloc[-1] for name, column in table.frame.items()}
+    words = {folded(cell).strip(":") for cell in last.values() if isinstance(cell, str)}
+    if words.isdisjoint(TOTALS):
+        return
+    for name, cell in last.items():
+        if not isinstance(cell, str | abstract.Real):
+            continue
+        try:
+            numbers = column_numbers(table, name, fallback=USUAL_MARKS.get(table.separator, "."))
+        except InputError:
+            continue
+        if numbers[-1] and np.isclose(numbers[-1], np.nansum(numbers[:-1])):
             raise InputError(f"{table.row(table.frame.index[-1])} holds the totals of the others: remove it")

@@ -95,7 +95,8 @@ def _layout(path: Path, content: memoryview, expected: Sequence[str]) -> Layout:
 
 def _plain_numbers(header: list[str], head: list[list[str]], as_text: Sequence[str]) -> tuple[list[Any], str]:
     """Return the type that each column's first rows show, and the decimal mark of those that are floats."""
-    texts, marks = set(map(column_key, as_text)), []
+    texts = {column_key(name) for name in as_text}
+    marks = []
     for place, name in enumerate(header):
         cells = {row[place].strip().lower() for row in head if len(row) == len(header)} - {*MISSING}
         if column_key(name) in texts or not cells or not all(map(PLAIN.fullmatch, cells)):
@@ -145,8 +146,9 @@ def _checked(
         for row in reader:
             if any(map(str.strip, row)) and (any(header[len(row) :]) or any(map(str.strip, row[width:]))):
                 raise InputError(
-                    f"{path}: line {end + 1} has {len(row)} cells, but the header has {width}. "
-                    "A cell with a separator or a quote in it needs double quotes"
+                    f"{path}: line {end + 1} has {len(row)} {'cell' if len(row) == 1 else 'cells'}, but the header has "
+                    f"{width}. It begins with {row[0][:30]!r}. Remove a line that is no row, and put double quotes "
+                    "around a cell that holds a separator or a quote"
                 )
             if len(row) > 1 or "".join(row).strip():
                 writer.writerow([*row, *[""] * width][:width])

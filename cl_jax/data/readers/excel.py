@@ -1,14 +1,16 @@
 """Excel and OpenDocument workbooks."""
 
+import datetime
 import io
 import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
+from typing import Any
 from xml.etree import ElementTree
 
 import pandas as pd
-from python_calamine import CalamineError
+from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
 
 from cl_jax.data.readers.header import ROWS_SEARCHED, header_row, header_score
 from cl_jax.data.readers.limits import Limits
@@ -22,10 +24,10 @@ def read_excel(path: Path, expected: Sequence[str], limits: Limits) -> pd.DataFr
     """Return the one sheet that has the `expected` columns, with the types that its cells have."""
     try:
         _check_size(path, limits)
-        sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="calamine")
+        sheets = _sheets(path)
     except (CalamineError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} is damaged, locked with a password, or not a workbook ({error})") from error
-    heads = {name: sheet[:ROWS_SEARCHED].to_numpy().tolist() for name, sheet in sheets.items() if len(sheet) > 1}
+    heads = {name: sheet[:ROWS_SEARCHED] for name, sheet in sheets.items() if len(sheet) > 1}
     if not heads:
         _check_formulas(path, list(sheets))  # Rows that hold only such formulas are read as empty.
         raise InputError(f"{path} needs a header, and a row for each example")
@@ -35,7 +37,25 @@ def read_excel(path: Path, expected: Sequence[str], limits: Limits) -> pd.DataFr
         raise InputError(f"{path} has the same columns in the sheets '{best}' and '{others[0]}': save each on its own")
     _check_formulas(path, [best])
     at = header_row(heads[best], expected)
-    return sheets[best][at + 1 :].set_axis(heads[best][at], axis=1)
+    header, *rows = ([_value(cell) for cell in row] for row in sheets[best][at:])
+    return pd.DataFrame(rows, columns=header, dtype=object)
+
+
+def _sheets(path: Path) -> dict[str, list[list[Any]]]:
+    """Return the rows of each worksheet. pandas' own reader would take TRUE and 1 for the same value."""
+    with path.open("rb") as file:
+        workbook = CalamineWorkbook.from_filelike(file)
+    names = [sheet.name for sheet in workbook.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
+    return {name: workbook.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in names}
+
+
+def _value(cell: Any) -> Any:
+    """Give whole numbers and dates the types that pandas gives them."""
+    if isinstance(cell, float) and cell.is_integer():
+        return int(cell)
+    if type(cell) is datetime.date:
+        return datetime.datetime.combine(cell, datetime.time())
+    return cell
 
 
 def _check_size(path: Path, limits: Limits) -> None:

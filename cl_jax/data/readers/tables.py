@@ -147,7 +147,7 @@ def _read_parquet(path: Path, limits: Limits) -> pd.DataFrame:
 def _with_named_columns(name: str, frame: pd.DataFrame, expected: Sequence[str]) -> pd.DataFrame:
     """Drop the index unless it is asked for, and the columns that have no name."""
     wanted = {*map(column_key, expected)} - {column_key(_text(header)) for header in frame.columns}
-    frame = frame.reset_index([own for own in frame.index.names if own and column_key(str(own)) in wanted])
+    frame = frame.reset_index([level for level in frame.index.names if level and column_key(str(level)) in wanted])
     frame = frame.set_axis([" ".join(_text(header).split()) for header in frame.columns], axis=1)
     frame = frame.loc[:, [not (header == "" or header.startswith("Unnamed: ")) for header in frame.columns]]
     if frame.columns.has_duplicates:
@@ -168,7 +168,8 @@ def _without_empty_rows(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _is_blank(value: Any) -> bool:
-    return not value.strip() if isinstance(value, str) else pd.isna(value) is True
+    """Dashes count as blank, since a row of them is a rule under the header, or says that no column has a unit."""
+    return not value.replace("-", "").strip() if isinstance(value, str) else pd.isna(value) is True
 
 
 def _text(value: Any) -> str:
