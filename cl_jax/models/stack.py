@@ -73,15 +73,19 @@ class Stack:
     runs_in_loops = True
 
     def init(self, key: jax.Array, inputs: jax.Array) -> tuple[Params, Params]:
-        return StackModule(self.layers).init(key, inputs, key, False)["params"], None
+        return self._module().init(key, inputs, key, False)["params"], None
 
     def apply(
         self, params: Params, stats: Params, inputs: jax.Array, weight: jax.Array, key: jax.Array, train: bool
     ) -> tuple[jax.Array, Params]:
-        return jnp.asarray(StackModule(self.layers).apply({"params": params}, inputs, key, train)), None
+        return jnp.asarray(self._module().apply({"params": params}, inputs, key, train)), None
 
     def narrowed(self, share: float) -> tuple[Layer, ...]:
         return tuple(dataclasses.replace(layer, width=max(1, round(layer.width * share))) for layer in self.layers)
+
+    def _module(self) -> StackModule:
+        """Without `parent=None`, a Linen module that is predicting with this model would adopt it."""
+        return StackModule(self.layers, parent=None)
 
 
 def make_stack(

@@ -111,3 +111,17 @@ def test_an_image_keeps_a_threshold_for_each_position():
     images = RANDOM.normal(size=(6, 4, 4, 3)).astype(np.float32)
     h = standardised(images, (1, 2, 3))
     assert_array_equal(layers.NnxXdA((4, 4, 3), tasks=1)(images, 0) != 0, h >= h.mean(axis=0))
+
+
+def test_a_buffer_refuses_another_length():
+    trainer = cl_jax.trainer("er", Forecaster(), optax.sgd(0.01), objective="regression")
+    state = trainer.begin_task(trainer.init(KEY, X), (X, X))
+    with pytest.raises(cl_jax.InputError, match=r"er stores examples of shape \(5, 3\), not \(1, 3\)"):
+        trainer.end_task(state, [(X[:, :1], X[:, :1])])
+
+
+def test_xda_refuses_steps_that_are_folded_into_the_examples():
+    model = nn.Sequential([nn.Dense(3), lambda z: cl_jax.activation(z.reshape(-1, 3)).reshape(z.shape)])
+    trainer = cl_jax.trainer("xda", model, optax.sgd(0.01), objective="regression")
+    with pytest.raises(cl_jax.InputError, match="examples on the first axis"):
+        trainer.begin_task(trainer.init(KEY, X), (X, X))

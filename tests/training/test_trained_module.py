@@ -80,8 +80,9 @@ def test_a_linen_module_comes_back_bound_to_its_variables(method, model):
     trainer, state = trained(method, model, outputs=3)
     module = trainer.module(state, X[:1])
     tasks = np.arange(8) % 2 if method == "xda" else 1
+    found = module(X, tasks)
     expected = trainer.predict(state, X, tasks)
-    assert_allclose(module(X, tasks), expected, atol=1e-5)
+    assert_allclose(found, expected, atol=1e-5)
     unbound, variables = module.unbind()
     assert_allclose(jax.jit(unbound.apply)(variables, X, tasks), expected, atol=1e-5)
     with pytest.raises(cl_jax.InputError, match="has tasks 0 to 1, not 2"):

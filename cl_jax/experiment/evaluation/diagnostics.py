@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from cl_jax.core.composition import Combination
+from cl_jax.core.extensions import Reporter
 from cl_jax.experiment.compiled import jit_lightly
 from cl_jax.experiment.job.batches import WEIGHT, DeviceData, Pool, index_batches
 from cl_jax.experiment.job.job import Job
@@ -54,12 +55,22 @@ def diagnose(job: Job, state: TrainerState) -> dict[str, Any]:
     """Return each diagnostic as a list with one entry for each task."""
     measured = (measure_activity(job, state, task) for task in range(len(job.tasks)))
     activities, descriptions = zip(*((one.shares_active, one.description) for one in measured), strict=True)
-    found = {key: [_rounded(description[key]) for description in descriptions] for key in descriptions[0]}
+    withheld = _withheld_pictures(job)
+    keys = [key for key in descriptions[0] if key not in withheld]
+    found = {key: [_rounded(description[key]) for description in descriptions] for key in keys}
     if activities[0]:
         by_site = [np.stack(site) for site in zip(*activities, strict=True)]
         found["share_active"] = _rounded(np.stack([site.mean(axis=1) for site in by_site], axis=1))
         found["overlap"] = _rounded(np.mean([overlap(site) for site in by_site], axis=0))
     return found
+
+
+def _withheld_pictures(job: Job) -> set[str]:
+    """Return the diagnostics that would show one of the user's own examples, unless they have asked to see those."""
+    if not job.config.data.sources or job.config.data.show_examples:
+        return set()
+    charts = [chart for part in job.method.of_kind(Reporter) for chart in part.charts]
+    return {key for chart in charts if chart.kind == "maps" for key in chart.values}
 
 
 def overlap(activity: np.ndarray) -> np.ndarray:

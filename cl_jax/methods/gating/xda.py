@@ -130,6 +130,10 @@ class XdA(Reporter):
 
     def _batch_mean(self, h: jax.Array, batch: Batch, ctx: Context) -> jax.Array:
         """Return the mean activations in the shape of the thresholds. A text's padding does not count."""
+        if h.shape[0] != batch.weight.shape[0]:
+            raise InputError(
+                f"xda needs the examples on the first axis of cl_jax.activation's input, not shape {h.shape}"
+            )
         is_text = ctx.problem.objective == LANGUAGE and h.shape[:2] == batch.labels.shape
         if is_text and has_steps(h.ndim, self.per_step):
             return batch.replace(token_count=None).token_mean(h)[None]

@@ -103,6 +103,12 @@ class Replay(Strategy, abstract=True):
 
     def _offered(self, buffer: Buffer, batch: Batch, ctx: Context) -> Buffer:
         real, new, kept = batch.weight > 0, self.stored(batch, ctx), buffer.examples
+        for stored, offered in zip(jax.tree.leaves(kept["inputs"]), jax.tree.leaves(new["inputs"]), strict=True):
+            if stored.shape[1:] != offered.shape[1:]:
+                raise InputError(
+                    f"{self.name} stores examples of shape {stored.shape[1:]}, not {offered.shape[1:]}: "
+                    "pad all batches to one length"
+                )
         if self.balanced:
             new["lot"] = jnp.where(real, jax.random.uniform(ctx.key, real.shape), 2)
             slots = ops.balanced_slots(class_of(kept, ctx), kept["lot"], class_of(new, ctx), new["lot"])
