@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
-from cl_jax.config.fingerprints import was_edited
 from cl_jax.config.parsing import Choices, parse_choices, plain, typed
 from cl_jax.config.schema import GENERAL, LAUNCH, Config
 from cl_jax.config.setting import Settings
@@ -16,9 +15,10 @@ from cl_jax.data.preprocessing.input_spec import InputSpec
 from cl_jax.data.tasks.corpus import Corpus
 from cl_jax.data.tasks.curriculum import Curriculum
 from cl_jax.errors import InputError
+from cl_jax.experiment.fingerprints import was_edited
 from cl_jax.experiment.request.request import KNOWN, Request
 from cl_jax.experiment.request.settings_file import parse_settings, settings_toml
-from cl_jax.files import read_json, replacing, write_json
+from cl_jax.files import is_present, read_json, replacing, write_json
 from cl_jax.methods.names import parts_of
 from cl_jax.storage.checkpoints import check_place
 from cl_jax.storage.kinds import is_language_run
@@ -52,7 +52,7 @@ class RunFolder:
                 path.stat()  # Since Python 3.14, `is_file` hides such errors as a name that is too long.
         except OSError as error:
             raise InputError(f"cannot use --out {path}: {error.strerror}") from error
-        self.manifest = read_json(path / MANIFEST, migrations.STEPS) if (path / MANIFEST).exists() else {}
+        self.manifest = read_json(path / MANIFEST, migrations.STEPS) if is_present(path / MANIFEST) else {}
         known = (
             {**KNOWN, **{k: s for m in request.methods for k, s in request.own_settings(m).items()}}
             if request
@@ -67,7 +67,7 @@ class RunFolder:
             raise InputError(f"{path} holds a language model's run: give another --out")
         if is_classifier(path):
             raise InputError(f"{path} holds a classifier, and this is another experiment: give another --out")
-        if not self.manifest and any((path / name).exists() for name in ("results.json", "checkpoints")):
+        if not self.manifest and any(is_present(path / name) for name in ("results.json", "checkpoints")):
             raise InputError(f"{path} holds results or checkpoints, but no {MANIFEST}: give another --out")
 
     @property

@@ -148,8 +148,9 @@ def update_by_age(
 
     def shift_moments(old: Any, new: Any, decays: Any) -> Any:
         def shift(path: Any, before: jax.Array, after: jax.Array, decay: jax.Array, nu_decay: jax.Array) -> jax.Array:
-            found = [find(path, before) for find in age_finders]
-            if not before.size or found[0] is None:
+            lookups = (find(path, before) for find in age_finders)
+            found = [age for age in lookups if age is not None]
+            if not before.size or not found:
                 return before
             decay = decay.ravel()[0].astype(float)
             nu_decay = nu_decay.ravel()[0]

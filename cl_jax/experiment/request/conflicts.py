@@ -1,13 +1,17 @@
 """What a request may not ask for together."""
 
+import logging
 import re
 
 from cl_jax.config.benchmarks import BENCHMARKS
+from cl_jax.config.effects import InputKind, check_effects
 from cl_jax.config.parsing import Choices, check_local
 from cl_jax.config.schema import GENERAL, Config
 from cl_jax.errors import InputError
 from cl_jax.experiment.request.request import Request
 from cl_jax.methods.names import parts_of
+
+log = logging.getLogger("cl_jax")
 
 
 def check_request(request: Request, flags: Choices) -> None:
@@ -34,6 +38,7 @@ def check_request(request: Request, flags: Choices) -> None:
     if request.launch.general:
         raise InputError("--general is for a language model, with --objective language")
     _check_inputs(config, flags)
+    _check_effects(config, flags)
     _check_splits(config)
     _check_stream(request, flags)
     if config.objective != "classification":
@@ -68,6 +73,27 @@ def _check_inputs(config: Config, flags: Choices) -> None:
                 raise InputError(f"{key} has an effect only on a table that is read without --text")
             if key.startswith("model.") and config.backbone.rank:
                 raise InputError(f"{key} has no effect with backbone.rank, where the backbone is the model")
+
+
+def _check_effects(config: Config, flags: Choices) -> None:
+    """Refuse settings that this kind of data would ignore."""
+    changed = [key for key, (value, *_) in flags.items() if key in GENERAL and value != GENERAL[key].default]
+    # Beside texts, a regression's targets have a decimal mark too.
+    check_effects([key for key in changed if key != "data.decimal" or not config.text], _input_kind(config))
+    sources = config.data.sources
+    if sources and "data.reader" in changed:
+        raise InputError("data.reader has no effect on your own --data")
+    # It changes no result, and a script may pass it to all its runs.
+    if sources and "data_dir" in changed and not any(name.lower().startswith("tfds:") for name in sources):
+        log.warning("--data-dir has no effect on your own --data, whose paths start at the working folder")
+
+
+def _input_kind(config: Config) -> InputKind:
+    if config.label:
+        return "texts" if config.text else "a table"
+    if config.backbone.id:
+        return "images that a backbone reads"
+    return "arrays or images" if config.data.sources else "a benchmark"
 
 
 def _check_targets(config: Config) -> None:
