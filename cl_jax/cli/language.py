@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ def train(given: Mapping[str, Any], distributed: list[str] | None) -> None:
 
 def _run(given: Mapping[str, Any], sources: list[str], appends: bool = False) -> None:
     tune_process()
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     results, folder = run_language(given, sources, appends=appends)
     if results:
         print(f"\n{_cost(results)}\n\nResults: {folder / 'results.json'}")

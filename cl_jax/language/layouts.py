@@ -279,7 +279,7 @@ class _Reader:
         completed: list[Record] = []
         for row, (place, messages, answers, _) in enumerate(conversations):
             if self.with_answers:
-                _check_answers(place, messages, answers)
+                _check_complete(place, messages, answers)
             if systems[row].strip() and messages[0]["role"] != "system":
                 messages = [{"role": "system", "content": systems[row]}, *messages]
                 answers = [number + 1 for number in answers]
@@ -410,12 +410,14 @@ def _is_learned(place: str, turn: dict[str, Any]) -> bool:
     return bool(weight)
 
 
-def _check_answers(place: str, messages: list[Message], answers: list[int]) -> None:
+def _check_complete(place: str, messages: list[Message], answers: list[int]) -> None:
     if not answers:
         raise InputError(f"{place} has no answer by the assistant to learn")
-    for number in answers:
-        if not messages[number]["content"].strip() and "tool_calls" not in messages[number]:
-            raise InputError(f"{place}, message {number + 1} is an empty answer")
+    for number, message in enumerate(messages):
+        if message["content"].strip() or "tool_calls" in message:
+            continue
+        if number in answers or message["role"] == "user":
+            raise InputError(f"{place}, message {number + 1} has no content")
 
 
 def template_variables(place: str, tools: Any, options: Any = None) -> dict[str, Any]:
