@@ -1,12 +1,16 @@
 """All that a head knows of its examples: their number and sum in each class, and their second moments."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Literal
 
 import numpy as np
 from scipy.linalg import blas, lapack
 
+from cl_jax.errors import InputError
+
 SecondMoments = Literal["none", "shared", "per class"]
+SWAMPING = 1e10  # A square so many times all smaller ones together leaves them six of float64's sixteen digits.
 
 
 @dataclasses.dataclass
@@ -76,10 +80,35 @@ class Sums:
         return cls(kind, counts, arrays["totals"], grams)
 
 
+def check_sizes(name: str, chunks: Iterable[tuple[np.ndarray, np.ndarray]], squares: np.ndarray, count: int) -> None:
+    """Refuse values so large that they would round the others out of the sums, where forgetting cannot restore them.
+
+    `chunks` has row numbers with their features. `squares` sums those of the `count` examples that were learned.
+    """
+    for rows, x in chunks:
+        earlier = squares if len(squares) else np.zeros(x.shape[1])
+        squares = earlier + np.einsum("ef,ef->f", x, x)
+        suspects = np.flatnonzero(np.abs(x).max(axis=0) > 1e4)
+        ordered = np.sort(x[:, suspects] ** 2, axis=0)
+        smaller = earlier[suspects] + np.cumsum(np.vstack([np.zeros(len(suspects)), ordered[:-1]]), axis=0)
+        is_minority = 2 * np.arange(len(x), 0, -1)[:, None] <= count + len(x)
+        swamps = is_minority & (smaller > 0) & (ordered > SWAMPING * smaller) & (ordered > 1e8)
+        if swamps.any():
+            feature = suspects[swamps.any(axis=0).argmax()]
+            row = np.abs(x[:, feature]).argmax()
+            raise InputError(
+                f"{name}: example {rows[row] + 1} has the value {x[row, feature]:.3g} in feature {feature + 1}, which "
+                "is too large beside the others to be learned or forgotten exactly. Mend it, take logarithms, or give "
+                "the data as a table, whose columns may hold outliers"
+            )
+        count += len(x)
+
+
 def add_products(triangle: np.ndarray, h: np.ndarray, weights: np.ndarray) -> None:
     """Add `h' diag(weights) h` to an upper triangle, in place."""
     for sign in (1, -1):
-        if (rows := sign * weights > 0).any():
+        rows = sign * weights > 0
+        if rows.any() and h.size:
             is_plain = np.all(weights == sign)
             scaled = h if is_plain else h[rows] * np.sqrt(sign * weights[rows, None])
             blas.dsyrk(sign, scaled.T, 1.0, triangle.T, lower=True, overwrite_c=True)

@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cl_jax.classifier.inputs.table import FLAG, PRESENT, VALUE, TableInputs
+from cl_jax.classifier.inputs.table import FLAG, TableInputs
+from cl_jax.data.names import TRUTHS
 from cl_jax.data.preprocessing.fitting import PRECISION_LOST
 from cl_jax.data.preprocessing.input_spec import InputSpec
 from cl_jax.data.preprocessing.values import NO_CATEGORY
+from cl_jax.errors import InputError
 from cl_jax.export.graph import Graph, Inputs, described
 
 
@@ -34,10 +36,14 @@ def experiment_table(spec: InputSpec, graph: Graph) -> Inputs:
 
 
 def classifier_table(inputs: TableInputs, graph: Graph) -> Inputs:
-    names = [name for field in inputs.schema for name in field.inputs if name in inputs.columns]
-    numbers = {name: inputs.columns[name][1:3] for name in names if (name, VALUE) in inputs.features}
+    if not inputs.used:
+        raise InputError("the model uses no column yet, since too few rows hold each value: learn more rows first")
+    categorical = {field.name for field in inputs.schema if field.kind == "category"}
+    numbers = {name: inputs.columns[name][1:3] for name in inputs.used if name not in categorical}
     categories = {
-        name: Categories(inputs.spellings[name], partial(inputs.places, name)) for name in names if name not in numbers
+        name: Categories(inputs.texts(name), partial(inputs.places, name))
+        for name in inputs.used
+        if name in categorical
     }
 
     def features(values: dict[str, jax.Array]) -> jax.Array:
@@ -46,8 +52,8 @@ def classifier_table(inputs: TableInputs, graph: Graph) -> Inputs:
         for name, (_, scale) in numbers.items():
             missing = jnp.isnan(values[name])
             squashed = jnp.arcsinh(jnp.where(missing, 0, values[name]) / (scale or np.inf))
-            for part, own in {PRESENT: FLAG * ~missing, VALUE: squashed}.items():
-                x += own[:, None] * (places == inputs.features.index((name, part)))
+            for place, feature in zip(inputs.number_places(name), (FLAG * ~missing, squashed), strict=True):
+                x += feature[:, None] * (places == place)
         return x
 
     return _table(numbers, categories, features, graph)
@@ -78,7 +84,7 @@ def _places(graph: Graph, index: int, categories: Categories) -> str:
     Only the C locale exists on every machine, and it lowers only ASCII, so other letters are listed in each case.
     """
     cases = (str, str.strip, str.lower, str.upper, str.title, str.capitalize)
-    spelled = [case(text) for text in (*categories.texts, "", *NO_CATEGORY) for case in cases]
+    spelled = [case(text) for text in (*categories.texts, "", *NO_CATEGORY, *TRUTHS) for case in cases]
     places = map(float, categories.places(spelled))
     known = dict(zip((text.encode().lower().decode() for text in spelled), places, strict=True))
     cells = graph.add("Gather", "categories", np.int64(index), axis=1)

@@ -17,7 +17,7 @@ from cl_jax.classifier.sources import read_inputs
 from cl_jax.config.schema import Config
 from cl_jax.data.preprocessing.input_spec import InputSpec
 from cl_jax.data.readers.tables import is_table
-from cl_jax.errors import InputError
+from cl_jax.errors import InputError, logged_notes
 from cl_jax.serving.predictor import BasePredictor, Prediction
 
 
@@ -67,8 +67,9 @@ class ClassifierPredictor(BasePredictor):
             inputs = read_inputs("the batch", inputs, model, config)
         elif model.inputs.kind != "table" and not self._spec.columns and not are_images(inputs):
             return super()._values(inputs)
-        examples = model.inputs.read("the batch", inputs, [], "predict")
-        return examples.features(np.arange(examples.size))
+        with logged_notes() as notes:
+            examples = model.inputs.read("the batch", inputs, notes, "predict")
+            return examples.features(np.arange(examples.size))
 
     def _on_values(self, values: Any, task: int | jax.Array | None) -> Prediction:
         model, x = self._facts.model, _flat(values)

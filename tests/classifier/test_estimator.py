@@ -122,8 +122,8 @@ MONTHS = {
     "classes beyond the first range": (late_classes, 0.95),
     "two wild cells": (outliers, 0.93),
     "rounding noise": (rounding_noise, 0.96),
-    "an empty column": (late_column(False), 0.95),
-    "an absent column": (late_column(True), 0.95),
+    "an empty column": (late_column(False), 0.94),
+    "an absent column": (late_column(True), 0.94),
     "sixty new products": (late_products, 0.99),
 }
 

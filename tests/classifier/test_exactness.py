@@ -11,7 +11,6 @@ from joblib import Parallel, delayed
 from numpy.testing import assert_allclose
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import Ridge
-from threadpoolctl import threadpool_limits
 
 from cl_jax import Classifier, InputError
 from cl_jax.classifier.heads.feature_maps import MAPS
@@ -49,14 +48,7 @@ STEPS = st.one_of(
     st.tuples(st.sampled_from(["save", "pickle"]), st.none()),
 )
 
-
-@pytest.fixture(autouse=True)
-def few_waves(monkeypatch):
-    """The mathematics is the same with fewer waves, and far quicker."""
-    for name, feature_map in MAPS.items():
-        monkeypatch.setitem(MAPS, name, feature_map._replace(waves=64))
-    with threadpool_limits(1):
-        yield
+pytestmark = pytest.mark.usefixtures("few_waves")
 
 
 def rows_of(x, rows):

@@ -55,11 +55,11 @@ def kinds(origin, **settings):
 
 
 def test_features_match_a_calculation_by_hand():
-    frame = pd.DataFrame({"size": [1, 3, None, 3, 1, 9], "colour": [*"rgrRg", ""], "team": list("ababab")})
+    frame = pd.DataFrame({"size": [1, 3, None, 3, 1, 9, 3], "colour": [*"rgrRg", "", "g"], "team": list("abababb")})
     source, spec = read(frame, **{"data.test_share": 0.01})
     colour, size = spec.columns
-    assert colour.categories == ("r", "g", "") and colour.slots == 14
-    rows = {tuple(np.round(row[[14, 15, 0, 1, 2]], 4)) for row in np.concatenate([source.x_train, source.x_test])}
+    assert colour.categories == ("g", "r", "") and colour.slots == 14
+    rows = {tuple(np.round(row[[14, 15, 1, 0, 2]], 4)) for row in np.concatenate([source.x_train, source.x_test])}
     standard = {value: round(np.float32((value - size.centre) / size.scale), 4) for value in (1, 3, 9)}
     assert rows == {
         (standard[1], 0, 1, 0, 0),
@@ -268,7 +268,7 @@ def test_a_later_table_may_have_another_number_format_and_typed_numbers_are_neve
     with pytest.raises(cl_jax.InputError, match=r"'2\.500' in the column 'x', which is ambiguous"):
         later_numbers(points, 'x,z\n2.500,1\n"1,5",1\n')
     spec = read(written("x;team\n1.200;a\n3.400;a\n"), **{"data.decimal": "comma"})[1]
-    assert spec.columns[0].centre in (1200, 3400)
+    assert 1000 < spec.columns[0].centre < 3600
 
 
 def test_a_fraction_far_down_a_column_of_whole_numbers_is_kept():

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cl_jax.classifier.heads.solver import Array, named_random
+from cl_jax.classifier.heads.solver import Array, named_random, seeded_random
 
 
 class FeatureMap(NamedTuple):
@@ -69,6 +69,6 @@ def _orthogonal(inputs: int, waves: int) -> np.ndarray:
 @lru_cache(4096)
 def _table_frequencies(name: str, waves: int) -> np.ndarray:
     """Each wave sees a share of the columns, and has its own bandwidth."""
-    column, share, _ = json.loads(name)
+    column, share, seed = json.loads(name)
     seen = named_random(column).random_sample(waves) < share
-    return seen * 1.8 * np.exp(named_random("bandwidths").randn(waves)) * named_random(name).randn(waves)
+    return seen * 1.8 * np.exp(named_random("bandwidths").randn(waves)) * seeded_random(seed).randn(waves)

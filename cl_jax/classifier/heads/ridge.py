@@ -48,6 +48,11 @@ class Ridge(Solver):
         self.sums = self.sums.with_features(np.r_[:fixed, np.where(sources < 0, -1, fixed + sources)])
         self._inverse = self._weights = self._frequencies = None
 
+    def squares(self) -> np.ndarray | None:
+        if self.map.kind == "embeddings":
+            return None
+        return self.sums.grams[0].diagonal()[self.map.fixed :] / self.map.linear**2
+
     def recipe(self) -> Any:
         return self.map
 

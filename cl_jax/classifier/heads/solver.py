@@ -50,6 +50,10 @@ class Solver(abc.ABC):
         """Take inputs with these `names`. `sources` has the place that each had so far, or -1."""
 
     @abc.abstractmethod
+    def squares(self) -> np.ndarray | None:
+        """Return about the sum of each input's squares, or None if an example's length does not reach the sums."""
+
+    @abc.abstractmethod
     def recipe(self) -> Any:
         """Return what two heads must share for their sums to be added."""
 
@@ -87,4 +91,9 @@ class Solver(abc.ABC):
 
 def named_random(name: str) -> np.random.RandomState:
     """Draw by name, so that every shard draws alike whatever it met first. NumPy never changes these streams."""
-    return np.random.RandomState(np.frombuffer(hashlib.sha256(name.encode()).digest(), "<u4"))
+    return seeded_random(hashlib.sha256(name.encode()).hexdigest())
+
+
+def seeded_random(seed: str) -> np.random.RandomState:
+    """Draw by the SHA-256 digest of a name, for names that may not be stored."""
+    return np.random.RandomState(np.frombuffer(bytes.fromhex(seed), "<u4"))

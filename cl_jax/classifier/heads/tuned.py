@@ -50,6 +50,12 @@ class Tuned(Solver):
         else:
             self.sums = self.sums.with_features(sources)
 
+    def squares(self) -> np.ndarray:
+        if self.sums.kind == "none":
+            return (self.sums.totals**2 / self.sums.counts[:, None].clip(1)).sum(axis=0)
+        squares = self.sums.grams.diagonal(axis1=1, axis2=2).sum(axis=0)
+        return np.full(len(self.names), squares.mean()) if self.drawn.shape[1] else squares
+
     def recipe(self) -> Any:
         return self.name, self.drawn.shape[1]
 
@@ -64,16 +70,23 @@ class Tuned(Solver):
         return HEADS[self.name].embed(self.drawn, x)
 
     def solve(self) -> Parameters:
-        head, sums = HEADS[self.name], _as_dict(self.sums)
+        if not self.names:  # No value of a table has a feature yet.
+            return {"log_priors": np.log(self.sums.counts)}
+        head = HEADS[self.name]
+        sums = _as_dict(self.sums)
         solved = {"solution": head.solve(sums, self.regulariser), "spread": head.spread(sums), "drawn": self.drawn}
         return solved | {"sharpness": np.array(self.sharpness), "log_priors": np.log(self.sums.counts)}
 
     def logits(self, parameters: Parameters, x: Array) -> Array:
+        if not self.names:
+            return parameters["log_priors"] + np.zeros((x.shape[0], 1))
         head = HEADS[self.name]
         scores = head.scores(parameters["solution"], head.embed(parameters["drawn"], x))
         return parameters["sharpness"] * scores + parameters["log_priors"]
 
     def novelty(self, parameters: Parameters, x: Array, classes: np.ndarray) -> Array:
+        if not self.names:
+            return np.zeros(x.shape[0])
         head = HEADS[self.name]
         distances = head.distances(parameters["solution"], parameters["spread"], head.embed(parameters["drawn"], x))
         return distances[:, classes].min(axis=1)
@@ -87,7 +100,8 @@ class Tuned(Solver):
         for fold in np.unique(folds)[: 1 if h.shape[1] > WIDE else None]:
             rows, rest = folds == fold, copy.deepcopy(self.sums)
             rest.add(h[rows], -members[rows])
-            if not (present := rest.counts > 0).any():
+            present = rest.counts > 0
+            if not present.any() or not rest.totals.any():
                 continue
             sums, log_priors[np.ix_(rows, present)] = _as_dict(rest), np.log(rest.counts[present])
             spread = head.spread(sums)

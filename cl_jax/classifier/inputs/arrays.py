@@ -2,25 +2,24 @@
 
 import dataclasses
 import math
-from pathlib import Path
+from functools import cache
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from cl_jax.classifier.inputs.base import Examples, Inputs
-from cl_jax.classifier.ledger import digest_of
+from cl_jax.classifier.inputs.base import SHARDS, Arrival, Examples, Inputs
 from cl_jax.config.schema import Config
 from cl_jax.data.preprocessing import fitting
 from cl_jax.data.preprocessing.arrays import checked_numbers, dense
-from cl_jax.data.preprocessing.columns import fit_columns, table_features
+from cl_jax.data.preprocessing.columns import coarse_centre, coarse_scale, fit_columns, table_features
 from cl_jax.data.preprocessing.input_spec import InputSpec, as_size
 from cl_jax.data.preprocessing.schema import describe_schema
 from cl_jax.data.preprocessing.values import table_values
-from cl_jax.data.readers.images import working_size
+from cl_jax.data.readers.images import image_source, is_image, working_size
 from cl_jax.data.readers.limits import Limits
 from cl_jax.data.readers.tables import Table, is_table, read_table
 from cl_jax.errors import InputError
+from cl_jax.storage.digests import digest_of
 
 LARGE = 1e6  # Values beyond it that hardly vary, such as Unix times, lose their mean.
 
@@ -30,6 +29,7 @@ class ArrayInputs(Inputs):
     kind = "arrays"
 
     spec: InputSpec  # It has columns if the model began as an experiment on a table.
+    sizes: tuple[tuple[int, ...], ...] = ()  # Each reading after the first has the number of each column's categories.
 
     @classmethod
     def of(cls, name: str, x: Any, config: Config) -> "ArrayInputs":
@@ -44,8 +44,12 @@ class ArrayInputs(Inputs):
         mean, deviation = x.mean(axis=0, dtype=float), x.std(axis=0, dtype=float)
         if not (large := np.abs(mean) > np.maximum(LARGE, fitting.PRECISION_LOST * deviation)).any():
             return cls(InputSpec("features", x.shape[1:]))
-        offset = tuple(np.where(large, mean, 0).astype(np.float32).tolist())
-        return cls(InputSpec("features", x.shape[1:], offset=offset, deviation=tuple(deviation.clip(1e-3).tolist())))
+        # These are rounded, because the mean of few examples may be one of them.
+        offset = np.zeros(len(mean), np.float32)
+        for at in np.flatnonzero(large):
+            offset[at] = coarse_centre(mean[at], coarse_scale(max(deviation[at], 1e-5 * abs(mean[at]))))
+        deviations = tuple(map(coarse_scale, deviation.clip(1e-3)))
+        return cls(InputSpec("features", x.shape[1:], offset=tuple(offset.tolist()), deviation=deviations))
 
     @property
     def names(self) -> list[str]:
@@ -55,11 +59,33 @@ class ArrayInputs(Inputs):
     def are_unique(self) -> bool:
         return self.spec.kind == "images"
 
-    def grown(self, name: str, x: Any, notes: list[str]) -> "ArrayInputs":
+    @property
+    def reading(self) -> int:
+        return len(self.sizes)
+
+    def grown(self, name: str, x: Any, notes: list[str], arrival: Arrival | None = None) -> "ArrayInputs":
         if not self.spec.columns:
             return self
-        columns = fit_columns(table_values(self._table(name, x), self.spec.schema), np.zeros(0), self.spec.columns)
-        return ArrayInputs(dataclasses.replace(self.spec, columns=columns))
+        table = self._table(name, x)
+        values = table_values(table.taken(arrival.rows) if arrival else table, self.spec.schema)
+        columns = fit_columns(values, np.zeros(0), self.spec.columns)
+        sizes = tuple(len(column.categories) for column in columns)
+        history = self.sizes if self.sizes[-1:] == (sizes,) else (*self.sizes, sizes)
+        return ArrayInputs(dataclasses.replace(self.spec, columns=columns), history)
+
+    def as_learned(self, name: str, x: Any, reading: int) -> Examples:
+        """Read a table without the categories that came after that `reading`."""
+        if not reading:
+            return self.read(name, x, [], "forget")
+        sizes = zip(self.spec.columns, self.sizes[reading - 1], strict=True)
+        columns = tuple(column._replace(categories=column.categories[:size]) for column, size in sizes)
+        return ArrayInputs(dataclasses.replace(self.spec, columns=columns)).read(name, x, [], "forget")
+
+    def merged(self, other: Inputs) -> "ArrayInputs":
+        super().merged(other)
+        if isinstance(other, ArrayInputs) and other.sizes != self.sizes:
+            raise InputError(f"the two models have learned other categories. {SHARDS}")
+        return self
 
     def read(self, name: str, x: Any, notes: list[str], purpose: str) -> Examples:
         values, offset = self._values(name, x, notes)
@@ -67,6 +93,7 @@ class ArrayInputs(Inputs):
         def features(rows: np.ndarray) -> np.ndarray:
             return values[rows].reshape(len(rows), -1) - offset
 
+        @cache
         def digests() -> np.ndarray:
             rows = (np.asarray(values[row], "<f8") + 0.0 for row in range(len(values)))
             return np.array([digest_of(row.tobytes()) for row in rows], np.uint64)
@@ -78,11 +105,11 @@ class ArrayInputs(Inputs):
         return describe_schema(self.spec.schema) or [f"{self.spec.kind} of shape {as_size(self.spec.shape)}{pixels}"]
 
     def stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        return self.spec.to_stored(), {}
+        return self.spec.to_stored(), {"sizes": np.array(self.sizes, int)}
 
     @classmethod
     def restored(cls, facts: dict[str, Any], arrays: dict[str, np.ndarray]) -> "ArrayInputs":
-        return cls(InputSpec.from_stored(facts))
+        return cls(InputSpec.from_stored(facts), tuple(map(tuple, arrays["sizes"].tolist())))
 
     def _table(self, name: str, x: Any) -> Table:
         if not isinstance(x, Table) and not is_table(x):
@@ -110,10 +137,10 @@ class ArrayInputs(Inputs):
 
 
 def are_images(x: Any) -> bool:
-    """Return whether these are paths or Pillow images."""
+    """Return whether these are paths, image files or Pillow images."""
     is_list = isinstance(x, list | tuple) or (getattr(x, "ndim", 0) == 1 and x.dtype.kind in "OU")
-    return is_list and isinstance(next(iter(x), None), str | Path | Image.Image)
+    return is_list and is_image(next(iter(x), None))
 
 
 def as_files(x: Any) -> list[Any]:
-    return [Path(own) if isinstance(own, str) else own for own in x]
+    return [image_source(item) for item in x]

@@ -6,6 +6,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from cl_jax.classifier.inputs.cells import RareCells
+from cl_jax.classifier.ledger import Ledger
 from cl_jax.errors import InputError
 
 SHARDS = "Make the shards with model.shard(), from a model that has learned a sample"
@@ -18,6 +20,16 @@ class Examples(NamedTuple):
     digests: Callable[[], np.ndarray]
     features: Callable[[np.ndarray], np.ndarray]  # It takes row numbers, and returns float64.
     others: Callable[[], np.ndarray | int] = lambda: 0  # It digests what tells rows apart, but is not learned.
+    rare_cells: Callable[[np.ndarray, np.ndarray], RareCells] = lambda rows, ids: RareCells()
+    is_partial: bool = False  # The source has further columns, which were not read.
+
+
+class Arrival(NamedTuple):
+    """The rows of a source that are about to be learned, and what came before them."""
+
+    rows: np.ndarray
+    earlier: int = 0  # So many rows have been learned.
+    is_alike: bool = True  # The newer rows have the classes of the older ones, and so can stand in for them.
 
 
 class Inputs(abc.ABC):
@@ -33,8 +45,13 @@ class Inputs(abc.ABC):
         """Whether equal inputs are the same example, as texts and images are. Equal rows may be different events."""
         return False
 
-    def grown(self, name: str, x: Any, notes: list[str]) -> Self:
-        """Return inputs with all that these examples decide. Earlier examples keep their features."""
+    @property
+    def reading(self) -> int:
+        """The number under which the ledger notes how examples are read now."""
+        return 0
+
+    def grown(self, name: str, x: Any, notes: list[str], arrival: Arrival | None = None) -> Self:
+        """Return inputs with all that these examples decide."""
         return self
 
     @abc.abstractmethod
@@ -51,6 +68,18 @@ class Inputs(abc.ABC):
         """Return inputs that take a table's texts from this column. Its name may differ from source to source."""
         return self
 
+    def as_learned(self, name: str, x: Any, reading: int) -> Examples:
+        """Read examples as they were read at the time of that `reading`."""
+        return self.read(name, x, [], "forget")
+
+    def as_added(self, features: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        """Clear the features that did not yet exist when the ledger's entries with these `ids` were learned."""
+        return features
+
+    def noted(self, examples: Examples, rows: np.ndarray, ids: np.ndarray) -> Self:
+        """Keep what `as_learned` and `as_added` will need for these `rows`, which have these `ids` in the ledger."""
+        return self
+
     def counted(self, features: np.ndarray, signs: np.ndarray) -> Self:
         """Take note of rows that are added or removed."""
         return self
@@ -63,8 +92,12 @@ class Inputs(abc.ABC):
         """Remove forgotten examples from any cache."""
         return
 
-    def pruned(self) -> Self:
-        """Leave out the features that no example has any longer."""
+    def pruned(self, ledger: Ledger, has_forgotten: bool) -> Self:
+        """Leave out what the examples in the ledger do not need, and the names of values that few of them hold."""
+        return self
+
+    def settled(self) -> Self:
+        """Return inputs that decide nothing again, so that they can be merged with their shards."""
         return self
 
     def emptied(self) -> Self:

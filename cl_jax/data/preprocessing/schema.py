@@ -1,5 +1,6 @@
-"""A schema says what each column of a table holds. It is decided once, and later tables are matched by column name."""
+"""A schema says what each column of a table holds. Later tables are matched by column name."""
 
+import dataclasses
 import datetime
 import re
 from collections.abc import Sequence
@@ -9,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from cl_jax.config.schema import Config
-from cl_jax.data.names import folded, value_key
+from cl_jax.data.names import TRUTHS, folded, value_key
 from cl_jax.data.preprocessing.values import column_numbers, decimal_marks_of, typed_and_text
 from cl_jax.data.readers.limits import Limits
-from cl_jax.data.readers.numbers import is_number
+from cl_jax.data.readers.numbers import filled_cells, is_number
 from cl_jax.data.readers.tables import Table, read_table
 from cl_jax.errors import InputError
 
@@ -25,6 +26,7 @@ LEFT_OUT = {
     "nested": "its cells hold several values",
 }
 MAX_CATEGORIES, FEW_VALUES = 500, 20
+FEW_CELLS = 30
 CELLS_SAMPLED, NUMBERS_SAMPLED = 3000, 100_000
 ID_NAME = re.compile(r"\b(ids?|uuid|guid|key)$|^(id|index|row)\b|. (no|nr|number)\.?$")
 DATE_NAME = re.compile(r"\b(date|datum|fecha|day|timestamp)\b|. (at|on)$")
@@ -35,6 +37,7 @@ DATE = (
     r"|(19|20)\d\d[-/ ]?(q\d|w\d\d?)|(19|20)\d\d[-/](0\d|1[012])|q\d[- ]\d{4}|\d\d?/\d{4})([ t,].*\d:\d\d.*|z)?"
     r"|\d\d?:\d\d(:\d\d\S*)?( ?[ap]m)?"
 )
+EMAIL = r"\S@\S+\."
 WITH_UNIT = r"[-(]?([$€£¥]|usd|eur|gbp) ?[-\d.,]+\)?|-?\d[\d.,]* ?[^\d\s.,]{1,4}|\([\d.,]+\)"
 SPREADSHEET_DAYS = (36_526, 54_789)  # Excel counts these for the years 2000 and 2050.
 
@@ -97,7 +100,7 @@ def infer_schema(
         if field.kind == "empty":
             if not grows:
                 continue
-            field = field._replace(kind=given.get(name) or _kind(table, name, decimal))
+            field = field._replace(kind=given.get(name) or column_kind(table, name, decimal))
         if field.kind == "vector" and not field.length:
             field = field._replace(length=len(table.frame[name].dropna().iloc[0]))
         fields[name] = field
@@ -122,9 +125,55 @@ def describe_schema(schema: Sequence[Field]) -> list[str]:
     return [f"{title}: {', '.join(names)}" for title, names in groups.items() if names]
 
 
-def _kind(table: Table, name: str, decimal: str) -> str:
+def filled_count(table: Table, name: str) -> int:
+    """Return about how many of a column's cells hold a value. Only the first of a long column are looked at."""
+    column = table.column(name).dropna()[:CELLS_SAMPLED]
+    return len(column) if column.dtype.kind != "O" else len(filled_cells(column.astype(str)))
+
+
+def may_hold_codes(table: Table, name: str, earlier: int) -> bool:
+    """Return whether a column of whole numbers has a word so early that it may hold codes, such as ticket numbers.
+
+    `earlier` is the number of its cells that came before. Among many numbers, a word is a mistake.
+    """
+    column = table.column(name)
+    if column.dtype.kind != "O" or earlier >= FEW_CELLS or filled_count(table, name) >= FEW_CELLS:
+        return False
+    cells = filled_cells(column.dropna().astype(str))
+    are_numbers = is_number(cells)
+    strays = cells[~are_numbers & ~cells.isin(TRUTHS)]
+    if not earlier and 2 * len(strays) >= len(cells):
+        return False
+    if strays.empty or cells[are_numbers].str.contains(r"[.,]\d*[1-9]").any():
+        return False
+    return earlier + len(cells) < 10 or bool((strays.str.contains(r"\d") & ~strays.str.fullmatch(WITH_UNIT)).any())
+
+
+def without_strays(table: Table, schema: Sequence[Field]) -> Table:
+    """Empty the cells that hold words in the schema's columns of numbers."""
+    cleared = {}
+    for column in (table.column(field.name) for field in schema if field.kind == "number"):
+        if column.dtype.kind == "O":
+            cells = typed_and_text(column)[1]
+            strays = cells.index[~is_number(cells) & ~cells.isin(TRUTHS)]
+            cleared[column.name] = column.mask(column.index.isin(strays))
+    return dataclasses.replace(table, frame=table.frame.assign(**cleared))
+
+
+def kind_by_repeats(table: Table, field: Field, distinct: int, count: int) -> str:
+    """Return the kind of a column that was taken for ids or names, given its `distinct` values in `count` cells."""
+    if count < FEW_VALUES or distinct > min(MAX_CATEGORIES, count / (3 if field.kind == "id" else 2)):
+        return field.kind
+    if field.kind == "id":
+        return "category" if ID_NAME.search(_words(field.name)) else "number"
+    cells = typed_and_text(table.column(field.name)[:CELLS_SAMPLED])[1]
+    return field.kind if cells.empty or cells.str.contains(EMAIL).any() else "category"
+
+
+def column_kind(table: Table, name: str, decimal: str) -> str:
     """Decide a column's kind from a sample of its filled cells."""
-    column, words = table.frame[name], folded(re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", name))
+    column = table.frame[name]
+    words = _words(name)
     column = column.dropna() if column.hasnans else column
     if column.dtype.kind in "iuf" and len(column) and not ID_NAME.search(words):
         return _kind_of_numbers(column.iloc[:NUMBERS_SAMPLED].to_numpy(float), words)
@@ -156,11 +205,15 @@ def _kind(table: Table, name: str, decimal: str) -> str:
             f"{table.name}: the column '{name}' has units or signs, as in '{column[with_unit.index[0]]}'. "
             "Save the bare numbers, or name the column in data.categorical or data.ignore"
         )
-    is_personal = cells.str.contains(r"\S@\S+\.").any() or (2 * distinct > count and cells.str.count(" ").mean() > 4)
+    is_personal = cells.str.contains(EMAIL).any() or (2 * distinct > count and cells.str.count(" ").mean() > 4)
     return "text" if is_text or is_personal else "category"
 
 
 _DATES = (datetime.date, datetime.time, pd.Period)
+
+
+def _words(name: str) -> str:
+    return folded(re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", name))
 
 
 def _are_vectors(values: list[object]) -> bool:
