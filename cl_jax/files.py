@@ -86,7 +86,7 @@ def machine_fault(error: BaseException | None) -> str:
         return ""
     if isinstance(error, MemoryError):
         return "out of memory"
-    if isinstance(error, OSError) and error.errno in errno.errorcode:
+    if isinstance(error, OSError) and error.errno and error.errno in errno.errorcode:
         return "" if error.errno in ABSENT else os.strerror(error.errno)
     return machine_fault(error.__cause__ or error.__context__)
 

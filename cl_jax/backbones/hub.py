@@ -12,9 +12,9 @@ from cl_jax.errors import InputError
 from cl_jax.storage.download import http_status
 
 CONFIG = "config.json"
-REFUSALS: dict[int | None, str] = {
-    401: "there is no such folder or public model. If it is gated or private, log in with `hf auth login`",
-    403: "access is denied. Accept the model's terms on its page, and check that your token and any proxy allow it",
+REFUSALS = {
+    401: "there is no such public model. If it is gated or private, log in with `hf auth login`",
+    403: "access is denied. Check the name, accept the model's terms, and see that your token and any proxy allow it",
     429: "it has had too many requests. Wait a few minutes, or log in with `hf auth login`",
 }
 
@@ -119,10 +119,10 @@ class HubModel(ModelFolder):
 
     def _unreachable(self, reason: str, error: Exception | None) -> Unreachable:
         """Return the error to show. The client blames the connection even when the hub has answered with a refusal."""
-        status = http_status(error)
+        status = http_status(error) or HTTPStatus.OK
         if status in REFUSALS:
-            return Unreachable(f"Hugging Face answers {status} for the backbone {self.name}: {REFUSALS[status]}")
-        if status and status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            reason = f"Hugging Face answers {status}: {REFUSALS[status]}"
+        elif status >= HTTPStatus.INTERNAL_SERVER_ERROR:
             reason = f"Hugging Face answers {status}, a fault of its own"
         return Unreachable(
             f"the backbone {self.name} is neither a folder nor a model that can be fetched now ({reason}). To work "
