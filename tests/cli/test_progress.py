@@ -11,9 +11,9 @@ import pytest
 
 import cl_jax
 from cl_jax.experiment import progress, runner
-from tests.helpers import COMMAND, QUICK, SMALL, digit_arrays
+from tests.helpers import COMMAND, SMALL, digit_arrays
 
-JOB = ["--method", "sgd", "--tasks", "3", *QUICK, "--reference", "all", "--out", "run"]
+JOB = ["--method", "sgd", "--tasks", "3", "--epochs", "3", "--set", "model.widths=[48,48]", "--out", "run"]
 
 
 @pytest.mark.parametrize("threads", [0, 2])
