@@ -42,8 +42,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
     """A classifier that learns from whatever arrives, and can be corrected exactly.
 
     After any sequence of learning, forgetting and editing, it is the model that one `fit` on the remaining data would
-    give. It stores sums over its examples and a short digest of each, and no copy of one. Sums are not anonymous, so
-    keep a stored model as confidential as its data.
+    give. Only a table's model also depends a little on the order of its rows. It stores sums over its examples and a
+    short digest of each, and no copy of one. Sums are not anonymous, so keep it as confidential as its data.
 
     `X` is a list of texts or images, an array, or a data frame. An image is a path, a file's bytes, an open file or a
     Pillow image. The methods that change the model do so in place, and return it.
@@ -118,8 +118,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
         """Learn more examples `X` with the labels `y`, down to one. `classes` is not needed, and is ignored.
 
-        A text or image that was learned before is skipped, or moves if its label is another. A table or array of
-        several rows is skipped if the same rows came before, in any order.
+        A text or image that was learned before is skipped, or moves if its label is another. A table or array that
+        repeats an earlier one adds only the rows that are new or have another label. A single row is always learned.
 
         Examples:
             >>> model = Classifier().fit([[0.0], [0.2], [5.0], [5.2]], ["low", "low", "high", "high"])
@@ -187,6 +187,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def shard(self) -> "Classifier":
         """Return an empty classifier that reads and scales its inputs like this one, so that the two can `merge`.
+
+        From then on, neither of them decides a table's scales again.
 
         Examples:
             >>> model = Classifier().fit([[0.0], [0.2], [5.0], [5.2]], ["low", "low", "high", "high"])
@@ -319,7 +321,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             model = model or new_model("X", x, self.get_params(), notes)
             learned = model.learn("X", x, labels, notes, is_event=len(labels) == 1)
             if learned.skipped and not model.inputs.are_unique:
-                notes.append(f"{learned.skipped:,} row(s) are skipped, since the same table was learned before")
+                notes.append(f"{learned.skipped:,} row(s) are skipped, since they repeat an earlier table")
         log.info("; ".join([learned.summary(), *learned.details()]))
         self.model_ = model
         if is_first:

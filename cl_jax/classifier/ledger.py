@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from cl_jax.storage.digests import combined, ranks_among_equals
-from cl_jax.storage.digests import digest_of as digest_of
 
 
 class Ledger(NamedTuple):

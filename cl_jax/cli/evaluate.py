@@ -39,9 +39,7 @@ def evaluate(options: argparse.Namespace) -> None:
     shares, _ = model.predict(name, source.x, notes, model.biases(stored.options["class_weight"]))
     names, truth = encode_labels(name, source.labels, model.classes.names, model.merges_names, notes)
     figures = evaluation([*names], truth, shares)
-    figures["learned_before"] = int(
-        np.isin(model.inputs.read(name, source.x, [], "forget").digests(), model.ledger.digests).sum()
-    )
+    figures["learned_before"] = model.count_learned(name, source.x)
     if figures["learned_before"]:
         notes.append(f"{figures['learned_before']:,} of these examples equal learned ones, so new data may score lower")
     if unknown := figures["unknown_classes"]:

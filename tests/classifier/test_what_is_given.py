@@ -124,6 +124,7 @@ def test_an_image_may_be_bytes_or_an_open_file(tiny):
     for alone in (contents[0], buffers[0]):
         assert_allclose(model.predict_proba(alone), expected[:1], atol=1e-5)
     model.save("model")
+    assert_allclose(cl_jax.load("model")(contents).probabilities, expected, atol=1e-3)
     assert model.forget(buffers[::2], ["a", "a"]).classes_.tolist() == ["b"]
 
     for wrong, message in [
