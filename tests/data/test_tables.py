@@ -196,7 +196,7 @@ def with_rows(changes):
         ("a,team\n1,x\n2,y\n3 kg,y\n", "row 3 below the header has '3 kg'"),
         ("a,team\n1.5,x\ninf,y\n", "row 2 below the header has a value beyond 1e30"),
         ("a,team\n" + "".join(f"{n} kg,{n % 2}\n" for n in range(30)), "the column 'a' has units"),
-        ("a,team\n" + "".join(f"({n}.5),0\n{n}.5,1\n" for n in range(30)), "the column 'a' has units or signs"),
+        ("a,team\n" + "".join(f"(${n}.5),0\n{n}.5,1\n" for n in range(30)), "the column 'a' has units or signs"),
         ("a,team\n1,x\n2,\n", "row 2 below the header has no 'team'"),
         ("team,a\nx,1\ny,2\nTotal,3\n", "row 3 below the header holds the totals"),
         ("a,b,team\n1,2,x\n1,2,5,y\n", "line 3 has 4 cells"),
@@ -269,6 +269,13 @@ def test_a_later_table_may_have_another_number_format_and_typed_numbers_are_neve
         later_numbers(points, 'x,z\n2.500,1\n"1,5",1\n')
     spec = read(written("x;team\n1.200;a\n3.400;a\n"), **{"data.decimal": "comma"})[1]
     assert 1000 < spec.columns[0].centre < 3600
+
+
+@pytest.mark.parametrize("form", ["({})", "{}-"])
+def test_a_negative_number_may_be_written_as_in_accounts(form):
+    frame = tickets().assign(balance=np.resize([-1, -1, -1, 120.5, -3.25], 80))
+    frame.assign(balance=[form.format(-x) if x < 0 else x for x in frame.balance]).to_csv("t.csv", index=False)
+    assert read("t.csv")[0].fingerprint() == read(frame)[0].fingerprint()
 
 
 def test_a_fraction_far_down_a_column_of_whole_numbers_is_kept():

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n")
+NEGATIVES = (r"^\((\d[\d.,' ]*)\)$", r"^(\d[\d.,' ]*)-$")  # Accounts write -5 as (5), and SAP writes it as 5-.
 PATTERNS = {
     mark: rf"[+-]?((\d+|[1-9]\d{{0,2}}([{group} ']\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?|[+-]?inf(inity)?"
     for mark, group in (".,", ",.")
@@ -11,12 +12,17 @@ PATTERNS = {
 
 
 def filled_cells(cells: pd.Series) -> pd.Series:
-    """Return the texts that hold a value, in lower case and in plain characters."""
-    codes, texts = pd.factorize(cells := cells.dropna())
-    texts = [own.decode(errors="backslashreplace") if isinstance(own, bytes) else own for own in texts.tolist()]
-    texts = pd.Index(texts, dtype="string[pyarrow]").str.normalize("NFKC").str.strip().str.lower()
-    plain = pd.Series(texts.str.replace("−", "-").str.replace("’", "'").take(codes), cells.index)
-    return plain[~texts.isin(MISSING)[codes]]
+    """Return the texts that hold a value, in lower case, in plain characters, and with any minus sign in front."""
+    cells = cells.dropna()
+    codes, distinct = pd.factorize(cells)
+    decoded = [
+        cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else cell for cell in distinct.tolist()
+    ]
+    texts = pd.Index(decoded, dtype="string[pyarrow]").str.normalize("NFKC").str.strip().str.lower()
+    plain = texts.str.replace("−", "-").str.replace("’", "'")
+    for negative in NEGATIVES:
+        plain = plain.str.replace(negative, r"-\1", regex=True)
+    return pd.Series(plain.take(codes), cells.index)[~texts.isin(MISSING)[codes]]
 
 
 def is_number(cells: pd.Series, marks: str = ".,") -> pd.Series:
