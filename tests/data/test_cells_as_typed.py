@@ -41,9 +41,13 @@ def test_whatever_a_csv_writer_quotes_is_read(kept, separator):
     assert kept("new.csv") == notes
 
 
-def test_spaces_after_the_separators_are_no_part_of_the_cells_if_the_header_has_them(kept):
+def test_spaces_after_all_separators_are_no_part_of_the_cells(kept):
     Path("new.csv").write_text('size, note\n1.5, plain\n2.5, "one, two"\n')
     assert kept("new.csv") == ["plain", "one, two"]
+    Path("new.csv").write_text('id,size,note\n1, 1.5, plain\n2, 2.5, "one, two"\n')
+    assert kept("new.csv") == ["plain", "one, two"]
+    Path("new.csv").write_text("size,note\n1.5, Yes\n2.5, No\n")
+    assert kept("new.csv") == [" Yes", " No"]
 
 
 @pytest.mark.parametrize("name", ["new.jsonl", "new.json"])

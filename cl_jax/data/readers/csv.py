@@ -86,11 +86,20 @@ def _layout(path: Path, content: memoryview, expected: Sequence[str]) -> Layout:
             raise InputError(f"{path} is empty")
         at = header_row(rows, expected)
         header = rows[at]
-        # Only the header tells whether spaces belong to the separator, since any other cell may begin with one.
-        has_spaces = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
-        rank = (header_score(header, expected), -at, len(header), not has_spaces)
+        rank = (header_score(header, expected), -at, len(header), not _has_spaces(header, rows[at + 1 :]))
         ranked.append((rank, Layout(separator, is_spaced, last_lines[at], header, rows[at + 1 :])))
     return max(ranked, key=lambda pair: pair[0])[1]
+
+
+def _has_spaces(header: list[str], head: list[list[str]]) -> bool:
+    """Return whether a space follows every separator of the header, or every separator of the first rows.
+
+    The rows of two columns do not tell, since a prompt's completions often all begin with a space.
+    """
+    if len(header) > 1 and all(name.startswith(" ") for name in header[1:]):
+        return True
+    rows = [row for row in head if len(row) > 1]
+    return len(header) > 2 and bool(rows) and all(cell.startswith(" ") for row in rows for cell in row[1:])
 
 
 def _plain_numbers(header: list[str], head: list[list[str]], as_text: Sequence[str]) -> tuple[list[Any], str]:
