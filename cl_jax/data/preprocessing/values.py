@@ -2,6 +2,7 @@
 
 import decimal
 import numbers as abstract
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ Values = dict[str, Any]  # Each input is an array of floats with NaN where one i
 NO_CATEGORY = ("na", "n/a", "#n/a", "nan", "null", "\\n")
 NO_TEXTS = pd.Series([], dtype="string[pyarrow]")
 USUAL_MARKS = {",": ".", ";": ","}  # Each of these separators goes with a decimal mark.
+THREE_DIGITS = re.compile(r"[.,．，]\d{3}(?!\d)")
 TOTALS = ("total", "totals", "grand total", "sum", "summe", "gesamt")
 
 
@@ -121,8 +123,15 @@ def decimal_marks_of(table: Table, names: Sequence[str]) -> dict[str, str]:
 
 def _shows_stored_marks(table: Table, schema: Sequence["Field"]) -> bool:
     """Return whether no column plainly has another decimal mark than it had in the first table."""
-    fields = (field for field in schema if field.kind == "number" and field.decimal)
+    fields = [field for field in schema if field.kind == "number" and field.decimal]
+    if len(table) <= 1000 and not any(_may_be_unclear(table.column(field.name)) for field in fields):
+        return True  # The marks decide nothing here, and parsing for them would slow a small prediction.
     return all(_shown_mark(table, table.column(field.name)) in ("", field.decimal) for field in fields)
+
+
+def _may_be_unclear(column: pd.Series) -> bool:
+    """Return whether a cell looks like 1,234. This is much quicker than parsing the column."""
+    return column.dtype.kind not in "biuf" and any(THREE_DIGITS.search(str(cell)) for cell in column.dropna().tolist())
 
 
 def _field_numbers(table: Table, field: "Field", is_written_alike: bool) -> np.ndarray:
