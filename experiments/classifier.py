@@ -115,7 +115,9 @@ def on_table(_: str, files: Path, name: str) -> dict[str, float]:
         (x, new, y, truth), model = table_split(files, name, seed), Classifier()
         for rows in np.array_split(np.arange(len(x)), 5):
             model.partial_fit(x.iloc[rows], y.iloc[rows])
-        runs.append(figures(model, new, truth) | table_rivals(model, x, y, new, truth))
+        late = Classifier().fit(x[:5], y[:5]).partial_fit(x[5:], y[5:])
+        orders = {"one_fit": Classifier().fit(x, y).score(new, truth), "five_rows_first": late.score(new, truth)}
+        runs.append(figures(model, new, truth) | table_rivals(model, x, y, new, truth) | orders)
     return pd.DataFrame(runs).mean().to_dict()
 
 

@@ -35,9 +35,10 @@ class Sums:
         self.counts += members.sum(axis=0)
         self.totals[used] += members[:, used].T @ h
         if self.kind == "shared":
-            add_products(self.grams[0], h, members.sum(axis=1))
-        for place in used if self.kind == "per class" else ():
-            add_products(self.grams[place], h, members[:, place])
+            _add_to_gram(self.grams[0], self.totals, h, members.sum(axis=1))
+        if self.kind == "per class":
+            for place in used:
+                _add_to_gram(self.grams[place], self.totals[place : place + 1], h, members[:, place])
 
     def regrouped(self, places: np.ndarray, count: int) -> "Sums":
         """Move each class to its place among `count` classes. Those that meet are joined, and -1 removes one."""
@@ -112,6 +113,14 @@ def add_products(triangle: np.ndarray, h: np.ndarray, weights: np.ndarray) -> No
             is_plain = np.all(weights == sign)
             scaled = h if is_plain else h[rows] * np.sqrt(sign * weights[rows, None])
             blas.dsyrk(sign, scaled.T, 1.0, triangle.T, lower=True, overwrite_c=True)
+
+
+def _add_to_gram(triangle: np.ndarray, totals: np.ndarray, h: np.ndarray, weights: np.ndarray) -> None:
+    """Add the rows' products. Where removing rows leaves a feature with only rounding errors, clear those."""
+    before = triangle.diagonal().copy()
+    add_products(triangle, h, weights)
+    for feature in np.flatnonzero(triangle.diagonal() < 1e-14 * before):
+        triangle[feature] = triangle[:, feature] = totals[:, feature] = 0
 
 
 def symmetric(triangles: np.ndarray) -> np.ndarray:

@@ -132,10 +132,11 @@ def test_a_scale_stays_if_the_new_rows_lack_the_earlier_classes():
     assert in_steps(pd.concat([first, later]), [20]).score(*xy(normals(100, 0, 5, seed=2))) > 0.85
 
 
-def test_the_commonest_of_too_many_categories_are_kept():
+@pytest.mark.parametrize(("cuts", "kinds"), [([], {"data.categorical": ["shop"]}), ([2], {})])
+def test_the_commonest_of_too_many_categories_are_kept(cuts, kinds):
     names = [f"a{n:04}" for n in range(1100)] * 3 + [f"z{n}" for n in range(20)] * 10
     frame = pd.DataFrame({"shop": names, "y": [int(name[1:]) % 2 for name in names]})
-    model = Classifier(settings={"data.categorical": ["shop"]}).fit(*xy(frame))
+    model = in_steps(frame, cuts, settings=kinds)
     assert model.score(*xy(frame[-20:])) == 1
 
 
@@ -232,6 +233,15 @@ def test_an_arrays_value_that_could_not_be_forgotten_is_refused(head, value):
         Classifier(head=head).fit(np.vstack([x, [[value, 0.0]] * 2]), [*y, "a", "b"])
     model.partial_fit([[0.0, 5e5]], ["a"]).forget([[0.0, 5e5]], ["a"])
     assert_allclose(model.predict_proba(x), before, atol=1e-5)
+
+
+def test_a_huge_value_in_a_column_of_zeros_is_forgotten():
+    x, y = (part.to_numpy() for part in xy(normals(100, 0, 3).assign(z=0.0)))
+    model = Classifier().fit(x, y)
+    before = model.predict_proba(x)
+    huge = [[1.0, 1e12], [2.0, 3.3e12]]
+    model.partial_fit(huge, ["a", "b"]).forget(huge[1:], ["b"]).forget(huge[:1], ["a"])
+    assert_allclose(model.predict_proba(x), before, atol=1e-7)
 
 
 def test_a_table_of_the_last_release_predicts_the_same_and_goes_on(cli):

@@ -34,7 +34,7 @@ class Column(NamedTuple):
 class Spread(NamedTuple):
     """The number, mean and standard deviation of a column's squashed values in the rows that were learned."""
 
-    count: int = 0
+    rows: int = 0
     mean: float = 0.0
     deviation: float = 0.0
 
@@ -50,15 +50,15 @@ def scaled(column: Column, values: np.ndarray, earlier: Spread, again: bool) -> 
     Earlier rows cannot be scaled anew, and stay where they were in the sums. So a scale changes only when it is
     decided `again`, or when the column first varies, which moves no earlier row.
     """
-    if column.scale and not (again and earlier.count):
+    if column.scale and not (again and earlier.rows):
         return column
-    if not earlier.count:
+    if not earlier.rows:
         return _fitted(column, values, _middle(values))
     if not again:
         return _fitted(column, values, column.unsquashed(earlier.mean))
     # Two values with the same mean and deviation stand for the earlier rows.
     deviation = earlier.deviation if column.scale else 0.0
-    stand_ins = column.unsquashed(earlier.mean + np.resize([-deviation, deviation], earlier.count))
+    stand_ins = column.unsquashed(earlier.mean + np.resize([-deviation, deviation], earlier.rows))
     values = np.concatenate([stand_ins, values])
     better = _fitted(column, values, _middle(values))
     error = max(abs(better.centre - column.centre), abs(better.scale - column.scale))

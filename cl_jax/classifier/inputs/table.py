@@ -33,7 +33,7 @@ from cl_jax.classifier.ledger import Ledger
 from cl_jax.data.names import column_key
 from cl_jax.data.preprocessing import schema as schemas
 from cl_jax.data.preprocessing.columns import SEVERAL_ROWS, other_units
-from cl_jax.data.preprocessing.schema import LEFT_OUT, Field, describe_schema, infer_schema
+from cl_jax.data.preprocessing.schema import Field, describe_schema, infer_schema
 from cl_jax.data.preprocessing.values import Values, category_key, table_values
 from cl_jax.data.readers.tables import Table, read_table
 from cl_jax.errors import InputError
@@ -131,7 +131,7 @@ class TableInputs(Inputs):
                 spellings |= new_spellings
             elif len(present := cells[~np.isnan(cells)]):
                 earlier = self._spread(key) if key in columns else Spread()
-                again = arrival.is_alike and self._is_due(earlier.count, len(present))
+                again = arrival.is_alike and self._is_due(earlier.rows, len(present))
                 column = scaled(columns.get(key, Column(share)), present, earlier, again)
                 column = columns[key] = _with_share(column, share, again)
                 if self._place(key, column, PRESENT) < 0:
@@ -385,8 +385,10 @@ class TableInputs(Inputs):
                 return "category"
             if count >= schemas.FEW_VALUES and is_due(earlier, count):
                 kind = schemas.column_kind(table, table.column(field.name).name, self.decimal)
-                is_lost = kind in LEFT_OUT and field.kind == "category" and self.texts(field.name)
-                if kind not in (field.kind, "empty") and not is_lost:
+                if kind in ("id", "text") and field.kind == "category":
+                    is_useful = self.texts(field.name) or schemas.has_common_values(table, field.name)
+                    return field.kind if is_useful else kind
+                if kind not in (field.kind, "empty"):
                     return kind
         if field.kind not in ("id", "text"):
             return field.kind
@@ -495,7 +497,7 @@ class TableInputs(Inputs):
         if key not in self.columns:
             return []
         spread = self._spread(key)
-        if spread.count < schemas.FEW_VALUES or spread.deviation < 3e-5:
+        if spread.rows < schemas.FEW_VALUES or spread.deviation < 3e-5:
             return []
         squashed = self.columns[key].squashed
         return other_units(name, key, values, lambda x: (squashed(x) - spread.mean) / spread.deviation, far=5)

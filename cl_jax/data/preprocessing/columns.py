@@ -13,7 +13,6 @@ from cl_jax.storage.digests import digest_of
 
 SPARE_SLOTS = 8
 SEVERAL_ROWS = 3  # A value that fewer rows hold gets no feature, and is not stored.
-UNIT_FACTORS = (1e-3, 1e-2, 1e-1, 1e1, 1e2, 1e3)
 
 
 class Column(NamedTuple):
@@ -109,7 +108,10 @@ def other_units(
 
     known = standardise(values)
     is_narrow = varies and np.ptp(known) < 0.05
-    is_shifted = misfit(1) > max(2.0 if len(values) >= 10 else 3.3, 2.5 * min(map(misfit, UNIT_FACTORS)))
+    if len(values) >= 10:
+        is_shifted = misfit(1) > max(2.0, 2.5 * min(misfit(10.0**power) for power in (-3, -2, -1, 1, 2, 3)))
+    else:  # A few large values may be the tail of the column, so only small ones tell.
+        is_shifted = misfit(1) > max(3.3, 2.5 * min(misfit(10.0**power) for power in (1, 2, 3)))
     if is_narrow or is_shifted or np.median(np.abs(known)) > far:
         return [f"{name}: the column '{column}' is on another scale than what was learned. Is it in other units?"]
     return []

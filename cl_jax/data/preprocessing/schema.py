@@ -11,6 +11,7 @@ import pandas as pd
 
 from cl_jax.config.schema import Config
 from cl_jax.data.names import TRUTHS, folded, value_key
+from cl_jax.data.preprocessing.columns import SEVERAL_ROWS
 from cl_jax.data.preprocessing.values import column_numbers, decimal_marks_of, typed_and_text
 from cl_jax.data.readers.limits import Limits
 from cl_jax.data.readers.numbers import filled_cells, is_number
@@ -147,6 +148,14 @@ def may_hold_codes(table: Table, name: str, earlier: int) -> bool:
     if strays.empty or cells[are_numbers].str.contains(r"[.,]\d*[1-9]").any():
         return False
     return earlier + len(cells) < 10 or bool((strays.str.contains(r"\d") & ~strays.str.fullmatch(WITH_UNIT)).any())
+
+
+def has_common_values(table: Table, name: str) -> bool:
+    """Return whether a column of very many values still has some worth learning, as shops do and names do not."""
+    cells = typed_and_text(table.column(name))[1]
+    counts = cells.value_counts()
+    are_common = (counts >= 10).any() or 2 * counts[counts >= SEVERAL_ROWS].sum() > len(cells)
+    return bool(are_common and not cells.str.contains(EMAIL).any())
 
 
 def without_strays(table: Table, schema: Sequence[Field]) -> Table:
