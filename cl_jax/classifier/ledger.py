@@ -33,7 +33,8 @@ class Ledger(NamedTuple):
     def new_ids(self, digests: np.ndarray, source: int) -> np.ndarray:
         """Return an unused id for each row of a source. Two models that learn the same source give it the same ids."""
         ids = combined(combined(digests, source), ranks_among_equals(digests))
-        while (is_taken := np.isin(ids, self.ids)).any():
+        while len(taken := self.ids[np.isin(self.ids, ids)]):
+            is_taken = np.isin(ids, taken)
             ids[is_taken] = combined(ids[is_taken], 1)
         return ids
 

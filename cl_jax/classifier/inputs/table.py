@@ -475,6 +475,8 @@ class TableInputs(Inputs):
         found = []
         for key, places in slots.items():
             unflagged = places[rows] < 0
+            if not unflagged.any():
+                continue
             cells = values[key][rows[unflagged]].remove_unused_categories()
             digests = cell_digests(key, cells)
             spellings = text_digests(key, cells.categories.tolist())[cells.codes]
