@@ -127,6 +127,20 @@ def test_a_scale_from_few_rows_is_decided_again(factor):
     assert in_steps(frame, [5]).score(*xy(stripes(1))) > at_once - 0.02
 
 
+def test_a_remark_in_one_row_changes_no_prediction():
+    frame = normals(60, 0, 3).assign(**{f"c{n}": normals(60, 0, seed=n + 1).x for n in range(6)})
+    remarked = in_steps(frame.assign(remark=["checked", *[None] * 59]), [])
+    assert_allclose(remarked.predict_proba(frame), in_steps(frame, []).predict_proba(frame), atol=1e-9)
+
+
+def test_a_heads_tuning_on_five_rows_is_made_again():
+    frame = normals(300, 0, 3)
+    frame.loc[:4, "x"] = [0.0, 3.0, 0.001, 3.001, 3.002]
+    frame.loc[:4, "z"] = 0.0
+    late, once = (in_steps(frame, cuts, head="slda").predict_proba(frame) for cuts in ([5], []))
+    assert np.abs(late - once).mean() < 0.02
+
+
 def test_a_scale_stays_if_the_new_rows_lack_the_earlier_classes():
     first, later = normals(20, 0, 5), normals(400, 30, 60, seed=1).replace({"y": {"a": "c", "b": "d"}})
     assert in_steps(pd.concat([first, later]), [20]).score(*xy(normals(100, 0, 5, seed=2))) > 0.85

@@ -13,6 +13,7 @@ from cl_jax.classifier.heads.published import Head
 from cl_jax.classifier.heads.ranpac import RandomProjection
 from cl_jax.classifier.heads.slda import LinearDiscriminant
 from cl_jax.classifier.heads.solver import Array, HeldOut, Parameters, Solver, named_random
+from cl_jax.classifier.inputs.scales import is_due
 from cl_jax.classifier.sums import Sums, symmetric
 from cl_jax.errors import InputError
 from cl_jax.ops.calibration import SHARPNESSES
@@ -117,6 +118,8 @@ class Tuned(Solver):
         rows, labels = np.nonzero(members * (np.isfinite(log_priors).sum(axis=1, keepdims=True) > 1))
         weights = members[rows, labels]
         kept = min(1.0, max(MOST_EVIDENCE - weights.sum(), 0) / max(self.tested, 1))
+        if is_due(round(self.sums.counts.sum() - members.sum()), round(members.sum())):
+            kept = 0.0  # A model of few examples makes wild mistakes, which would outweigh all later evidence.
         self.evidence, self.tested = kept * self.evidence, kept * self.tested + float(weights.sum())
         doubt = 1 / (self.tested + 2)
         sharpnesses = np.full(len(SHARPNESSES), self.sharpness) if self.temperature else SHARPNESSES

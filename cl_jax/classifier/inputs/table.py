@@ -118,7 +118,8 @@ class TableInputs(Inputs):
             raise InputError("; ".join([f"{name} has no column to learn from", *describe_schema(schema), advice]))
 
         columns = _unchanged_columns(Reading(self.schema, self.columns), schema)
-        share = min(1.0, COLUMNS_SEEN / len(columns.keys() | values.keys()))
+        filled = {key for key, cells in values.items() if not _is_almost_empty(key, cells)}
+        share = COLUMNS_SEEN / max(len(columns.keys() | filled), COLUMNS_SEEN)
         features = list(self.features)
         spellings = dict(self.spellings)
         for key, all_cells in values.items():
@@ -509,6 +510,13 @@ class TableInputs(Inputs):
 def _part_digest(column: str, part: str) -> int:
     """Return the digest of a column's `PRESENT` or `VALUE`."""
     return int(text_digests(column, [part])[0])
+
+
+def _is_almost_empty(key: str, cells: pd.Categorical | np.ndarray) -> bool:
+    """Return whether a column of categories has too few filled cells for a feature, although it has many rows."""
+    if not isinstance(cells, pd.Categorical) or len(cells) < schemas.FEW_CELLS:
+        return False
+    return bool(np.count_nonzero(cell_digests(key, cells)) < SEVERAL_ROWS)
 
 
 def _with_share(column: Column, share: float, again: bool) -> Column:
