@@ -25,8 +25,7 @@ from cl_jax.data.preprocessing.labels import encode_labels
 from cl_jax.data.readers.images import image_source, is_image
 from cl_jax.data.readers.tables import read_table
 from cl_jax.errors import InputError, logged_notes
-from cl_jax.files import is_present
-from cl_jax.storage.kinds import is_language_run
+from cl_jax.storage.folder import open_folder
 
 log = logging.getLogger("cl_jax")
 
@@ -261,9 +260,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             ['high']
         """
         path, options = Path(folder).expanduser(), self.get_params()
-        if is_language_run(path):
-            raise InputError(f"{path} holds a language model: save to another folder")
-        if is_present(path / "run.json"):
+        if open_folder(path).product == "experiment":
             folders.load(path)  # It refuses an experiment that is no classifier.
         options["backbone"] = options["backbone"] and os.fspath(options["backbone"])
         options["settings"] = (

@@ -14,16 +14,11 @@ from cl_jax.classifier.ledger import Ledger
 from cl_jax.classifier.model import Model
 from cl_jax.classifier.options import config_of
 from cl_jax.errors import InputError
-from cl_jax.files import Content, is_present
-from cl_jax.storage.versions import (
-    Changed,
-    Version,
-    new_entry,
-    read_history,
-    read_version,
-    remove_leftovers,
-    transaction,
-)
+from cl_jax.files import Content
+from cl_jax.storage.folder import Changed, Folder, Version, new_entry, open_folder
+from cl_jax.storage.migrations.classifier import STEPS
+
+PATIENCE = 600  # A change waits so many seconds for another process.
 
 
 class Stored(NamedTuple):
@@ -46,15 +41,14 @@ def load(folder: Path) -> Stored:
     return load_with_history(folder)[0]
 
 
-def load_with_history(folder: Path) -> tuple[Stored, list[Content]]:
+def load_with_history(path: Path) -> tuple[Stored, list[Content]]:
     """Return the latest version, and the history that led to it."""
-    remove_leftovers(folder)
     while True:
         with suppress(Changed):
-            history = read_history(folder)
-            if stored := _latest(folder, history):
-                return stored, history
-            raise no_classifier(folder)
+            folder = _open(path)
+            if stored := _latest(folder):
+                return stored, folder.history
+            raise no_classifier(path)
 
 
 def latest_file(history: list[Content]) -> str:
@@ -67,61 +61,58 @@ def has_forgotten(history: list[Content]) -> bool:
     return any(entry["action"] == "forget" or entry.get("has_forgotten") for entry in history)
 
 
-def change(folder: Path, apply: Callable[[Stored | None], Change | None]) -> None:
+def change(path: Path, apply: Callable[[Stored | None], Change | None]) -> None:
     """Apply a change to the latest version. If another process changes the folder first, apply it to that result."""
-    remove_leftovers(folder)
     while True:
         with suppress(Changed):
-            history = read_history(folder)
-            stored = _latest(folder, history)
-            converted = _version(stored, copied=True) if stored and not history else None
+            folder = _open(path)
+            stored = _latest(folder)
+            converted = _version(stored, copied=True) if stored and not folder.history else None
             if done := apply(stored):
-                _commit(folder, history, done, converted)
+                _commit(folder, done, converted)
             return
 
 
-def replace(folder: Path, done: Change, based_on: str | None) -> str:
+def replace(path: Path, done: Change, based_on: str | None) -> str:
     """Make a model the latest version, and return its file's name.
 
     `based_on` is the folder's `latest_file` when the model last came from it or went to it, or None if it never did.
     """
-    remove_leftovers(folder)
     while True:
-        history = read_history(folder)
-        if history and based_on not in (None, latest_file(history)):
+        folder = _open(path)
+        if folder.history and based_on not in (None, latest_file(folder.history)):
             raise InputError(
-                f"{folder} has changed since this model was loaded from it or saved to it, and saving would lose that "
+                f"{path} has changed since this model was loaded from it or saved to it, and saving would lose that "
                 "change. Load it again and repeat yours, or save to another folder"
             )
         with suppress(Changed):
-            return _commit(folder, history, done, None)
+            return _commit(folder, done, None)
 
 
-def undo(folder: Path, past_forget: bool) -> Content:
+def undo(path: Path, past_forget: bool) -> Content:
     """Go back to the version before the last change, and return that change's entry."""
-    remove_leftovers(folder)
     while True:
-        history = read_history(folder)
+        folder = _open(path)
+        history = folder.history
         changes = [entry for entry in history if entry["action"] != "forget"]
         if not history:
-            raise InputError(f"{folder} holds no classifier with a change to undo")
+            raise InputError(f"{path} holds no classifier with a change to undo")
         if len(changes) < 2 or not history[(last := history.index(changes[-1])) - 1]["file"]:
-            raise InputError(f"there is nothing to undo: {folder} keeps no version from before its last change")
+            raise InputError(f"there is nothing to undo: {path} keeps no version from before its last change")
         if history[-1]["action"] == "forget" and not past_forget:
             raise InputError(
                 "forget cannot be undone, since it has erased the rows from every version: learn them again. To keep "
                 f"them forgotten and take back the change before ({history[last]['summary']}), give --past-forget"
             )
-        with suppress(Changed), transaction(folder, history) as writer:
-            previous = _stored(read_version(folder, history, history[last - 1])).model
+        with suppress(Changed), folder.changing(PATIENCE):
+            previous = _read(folder, history[last - 1]).model
             with suppress(InputError):  # Going back is also the way out of a version that is damaged.
-                undone = _stored(read_version(folder, history, history[-1])).model
-                uncache_removed(undone.ledger.digests, previous)
+                uncache_removed(_read(folder, history[-1]).model.ledger.digests, previous)
             # The forgets that came after it stay, and the last of them now stands for the version before.
             restored = {key: history[last - 1].get(key) for key in ("file", "examples", "classes")}
             *earlier, latest = [history[last - 1], *history[last + 1 :]]
             kept = [*(entry | {"file": ""} for entry in earlier), latest | restored]
-            writer.commit([*history[: last - 1], *kept])
+            folder.commit("classifier", history=[*history[: last - 1], *kept])
             return history[last]
 
 
@@ -144,31 +135,43 @@ def uncache_removed(digests: np.ndarray, model: Model) -> None:
 
 
 def no_classifier(folder: Path) -> InputError:
-    if is_present(folder / "run.json"):
+    if open_folder(folder).product == "experiment":
         return InputError(
             f"{folder} holds an experiment, which cannot do that. `learn NEW_FOLDER DATA` makes a classifier"
         )
     return InputError(f"{folder} holds no classifier: begin one with `learn {folder} DATA`")
 
 
-def _commit(folder: Path, history: list[Content], done: Change, converted: Version | None) -> str:
+def _open(path: Path) -> Folder:
+    """Open a folder that holds a classifier, an experiment that may become one, or nothing."""
+    folder = open_folder(path)
+    if folder.product != "experiment":
+        folder.check_can_hold("classifier")
+    folder.remove_leftovers()
+    return folder
+
+
+def _read(folder: Folder, entry: Content) -> Stored:
+    return _stored(folder.read_version(entry, STEPS))
+
+
+def _commit(folder: Folder, done: Change, converted: Version | None) -> str:
     """Store the change, and return the name of the new version's file."""
-    with transaction(folder, history, forgets=bool(done.erase) or done.erases_history) as writer:
-        entries = [dict(entry) for entry in history]
+    with folder.changing(PATIENCE, forgets=bool(done.erase) or done.erases_history):
+        entries = [dict(entry) for entry in folder.history]
         if converted and not done.erase:
-            entries.append(
-                new_entry(entries, "convert", "took over an experiment's sums") | {"file": writer.write(converted)}
-            )
+            file = folder.write_version(converted, STEPS)
+            entries.append(new_entry(entries, "convert", "took over an experiment's sums", file=file))
         for entry in (entry for entry in entries if entry["file"]):
             if done.erases_history:
                 entry["file"] = ""
             elif done.erase:
-                older = _stored(read_version(folder, history, entry))
+                older = _read(folder, entry)
                 done.erase(older.model)
-                entry |= {"file": writer.write(_version(older))} | _sizes(older.model)
-        entry = new_entry(entries, done.action, done.summary, **_sizes(done.stored.model), **done.facts)
-        file = writer.write(_version(done.stored))
-        writer.commit([*entries, entry | {"file": file}])
+                entry |= {"file": folder.write_version(_version(older), STEPS)} | _sizes(older.model)
+        file = folder.write_version(_version(done.stored), STEPS)
+        entry = new_entry(entries, done.action, done.summary, file=file, **_sizes(done.stored.model), **done.facts)
+        folder.commit("classifier", facts={}, history=[*entries, entry])
     return file
 
 
@@ -176,15 +179,15 @@ def _sizes(model: Model) -> Content:
     return {"examples": model.examples, "classes": len(model.classes.predicted)}
 
 
-def _latest(folder: Path, history: list[Content]) -> Stored | None:
-    if history:
-        return _stored(read_version(folder, history, history[-1]))
-    if not is_present(folder / "run.json"):
+def _latest(folder: Folder) -> Stored | None:
+    if folder.product == "classifier":
+        return _read(folder, folder.history[-1])
+    if not folder.product:
         return None
     from cl_jax.classifier.from_experiment import converted
 
-    if not (parts := converted(folder)):
-        raise no_classifier(folder)
+    if not (parts := converted(folder.path)):
+        raise no_classifier(folder.path)
     return Stored(*parts)
 
 

@@ -22,10 +22,9 @@ from cl_jax.config.schema import GENERAL, Config
 from cl_jax.config.setting import Settings
 from cl_jax.data.readers.tables import is_table
 from cl_jax.errors import InputError
-from cl_jax.files import is_present
 from cl_jax.report.tables import Number, Table
 from cl_jax.report.terminal import printable
-from cl_jax.storage.versions import is_classifier, read_history, remove_leftovers
+from cl_jax.storage.folder import open_folder
 
 log = logging.getLogger("cl_jax")
 
@@ -59,7 +58,7 @@ def learn(options: argparse.Namespace) -> None:
     check_reading_flags(options, options.sources)
     flags = {key: getattr(options, key) for key in ("backbone", "head", "class_weight")}
     flags["text"] = options.text and GENERAL["text"].parse("text", options.text)
-    if is_present(options.run / "run.json") and not is_classifier(options.run) and not can_convert(options.run):
+    if open_folder(options.run).product == "experiment" and not can_convert(options.run):
         from cl_jax.cli.learn_run import learn_task
 
         return learn_task(options, flags | options.settings)
@@ -170,8 +169,8 @@ def undo(options: argparse.Namespace) -> None:
 
 
 def print_history(options: argparse.Namespace) -> None:
-    remove_leftovers(options.run)
-    if not (history := read_history(options.run)):
+    open_folder(options.run).remove_leftovers()
+    if not (history := open_folder(options.run).history):
         if not can_convert(options.run):
             raise folder.no_classifier(options.run)
         return print(f"{options.run} was stored by an experiment. Its history begins with its next change.")

@@ -8,7 +8,7 @@ from cl_jax.errors import InputError, RunError
 from cl_jax.experiment.custom import Custom
 from cl_jax.files import replacing
 from cl_jax.serving.loading import load_predictor
-from cl_jax.storage.versions import is_classifier
+from cl_jax.storage.folder import open_folder
 
 
 def export(options: argparse.Namespace) -> None:
@@ -20,7 +20,7 @@ def export(options: argparse.Namespace) -> None:
         from cl_jax.export.model import onnx_model
     except ModuleNotFoundError as error:
         raise InputError("export needs cl_jax's extra: pip install '.[onnx]'") from error
-    if is_classifier(options.run):
+    if open_folder(options.run).product == "classifier":
         refuse_flags(options, "a classifier", "task", "seed", "method", "model")
     tune_process()
     predictor = load_predictor(options.run, Custom(), options.seed, options.settings, options.method, options.model)

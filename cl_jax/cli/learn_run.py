@@ -23,7 +23,7 @@ from cl_jax.files import is_present, read_json
 from cl_jax.report.tables import Number, Table
 from cl_jax.serving.loading import load_experiment
 from cl_jax.serving.predictor import Predictor
-from cl_jax.storage.lock import locked
+from cl_jax.storage.folder import open_folder
 
 BATCH_SIZE = 256
 
@@ -48,7 +48,7 @@ def learn_task(options: argparse.Namespace, of_classifier: Settings) -> None:
         print(_prepared(options, learned_sources(), run).describe())
         return
     tune_process()
-    with locked(run):
+    with open_folder(run).changing():
         try:
             _learn(options, learned_sources())
         except InputError:

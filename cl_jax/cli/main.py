@@ -14,7 +14,7 @@ from cl_jax.cli.arguments import parse_arguments
 from cl_jax.config.code import is_code
 from cl_jax.config.parsing import CODE_FLAGS, parse_assignments
 from cl_jax.errors import InputError, Interrupted, RunError
-from cl_jax.storage.kinds import is_language_run
+from cl_jax.storage.folder import open_folder
 
 
 def main() -> NoReturn:
@@ -60,7 +60,7 @@ def _dispatch(argv: list[str], prog: str) -> None:
 
 def _handler(options: argparse.Namespace) -> str:
     """A language model's folder has handlers of its own."""
-    if not hasattr(options, "run") or not is_language_run(options.run):
+    if not hasattr(options, "run") or open_folder(options.run).product != "language":
         return options.handler
     if options.command not in ("learn", "predict", "evaluate", "export"):
         raise InputError(f"{options.run} holds a language model, which takes only learn, predict, evaluate and export")

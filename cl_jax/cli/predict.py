@@ -20,7 +20,7 @@ from cl_jax.data.readers.images import Decoder
 from cl_jax.data.readers.limits import Limits
 from cl_jax.data.readers.tables import FORMATS, is_table
 from cl_jax.errors import InputError
-from cl_jax.storage.versions import is_classifier
+from cl_jax.storage.folder import open_folder
 
 MOST_COLUMNS = 1000
 
@@ -30,7 +30,7 @@ def print_predictions(options: argparse.Namespace) -> None:
         raise InputError(f"--top must be from 1 to {MOST_COLUMNS}, not {options.top}")
     check_reading_flags(options, options.inputs)
     notes: list[str] = []
-    if is_classifier(options.run):
+    if open_folder(options.run).product == "classifier":
         rows = _rows(options, notes)
     else:
         from cl_jax.cli.predict_run import experiment_rows

@@ -40,7 +40,7 @@ from cl_jax.experiment.request.defaults import method_choices, shared_config
 from cl_jax.experiment.request.request import Request
 from cl_jax.files import Content, replacing, sealed
 from cl_jax.methods.names import METHOD_SETTINGS
-from cl_jax.storage.versions import is_classifier, read_history
+from cl_jax.storage.folder import open_folder
 
 # With any of these, the request is about a protocol, a network or its test examples, and so an ordinary experiment.
 EXPERIMENTAL = (
@@ -52,16 +52,16 @@ EXPERIMENTAL = (
 def classifier_folder(request: Request, custom: Custom) -> Path | None:
     """Return the folder if the request makes or continues a classifier, and None if it is an ordinary experiment."""
     out, suits = request.launch.out, custom == Custom() and _suits_classifier(request)
-    if out and is_classifier(path := Path(out).expanduser()):
+    if out and open_folder(path := Path(out).expanduser()).product == "classifier":
         if not suits:
             raise InputError(f"{path} holds a classifier, and this is another experiment: give another --out")
         return path
     if not suits:
         return None
     path = Path(out).expanduser() if out else default_path(with_default_head(request), shared_config(request))
-    if not is_classifier(path) and RunFolder(path, request).manifest:
+    if open_folder(path).product != "classifier" and RunFolder(path, request).manifest:
         return None
-    is_named = out or is_classifier(path) or _head(request)
+    is_named = out or open_folder(path).product == "classifier" or _head(request)
     return path if is_named else path.with_name(f"classifier-{path.name.partition('-')[2]}")
 
 
@@ -112,7 +112,7 @@ class _Run:
 
     def read(self, name: str, origin: Any, data_dir: str) -> None:
         """Read a source, and let the stored model learn all of it unless it has."""
-        earlier = [own for entry in read_history(self.folder) for own in entry.get("sources", [])]
+        earlier = [own for entry in open_folder(self.folder).history for own in entry.get("sources", [])]
         is_known = any(own["name"] == Path(name).name for own in earlier)
         if self.model and (origin is None or (is_gone(origin) and (is_known or self.model.unrecorded))):
             self.has_gone, self.tested, self.start = True, [], None

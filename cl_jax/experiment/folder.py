@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import logging
 import re
-from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -18,14 +17,12 @@ from cl_jax.errors import InputError
 from cl_jax.experiment.fingerprints import was_edited
 from cl_jax.experiment.request.request import KNOWN, Request
 from cl_jax.experiment.request.settings_file import parse_settings, settings_toml
-from cl_jax.files import is_present, read_json, replacing, write_json
+from cl_jax.files import Content, replacing
 from cl_jax.methods.names import parts_of
 from cl_jax.storage.checkpoints import check_place
-from cl_jax.storage.kinds import is_language_run
-from cl_jax.storage.migrations import manifest as migrations
-from cl_jax.storage.versions import is_classifier
+from cl_jax.storage.folder import MANIFEST, open_folder
 
-SETTINGS, MANIFEST = "settings.toml", "run.json"
+SETTINGS = "settings.toml"
 # These may change as long as the earlier tasks stay the same, which their fingerprints tell.
 JUDGED_BY_CONTENT = {"tasks", "task_order", "data", "data.reader", "data.max_gb", "data.resident_gb", "encoding"}
 # A folder's default name comes from these, in this order. Those with a star count only if they differ from their
@@ -45,14 +42,8 @@ class RunFolder:
         """The `request` tells the settings of the user's own code."""
         self.path, self.request = path, request
         check_place(path)
-        try:
-            if any(part.is_file() for part in (path, *path.parents)):
-                raise InputError(f"--out {path} is a file, or lies inside one")
-            with suppress(FileNotFoundError):
-                path.stat()  # Since Python 3.14, `is_file` hides such errors as a name that is too long.
-        except OSError as error:
-            raise InputError(f"cannot use --out {path}: {error.strerror}") from error
-        self.manifest = read_json(path / MANIFEST, migrations.STEPS) if is_present(path / MANIFEST) else {}
+        self.folder = open_folder(path)
+        self.folder.check_can_hold("experiment")
         known = (
             {**KNOWN, **{k: s for m in request.methods for k, s in request.own_settings(m).items()}}
             if request
@@ -63,12 +54,10 @@ class RunFolder:
             written = parse_settings(self.manifest["settings"], path / SETTINGS, known)
             implied = parse_choices(self.manifest.get("implied", {}), known)
             self.stored = Request(implied | written.common, written.by_method)
-        if is_language_run(path):
-            raise InputError(f"{path} holds a language model's run: give another --out")
-        if is_classifier(path):
-            raise InputError(f"{path} holds a classifier, and this is another experiment: give another --out")
-        if not self.manifest and any(is_present(path / name) for name in ("results.json", "checkpoints")):
-            raise InputError(f"{path} holds results or checkpoints, but no {MANIFEST}: give another --out")
+
+    @property
+    def manifest(self) -> Content:
+        return self.folder.facts
 
     @property
     def spec(self) -> InputSpec | None:
@@ -178,8 +167,8 @@ class RunFolder:
             manifest["given"] = {method: sorted(self.request.choices(method)) for method in choices}
         changed = any(self.manifest.get(key, {}) != manifest[key] for key in ("sources", "tasks", "code"))
         if changed:
-            write_json(self.path / MANIFEST, manifest, migrations.STEPS)
-        text, copy = (manifest if changed else self.manifest)["settings"], self.path / SETTINGS
+            self.folder.commit("experiment", manifest)
+        text, copy = self.manifest["settings"], self.path / SETTINGS
         if not copy.exists() or copy.read_text("utf-8-sig", "replace") != text:
             if not changed:
                 log.warning(f"{copy} was changed or damaged: writing it again from {MANIFEST}")
@@ -209,5 +198,5 @@ def default_path(request: Request, config: Config) -> Path:
     words = [*request.methods[:3], PurePath(sources[0]).stem if sources else config.benchmark]
     digest = hashlib.sha256(repr((request.methods, fixed)).encode()).hexdigest()[:8]
     path = Path("runs") / re.sub(r"[^\w+-]", "_", "-".join([*words, digest]))
-    stored = None if is_classifier(path) else RunFolder(path).stored
+    stored = None if open_folder(path).product == "classifier" else RunFolder(path).stored
     return path.with_name(f"{path.name}-{tasks}-tasks") if stored and stored.config.tasks > tasks else path

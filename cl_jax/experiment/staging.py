@@ -13,8 +13,7 @@ from pathlib import Path
 from cl_jax.errors import RunError
 from cl_jax.files import is_present, listed, read_json, rename, write_json
 from cl_jax.storage.checkpoints import Checkpoints
-from cl_jax.storage.lock import locked
-from cl_jax.storage.migrations import manifest as migrations
+from cl_jax.storage.folder import Changed, open_folder
 
 DRAFT, DONE, NOTE = ".learning", ".learned", ".note.json"
 
@@ -23,7 +22,7 @@ def staged(folder: Path, learned: int, purpose: list[object]) -> Path:
     """Return the copy, with its first `learned` tasks. One that was begun for the same `purpose` is resumed."""
     draft, note = (
         folder / DRAFT,
-        {"from": read_json(folder / "run.json", migrations.STEPS).get("checksum"), "for": purpose},
+        {"from": open_folder(folder).facts["sources"], "for": purpose},
     )
     with suppress(ValueError):
         if note.items() <= read_json(draft / NOTE).items():
@@ -54,7 +53,7 @@ def commit(folder: Path) -> None:
 def finish_commit(folder: Path) -> None:
     """Complete what a killed process had decided."""
     if is_present(folder / DONE):
-        with locked(folder, patience=60):
+        with suppress(Changed), open_folder(folder).changing(patience=60):
             _move_up(folder)
 
 
@@ -78,14 +77,12 @@ def _link(source: str, target: str) -> None:
 
 def _drop_unfinished(draft: Path, learned: int) -> None:
     """Leave out the sources that another command began and never finished."""
-    manifest = read_json(draft / "run.json", migrations.STEPS)
+    folder = open_folder(draft)
+    manifest = folder.facts
     if len(manifest["sources"]) == learned:
         return
     tasks = {seed: own[:learned] for seed, own in manifest["tasks"].items()}
-    content = {key: value for key, value in manifest.items() if key not in ("format", "checksum")}
-    write_json(
-        draft / "run.json", content | {"sources": manifest["sources"][:learned], "tasks": tasks}, migrations.STEPS
-    )
+    folder.commit("experiment", manifest | {"sources": manifest["sources"][:learned], "tasks": tasks})
     for place in draft.glob("checkpoints/**/seed-*"):
         Checkpoints(place).keep_finished()
     for index in range(learned, len(manifest["sources"])):

@@ -8,10 +8,9 @@ from functools import partial
 
 import jax
 
-from cl_jax.errors import InputError, RunError
+from cl_jax.errors import RunError
 from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.evaluation.publishing import previous_results
-from cl_jax.experiment.folder import RunFolder
 from cl_jax.experiment.inputs.backbone import keep_filters
 from cl_jax.experiment.inputs.eval_cache import keep_sources
 from cl_jax.experiment.job.signals import deferring_signals
@@ -23,7 +22,6 @@ from cl_jax.experiment.runner import Runner
 from cl_jax.experiment.trials import TrialId, trial_ids
 from cl_jax.files import Content
 from cl_jax.storage.hosts import is_leader, together
-from cl_jax.storage.lock import locked
 
 log = logging.getLogger("cl_jax")
 
@@ -40,7 +38,7 @@ def run_study(study: Study, tune_process: Callable[[], None] | None = None) -> l
                 previous = {method: previous_results(study.method_folder(method)) for method in study.choices}
                 unfinished = [method for method, results in previous.items() if not _is_finished(results, study)]
                 if is_leader():
-                    held.enter_context(locked(path))
+                    held.enter_context(study.folder.folder.changing())
                     _begin(study, describe=bool(unfinished))
             trials = [trial for method in unfinished for trial in trial_ids(study, method)]
             if trials and (launch.jobs or launch.slurm):
@@ -71,8 +69,6 @@ def _is_finished(results: Content | None, study: Study) -> bool:
 
 def _begin(study: Study, describe: bool) -> None:
     folder = study.folder
-    if RunFolder(folder.path).manifest != folder.manifest:
-        raise InputError(f"another process has just changed {folder.path}: try again")
     if describe:  # What was decided about a user's own data may be wrong, so they see all of it.
         print(study.describe() if study.config.data.sources else _benchmark_line(study), file=sys.stderr, flush=True)
         halved = any("bfloat16" in choices["model.precision"] for choices in study.choices.values())

@@ -11,14 +11,13 @@ import numpy as np
 from cl_jax.data.readers.limits import Limits
 from cl_jax.data.readers.npz import read_npz
 from cl_jax.errors import InputError
-from cl_jax.files import Content, NewerFormat, check_format, is_present, read_json, reading, write_json
+from cl_jax.files import Content, NewerFormat, check_format, reading
 from cl_jax.language.layouts import Columns
 from cl_jax.language.tokenizer import Example
 from cl_jax.ops.trees import Params
 from cl_jax.storage.checkpoints import Checkpoint, Checkpoints, check_place
 from cl_jax.storage.disk import write_npz
-from cl_jax.storage.kinds import LANGUAGE_MANIFEST, is_language_run
-from cl_jax.storage.migrations.language import STEPS
+from cl_jax.storage.folder import open_folder
 
 FORMAT = 1  # This is the format of the kept examples. The manifest and the checkpoints have their own.
 SERVING = "serving/"
@@ -28,25 +27,20 @@ class LanguageFolder:
     def __init__(self, path: Path) -> None:
         check_place(path)
         self.path, self.checkpoints = path, Checkpoints(path / "checkpoints")
-        self.manifest: Content = read_json(path / LANGUAGE_MANIFEST, STEPS) if is_language_run(path) else {}
+        self.folder = open_folder(path)
+        self.folder.check_can_hold("language")
+
+    @property
+    def manifest(self) -> Content:
+        return self.folder.facts
 
     @property
     def columns(self) -> Columns:
         """The columns that `--text` and `--label` last named."""
         return Columns(*self.manifest.get("columns", ()))
 
-    def check_unused(self) -> None:
-        if self.path.is_file() or any(parent.is_file() for parent in self.path.parents):
-            raise InputError(f"--out {self.path} is a file, or lies inside one")
-        others = ("run.json", "classifier.json", "results.json", "checkpoints")
-        if not self.manifest and any(is_present(self.path / name) for name in others):
-            raise InputError(f"{self.path} holds another kind of run: give another --out")
-
     def record(self, changes: Content) -> None:
-        """Write the manifest with these entries changed."""
-        content = {key: value for key, value in (self.manifest | changes).items() if key not in ("format", "checksum")}
-        write_json(self.path / LANGUAGE_MANIFEST, content, STEPS)
-        self.manifest = read_json(self.path / LANGUAGE_MANIFEST, STEPS)
+        self.folder.commit("language", self.manifest | changes)
 
     def finished(self) -> Checkpoint:
         if not (checkpoint := self.checkpoints.serving()):

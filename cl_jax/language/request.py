@@ -17,7 +17,7 @@ from cl_jax.language.config import LANGUAGE, LanguageConfig
 from cl_jax.language.layouts import Columns
 from cl_jax.methods import language
 from cl_jax.methods.names import METHOD_SETTINGS, Entry, entries_of, entry_of, method_name
-from cl_jax.storage.kinds import is_language_run
+from cl_jax.storage.folder import open_folder
 
 METHODS = entries_of(language)
 DEFAULT_METHOD = "self_distill"
@@ -48,7 +48,7 @@ def as_language(given: Mapping[str, Any], file: Path | None = None) -> Settings 
     flags, filed = {setting_key(key): value for key, value in flatten(given)}, read_flat(file) if file else {}
     merged = filed | flags
     asked = first_values(parse_choices({key: merged[key] for key in ("objective", "out") if key in merged}, GENERAL))
-    is_stored = bool(asked.get("out")) and is_language_run(Path(asked["out"]).expanduser())
+    is_stored = bool(asked.get("out")) and open_folder(Path(asked["out"]).expanduser()).product == "language"
     if is_stored and asked.get("objective", "language") != "language":
         raise InputError(f"{asked['out']} holds a language model's run: give another --out")
     if asked.get("objective") != "language" and not is_stored:

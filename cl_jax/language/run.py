@@ -23,7 +23,6 @@ from cl_jax.language.request import LanguageRequest, language_request
 from cl_jax.language.sequence import GENERAL, Gone, learn_sequence
 from cl_jax.language.sources import TextTask, encode_general, make_task, show_example
 from cl_jax.language.tokenizer import Example
-from cl_jax.storage.lock import locked
 
 
 def run_language(
@@ -33,7 +32,6 @@ def run_language(
     if not origins:
         raise InputError("--objective language needs --data: a table of prompt and completion, JSON Lines, or a .txt")
     folder = LanguageFolder(_path(given, origins, strategies))
-    folder.check_unused()
     request = language_request(given, folder.manifest.get("settings", {}), strategies)
     pretrained = Pretrained(request.config, Devices.first(request.launch.devices), folder.manifest.get("backbone", ()))
     today = datetime.datetime.now().isoformat(timespec="seconds")
@@ -51,9 +49,7 @@ def run_language(
             print(show_example(task.train[0], pretrained.tokenizer))
         return {}, folder.path
     try:
-        with locked(folder.path):
-            if LanguageFolder(folder.path).manifest != folder.manifest:
-                raise InputError(f"another process has just changed {folder.path}: try again")
+        with folder.folder.changing():
             record = learn_sequence(request, pretrained, folder, tasks, general, appends, today)
             results = _results(request, folder.manifest, record)
             write_json(folder.path / "results.json", results)

@@ -10,7 +10,7 @@ from cl_jax.experiment.custom import Custom
 from cl_jax.language.completing import Completer
 from cl_jax.methods.names import as_name
 from cl_jax.serving.loading import load_predictor
-from cl_jax.storage.kinds import is_language_run
+from cl_jax.storage.folder import open_folder
 
 
 def load(
@@ -47,7 +47,7 @@ def load(
         >>> [predict.class_names()[output] for output in predict(x[:4]).probabilities.argmax(axis=1)]
         ['0', '1', '2', '3']
     """
-    if is_language_run(path := Path(folder).expanduser()):
+    if open_folder(path := Path(folder).expanduser()).product == "language":
         return Completer(path, settings or {}, seed)
     named, model = (model, None) if isinstance(model, str) else ("", model)
     name, _, strategies = as_name(method or (), strategies)

@@ -17,7 +17,7 @@ from cl_jax.errors import InputError
 from cl_jax.experiment.build import build_trainer, state_shapes
 from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.evaluation.accuracy import deploy
-from cl_jax.experiment.folder import MANIFEST, RunFolder
+from cl_jax.experiment.folder import RunFolder
 from cl_jax.experiment.inputs.backbone import backbone_of, check_filters
 from cl_jax.experiment.job.batches import DeviceData
 from cl_jax.experiment.request.defaults import check_candidate
@@ -28,8 +28,8 @@ from cl_jax.methods.names import build_method, method_name, method_settings, par
 from cl_jax.serving.classifier_predictor import ClassifierPredictor
 from cl_jax.serving.predictor import BasePredictor, Calibration, Predictor
 from cl_jax.storage.checkpoints import Checkpoint, Checkpoints, check_place
+from cl_jax.storage.folder import open_folder
 from cl_jax.storage.stored_arrays import restored
-from cl_jax.storage.versions import is_classifier
 from cl_jax.training.state import ENDED, blank_state
 
 log = logging.getLogger("cl_jax")
@@ -38,7 +38,7 @@ log = logging.getLogger("cl_jax")
 def load_predictor(
     folder: Path, custom: Custom, seed: int | None, changes: Mapping[str, Any], method: str = "", model: str = ""
 ) -> BasePredictor:
-    if not is_classifier(folder):
+    if open_folder(folder).product != "classifier":
         return load_experiment(folder, custom, seed, changes, method, model)
     if changes:
         raise InputError(f"cannot set {min(changes)}: {folder} holds a classifier, whose settings cannot change")
@@ -123,9 +123,9 @@ def _places(folder: Path, results: dict[str, Any]) -> dict[int, str]:
         raise InputError(f"{folder} holds several runs: name one, such as {inner[0].parent}")
     if any(folder.glob("checkpoints/candidate-*")):
         raise InputError(f"{folder} holds a sweep that has not chosen yet: run its training command again")
-    homes = [place for place in (folder, folder.parent) if (place / MANIFEST).exists()]
+    homes = [place for place in (folder, folder.parent) if open_folder(place).product]
     if not homes or not (stored := RunFolder(homes[0]).stored):
-        raise InputError(f"{folder} holds no run: it has no results.json and no {MANIFEST}")
+        raise InputError(f"{folder} holds no run: it has no results.json and no manifest")
     return {seed: f"checkpoints/seed-{seed}" for seed in stored.config.seeds}
 
 

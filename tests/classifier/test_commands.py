@@ -19,7 +19,7 @@ import cl_jax
 from cl_jax import Classifier
 from cl_jax.classifier import folder
 from cl_jax.classifier.heads.feature_maps import MAPS
-from cl_jax.storage import versions
+from cl_jax.storage.folder import open_folder
 from tests.classifier.helpers import content_of, done, normals, predicted, saved, xy
 from tests.helpers import COMMAND, ROOT, python, results_in, snapshot
 
@@ -124,7 +124,9 @@ def test_saving_after_a_forget_in_python_leaves_no_older_version(model):
 
 
 def test_the_history_keeps_to_its_budget(cli, model, monkeypatch):
-    monkeypatch.setattr(versions, "BUDGET", 3.5 * next(Path(model, "versions").iterdir()).stat().st_size)
+    monkeypatch.setattr(
+        "cl_jax.storage.folder.BUDGET_BYTES", 3.5 * next(Path(model, "versions").iterdir()).stat().st_size
+    )
     for row in range(5):
         done(cli, "learn", model, saved(JAN[row : row + 1], "one.csv"))
     assert [cli("undo", model)[0] for _ in range(3)] == [0, 0, 2]
@@ -254,13 +256,13 @@ def test_processes_that_learn_at_once_or_are_killed_lose_nothing(model):
 
 def test_damage_and_newer_formats_are_named(cli, model):
     done(cli, "learn", model, "feb.csv")
-    latest = Path(model, "versions", versions.read_history(Path(model))[-1]["file"])
+    latest = Path(model, "versions", open_folder(Path(model)).history[-1]["file"])
     content = bytearray(latest.read_bytes())
     content[len(content) // 2] ^= 1
     latest.write_bytes(content)
     assert "is missing or damaged" in cli("predict", model, "new.csv")[2]
     assert cli("undo", model)[0] == cli("predict", model, "new.csv")[0] == 0
-    index = Path(model, "classifier.json")
+    index = Path(model, "cl_jax.json")
     index.write_text(json.dumps(json.loads(index.read_text()) | {"format": 99}))
     assert "has format 99" in cli("learn", model, "feb.csv")[2]
 

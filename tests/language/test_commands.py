@@ -144,7 +144,7 @@ def test_a_later_task_may_take_smaller_batches_and_the_estimate_counts_the_sampl
     settings = ["--set", "self_distill.samples=4096", "self_distill.length=2"]
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=50e6))
     status, _, errors = cli(*START, "digits.csv", "--out", "large", *settings)
-    assert status == 2 and "GB here, but there are 0.05" in errors and not Path("large/language.json").exists()
+    assert status == 2 and "GB here, but there are 0.05" in errors and not Path("large/cl_jax.json").exists()
 
     assert cli(*PLAIN, "--epochs", 1)[0] == 0
     assert cli("learn", "run", "digits.csv", "--set", "train.batch_size=2", "train.accumulate=4")[0] == 0

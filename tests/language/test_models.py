@@ -171,4 +171,4 @@ def test_llama_3_slows_only_the_low_frequencies():
 def test_other_models_are_refused_by_name(cli, files, changes, message):
     write_model("other", **changes)
     status, _, errors = cli("--objective", "language", "--backbone", "other", "--data", "letters.csv", "--out", "run")
-    assert status == 2 and message in errors and not Path("run/language.json").exists()
+    assert status == 2 and message in errors and not Path("run/cl_jax.json").exists()

@@ -115,7 +115,7 @@ def test_one_changed_digit_is_noticed_in_every_stored_file(cli):
     assert results_in("run")["runs"] == runs
     assert Path("run/settings.toml").read_text() == Path("whole/settings.toml").read_text()
 
-    change_a_digit("run/run.json", '"mean"')
+    change_a_digit("run/cl_jax.json", '"mean"')
     assert cli(*job)[0] == 2
     change_a_digit(latest.replace("run", "whole"), '"classes"')
     with pytest.raises(cl_jax.InputError, match="no intact checkpoint"):

@@ -13,7 +13,7 @@ import cl_jax
 from cl_jax.experiment.request import defaults as resolve
 from cl_jax.files import read_json, replacing, write_json
 from cl_jax.storage.checkpoints import Checkpoints
-from cl_jax.storage.migrations.manifest import STEPS
+from cl_jax.storage.folder import open_folder
 from tests.helpers import (
     ROOT,
     results_in,
@@ -86,7 +86,7 @@ def test_format_2_predicts_as_its_release_did_and_knows_its_sources(cli, name):
 
 def test_a_format_2_table_goes_on_and_still_notices_a_changed_source(cli):
     shutil.copytree(FORMAT_1.with_name("format-2"), ".", dirs_exist_ok=True)
-    assert cli("learn", "table-er", "feb.csv")[0] == 0 and read_json(Path("table-er/run.json"), STEPS)["format"] == 4
+    assert cli("learn", "table-er", "feb.csv")[0] == 0 and Path("table-er/cl_jax.json").exists()
     again = ["--config", "table-er/settings.toml", "--out", "table-er"]
     assert cli(*again)[0] == 0
     pd.read_csv("jan.csv").eval("amount = amount + 50").to_csv("jan.csv", index=False)
@@ -208,9 +208,8 @@ def test_a_run_keeps_its_defaults_and_its_folder_when_a_release_tunes_them_anew(
     (folder,) = Path("runs").iterdir()
     began = results_in(folder)["config"]["si.strength"]
     if not knows_what_was_given:
-        manifest = read_json(folder / "run.json", STEPS)
-        manifest["given"] = {}  # The migration leaves this where a release did not record them.
-        write_json(folder / "run.json", manifest, STEPS)
+        stored = open_folder(folder)
+        stored.commit("experiment", stored.facts | {"given": {}})  # So a migration leaves what was not recorded.
     monkeypatch.setattr(resolve, "_tuned", lambda: {"permuted_digits": {"task": {"si": {"si.strength": 77.0}}}})
     assert cli(*command, "2")[0] == 0 and list(Path("runs").iterdir()) == [folder]
     assert results_in(folder)["config"]["si.strength"] == began != 77 and results_in(folder)["config"]["tasks"] == 2
