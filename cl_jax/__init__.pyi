@@ -3,6 +3,7 @@ from . import methods as methods
 from . import models as models
 from . import ops as ops
 from . import transforms as transforms
+from .api import load as load
 from .api import run as run
 from .classifier.estimator import Classifier as Classifier
 from .config.charts import Chart as Chart
@@ -34,7 +35,6 @@ from .core.values import View as View
 from .errors import InputError as InputError
 from .errors import RunError as RunError
 from .methods.replay.buffer import Replay as Replay
-from .serving.api import load as load
 from .training.api import trainer as trainer
 from .training.planning import TaskStage as TaskStage
 from .training.state import TrainerState as TrainerState

@@ -24,16 +24,16 @@ import numpy as np
 import optax
 
 import cl_jax
-from cl_jax.cli.process import tune_process
 from cl_jax.core.composition import Combination
 from cl_jax.core.objectives import LANGUAGE
-from cl_jax.experiment.job.devices import Devices
 from cl_jax.experiment.stacking import run_stacked
-from cl_jax.files import write_json
 from cl_jax.language import compiled as language
-from cl_jax.models.language.architecture import Architecture
-from cl_jax.models.language.model import LanguageModel, Tokens
+from cl_jax.pretrained.decoder import LanguageModel, Tokens
+from cl_jax.pretrained.decoder_config import Architecture
 from cl_jax.report.tables import Table
+from cl_jax.runtime.devices import Devices
+from cl_jax.runtime.process import tune_process
+from cl_jax.storage.files import write_json
 from cl_jax.training.optimizer import Optimizer
 from experiments.harness import make_job
 from experiments.speed.steps import Stepper

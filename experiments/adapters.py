@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from cl_jax.data.readers.mnist import read_mnist
-from cl_jax.files import cache_folder
+from cl_jax.data.readers.benchmarks import read_mnist
 from cl_jax.report.tables import Table
+from cl_jax.storage.files import cache_folder
 from experiments.harness import Experiment, parser, percent
 
 COMMON = {"backbone": "timm/resnet18.a1_in1k", "backbone.size": 48, "scenario": "task", "class_order": "natural"}

@@ -22,16 +22,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from cl_jax import Learner, TaskStage, Trainer, TrainerState
-from cl_jax.cli.process import tune_process
 from cl_jax.data.tasks.curriculum import Examples
 from cl_jax.experiment import compiled, loop
-from cl_jax.experiment.job.batches import ROW, WEIGHT, Chunk
-from cl_jax.experiment.job.job import Job
-from cl_jax.experiment.job.session import Listener, Session
-from cl_jax.experiment.job.signals import StopRequest
+from cl_jax.experiment.batches import ROW, WEIGHT, Chunk
+from cl_jax.experiment.job import Job
+from cl_jax.experiment.session import Listener, Session
 from cl_jax.models.primitives import dropout
 from cl_jax.models.stack import layer_name
 from cl_jax.report.tables import Table
+from cl_jax.runtime.process import tune_process
+from cl_jax.runtime.signals import StopRequest
 from cl_jax.storage.checkpoints import Checkpoints
 from cl_jax.training.state import StepInfo
 from experiments.author import HIS

@@ -14,15 +14,15 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import cl_jax
-from cl_jax.cli.process import tune_process
 from cl_jax.experiment.custom import Custom
-from cl_jax.experiment.job.job import Job
+from cl_jax.experiment.defaults import candidates
+from cl_jax.experiment.job import Job
+from cl_jax.experiment.making import make_request
 from cl_jax.experiment.prepare import prepare
-from cl_jax.experiment.request.defaults import candidates
-from cl_jax.experiment.request.making import make_request
-from cl_jax.files import read_json, write_json
 from cl_jax.report.style import styled
 from cl_jax.report.tables import Number, number
+from cl_jax.runtime.process import tune_process
+from cl_jax.storage.files import read_json, write_json
 
 RESULTS = Path(__file__).parent / "results"
 FIGURES = Path(__file__).parent.parent / "docs" / "figures"

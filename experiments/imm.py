@@ -15,10 +15,10 @@ from matplotlib.figure import Figure
 
 import cl_jax
 from cl_jax import ops
-from cl_jax.data.readers.mnist import read_mnist
-from cl_jax.files import cache_folder
+from cl_jax.data.readers.benchmarks import read_mnist
 from cl_jax.report.style import line_style, new_figure
 from cl_jax.report.tables import Table
+from cl_jax.storage.files import cache_folder
 from experiments.harness import Experiment, parser, percent, save_figure
 
 TRAINING = {"train.optimizer": "sgd", "train.learning_rate": 0.1, "train.balance_tail": True}

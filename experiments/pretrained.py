@@ -15,12 +15,12 @@ from sklearn.linear_model import LogisticRegressionCV
 from sklearn.metrics import roc_auc_score
 
 import cl_jax
-from cl_jax.data.readers.cifar import read_cifar
+from cl_jax.data.readers.benchmarks import read_cifar
 from cl_jax.experiment.custom import Custom
+from cl_jax.experiment.making import make_request
 from cl_jax.experiment.prepare import prepare
-from cl_jax.experiment.request.making import make_request
-from cl_jax.files import cache_folder
 from cl_jax.report.tables import Number, Table
+from cl_jax.storage.files import cache_folder
 from experiments.harness import Experiment, parser, percent
 
 IMAGES, TEXTS = "facebook/dinov2-small", "sentence-transformers/all-MiniLM-L6-v2"

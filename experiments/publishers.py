@@ -58,7 +58,7 @@ def compare(name: str, python: str) -> dict[str, Any]:
     """Return the relative distances from the publisher's features, and the largest of those for the first input."""
     from sklearn.datasets import load_sample_image
 
-    from cl_jax.backbones.backbone import load_backbone
+    from cl_jax.pretrained.backbone import load_backbone
 
     photo = load_sample_image("china.jpg")
     with tempfile.TemporaryDirectory() as folder:

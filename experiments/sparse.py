@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 import cl_jax
-from cl_jax.data.readers.mnist import read_mnist
-from cl_jax.files import cache_folder
+from cl_jax.data.readers.benchmarks import read_mnist
 from cl_jax.report.tables import Number, Table
+from cl_jax.storage.files import cache_folder
 from experiments.harness import Experiment, parser, percent
 
 SEEDS = (0, 1, 2)

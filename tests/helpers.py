@@ -12,19 +12,19 @@ import numpy as np
 from sklearn.datasets import load_digits
 
 from cl_jax.experiment import compiled
+from cl_jax.experiment.accuracy import deploy
+from cl_jax.experiment.batches import index_batches
 from cl_jax.experiment.build import state_shapes
 from cl_jax.experiment.custom import Custom
-from cl_jax.experiment.evaluation.accuracy import deploy
-from cl_jax.experiment.job.batches import index_batches
-from cl_jax.experiment.job.session import Listener, Session
-from cl_jax.experiment.job.signals import StopRequest
+from cl_jax.experiment.defaults import candidates, shared_config
 from cl_jax.experiment.loop import learn_sequence
+from cl_jax.experiment.making import make_request
 from cl_jax.experiment.prepare import prepare
-from cl_jax.experiment.request.defaults import candidates, shared_config
-from cl_jax.experiment.request.making import make_request
+from cl_jax.experiment.session import Listener, Session
 from cl_jax.experiment.stacking import run_stacked
 from cl_jax.methods.names import NAMES
 from cl_jax.models.adapters import adapt
+from cl_jax.runtime.signals import StopRequest
 from cl_jax.storage.checkpoints import Checkpoint
 from cl_jax.training.predicting import predict_context
 from cl_jax.training.state import StepInfo, blank_state, stage_number
@@ -72,7 +72,7 @@ def make_job(method, data=None, *, module=None, optimizer=None, strategies=(), *
 
 def set_steps_per_chunk(monkeypatch, steps):
     """A run can save only between chunks, and a small task would be a single one."""
-    monkeypatch.setattr("cl_jax.experiment.job.job.steps_per_chunk", lambda network, batch_size: steps)
+    monkeypatch.setattr("cl_jax.experiment.job.steps_per_chunk", lambda network, batch_size: steps)
 
 
 def first_state(job):

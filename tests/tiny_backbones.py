@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cl_jax.backbones.backbone import load_backbone
+from cl_jax.pretrained.backbone import load_backbone
 from tests.helpers import digit_arrays
 
 safetensors = pytest.importorskip("safetensors.numpy")

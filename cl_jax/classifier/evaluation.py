@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import confusion_matrix
 
-from cl_jax.files import Content
+from cl_jax.storage.files import Content
 
 BINS, CONFUSIONS = 15, 10
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cl_jax.classifier.classes import Classes
-from cl_jax.classifier.heads.choosing import restored_head
 from cl_jax.classifier.inputs.choosing import restored_inputs
 from cl_jax.classifier.ledger import Ledger
 from cl_jax.classifier.model import Model
 from cl_jax.classifier.options import config_of
 from cl_jax.errors import InputError
-from cl_jax.files import Content
+from cl_jax.heads.choosing import restored_head
+from cl_jax.storage.files import Content
 from cl_jax.storage.folder import Changed, Folder, Version, new_entry, open_folder
 from cl_jax.storage.migrations.classifier import STEPS
 

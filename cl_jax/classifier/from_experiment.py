@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 
 from cl_jax.classifier.classes import Classes
-from cl_jax.classifier.heads.choosing import HEADS, first_head
-from cl_jax.classifier.heads.settings import HEAD_SETTINGS
 from cl_jax.classifier.inputs.arrays import ArrayInputs
 from cl_jax.classifier.inputs.base import Inputs
 from cl_jax.classifier.model import Model
 from cl_jax.classifier.options import DEFAULTS, SETTINGS, config_of
 from cl_jax.classifier.sources import Labelled
-from cl_jax.classifier.sums import Sums
 from cl_jax.config.schema import GENERAL, Config
 from cl_jax.data.preprocessing.input_spec import InputSpec
+from cl_jax.data.readers.arrays import read_npz
 from cl_jax.data.readers.limits import Limits
-from cl_jax.data.readers.npz import read_npz
 from cl_jax.errors import InputError
-from cl_jax.files import Content, read_json
+from cl_jax.heads.choosing import HEADS, first_head
+from cl_jax.heads.settings import HEAD_SETTINGS
+from cl_jax.heads.sums import Sums
+from cl_jax.storage.files import Content, read_json
 
 BODY, STATE = "run/learner/shared/body/", "run/learner/state/"
 UNSUITED = ("model", "backbone.rank", "benchmark", "task_order", "data.show_examples")

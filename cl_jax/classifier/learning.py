@@ -15,7 +15,7 @@ from cl_jax.config.schema import Config
 from cl_jax.config.setting import Settings
 from cl_jax.data.preprocessing import fitting
 from cl_jax.errors import InputError
-from cl_jax.files import Content
+from cl_jax.storage.files import Content
 
 OF_A_FILE = ("label", "encoding", "data.max_gb", "data.resident_gb")  # These may differ from source to source.
 

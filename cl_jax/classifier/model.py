@@ -13,14 +13,14 @@ import pandas as pd
 from scipy.special import softmax
 
 from cl_jax.classifier.classes import Classes, Label
-from cl_jax.classifier.heads.solver import Solver
 from cl_jax.classifier.inputs.base import SHARDS, Arrival, Examples, Inputs
 from cl_jax.classifier.ledger import Ledger
 from cl_jax.classifier.repeats import repeated_entries
-from cl_jax.classifier.sums import check_sizes
 from cl_jax.data.names import class_names, value_key
-from cl_jax.data.tasks.holdout import groups_of
+from cl_jax.data.tasks.source import groups_of
 from cl_jax.errors import InputError
+from cl_jax.heads.solver import Solver
+from cl_jax.heads.sums import check_sizes
 from cl_jax.storage.digests import combined, digest_of
 
 CHUNK = 2048

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from cl_jax.classifier.heads.choosing import first_head
-from cl_jax.classifier.heads.settings import HEAD_SETTINGS
 from cl_jax.classifier.inputs.base import Inputs
 from cl_jax.classifier.inputs.choosing import default_backbone, first_inputs
 from cl_jax.classifier.inputs.table import TableInputs
@@ -12,7 +10,9 @@ from cl_jax.config.effects import InputKind, check_effects
 from cl_jax.config.parsing import first_values, flatten, parse_choices, setting_key
 from cl_jax.config.schema import GENERAL, Config
 from cl_jax.errors import InputError, nearest
-from cl_jax.files import Content
+from cl_jax.heads.choosing import first_head
+from cl_jax.heads.settings import HEAD_SETTINGS
+from cl_jax.storage.files import Content
 
 SETTINGS = (
     *("label", "encoding", "data.ignore", "data.categorical", "data.numeric", "data.decimal", "data.merge_names"),

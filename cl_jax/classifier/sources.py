@@ -13,11 +13,10 @@ from cl_jax.config.schema import Config
 from cl_jax.data.preprocessing.arrays import checked_arrays
 from cl_jax.data.preprocessing.schema import read_with_schema
 from cl_jax.data.preprocessing.values import table_labels
+from cl_jax.data.readers.arrays import as_arrays, npy_folder, read_npz
 from cl_jax.data.readers.folders import ImageFolder, check_exists
 from cl_jax.data.readers.images import Decoder, working_size
 from cl_jax.data.readers.limits import Limits
-from cl_jax.data.readers.npz import npy_folder, read_npz
-from cl_jax.data.readers.records import as_arrays
 from cl_jax.data.readers.tables import FORMATS, Table, is_table
 from cl_jax.data.readers.tfds import read_tfds
 from cl_jax.errors import InputError

@@ -1,8 +1,4 @@
-"""The command line's grammar. Settings stay text here, and `cl_jax.config` checks them as it checks a file's.
-
-Each command names its handler as `module:function` within this package. Only the chosen handler is imported, so help
-and the commands that need no JAX do not wait for it.
-"""
+"""The command line's grammar. Settings stay text here, and `cl_jax.config` checks them."""
 
 import argparse
 import logging
@@ -80,7 +76,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse_arguments(argv: list[str], prog: str) -> argparse.Namespace:
-    """Return the options of a command line, with its `handler`. A line that names no command means `train`."""
+    """Return the options of a command line. A line that names no command means `train`."""
     parser = Parser(prog=prog)
     commands = parser.add_subparsers(dest="command", required=True)
     _add_train(commands, prog)
@@ -113,7 +109,7 @@ def with_settings(options: argparse.Namespace, flags: dict[str, Any]) -> dict[st
 
 def _add_train(commands: Commands, prog: str) -> None:
     description = "Train one network on task after task, and measure what it forgets."
-    parser = _command(commands, "train", "train:train", description, prog=prog, epilog=EXAMPLES)
+    parser = _command(commands, "train", description, prog=prog, epilog=EXAMPLES)
     for key, setting in FLAGS.items():
         flag, choices = f"--{key.replace('_', '-')}", setting.choices
         help = setting.help + (f": {', '.join(choices)}" if choices else "")
@@ -142,20 +138,20 @@ def _add_train(commands: Commands, prog: str) -> None:
 
 def _add_list(commands: Commands) -> None:
     description = "List the methods, the benchmarks, and the settings with their defaults."
-    parser = _command(commands, "list", "listing:print_lists", description)
+    parser = _command(commands, "list", description)
     parser.add_argument("benchmark", nargs="?", default=FLAGS["benchmark"].default, help="whose defaults to show")
     _add_code(parser)
 
 
 def _add_report(commands: Commands) -> None:
-    parser = _command(commands, "report", "report:report", "Write report.html, figures and tables from stored results.")
+    parser = _command(commands, "report", "Write report.html, figures and tables from stored results.")
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_DIR")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: the first RUN_DIR")
 
 
 def _add_learn(commands: Commands) -> None:
     description = "Learn every example of the sources. A new folder becomes a classifier."
-    parser = _folder_command(commands, "learn", "classifier_commands:learn", description)
+    parser = _folder_command(commands, "learn", description)
     parser.add_argument("sources", nargs="+", metavar="SRC", help="tables, folders of images by class, or .npz files")
     _add_reading(parser)
     _add_text(parser, "a table's column of texts; the others are then not read")
@@ -171,7 +167,7 @@ def _add_learn(commands: Commands) -> None:
 
 def _add_predict(commands: Commands) -> None:
     description = "Predict with a classifier or a run's last finished task, and print a CSV."
-    parser = _folder_command(commands, "predict", "predict:print_predictions", description)
+    parser = _folder_command(commands, "predict", description)
     parser.add_argument("inputs", nargs="+", type=Path, metavar="INPUT", help="images, folders, tables, .npy or .npz")
     parser.add_argument("--keep", metavar="COLUMN", help="copy these of a table to the output", **SEVERAL)
     _add_text(parser, "the column of texts or prompts, if it has another name than in training")
@@ -185,7 +181,7 @@ def _add_predict(commands: Commands) -> None:
 
 def _add_evaluate(commands: Commands) -> None:
     description = "Score a classifier on labelled examples. It does not learn them."
-    parser = _folder_command(commands, "evaluate", "evaluate:evaluate", description)
+    parser = _folder_command(commands, "evaluate", description)
     parser.add_argument("source", metavar="SRC")
     _add_reading(parser)
     _add_text(parser, "the column of texts or prompts, if it has another name than in training")
@@ -196,19 +192,19 @@ def _add_evaluate(commands: Commands) -> None:
 
 def _add_changes(commands: Commands) -> None:
     description = "Remove examples that a classifier has learned, from all its versions."
-    forget = _folder_command(commands, "forget", "classifier_commands:forget", description)
+    forget = _folder_command(commands, "forget", description)
     forget.add_argument("sources", nargs="+", metavar="SRC", help="the examples, with the labels that they have")
     _add_reading(forget)
     _add_text(forget, "the column of texts, if it has another name than in training")
 
     description = "Rename, merge or drop a classifier's classes."
-    edit = _folder_command(commands, "edit", "classifier_commands:edit", description)
+    edit = _folder_command(commands, "edit", description)
     edit.add_argument("--rename", metavar="OLD=NEW", help="an existing name merges the two", **SEVERAL)
     edit.add_argument("--drop", metavar="CLASS", help="stop predicting it", **SEVERAL)
 
-    _folder_command(commands, "history", "classifier_commands:print_history", "List the changes to a classifier.")
+    _folder_command(commands, "history", "List the changes to a classifier.")
 
-    undo = _folder_command(commands, "undo", "classifier_commands:undo", "Take back the last change to a classifier.")
+    undo = _folder_command(commands, "undo", "Take back the last change to a classifier.")
     undo.add_argument("--past-forget", action="store_true", help="take back the change before a forget")
 
 
@@ -216,19 +212,19 @@ def _add_export(commands: Commands) -> None:
     description = (
         "Write a classifier, or a run's last finished model, as one ONNX file, or a language model as a PEFT folder."
     )
-    parser = _folder_command(commands, "export", "export:export", description)
+    parser = _folder_command(commands, "export", description)
     parser.add_argument("file", type=Path, metavar="FILE.onnx")
     _add_choice_of_model(parser)
 
 
-def _command(commands: Commands, name: str, handler: str, description: str, **options: Any) -> Parser:
+def _command(commands: Commands, name: str, description: str, **options: Any) -> Parser:
     parser = commands.add_parser(name, description=description, **options)
-    parser.set_defaults(handler=f"{__package__}.{handler}", set=[])
+    parser.set_defaults(set=[])
     return parser
 
 
-def _folder_command(commands: Commands, name: str, handler: str, description: str) -> Parser:
-    parser = _command(commands, name, handler, description)
+def _folder_command(commands: Commands, name: str, description: str) -> Parser:
+    parser = _command(commands, name, description)
     parser.add_argument("run", type=_folder, metavar="FOLDER")
     return parser
 

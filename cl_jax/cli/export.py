@@ -3,11 +3,11 @@
 import argparse
 
 from cl_jax.cli.arguments import refuse_flags
-from cl_jax.cli.process import tune_process
 from cl_jax.errors import InputError, RunError
 from cl_jax.experiment.custom import Custom
-from cl_jax.files import replacing
-from cl_jax.serving.loading import load_predictor
+from cl_jax.experiment.predictor import load_predictor
+from cl_jax.runtime.process import tune_process
+from cl_jax.storage.files import replacing
 from cl_jax.storage.folder import open_folder
 
 

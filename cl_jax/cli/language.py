@@ -9,16 +9,16 @@ from typing import Any
 
 from cl_jax.cli import predictions
 from cl_jax.cli.arguments import refuse_flags
-from cl_jax.cli.process import tune_process
 from cl_jax.config.schema import GENERAL
+from cl_jax.data.readers.layouts import Columns, open_table, read_prompts
 from cl_jax.errors import InputError
-from cl_jax.files import Content
 from cl_jax.language.completing import Completer
 from cl_jax.language.folder import LanguageFolder
-from cl_jax.language.layouts import Columns, open_table, read_prompts
 from cl_jax.language.peft import export_adapter
 from cl_jax.language.run import run_language
 from cl_jax.report.tables import Number, Table
+from cl_jax.runtime.process import tune_process
+from cl_jax.storage.files import Content
 
 SUBJECT = "a language model"
 

@@ -14,7 +14,36 @@ from cl_jax.cli.arguments import parse_arguments
 from cl_jax.config.code import is_code
 from cl_jax.config.parsing import CODE_FLAGS, parse_assignments
 from cl_jax.errors import InputError, Interrupted, RunError
-from cl_jax.storage.folder import open_folder
+from cl_jax.storage.folder import PRODUCT_NAMES, open_folder
+
+# Only the chosen handler is imported, so that help and the commands that need no JAX do not wait for it.
+WITHOUT_FOLDER = {"train": "train:train", "list": "listing:print_lists"}
+HANDLERS = {
+    "experiment": {
+        "learn": "experiment:learn",
+        "predict": "experiment:predict",
+        "report": "report:report",
+        "export": "export:export",
+    },
+    "classifier": {
+        "learn": "classifier:learn",
+        "predict": "classifier:predict",
+        "evaluate": "classifier:evaluate",
+        "forget": "classifier:forget",
+        "edit": "classifier:edit",
+        "history": "classifier:print_history",
+        "undo": "classifier:undo",
+        "report": "report:report",
+        "export": "export:export",
+    },
+    "language": {
+        "learn": "language:learn",
+        "predict": "language:predict",
+        "evaluate": "language:evaluate",
+        "report": "report:report",
+        "export": "language:export",
+    },
+}
 
 
 def main() -> NoReturn:
@@ -59,12 +88,28 @@ def _dispatch(argv: list[str], prog: str) -> None:
 
 
 def _handler(options: argparse.Namespace) -> str:
-    """A language model's folder has handlers of its own."""
-    if not hasattr(options, "run") or open_folder(options.run).product != "language":
-        return options.handler
-    if options.command not in ("learn", "predict", "evaluate", "export"):
-        raise InputError(f"{options.run} holds a language model, which takes only learn, predict, evaluate and export")
-    return f"cl_jax.cli.language:{options.command}"
+    """Return the name of the function that runs the command on the folder's product."""
+    if options.command in WITHOUT_FOLDER:
+        return f"cl_jax.cli.{WITHOUT_FOLDER[options.command]}"
+    product = _product(options)
+    if options.command not in HANDLERS[product]:
+        commands = ", ".join(HANDLERS[product])
+        raise InputError(f"{options.run} holds {PRODUCT_NAMES[product]}, which takes only {commands}")
+    return f"cl_jax.cli.{HANDLERS[product][options.command]}"
+
+
+def _product(options: argparse.Namespace) -> str:
+    """Return the product that the command's folder holds, or that the command will begin there."""
+    path = options.runs[0] if options.command == "report" else options.run
+    product = open_folder(path).product
+    if options.command in ("predict", "export", "report"):
+        return product or "experiment"  # Each method of a comparison has a folder with no manifest of its own.
+    if product == "experiment":
+        from cl_jax.classifier.from_experiment import can_convert
+
+        # A classifier's commands say why an experiment cannot take them, or take over its closed-form head.
+        return "experiment" if options.command == "learn" and not can_convert(path) else "classifier"
+    return product or "classifier"
 
 
 def _terminate(signal_number: int, frame: Any) -> None:

@@ -1,5 +1,6 @@
 """The inputs and the output of the `predict` command, for a classifier and for an experiment alike."""
 
+import argparse
 import csv
 import itertools
 import logging
@@ -12,21 +13,34 @@ from pathlib import Path
 
 import numpy as np
 
+from cl_jax.cli.arguments import refuse_flags
 from cl_jax.data.preprocessing.arrays import checked_numbers
 from cl_jax.data.preprocessing.input_spec import InputSpec
+from cl_jax.data.readers.arrays import open_npy, read_npz
 from cl_jax.data.readers.folders import ImageFolder
 from cl_jax.data.readers.limits import Limits
-from cl_jax.data.readers.npz import open_npy, read_npz
-from cl_jax.data.readers.tables import Table
+from cl_jax.data.readers.tables import Table, is_table
 from cl_jax.errors import InputError
 from cl_jax.report.tables import spreadsheet_text
 
+MOST_COLUMNS = 1000
 INPUT_KEYS = ("x", "x_test", "arr_0")  # The first of these that an .npz has is read.
 OWN_COLUMNS = re.compile(r"(file|class|confidence|task|novelty|best_guess|value|labels|completion|probability)(_\d+)?")
 
 Row = dict[str, str]
 
 log = logging.getLogger("cl_jax")
+
+
+def check_top(top: int) -> None:
+    if not 1 <= top <= MOST_COLUMNS:
+        raise InputError(f"--top must be from 1 to {MOST_COLUMNS}, not {top}")
+
+
+def check_reading_flags(options: argparse.Namespace, sources: Sequence[str | Path]) -> None:
+    """Refuse the flags that say how to read a table, if no source is a table."""
+    if not any(map(is_table, sources)):
+        refuse_flags(options, f"{sources[0]}, which is not a table", "encoding", "text")
 
 
 def row_names(table: Table, keep: Sequence[str]) -> Iterator[Row]:

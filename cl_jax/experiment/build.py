@@ -14,13 +14,12 @@ from cl_jax.core.values import Layout, Problem
 from cl_jax.data.preprocessing.input_spec import InputSpec
 from cl_jax.data.tasks.curriculum import Curriculum
 from cl_jax.errors import InputError
+from cl_jax.experiment.batches import Feed, make_device_data
 from cl_jax.experiment.custom import Custom
-from cl_jax.experiment.job.batches import make_device_data
-from cl_jax.experiment.job.devices import Devices
-from cl_jax.experiment.job.feed import Feed
-from cl_jax.experiment.job.job import Job
+from cl_jax.experiment.job import Job
 from cl_jax.models import built_in
 from cl_jax.models.stack import Stack
+from cl_jax.runtime.devices import Devices
 from cl_jax.training.augmentation import augmentation
 from cl_jax.training.network import check_model
 from cl_jax.training.optimizer import Optimizer

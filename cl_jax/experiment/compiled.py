@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import optax
 
 from cl_jax.core.values import Batch
-from cl_jax.experiment.job.batches import Chunk
-from cl_jax.experiment.job.devices import Devices
+from cl_jax.experiment.batches import Chunk
+from cl_jax.runtime.devices import Devices
 from cl_jax.training import initialisation
 from cl_jax.training.network import Network
 from cl_jax.training.planning import TaskStage

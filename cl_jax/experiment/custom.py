@@ -11,18 +11,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cl_jax.backbones.adapters import Adapted
-from cl_jax.backbones.backbone import Backbone
 from cl_jax.config.code import imported, is_code, model_settings
 from cl_jax.config.schema import Config
+from cl_jax.core.fingerprints import fingerprint
 from cl_jax.core.model import Model
 from cl_jax.core.objectives import PerExample
 from cl_jax.core.strategy import Strategy
 from cl_jax.core.values import Learner
 from cl_jax.errors import InputError
-from cl_jax.experiment.fingerprints import fingerprint
 from cl_jax.methods.names import parts_of
 from cl_jax.models.adapters import adapt, describe, named_model
+from cl_jax.pretrained.adapters import Adapted
+from cl_jax.pretrained.backbone import Backbone
 from cl_jax.training.optimizer import Optimizer
 
 

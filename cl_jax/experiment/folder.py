@@ -10,16 +10,16 @@ from typing import Any
 from cl_jax.config.parsing import Choices, parse_choices, plain, typed
 from cl_jax.config.schema import GENERAL, LAUNCH, Config
 from cl_jax.config.setting import Settings
+from cl_jax.core.fingerprints import was_edited
 from cl_jax.data.preprocessing.input_spec import InputSpec
 from cl_jax.data.tasks.corpus import Corpus
 from cl_jax.data.tasks.curriculum import Curriculum
 from cl_jax.errors import InputError
-from cl_jax.experiment.fingerprints import was_edited
-from cl_jax.experiment.request.request import KNOWN, Request
-from cl_jax.experiment.request.settings_file import parse_settings, settings_toml
-from cl_jax.files import Content, replacing
+from cl_jax.experiment.request import KNOWN, Request
+from cl_jax.experiment.settings_file import parse_settings, settings_toml
 from cl_jax.methods.names import parts_of
 from cl_jax.storage.checkpoints import check_place
+from cl_jax.storage.files import Content, replacing
 from cl_jax.storage.folder import MANIFEST, open_folder
 
 SETTINGS = "settings.toml"

@@ -9,12 +9,13 @@ import numpy as np
 
 from cl_jax.core.stages import Apply, Fit, Sweep
 from cl_jax.experiment import compiled
-from cl_jax.experiment.evaluation import anytime, plasticity
-from cl_jax.experiment.evaluation.accuracy import evaluate
-from cl_jax.experiment.evaluation.record import record_before_task, record_task
-from cl_jax.experiment.job.batches import WEIGHT, Chunk, balanced_tail
-from cl_jax.experiment.job.schedule import Plateau, Schedule
-from cl_jax.experiment.job.session import Cursor, Session
+from cl_jax.experiment import record as plasticity
+from cl_jax.experiment import streams as anytime
+from cl_jax.experiment.accuracy import evaluate
+from cl_jax.experiment.batches import WEIGHT, Chunk, balanced_tail
+from cl_jax.experiment.record import record_before_task, record_task
+from cl_jax.experiment.schedule import Plateau, Schedule
+from cl_jax.experiment.session import Cursor, Session
 from cl_jax.training.planning import TaskStage
 from cl_jax.training.state import stage_number
 

@@ -5,36 +5,34 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cl_jax.backbones.backbone import Backbone
-from cl_jax.backbones.encoder import Encoder
 from cl_jax.config.parsing import Choices, first_values
 from cl_jax.config.schema import MAX_TASKS, Config
 from cl_jax.core.composition import Combination
 from cl_jax.core.extensions import ScoringHead
 from cl_jax.core.values import Learner
 from cl_jax.data.tasks.corpus import Corpus
-from cl_jax.data.tasks.curriculum import Curriculum, make_curriculum
-from cl_jax.data.tasks.splits import task_count
-from cl_jax.data.tasks.streams import streamed
+from cl_jax.data.tasks.curriculum import Curriculum, make_curriculum, streamed, task_count
 from cl_jax.errors import InputError
+from cl_jax.experiment.backbone import backbone_of, check_filters, with_default_head
+from cl_jax.experiment.batches import Feed
 from cl_jax.experiment.build import build_job, check_job, state_shapes
 from cl_jax.experiment.custom import Custom
+from cl_jax.experiment.defaults import candidates, check_candidate, method_choices, shared_config
+from cl_jax.experiment.description import describe_data
 from cl_jax.experiment.folder import RunFolder, default_path
-from cl_jax.experiment.inputs.backbone import backbone_of, check_filters, with_default_head
-from cl_jax.experiment.inputs.description import describe_data
-from cl_jax.experiment.inputs.eval_cache import recognised, with_kept_sources
-from cl_jax.experiment.inputs.sources import benchmark_corpus, own_corpus
-from cl_jax.experiment.job.devices import Devices
-from cl_jax.experiment.job.feed import Feed
-from cl_jax.experiment.job.job import Job
-from cl_jax.experiment.launch.launcher import check_spreading
-from cl_jax.experiment.request.defaults import candidates, check_candidate, method_choices, shared_config
-from cl_jax.experiment.request.request import Request
+from cl_jax.experiment.job import Job
+from cl_jax.experiment.kept import recognised, with_kept_sources
+from cl_jax.experiment.launcher import check_spreading
+from cl_jax.experiment.request import Request
+from cl_jax.experiment.sources import benchmark_corpus, own_corpus
 from cl_jax.experiment.staging import finish_commit
-from cl_jax.files import cache_folder
 from cl_jax.methods.names import build_method
 from cl_jax.models.probe import Probe
+from cl_jax.pretrained.backbone import Backbone
+from cl_jax.pretrained.encoder import Encoder
+from cl_jax.runtime.devices import Devices
 from cl_jax.storage.checkpoints import Checkpoints
+from cl_jax.storage.files import cache_folder
 from cl_jax.storage.stored_arrays import restored
 from cl_jax.training.optimizer import Optimizer
 

@@ -15,11 +15,11 @@ from cl_jax.config.schema import TRAINING, Config
 from cl_jax.config.setting import Settings
 from cl_jax.core.composition import Combination
 from cl_jax.errors import InputError, Unreadable
-from cl_jax.experiment.evaluation.results import versions
-from cl_jax.experiment.job.job import Job
-from cl_jax.files import cache_folder, read_json, write_json
+from cl_jax.experiment.job import Job
+from cl_jax.experiment.results import versions
 from cl_jax.methods.baselines.joint import Joint
-from cl_jax.storage.hosts import highest, is_leader, together
+from cl_jax.runtime.hosts import highest, is_leader, together
+from cl_jax.storage.files import cache_folder, read_json, write_json
 
 JOINT = Combination((Joint(),))
 

@@ -8,22 +8,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cl_jax.classifier.heads.choosing import HEADS
 from cl_jax.config.code import is_code
 from cl_jax.config.schema import Config
 from cl_jax.core.extensions import Reporter
 from cl_jax.errors import InputError, RunError
-from cl_jax.experiment.evaluation.publishing import publish, reported_references
-from cl_jax.experiment.evaluation.results import seed_results, shown_mistakes, versions
-from cl_jax.experiment.job.job import Job
-from cl_jax.experiment.job.session import Diverged, FitFunction, Listener, Session
-from cl_jax.experiment.job.signals import StopRequest
-from cl_jax.experiment.launch.threads import beside, spare_cores
+from cl_jax.experiment.job import Job
 from cl_jax.experiment.loop import learn_only, learn_sequence
 from cl_jax.experiment.prepare import Study
-from cl_jax.experiment.progress import Display, ReferenceProgress, TrialProgress
 from cl_jax.experiment.references import JOINT, References
+from cl_jax.experiment.results import publish, reported_references, seed_results, shown_mistakes, versions
+from cl_jax.experiment.session import Diverged, FitFunction, Listener, Session
 from cl_jax.experiment.stacking import run_stacked
+from cl_jax.experiment.threads import beside, spare_cores
 from cl_jax.experiment.trials import (
     Candidate,
     Trial,
@@ -34,9 +30,12 @@ from cl_jax.experiment.trials import (
     make_single,
     stacked_groups,
 )
-from cl_jax.files import Content, sealed
+from cl_jax.heads.choosing import HEADS
+from cl_jax.runtime.hosts import is_leader
+from cl_jax.runtime.progress import Display, ReferenceProgress, TrialProgress
+from cl_jax.runtime.signals import StopRequest
 from cl_jax.storage.checkpoints import Checkpoints
-from cl_jax.storage.hosts import is_leader
+from cl_jax.storage.files import Content, sealed
 
 log = logging.getLogger("cl_jax")
 

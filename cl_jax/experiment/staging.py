@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from cl_jax.errors import RunError
-from cl_jax.files import is_present, listed, read_json, rename, write_json
 from cl_jax.storage.checkpoints import Checkpoints
+from cl_jax.storage.files import is_present, listed, read_json, rename, write_json
 from cl_jax.storage.folder import Changed, open_folder
 
 DRAFT, DONE, NOTE = ".learning", ".learned", ".note.json"

@@ -9,19 +9,19 @@ from functools import partial
 import jax
 
 from cl_jax.errors import RunError
+from cl_jax.experiment.backbone import keep_filters
 from cl_jax.experiment.custom import Custom
-from cl_jax.experiment.evaluation.publishing import previous_results
-from cl_jax.experiment.inputs.backbone import keep_filters
-from cl_jax.experiment.inputs.eval_cache import keep_sources
-from cl_jax.experiment.job.signals import deferring_signals
-from cl_jax.experiment.launch.launcher import spread
+from cl_jax.experiment.kept import keep_sources
+from cl_jax.experiment.launcher import spread
 from cl_jax.experiment.prepare import Study, prepare
-from cl_jax.experiment.progress import Display
-from cl_jax.experiment.request.request import Request
+from cl_jax.experiment.request import Request
+from cl_jax.experiment.results import previous_results
 from cl_jax.experiment.runner import Runner
 from cl_jax.experiment.trials import TrialId, trial_ids
-from cl_jax.files import Content
-from cl_jax.storage.hosts import is_leader, together
+from cl_jax.runtime.hosts import is_leader, together
+from cl_jax.runtime.progress import Display
+from cl_jax.runtime.signals import deferring_signals
+from cl_jax.storage.files import Content
 
 log = logging.getLogger("cl_jax")
 

@@ -12,11 +12,11 @@ from cl_jax.config.parsing import typed
 from cl_jax.config.schema import Config
 from cl_jax.config.setting import Settings
 from cl_jax.errors import RunError
-from cl_jax.experiment.job.job import Job
-from cl_jax.experiment.job.session import Diverged
+from cl_jax.experiment.defaults import candidates
+from cl_jax.experiment.job import Job
 from cl_jax.experiment.prepare import Study
 from cl_jax.experiment.references import training_settings
-from cl_jax.experiment.request.defaults import candidates
+from cl_jax.experiment.session import Diverged
 
 MAX_LANES = 16
 

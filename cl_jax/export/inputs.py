@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from cl_jax.backbones.preprocessing import Preprocessing
-from cl_jax.backbones.tokeniser import PADDING, Tokeniser
 from cl_jax.classifier.inputs.table import TableInputs
+from cl_jax.classifier.predictor import ClassifierPredictor
 from cl_jax.data.preprocessing.input_spec import InputSpec
 from cl_jax.data.readers.images import LUMA
 from cl_jax.export.graph import Graph, Inputs, described
 from cl_jax.export.tables import classifier_table, experiment_table
-from cl_jax.serving.classifier_predictor import ClassifierPredictor
+from cl_jax.pretrained.images import Preprocessing
+from cl_jax.pretrained.texts import PADDING, Tokeniser
 from cl_jax.serving.predictor import BasePredictor
 
 

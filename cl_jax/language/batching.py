@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cl_jax.core.values import Batch
-from cl_jax.language.tokenizer import Example
-from cl_jax.models.language.model import PADDING, Tokens
+from cl_jax.pretrained.decoder import PADDING, Tokens
+from cl_jax.pretrained.tokenizer import Example
 
 MOST_SHAPES = 6
 WORTH_A_SHAPE = 1600  # Compiling a shape takes about as long as training on so many tokens.

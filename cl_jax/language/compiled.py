@@ -13,9 +13,9 @@ import optax
 
 from cl_jax.core.objectives import token_cross_entropy
 from cl_jax.core.values import Batch
-from cl_jax.experiment.job.devices import Devices
-from cl_jax.models.language.model import LanguageModel
 from cl_jax.ops.trees import Params
+from cl_jax.pretrained.decoder import LanguageModel
+from cl_jax.runtime.devices import Devices
 from cl_jax.training.planning import TaskStage
 from cl_jax.training.state import TrainerState
 from cl_jax.training.trainer import Trainer

@@ -12,11 +12,7 @@ import numpy as np
 from cl_jax.config.parsing import first_values, parse_choices
 from cl_jax.config.schema import section_of
 from cl_jax.config.setting import settings_by_key
-from cl_jax.errors import InputError
-from cl_jax.experiment.job.devices import Devices
-from cl_jax.language.config import Generation, LanguageConfig
-from cl_jax.language.folder import LanguageFolder, serving_adapters
-from cl_jax.language.layouts import (
+from cl_jax.data.readers.layouts import (
     Columns,
     Conversation,
     Record,
@@ -25,11 +21,15 @@ from cl_jax.language.layouts import (
     read_source,
     template_variables,
 )
+from cl_jax.errors import InputError
+from cl_jax.language.config import Generation, LanguageConfig
+from cl_jax.language.folder import LanguageFolder, serving_adapters
 from cl_jax.language.pretrained import Pretrained
 from cl_jax.language.scoring import Score, score
 from cl_jax.language.sources import encode_source, no_template
-from cl_jax.models.language.generation import generate
-from cl_jax.models.language.model import PADDING, Tokens
+from cl_jax.pretrained.decoder import PADDING, Tokens
+from cl_jax.pretrained.generation import generate
+from cl_jax.runtime.devices import Devices
 from cl_jax.storage.migrations.language import is_first_format
 
 MOST_TOKENS = 4096  # Long prompts go in smaller batches, since attention grows with the square of their length.

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
+from cl_jax.data.readers.arrays import read_npz
+from cl_jax.data.readers.layouts import Columns
 from cl_jax.data.readers.limits import Limits
-from cl_jax.data.readers.npz import read_npz
 from cl_jax.errors import InputError
-from cl_jax.files import Content, NewerFormat, check_format, reading
-from cl_jax.language.layouts import Columns
-from cl_jax.language.tokenizer import Example
 from cl_jax.ops.trees import Params
+from cl_jax.pretrained.tokenizer import Example
 from cl_jax.storage.checkpoints import Checkpoint, Checkpoints, check_place
 from cl_jax.storage.disk import write_npz
+from cl_jax.storage.files import Content, NewerFormat, check_format, reading
 from cl_jax.storage.folder import open_folder
 
 FORMAT = 1  # This is the format of the kept examples. The manifest and the checkpoints have their own.

@@ -17,17 +17,17 @@ from cl_jax.core.objectives import LANGUAGE
 from cl_jax.core.stages import Apply, Average, Fit
 from cl_jax.core.values import Batch, Problem
 from cl_jax.errors import Interrupted, RunError
-from cl_jax.experiment.job.signals import StopRequest
-from cl_jax.files import Content
 from cl_jax.language import compiled
 from cl_jax.language.batching import Group, steps_per_epoch, training_groups
 from cl_jax.language.config import LanguageConfig
 from cl_jax.language.folder import SERVING
 from cl_jax.language.pretrained import Pretrained
 from cl_jax.language.sources import TextTask
-from cl_jax.models.language.model import Tokens
 from cl_jax.ops.trees import Params
+from cl_jax.pretrained.decoder import Tokens
+from cl_jax.runtime.signals import StopRequest
 from cl_jax.storage.checkpoints import Checkpoint, Checkpoints
+from cl_jax.storage.files import Content
 from cl_jax.storage.stored_arrays import named_arrays, restored
 from cl_jax.training.optimizer import Optimizer
 from cl_jax.training.planning import TaskStage

@@ -9,14 +9,14 @@ import numpy as np
 
 from cl_jax.config.schema import section_of
 from cl_jax.errors import InputError, RunError
-from cl_jax.experiment.job.devices import Devices
-from cl_jax.files import replacing
 from cl_jax.language.config import LanguageConfig
 from cl_jax.language.folder import LanguageFolder, serving_adapters
 from cl_jax.language.pretrained import Pretrained
-from cl_jax.language.tokenizer import TEMPLATE_FILES
-from cl_jax.models.language.adapters import SCALE, new_adapter
-from cl_jax.models.language.architecture import HEAD
+from cl_jax.pretrained.decoder_config import HEAD
+from cl_jax.pretrained.lora import SCALE, new_adapter
+from cl_jax.pretrained.tokenizer import TEMPLATE_FILES
+from cl_jax.runtime.devices import Devices
+from cl_jax.storage.files import replacing
 
 # A name that ends like this asks for one file in another format.
 FILE_SUFFIXES = (

@@ -11,21 +11,18 @@ import jax
 import jax.numpy as jnp
 import psutil
 
-from cl_jax.backbones.checksum import checksum_of
-from cl_jax.backbones.hub import CONFIG, open_model
-from cl_jax.backbones.weights import weight_files
 from cl_jax.core.values import Batch
 from cl_jax.errors import InputError
-from cl_jax.experiment.job.devices import Devices
-from cl_jax.language.base_weights import read_base
 from cl_jax.language.batching import Group
 from cl_jax.language.config import LanguageConfig
-from cl_jax.language.published import architecture_of
-from cl_jax.language.tokenizer import Tokenizer
-from cl_jax.models.language.architecture import HEAD, Architecture
-from cl_jax.models.language.generation import SAMPLING_CACHE_BYTES
-from cl_jax.models.language.model import LanguageModel, Tokens
 from cl_jax.ops.trees import Params
+from cl_jax.pretrained.decoder import LanguageModel, Tokens
+from cl_jax.pretrained.decoder_config import HEAD, Architecture
+from cl_jax.pretrained.decoder_files import architecture_of, read_base
+from cl_jax.pretrained.generation import SAMPLING_CACHE_BYTES
+from cl_jax.pretrained.hub import CONFIG, checksum_of, open_model, weight_files
+from cl_jax.pretrained.tokenizer import Tokenizer
+from cl_jax.runtime.devices import Devices
 
 
 class Identity(NamedTuple):

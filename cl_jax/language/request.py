@@ -11,10 +11,10 @@ from cl_jax.config.schema import GENERAL, Launch, section_of
 from cl_jax.config.setting import Settings, column_names
 from cl_jax.core.composition import Combination
 from cl_jax.core.strategy import Strategy
+from cl_jax.data.readers.layouts import Columns
 from cl_jax.errors import InputError
-from cl_jax.experiment.request.settings_file import read_flat
+from cl_jax.experiment.settings_file import read_flat
 from cl_jax.language.config import LANGUAGE, LanguageConfig
-from cl_jax.language.layouts import Columns
 from cl_jax.methods import language
 from cl_jax.methods.names import METHOD_SETTINGS, Entry, entries_of, entry_of, method_name
 from cl_jax.storage.folder import open_folder

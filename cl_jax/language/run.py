@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 
 from cl_jax.core.strategy import Strategy
+from cl_jax.data.readers.layouts import read_source
 from cl_jax.errors import InputError, RunError
-from cl_jax.experiment.evaluation.results import versions
-from cl_jax.experiment.inputs.eval_cache import is_gone
-from cl_jax.experiment.job.devices import Devices
-from cl_jax.files import Content, sealed, write_json
+from cl_jax.experiment.kept import is_gone
+from cl_jax.experiment.results import versions
 from cl_jax.language.folder import LanguageFolder
-from cl_jax.language.layouts import read_source
 from cl_jax.language.pretrained import Pretrained
 from cl_jax.language.request import LanguageRequest, language_request
 from cl_jax.language.sequence import GENERAL, Gone, learn_sequence
 from cl_jax.language.sources import TextTask, encode_general, make_task, show_example
-from cl_jax.language.tokenizer import Example
+from cl_jax.pretrained.tokenizer import Example
+from cl_jax.runtime.devices import Devices
+from cl_jax.storage.files import Content, sealed, write_json
 
 
 def run_language(

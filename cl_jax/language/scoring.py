@@ -8,9 +8,9 @@ import numpy as np
 from cl_jax.language import compiled
 from cl_jax.language.batching import scoring_groups
 from cl_jax.language.pretrained import Pretrained
-from cl_jax.language.tokenizer import Example
-from cl_jax.models.language.generation import unprompted
 from cl_jax.ops.trees import Params
+from cl_jax.pretrained.generation import unprompted
+from cl_jax.pretrained.tokenizer import Example
 
 SAMPLES, SAMPLE_LENGTH = 32, 48
 SAMPLE_SEED = 2**31 - 1  # These samples are the same for all methods and seeds, and no method draws them.

@@ -12,17 +12,17 @@ from typing import NamedTuple
 import jax
 
 from cl_jax.errors import InputError
-from cl_jax.experiment.job.signals import deferring_signals
-from cl_jax.experiment.progress import Display
-from cl_jax.files import Content
 from cl_jax.language.folder import LanguageFolder, serving_adapters
 from cl_jax.language.loop import Saving, TaskLoop, check_memory, language_trainer
 from cl_jax.language.pretrained import Pretrained
 from cl_jax.language.request import BATCH_SETTINGS, LanguageRequest, task_lengths
 from cl_jax.language.scoring import base_samples, score
 from cl_jax.language.sources import TextTask
-from cl_jax.language.tokenizer import Example
 from cl_jax.ops.trees import Params
+from cl_jax.pretrained.tokenizer import Example
+from cl_jax.runtime.progress import Display
+from cl_jax.runtime.signals import deferring_signals
+from cl_jax.storage.files import Content
 from cl_jax.storage.migrations.language import first_fingerprint, is_first_format
 
 GENERAL = "general"

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cl_jax.data.readers.layouts import Conversation, Source, content_digest
 from cl_jax.errors import InputError
 from cl_jax.language.config import LanguageConfig
-from cl_jax.language.layouts import Conversation, Source, content_digest
-from cl_jax.language.tokenizer import Example, Tokenizer
-from cl_jax.report.terminal import printable
+from cl_jax.pretrained.tokenizer import Example, Tokenizer
+from cl_jax.runtime.terminal import printable
 
 log = logging.getLogger("cl_jax")
 

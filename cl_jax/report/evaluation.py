@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from cl_jax.errors import RunError
-from cl_jax.files import Content, replacing
 from cl_jax.report.tables import Number, Table
+from cl_jax.storage.files import Content, replacing
 
 
 def evaluation_text(figures: Content) -> str:

@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from cl_jax.files import replacing
 from cl_jax.report.series import Series, estimate, series_of
 from cl_jax.report.style import add_legend, line_style, new_figure, styled
+from cl_jax.storage.files import replacing
 
 LABELLED_CELLS = 12
 

@@ -13,13 +13,13 @@ import numpy as np
 
 from cl_jax.config.parsing import check_local
 from cl_jax.errors import RunError
-from cl_jax.files import replacing
 from cl_jax.report import figures, tables
 from cl_jax.report.classes import class_table, confusion_figure
 from cl_jax.report.diagnostics import Captioned, diagnostic_figures
 from cl_jax.report.protocols import Protocol, as_text, read_protocols
 from cl_jax.report.series import Series
 from cl_jax.report.style import styled
+from cl_jax.storage.files import replacing
 
 log = logging.getLogger("cl_jax")
 

@@ -9,8 +9,8 @@ from typing import Any
 from cl_jax.config.parsing import typed
 from cl_jax.config.schema import GENERAL
 from cl_jax.errors import InputError
-from cl_jax.files import read_json
 from cl_jax.report.series import Series, series_of
+from cl_jax.storage.files import read_json
 from cl_jax.storage.migrations.results import current_results
 
 NEEDED = {"method", "config", "runs", "sources", "custom", "cost", "sweep"}

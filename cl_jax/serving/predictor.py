@@ -9,9 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cl_jax.backbones.backbone import Backbone
-from cl_jax.backbones.encoder import Encoder
-from cl_jax.backbones.sources import picture_spec
 from cl_jax.config.schema import Config
 from cl_jax.core.composition import Combination
 from cl_jax.core.objectives import CLASSIFICATION, Objective
@@ -21,9 +18,12 @@ from cl_jax.data.preprocessing.values import table_texts, table_values
 from cl_jax.data.readers.images import Decoder, as_array
 from cl_jax.data.readers.tables import Table, is_table
 from cl_jax.errors import InputError, logged_notes
-from cl_jax.experiment.inputs.table_source import read_inputs
-from cl_jax.experiment.job.batches import DeviceData
+from cl_jax.experiment.batches import DeviceData
+from cl_jax.experiment.sources import read_inputs
 from cl_jax.ops.calibration import sharpened
+from cl_jax.pretrained.backbone import Backbone
+from cl_jax.pretrained.encoder import Encoder
+from cl_jax.pretrained.sources import picture_spec
 from cl_jax.training.network import Network
 from cl_jax.training.predicting import Served, serve
 from cl_jax.training.state import TrainerState

@@ -17,8 +17,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from cl_jax.errors import InputError, RunError, Unreadable
-from cl_jax.files import ABSENT, Content, NewerFormat, listed, machine_fault, read_json, rename, write_json
-from cl_jax.storage.hosts import is_leader, together
+from cl_jax.runtime.hosts import is_leader, together
+from cl_jax.storage.files import ABSENT, Content, NewerFormat, listed, machine_fault, read_json, rename, write_json
 from cl_jax.storage.migrations import checkpoint as migrations
 from cl_jax.storage.stored_arrays import Arrays
 

@@ -19,7 +19,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from cl_jax.errors import InputError, RunError
-from cl_jax.files import cache_folder, replacing
+from cl_jax.storage.files import cache_folder, replacing
 
 CHUNK_VALUES = 2**22
 ALIGNMENT = 64  # XLA takes an array that is so aligned on a CPU without copying it.

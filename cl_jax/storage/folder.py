@@ -24,7 +24,7 @@ import filelock
 import numpy as np
 
 from cl_jax.errors import InputError, RunError, Unreadable
-from cl_jax.files import (
+from cl_jax.storage.files import (
     Content,
     check_format,
     is_present,

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from cl_jax.backbones.backbone import load_backbone
-from cl_jax.backbones.encoder import Encoder
 from cl_jax.data.readers.images import Decoder
+from cl_jax.pretrained.backbone import load_backbone
+from cl_jax.pretrained.encoder import Encoder
 from experiments.speed.steps import alternate, own_measure, peer_measure
 
 NAMES = ("facebook/dinov2-small", "google/vit-base-patch16-224", "microsoft/resnet-50", "timm/resnet18.a1_in1k")

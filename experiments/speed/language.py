@@ -17,17 +17,17 @@ import numpy as np
 import pandas as pd
 
 import cl_jax
-from cl_jax.backbones.hub import open_model
-from cl_jax.cli.process import tune_process
-from cl_jax.experiment.job.devices import Devices
-from cl_jax.experiment.job.signals import StopRequest
-from cl_jax.language.layouts import Source
+from cl_jax.data.readers.layouts import Source
 from cl_jax.language.loop import Saving, TaskLoop, language_trainer
 from cl_jax.language.peft import export_adapter
 from cl_jax.language.pretrained import Pretrained
 from cl_jax.language.request import language_request
 from cl_jax.language.sources import TextTask
-from cl_jax.language.tokenizer import Example, Tokenizer
+from cl_jax.pretrained.hub import open_model
+from cl_jax.pretrained.tokenizer import Example, Tokenizer
+from cl_jax.runtime.devices import Devices
+from cl_jax.runtime.process import tune_process
+from cl_jax.runtime.signals import StopRequest
 from cl_jax.storage.checkpoints import Checkpoints
 from experiments.language import intents
 

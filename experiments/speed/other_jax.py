@@ -6,7 +6,7 @@ other_jax features NAME
 
 import sys
 
-from cl_jax.cli.process import tune_process
+from cl_jax.runtime.process import tune_process
 from experiments.speed.backbones import our_features
 from experiments.speed.steps import RESNETS, Stepper
 

@@ -14,8 +14,8 @@ import numpy as np
 from PIL import Image
 
 import cl_jax
-from cl_jax.data.readers.cifar import LAYOUTS
-from cl_jax.files import read_json
+from cl_jax.data.readers.benchmarks import LAYOUTS
+from cl_jax.storage.files import read_json
 from experiments.speed.steps import PEERS, alternate
 
 

@@ -14,8 +14,8 @@ import numpy as np
 
 from cl_jax import Average, Fit
 from cl_jax.experiment import compiled
-from cl_jax.experiment.job.batches import Chunk
-from cl_jax.experiment.job.job import Job
+from cl_jax.experiment.batches import Chunk
+from cl_jax.experiment.job import Job
 from experiments.harness import make_job
 
 PEERS = Path(__file__).with_name("peers.py")

@@ -16,7 +16,7 @@ import pandas as pd
 from cl_jax.config.schema import Config
 from cl_jax.data.preprocessing.schema import infer_schema, read_with_schema
 from cl_jax.data.preprocessing.values import table_labels, table_values
-from cl_jax.experiment.inputs.table_source import table_source
+from cl_jax.experiment.sources import table_source
 
 ROWS, TURNS = 1_000_000, 5
 SIDES = {"pandas": "pandas", "frame": "read", "values": "and typed", "all": "and split, and encoded for a network"}

@@ -15,11 +15,11 @@ from PIL import Image
 from scipy.special import erf, softmax
 
 import cl_jax
-from cl_jax.backbones.backbone import Backbone, load_backbone
-from cl_jax.backbones.patches import drawn_filters
-from cl_jax.experiment.inputs.backbone import with_default_head
-from cl_jax.experiment.request.making import make_request
-from cl_jax.files import cache_folder
+from cl_jax.experiment.backbone import with_default_head
+from cl_jax.experiment.making import make_request
+from cl_jax.pretrained.backbone import Backbone, load_backbone
+from cl_jax.pretrained.patches import drawn_filters
+from cl_jax.storage.files import cache_folder
 from tests.helpers import (
     flat,
     learned_by,

@@ -10,7 +10,7 @@ from PIL import Image
 from scipy.signal import correlate
 
 import cl_jax
-from cl_jax.backbones.backbone import load_backbone
+from cl_jax.pretrained.backbone import load_backbone
 from tests.tiny_backbones import WIDTH, edit, features_of, safetensors, write_resnet, write_vit
 
 IMAGE = np.random.default_rng(0).integers(256, size=(30, 45, 3), dtype=np.uint8)

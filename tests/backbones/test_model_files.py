@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import load_sample_image
 
 import cl_jax
-from cl_jax.backbones.backbone import load_backbone
+from cl_jax.pretrained.backbone import load_backbone
 from experiments.publishers import IMAGE_MODELS, TEXT_MODELS, TEXTS
 from tests.helpers import ROOT
 from tests.tiny_backbones import (
@@ -196,7 +196,7 @@ def test_a_run_of_the_first_version_opens_offline_with_the_files_that_it_fetched
     publish()
     texts = [text for text, _ in write_texts("texts.csv", ["fruit", "tool"], 20)]
     with monkeypatch.context() as patch:
-        patch.setattr("cl_jax.backbones.backbone.checksum_of", lambda *_: first_checksum("bert", TEXT_FILES))
+        patch.setattr("cl_jax.pretrained.backbone.checksum_of", lambda *_: first_checksum("bert", TEXT_FILES))
         cl_jax.run("ncm", data="texts.csv", label="team", text="body", backbone="maker/bert", out="run")
         expected = cl_jax.load("run")(texts).probabilities
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("first").absolute()))

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from scipy.special import erf, softmax
 
 import cl_jax
-from cl_jax.backbones.backbone import load_backbone
+from cl_jax.pretrained.backbone import load_backbone
 from tests.helpers import learned_by
 from tests.tiny_backbones import (
     VOCABULARY,

@@ -18,7 +18,7 @@ from sklearn.metrics import precision_score, recall_score
 import cl_jax
 from cl_jax import Classifier
 from cl_jax.classifier import folder
-from cl_jax.classifier.heads.feature_maps import MAPS
+from cl_jax.heads.feature_maps import MAPS
 from cl_jax.storage.folder import open_folder
 from tests.classifier.helpers import content_of, done, normals, predicted, saved, xy
 from tests.helpers import COMMAND, ROOT, python, results_in, snapshot
@@ -194,7 +194,7 @@ def test_the_column_of_texts_may_get_its_name_later_and_change_it(cli, tiny):
         ("learn other feb.csv --label y --set ranpac.width=10,20", "takes one value"),
         ("predict model new.csv --set class_weight=even", "must be balanced or none"),
         ("learn other feb.csv --label x", "holds measurements"),
-        ("learn jan.csv feb.csv --label y", "cannot write to jan.csv"),
+        ("learn jan.csv feb.csv --label y", "jan.csv is a file"),
         ("forget model new.csv", "example 1 was never learned"),
         ("edit model", "needs --rename"),
         ("edit model --rename a", "takes OLD=NEW"),

@@ -22,7 +22,7 @@ import cl_jax
 from cl_jax import Classifier, InputError
 from cl_jax.classifier import estimator
 from cl_jax.classifier.evaluation import calibration
-from cl_jax.files import cache_folder
+from cl_jax.storage.files import cache_folder
 from tests.classifier.helpers import normals, xy
 from tests.helpers import digits
 

@@ -13,7 +13,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import Ridge
 
 from cl_jax import Classifier, InputError
-from cl_jax.classifier.heads.feature_maps import MAPS
+from cl_jax.heads.feature_maps import MAPS
 from tests.classifier.helpers import normals, xy
 from tests.helpers import digits
 

@@ -6,7 +6,7 @@ from tests.helpers import python
 def test_other_warnings_are_printed_once_and_those_of_the_compilation_cache_never():
     code = """
 import warnings
-from cl_jax.cli.process import tune_process
+from cl_jax.runtime.process import tune_process
 tune_process()
 tune_process()
 warnings.warn("Error reading persistent compilation cache entry for 'jit_absent': cut short")

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import cl_jax
-from cl_jax.experiment import progress, runner
+from cl_jax.experiment import runner
+from cl_jax.runtime import progress
 from tests.helpers import COMMAND, SMALL, digit_arrays
 
 JOB = ["--method", "sgd", "--tasks", "3", "--epochs", "3", "--set", "model.widths=[48,48]", "--out", "run"]

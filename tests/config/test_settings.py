@@ -4,10 +4,10 @@ import pytest
 
 from cl_jax import InputError
 from cl_jax.config.parsing import parse_assignments
-from cl_jax.experiment.request import defaults as resolve
-from cl_jax.experiment.request.defaults import method_choices, shared_config
-from cl_jax.experiment.request.making import make_request
-from cl_jax.experiment.request.settings_file import settings_toml
+from cl_jax.experiment import defaults as resolve
+from cl_jax.experiment.defaults import method_choices, shared_config
+from cl_jax.experiment.making import make_request
+from cl_jax.experiment.settings_file import settings_toml
 
 CLEAN = 'method = "ewc"\nseeds = [0, 1]\ndata = "größe"\n\n[ewc]\nstrength = 30\n\n[train]\nlearning_rate = 0.01\n'
 

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from cl_jax import InputError, Strategy
-from cl_jax.experiment.job.batches import index_batches
+from cl_jax.experiment.batches import index_batches
 from tests.helpers import (
     Trained,
     flat,
@@ -29,7 +29,7 @@ def test_padding_reaches_no_statistic(method, monkeypatch):
         batches[batches[..., 3] == 0, :2] = (5, 1)
         return batches
 
-    monkeypatch.setattr("cl_jax.experiment.job.job.index_batches", other_padding)
+    monkeypatch.setattr("cl_jax.experiment.job.index_batches", other_padding)
     assert_array_equal(flat(Trained(job).learners[1]), flat(clean.learners[1]))
 
 

@@ -17,11 +17,11 @@ from numpy.testing import assert_array_equal
 
 from cl_jax import InputError
 from cl_jax.config.benchmarks import BENCHMARKS
-from cl_jax.data.readers import cifar, mnist
-from cl_jax.data.readers.mnist import read_digits
+from cl_jax.data.readers import benchmarks as cifar
+from cl_jax.data.readers import benchmarks as mnist
+from cl_jax.data.readers.benchmarks import Remote, read_digits
 from cl_jax.data.tasks.curriculum import make_curriculum
-from cl_jax.experiment.inputs.sources import benchmark_corpus
-from cl_jax.storage.download import Remote
+from cl_jax.experiment.sources import benchmark_corpus
 from tests.helpers import (
     config_of,
     digits,

@@ -14,8 +14,8 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
+from cl_jax.data.readers.arrays import as_arrays
 from cl_jax.data.readers.limits import Limits
-from cl_jax.data.readers.records import as_arrays
 from tests.helpers import COMMAND, QUICK, ROOT, python, results_in
 
 PICTURE = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)

@@ -15,7 +15,7 @@ from PIL import Image
 from cl_jax import InputError
 from cl_jax.data.readers.images import Decoder
 from cl_jax.data.tasks.curriculum import make_curriculum
-from cl_jax.experiment.inputs.sources import own_corpus
+from cl_jax.experiment.sources import own_corpus
 from tests.helpers import (
     QUICK,
     config_of,

@@ -19,7 +19,7 @@ from cl_jax.data.preprocessing.schema import infer_schema
 from cl_jax.data.preprocessing.values import table_texts, table_values
 from cl_jax.data.readers.limits import Limits
 from cl_jax.data.readers.tables import read_table
-from cl_jax.experiment.inputs.table_source import read_inputs, table_source
+from cl_jax.experiment.sources import read_inputs, table_source
 from tests.helpers import (
     config_of,
     results_in,

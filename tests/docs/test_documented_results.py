@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cl_jax.experiment.request.defaults import tuned_settings
+from cl_jax.experiment.defaults import tuned_settings
 from cl_jax.methods.names import parts_of
 from tests.docs.helpers import setup_commands
 from tests.helpers import COMMAND, ROOT, results_in

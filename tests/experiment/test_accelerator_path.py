@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import cl_jax
-from cl_jax.cli import process
+from cl_jax.experiment import accuracy as evaluator
 from cl_jax.experiment import compiled
-from cl_jax.experiment.evaluation import accuracy as evaluator
+from cl_jax.runtime import process
 from cl_jax.training.state import blank_state
 from experiments import accelerator
 from tests.helpers import (

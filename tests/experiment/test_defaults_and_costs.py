@@ -11,7 +11,7 @@ import pytest
 from flax import linen as nn
 
 import cl_jax
-from cl_jax.experiment.request.defaults import tuned_settings
+from cl_jax.experiment.defaults import tuned_settings
 from cl_jax.methods.names import parts_of
 from tests.helpers import ROOT
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from cl_jax.experiment.folder import default_path
-from cl_jax.experiment.request.making import make_request
+from cl_jax.experiment.making import make_request
 from tests.helpers import config_of
 
 # Release 0.1.0 gave these names.

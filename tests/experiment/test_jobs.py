@@ -21,10 +21,10 @@ PARENT = """
 import sys, time
 from functools import partial
 from pathlib import Path
-from cl_jax.experiment.launch.processes import local_jobs as start
+from cl_jax.runtime.processes import local_jobs as start
 from tests.fake_slurm import work
 if sys.argv[2:]:
-    from cl_jax.experiment.launch.slurm import slurm_jobs
+    from cl_jax.runtime.slurm import slurm_jobs
     start = partial(slurm_jobs, sys.argv[2:])
 with start([work] * int(sys.argv[1]), Path("jobs")) as jobs:
     while not all(job.done() for job in jobs):
@@ -138,7 +138,7 @@ def test_only_a_final_state_ends_the_wait(slurm):
     code = """
 import sys, time
 from pathlib import Path
-from cl_jax.experiment.launch.slurm import slurm_jobs
+from cl_jax.runtime.slurm import slurm_jobs
 with slurm_jobs([], [int], Path("jobs")) as (job,):
     for state in sys.argv[1:]:
         Path("state").write_text(state)
@@ -150,7 +150,7 @@ with slurm_jobs([], [int], Path("jobs")) as (job,):
 
 def test_time_limits_are_read_as_sbatch_reads_them(slurm):
     minutes = {"120": 120, "10:01": 11, "2:30:00": 150, "1-2": 1560, "1-0:30": 1470, "0-1:01:01": 62, "unlimited": 0}
-    code = "import sys; from cl_jax.experiment.launch.slurm import *; "
+    code = "import sys; from cl_jax.runtime.slurm import *; "
     code += "print(*(sbatch_options([w])['time'] for w in sys.argv[1:]))"
     assert python("-c", code, *(f"time={t}" for t in minutes)).stdout.split() == [*map(str, minutes.values())]
     for word, message in {"time=2h": "takes a time as", "array=1-3": "cannot take array"}.items():

@@ -6,10 +6,10 @@ import pytest
 
 from cl_jax import Strategy
 from cl_jax.experiment import compiled
-from cl_jax.experiment.evaluation.accuracy import evaluate
-from cl_jax.experiment.evaluation.diagnostics import overlap
-from cl_jax.experiment.job.batches import balanced_tail, index_batches
-from cl_jax.experiment.job.schedule import Plateau, Schedule
+from cl_jax.experiment.accuracy import evaluate
+from cl_jax.experiment.batches import balanced_tail, index_batches
+from cl_jax.experiment.diagnostics import overlap
+from cl_jax.experiment.schedule import Plateau, Schedule
 from tests.helpers import (
     ROOT,
     MemoryCheckpoints,

@@ -55,7 +55,7 @@ def test_it_learns_reports_the_cost_predicts_and_goes_on_without_its_first_file(
         (["predict", "run", "digits.csv", "--decline", 0], "--decline has no effect"),
         (["predict", "run", "digits.csv", "--seed", 1], "--seed has no effect on greedy decoding"),
         ([*other, "letters.csv", "digits.csv", "--set", "train.batch_size=2"], "with another batch size"),
-        (["undo", "run"], "holds a language model"),
+        (["undo", "run"], "holds a language model, which takes only"),
         (["report", "run"], "language model's results"),
     ):
         status, _, errors = cli(*arguments)

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import cl_jax
 from cl_jax.methods.language import AdapterEWC, AdapterIMM, SelfDistill
-from cl_jax.models.language.adapters import fisher_margins, low_rank_update
+from cl_jax.pretrained.lora import fisher_margins, low_rank_update
 
 RUN = {"objective": "language", "backbone": "llama", "data": ["letters.csv", "digits.csv"], "train.learning_rate": 0.01}
 

@@ -12,12 +12,12 @@ from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
 import cl_jax
-from cl_jax.experiment.job.devices import Devices
 from cl_jax.language.config import LanguageConfig
 from cl_jax.language.pretrained import Pretrained
-from cl_jax.language.published import architecture_of
-from cl_jax.models.language.generation import generate, sample
-from cl_jax.models.language.model import Tokens
+from cl_jax.pretrained.decoder import Tokens
+from cl_jax.pretrained.decoder_files import architecture_of
+from cl_jax.pretrained.generation import generate, sample
+from cl_jax.runtime.devices import Devices
 from tests.language.helpers import train
 from tests.language.tiny import CONFIGS, END, encode, numpy_logits, write_model
 
@@ -64,7 +64,7 @@ def test_skipping_the_padding_changes_no_logit():
 
 def test_samples_that_are_drawn_in_parts_each_continue_their_own_prompt(monkeypatch):
     weights, model, base = opened("llama")
-    monkeypatch.setattr("cl_jax.models.language.generation.SAMPLING_CACHE_BYTES", 2 * 4 * model.sizes.cache_bytes)
+    monkeypatch.setattr("cl_jax.pretrained.generation.SAMPLING_CACHE_BYTES", 2 * 4 * model.sizes.cache_bytes)
     prompts = IDS[0, :10].reshape(5, 2)
     drawn = sample(model, {}, base, prompts, 2, jax.random.key(0), temperature=1e-4)
     assert drawn.ids[:, 0].tolist() == [numpy_logits(weights, prompt)[-1].argmax() for prompt in prompts]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from cl_jax.experiment.evaluation.record import _count_parameters
+from cl_jax.experiment.record import _count_parameters
 from cl_jax.methods.names import parts_of
 from cl_jax.models import winograd
 from cl_jax.models.columns import Columns

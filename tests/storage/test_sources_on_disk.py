@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 from PIL import Image
 
 import cl_jax
-from cl_jax.experiment.job import feed
+from cl_jax.experiment import batches as feed
 from cl_jax.storage import disk
 from tests.helpers import SMALL, Trained, digit_arrays, make_job, results_in
 

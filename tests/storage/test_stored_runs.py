@@ -10,9 +10,9 @@ import pandas as pd
 import pytest
 
 import cl_jax
-from cl_jax.experiment.request import defaults as resolve
-from cl_jax.files import read_json, replacing, write_json
+from cl_jax.experiment import defaults as resolve
 from cl_jax.storage.checkpoints import Checkpoints
+from cl_jax.storage.files import read_json, replacing, write_json
 from cl_jax.storage.folder import open_folder
 from tests.helpers import (
     ROOT,

@@ -112,12 +112,12 @@ def test_a_users_strategy_grows_with_no_hook_or_gets_a_fixed_count():
 
 @pytest.mark.slow
 def test_a_long_run_grows_and_resumes_like_one_with_its_whole_capacity(monkeypatch):
-    monkeypatch.setattr("cl_jax.experiment.job.job.FIRST_CAPACITY", 2)
+    monkeypatch.setattr("cl_jax.experiment.job.FIRST_CAPACITY", 2)
     job = make_job("si_cos_axda", strategies=[Counting()], tasks=3, epochs=1)
     trained = Trained(job)
     assert [len(learner.heads["bias"]) for learner in trained.learners] == [2, 2, 3]
     assert Trained(job, trained.checkpoints.saved[0]).record == trained.record
-    monkeypatch.setattr("cl_jax.experiment.job.job.FIRST_CAPACITY", 16)
+    monkeypatch.setattr("cl_jax.experiment.job.FIRST_CAPACITY", 16)
     assert Trained(job).record == trained.record
 
 

@@ -9,10 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from cl_jax.backbones.backbone import Backbone, load_backbone
-from cl_jax.backbones.cache import cached_features, remove_from_caches
-from cl_jax.backbones.encoder import Encoder, content_key
-from cl_jax.backbones.sources import as_pictures
 from cl_jax.classifier.inputs.base import Examples, Inputs
 from cl_jax.config.schema import Config
 from cl_jax.config.setting import Settings
@@ -22,6 +18,10 @@ from cl_jax.data.readers.images import Decoder, image_source, is_image
 from cl_jax.data.readers.limits import Limits
 from cl_jax.data.readers.tables import Table, read_table
 from cl_jax.errors import InputError
+from cl_jax.pretrained.backbone import Backbone, load_backbone
+from cl_jax.pretrained.cache import cached_features, remove_from_caches
+from cl_jax.pretrained.encoder import Encoder, content_key
+from cl_jax.pretrained.sources import as_pictures
 from cl_jax.storage.digests import digest_of
 
 SETTINGS = ("backbone.crop", "backbone.size", "backbone.precision", "data.channels", "data.pixel_range", "text")

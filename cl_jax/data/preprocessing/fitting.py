@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from cl_jax.config.schema import ALEXNET_SMALLEST_SIDE, Config
-from cl_jax.data.preprocessing import pixels
+from cl_jax.data.preprocessing import arrays as pixels
 from cl_jax.data.preprocessing.input_spec import MAX_CHANNELS, InputSpec, compact, sample
 from cl_jax.errors import InputError
 from cl_jax.storage.disk import chunks

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from cl_jax.data.preprocessing import pixels
+from cl_jax.data.preprocessing import arrays as pixels
+from cl_jax.data.preprocessing.arrays import BYTE, Array
 from cl_jax.data.preprocessing.columns import Column
-from cl_jax.data.preprocessing.pixels import BYTE, Array
 from cl_jax.data.preprocessing.schema import Field
 from cl_jax.data.readers.images import Decoder, conform
 from cl_jax.errors import InputError

@@ -14,8 +14,8 @@ from cl_jax.data.names import TRUTHS, folded, value_key
 from cl_jax.data.preprocessing.columns import SEVERAL_ROWS
 from cl_jax.data.preprocessing.values import column_numbers, decimal_marks_of, typed_and_text
 from cl_jax.data.readers.limits import Limits
-from cl_jax.data.readers.numbers import filled_cells, is_number
 from cl_jax.data.readers.tables import Table, read_table
+from cl_jax.data.readers.text import filled_cells, is_number
 from cl_jax.errors import InputError
 
 LEFT_OUT = {

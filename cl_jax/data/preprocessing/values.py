@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from cl_jax.config.setting import column_names
 from cl_jax.data.names import TRUTHS, column_key, folded, value_key
-from cl_jax.data.readers.numbers import decimal_marks, filled_cells, is_number, parse_numbers
 from cl_jax.data.readers.tables import Table
+from cl_jax.data.readers.text import decimal_marks, filled_cells, is_number, parse_numbers
 from cl_jax.errors import InputError
 
 if TYPE_CHECKING:

@@ -16,10 +16,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from cl_jax.data.names import column_key
-from cl_jax.data.readers.header import header_row, header_score
 from cl_jax.data.readers.limits import Limits
-from cl_jax.data.readers.numbers import MISSING, PATTERNS
-from cl_jax.data.readers.text import CELL_BYTES, count_lines, read_utf8
+from cl_jax.data.readers.text import CELL_BYTES, MISSING, PATTERNS, count_lines, header_row, header_score, read_utf8
 from cl_jax.errors import InputError
 
 SEPARATORS = "\x1f,;\t|"  # The first stands for none, as in a table of one column.

@@ -12,8 +12,8 @@ from xml.etree import ElementTree
 import pandas as pd
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
 
-from cl_jax.data.readers.header import ROWS_SEARCHED, header_row, header_score
 from cl_jax.data.readers.limits import Limits
+from cl_jax.data.readers.text import ROWS_SEARCHED, header_row, header_score
 from cl_jax.errors import InputError
 
 CELL_BYTES = 100  # Each cell becomes a Python object while it is read.

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from cl_jax.data.names import natural_key, value_key
+from cl_jax.data.readers.arrays import KEYS
 from cl_jax.data.readers.images import EXTENSIONS, HEIC, HEIC_ADVICE, Decoder, Size, resize
 from cl_jax.data.readers.limits import Limits
-from cl_jax.data.readers.npz import KEYS
 from cl_jax.errors import InputError
 from cl_jax.storage.disk import gathered
 

@@ -1,16 +1,20 @@
-"""This module reads the content of a text file, which may be compressed."""
+"""Tables as text: a file's encoding and compression, the row that is its header, and its numbers."""
 
 import json
 import lzma
 import re
 import zipfile
 import zlib
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from pandas.io.common import get_handle
 
+from cl_jax.data.names import column_key
 from cl_jax.data.readers.limits import Limits
 from cl_jax.errors import InputError
 
@@ -68,3 +72,53 @@ def _unpacked(path: Path, limits: Limits) -> memoryview:
     except (EOFError, ValueError, ImportError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise InputError(f"cannot unpack {path}: {error}") from error
     return memoryview(content)
+
+
+ROWS_SEARCHED = 100
+
+
+def header_score(row: Iterable[Any], expected: Sequence[str]) -> tuple[int, bool]:
+    """Rank a row as the header: by the `expected` names that it has, and then above a title, which has one cell."""
+    names = {column_key(cell) for cell in row if isinstance(cell, str) and cell.strip()}
+    return len(names & set(map(column_key, expected))), len(names) > 1
+
+
+def header_row(rows: Sequence[Iterable[Any]], expected: Sequence[str]) -> int:
+    scores = [header_score(row, expected) for row in rows[:ROWS_SEARCHED]]
+    return scores.index(max(scores))
+
+
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n")
+NEGATIVES = (r"^\((\d[\d.,' ]*)\)$", r"^(\d[\d.,' ]*)-$")  # Accounts write -5 as (5), and SAP writes it as 5-.
+PATTERNS = {
+    mark: rf"[+-]?((\d+|[1-9]\d{{0,2}}([{group} ']\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?|[+-]?inf(inity)?"
+    for mark, group in (".,", ",.")
+}
+
+
+def filled_cells(cells: pd.Series) -> pd.Series:
+    """Return the texts that hold a value, in lower case, in plain characters, and with any minus sign in front."""
+    cells = cells.dropna()
+    codes, distinct = pd.factorize(cells)
+    decoded = [
+        cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else cell for cell in distinct.tolist()
+    ]
+    texts = pd.Index(decoded, dtype="string[pyarrow]").str.normalize("NFKC").str.strip().str.lower()
+    plain = texts.str.replace("−", "-").str.replace("’", "'")
+    for negative in NEGATIVES:
+        plain = plain.str.replace(negative, r"-\1", regex=True)
+    return pd.Series(plain.take(codes), cells.index)[~texts.isin(MISSING)[codes]]
+
+
+def is_number(cells: pd.Series, marks: str = ".,") -> pd.Series:
+    return cells.str.fullmatch("|".join(PATTERNS[mark] for mark in marks).join("()"))
+
+
+def decimal_marks(cells: pd.Series) -> str:
+    """Return the decimal marks under which all the cells are numbers. `7` and `1,234` allow both."""
+    return "".join(mark for mark in PATTERNS if is_number(cells, mark).all())
+
+
+def parse_numbers(cells: pd.Series, mark: str) -> np.ndarray:
+    plain = cells.str.replace(f"[{'.,'.replace(mark, '')} ']", "", regex=True).str.replace(mark, ".")
+    return plain.astype("double[pyarrow]").to_numpy(float)

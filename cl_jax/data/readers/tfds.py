@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from cl_jax.data.readers.arrays import KEYS
 from cl_jax.data.readers.images import Size, resize
 from cl_jax.data.readers.limits import Limits
-from cl_jax.data.readers.npz import KEYS
 from cl_jax.errors import InputError
 from cl_jax.storage.disk import gathered
 

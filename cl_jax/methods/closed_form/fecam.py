@@ -1,7 +1,7 @@
 """FeCAM (Goswami et al., 2023): the least Mahalanobis distance, under a correlation matrix for each class."""
 
-from cl_jax.classifier.heads.fecam import ClassCovariances
-from cl_jax.classifier.heads.settings import FECAM_SHRINKAGES
+from cl_jax.heads.fecam import ClassCovariances
+from cl_jax.heads.settings import FECAM_SHRINKAGES
 from cl_jax.methods.closed_form.base import ClosedForm
 
 

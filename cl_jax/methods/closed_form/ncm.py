@@ -1,6 +1,6 @@
 """Nearest class mean: the class whose mean has the greatest cosine with the features."""
 
-from cl_jax.classifier.heads.ncm import NearestMean
+from cl_jax.heads.ncm import NearestMean
 from cl_jax.methods.closed_form.base import ClosedForm
 
 

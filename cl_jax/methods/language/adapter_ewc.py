@@ -11,10 +11,10 @@ from cl_jax.config.setting import AT_LEAST_ZERO, COUNT, setting
 from cl_jax.core.stages import Apply, Average, Plan
 from cl_jax.core.values import Context, Learner, Problem
 from cl_jax.methods.language.base import AdapterMethod, language_model, text_batch
-from cl_jax.models.language.adapters import SCALE, blank_fisher
-from cl_jax.models.language.generation import unprompted
-from cl_jax.models.language.model import Tokens
 from cl_jax.ops.trees import Params, tree_repeat, tree_row, tree_set_row
+from cl_jax.pretrained.decoder import Tokens
+from cl_jax.pretrained.generation import unprompted
+from cl_jax.pretrained.lora import SCALE, blank_fisher
 
 ROWS = 8  # So many samples pass through the model at once.
 

@@ -11,8 +11,8 @@ from cl_jax.core.stages import Apply, Average, Plan
 from cl_jax.core.strategy import Role, Variant
 from cl_jax.core.values import Context, Learner, Problem
 from cl_jax.methods.language.base import AdapterMethod
-from cl_jax.models.language.adapters import blank_fisher
 from cl_jax.ops.trees import Params, tree_repeat, tree_set_row
+from cl_jax.pretrained.lora import blank_fisher
 
 
 class State(NamedTuple):

@@ -11,10 +11,10 @@ from cl_jax.core.objectives import token_cross_entropy
 from cl_jax.core.strategy import Strategy
 from cl_jax.core.values import Batch, Context, Learner, Problem
 from cl_jax.errors import InputError
-from cl_jax.models.language.adapters import fisher_margins
-from cl_jax.models.language.generation import draw_tokens
-from cl_jax.models.language.model import PADDING, LanguageModel
 from cl_jax.ops.trees import Params
+from cl_jax.pretrained.decoder import PADDING, LanguageModel
+from cl_jax.pretrained.generation import draw_tokens
+from cl_jax.pretrained.lora import fisher_margins
 
 
 class AdapterMethod(Strategy, abstract=True):

@@ -10,10 +10,10 @@ from cl_jax.config.setting import AT_LEAST_ZERO, POSITIVE, setting
 from cl_jax.core.stages import Apply, Plan
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, Rehearsal
 from cl_jax.methods.language.base import AdapterMethod, language_model, text_batch
-from cl_jax.models.language.architecture import HEAD
-from cl_jax.models.language.generation import sample, unprompted
-from cl_jax.models.language.model import PADDING, Tokens
 from cl_jax.ops.trees import Params, tree_repeat, tree_row, tree_set_row
+from cl_jax.pretrained.decoder import PADDING, Tokens
+from cl_jax.pretrained.decoder_config import HEAD
+from cl_jax.pretrained.generation import sample, unprompted
 
 
 class Samples(NamedTuple):

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from cl_jax.config.setting import setting
 from cl_jax.core.values import Batch, Context, Learner
 from cl_jax.methods.replay.er import ER
-from cl_jax.models.language.model import PADDING, Tokens
 from cl_jax.ops.trees import Params
+from cl_jax.pretrained.decoder import PADDING, Tokens
 
 
 class TextReplay(ER):

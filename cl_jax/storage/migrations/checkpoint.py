@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from cl_jax.errors import InputError
-from cl_jax.files import Content, read_json
+from cl_jax.storage.files import Content, read_json
 from cl_jax.storage.migrations.input_spec import current_input_spec
 from cl_jax.storage.migrations.settings import current_config
 

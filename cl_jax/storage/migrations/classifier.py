@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from cl_jax.files import Content
 from cl_jax.storage.digests import combined, digest_of, ranks_among_equals
+from cl_jax.storage.files import Content
 
 Arrays = dict[str, np.ndarray]
 

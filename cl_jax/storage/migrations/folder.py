@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from cl_jax.errors import InputError
-from cl_jax.files import Content, is_present, read_json
+from cl_jax.storage.files import Content, is_present, read_json
 from cl_jax.storage.migrations import language, manifest
 
 # A classifier that took over an experiment's sums has both files, so its own comes first.

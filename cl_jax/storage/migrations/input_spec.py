@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cl_jax.files import Content, is_present, reading
+from cl_jax.storage.files import Content, is_present, reading
 
 FORMAT_2_DEFAULTS: Content = {"channels_first": False, "file_range": 0, "offset": [0.0], "backbone": [], "columns": []}
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cl_jax.files import Content
+from cl_jax.storage.files import Content
 
 if TYPE_CHECKING:
-    from cl_jax.language.layouts import Source
-    from cl_jax.language.tokenizer import Tokenizer
+    from cl_jax.data.readers.layouts import Source
+    from cl_jax.pretrained.tokenizer import Tokenizer
 
 Piece = tuple[list[int], bool]  # These are token ids, and whether they were scored.
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cl_jax.files import Content
+from cl_jax.storage.files import Content
 from cl_jax.storage.migrations.input_spec import current_input_spec
 from cl_jax.storage.migrations.settings import current_config
 

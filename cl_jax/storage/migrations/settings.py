@@ -2,7 +2,7 @@
 
 import re
 
-from cl_jax.files import Content
+from cl_jax.storage.files import Content
 
 GENERAL: Content = {
     **dict.fromkeys(("model", "backbone", "label", "text", "encoding"), ""),

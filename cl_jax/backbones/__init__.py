@@ -1,1 +1,0 @@
-"""Pretrained networks that turn images or texts into features."""

@@ -1,1 +1,0 @@
-"""These modules test a job's model, and turn the figures into results."""

@@ -1,1 +1,0 @@
-"""These modules run independent jobs in threads, in processes or under Slurm."""

@@ -1,0 +1,1 @@
+"""Published models: image and text encoders, and causal language models."""

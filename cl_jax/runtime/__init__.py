@@ -1,0 +1,1 @@
+"""Devices, signals, progress and other processes: what any long job needs."""
