@@ -19,8 +19,8 @@ from cl_jax.experiment.predictor import load_predictor
 from cl_jax.experiment.prepare import prepare
 from cl_jax.experiment.study import run_study
 from cl_jax.language.completing import Completer
-from cl_jax.language.request import METHODS, as_language
-from cl_jax.language.run import run_language
+from cl_jax.language.config import METHODS, as_language
+from cl_jax.language.learning import run_language
 from cl_jax.methods.names import BUILT_IN, as_name, merged_settings
 from cl_jax.storage.folder import open_folder
 

@@ -17,8 +17,8 @@ import cl_jax
 from cl_jax.data.readers.layouts import read_source
 from cl_jax.language.config import LanguageConfig
 from cl_jax.language.pretrained import Pretrained
-from cl_jax.language.scoring import score
-from cl_jax.language.sources import encode_general
+from cl_jax.language.results import score
+from cl_jax.language.tasks import encode_general
 from cl_jax.report.style import line_style, new_figure
 from cl_jax.report.tables import Number, Table
 from cl_jax.runtime.devices import Devices

@@ -42,9 +42,10 @@ from cl_jax.experiment.description import describe_sources
 from cl_jax.experiment.folder import RunFolder, default_path
 from cl_jax.experiment.kept import is_gone
 from cl_jax.experiment.request import Request
-from cl_jax.experiment.results import previous_results, publish, seed_results, versions
+from cl_jax.experiment.results import previous_results, publish, seed_results
 from cl_jax.heads.choosing import HEADS
 from cl_jax.methods.names import METHOD_SETTINGS
+from cl_jax.runtime.versions import versions
 from cl_jax.storage.files import Content, replacing, sealed
 from cl_jax.storage.folder import open_folder
 

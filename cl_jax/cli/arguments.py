@@ -150,12 +150,15 @@ def _add_report(commands: Commands) -> None:
 
 
 def _add_learn(commands: Commands) -> None:
-    description = "Learn every example of the sources. A new folder becomes a classifier."
+    description = "Learn every example of the sources. A new folder becomes a classifier, or a language model."
     parser = _folder_command(commands, "learn", description)
     parser.add_argument("sources", nargs="+", metavar="SRC", help="tables, folders of images by class, or .npz files")
     _add_reading(parser)
     _add_text(parser, "a table's column of texts; the others are then not read")
     parser.add_argument("--backbone", metavar="NAME", help="for texts or images; by default one is picked")
+    parser.add_argument("--objective", type=str.lower, choices=["language"], help="begin a language model")
+    parser.add_argument("--epochs", metavar="N", help="for a language model: the passes over these tasks")
+    parser.add_argument("--general", metavar="FILE", help=FLAGS["general"].help)
     parser.add_argument("--head", type=str.lower, metavar="NAME", help="ridge, ncm, slda, fecam or ranpac")
     parser.add_argument("--class-weight", choices=("balanced", "none"), help="balanced gives all classes one prior")
     help = "say what would be learned, and change nothing; a language model shows an example's scored tokens"

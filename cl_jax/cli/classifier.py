@@ -20,6 +20,7 @@ from cl_jax.classifier.options import config_of
 from cl_jax.classifier.sources import read_inputs, read_labelled, typed_label
 from cl_jax.cli import predictions
 from cl_jax.cli.arguments import refuse_flags, with_settings
+from cl_jax.cli.history import history_table
 from cl_jax.cli.predictions import check_reading_flags
 from cl_jax.config.parsing import check_local
 from cl_jax.config.schema import GENERAL, Config
@@ -33,9 +34,7 @@ from cl_jax.data.readers.tables import FORMATS, Table, is_table
 from cl_jax.errors import InputError
 from cl_jax.experiment.previews import example_preview
 from cl_jax.heads.settings import HEAD_SETTINGS
-from cl_jax.report import tables
 from cl_jax.report.evaluation import evaluation_text, write_evaluation
-from cl_jax.report.tables import Number
 from cl_jax.runtime.terminal import printable
 from cl_jax.storage.folder import open_folder
 
@@ -177,21 +176,7 @@ def print_history(options: argparse.Namespace) -> None:
         if not can_convert(options.run):
             raise folder.no_classifier(options.run)
         return print(f"{options.run} was stored by an experiment. Its history begins with its next change.")
-    rows: list[list[str | Number]] = [
-        [
-            str(entry["number"]),
-            entry["time"].replace("T", " ").removesuffix("+00:00"),
-            entry["action"],
-            *(
-                Number(float("nan") if entry.get(key) is None else entry[key], digits=0)
-                for key in ("examples", "classes")
-            ),
-            "yes" if entry["file"] else "no",
-            entry["summary"],
-        ]
-        for entry in history
-    ]
-    return print(tables.Table(["", "time (UTC)", "change", "examples", "classes", "kept", "what"], rows).text())
+    return print(history_table(history, ["examples", "classes"]))
 
 
 def _check_head_settings(settings: Settings, head: str) -> None:

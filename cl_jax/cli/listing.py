@@ -11,8 +11,7 @@ from cl_jax.config.setting import settings_by_key
 from cl_jax.experiment.defaults import method_choices, shared_config
 from cl_jax.experiment.making import make_request
 from cl_jax.experiment.request import Request
-from cl_jax.language.config import LANGUAGE, Generation
-from cl_jax.language.request import DEFAULT_METHOD, METHODS
+from cl_jax.language.config import DEFAULT_METHOD, LANGUAGE, METHODS, Generation
 from cl_jax.methods.names import BUILT_IN, PAIRS, entry_of, method_name, parts_of
 from cl_jax.runtime.terminal import aligned
 

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
-from cl_jax.cli.arguments import parse_arguments
+from cl_jax.cli.arguments import parse_arguments, refuse_flags
 from cl_jax.config.code import is_code
 from cl_jax.config.parsing import CODE_FLAGS, parse_assignments
 from cl_jax.errors import InputError, Interrupted, RunError
@@ -40,7 +40,9 @@ HANDLERS = {
         "learn": "language:learn",
         "predict": "language:predict",
         "evaluate": "language:evaluate",
-        "report": "report:report",
+        "history": "language:history",
+        "undo": "language:undo",
+        "report": "language:report",
         "export": "language:export",
     },
 }
@@ -104,6 +106,10 @@ def _product(options: argparse.Namespace) -> str:
     product = open_folder(path).product
     if options.command in ("predict", "export", "report"):
         return product or "experiment"  # Each method of a comparison has a folder with no manifest of its own.
+    if options.command == "learn" and product != "language":
+        if not product and options.objective:
+            return "language"
+        refuse_flags(options, PRODUCT_NAMES[product or "classifier"], "objective", "epochs", "general")
     if product == "experiment":
         from cl_jax.classifier.from_experiment import can_convert
 

@@ -16,7 +16,7 @@ from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.making import make_request
 from cl_jax.experiment.prepare import prepare
 from cl_jax.experiment.study import run_study
-from cl_jax.language.request import as_language
+from cl_jax.language.config import as_language
 from cl_jax.report.protocols import as_text
 from cl_jax.report.series import series_of
 from cl_jax.report.tables import summary_table

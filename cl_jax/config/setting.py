@@ -55,6 +55,9 @@ class Setting:
     required: bool = False
     or_names: bool = False  # Whether names joined by commas may stand in place of a choice.
     names_columns: bool = False  # Whether it takes one column or several, which `column_names` gives back.
+    may_change: bool = False  # Whether a later command on the same folder may give another value.
+    per_task: bool = False  # Whether each task may have a value of its own.
+    saves_memory: bool = False  # Whether a task that did not fit may start again with another value.
 
     @property
     def is_list(self) -> bool:

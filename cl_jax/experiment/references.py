@@ -16,9 +16,9 @@ from cl_jax.config.setting import Settings
 from cl_jax.core.composition import Combination
 from cl_jax.errors import InputError, Unreadable
 from cl_jax.experiment.job import Job
-from cl_jax.experiment.results import versions
 from cl_jax.methods.baselines.joint import Joint
 from cl_jax.runtime.hosts import highest, is_leader, together
+from cl_jax.runtime.versions import versions
 from cl_jax.storage.files import cache_folder, read_json, write_json
 
 JOINT = Combination((Joint(),))

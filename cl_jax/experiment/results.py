@@ -2,16 +2,13 @@
 
 import json
 import logging
-from functools import cache
-from importlib import metadata
 from pathlib import Path
-from platform import python_version
 from typing import Any
 
 import jax
 import numpy as np
 
-from cl_jax import __version__, ops
+from cl_jax import ops
 from cl_jax.config.schema import Config
 from cl_jax.config.setting import Settings
 from cl_jax.data.tasks.corpus import Corpus
@@ -24,14 +21,6 @@ from cl_jax.storage.files import NewerFormat, read_json, write_json
 from cl_jax.storage.migrations.results import current_results
 
 log = logging.getLogger("cl_jax")
-
-
-@cache
-def versions() -> dict[str, str]:
-    libraries = {
-        name: metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-    }
-    return {"cl_jax": __version__, "python": python_version(), **libraries}
 
 
 def seed_results(

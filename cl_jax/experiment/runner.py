@@ -16,7 +16,7 @@ from cl_jax.experiment.job import Job
 from cl_jax.experiment.loop import learn_only, learn_sequence
 from cl_jax.experiment.prepare import Study
 from cl_jax.experiment.references import JOINT, References
-from cl_jax.experiment.results import publish, reported_references, seed_results, shown_mistakes, versions
+from cl_jax.experiment.results import publish, reported_references, seed_results, shown_mistakes
 from cl_jax.experiment.session import Diverged, FitFunction, Listener, Session
 from cl_jax.experiment.stacking import run_stacked
 from cl_jax.experiment.threads import beside, spare_cores
@@ -34,6 +34,7 @@ from cl_jax.heads.choosing import HEADS
 from cl_jax.runtime.hosts import is_leader
 from cl_jax.runtime.progress import Display, ReferenceProgress, TrialProgress
 from cl_jax.runtime.signals import StopRequest
+from cl_jax.runtime.versions import versions
 from cl_jax.storage.checkpoints import Checkpoints
 from cl_jax.storage.files import Content, sealed
 

@@ -96,7 +96,7 @@ def _with_shapes(batches: list[list[Example]]) -> list[Group]:
             needs[number] = Shape(max(lengths), max(int(example.scored.sum()) for example in batch), sum(lengths))
     tokens = needs[:, -1]
     order = np.argsort(tokens, kind="stable")
-    shapes = {}
+    shapes: dict[int, Shape] = {}
     for members in np.split(order, _cuts(tokens[order])):
         shapes |= dict.fromkeys(members.tolist(), Shape(*needs[members].max(axis=0).tolist()))
     return [Group(batch, shapes[number]) for number, batch in enumerate(batches)]

@@ -1,10 +1,12 @@
 """A run's last finished model, as a function from prompts to completions."""
 
+import dataclasses
 import datetime
 import logging
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -22,14 +24,17 @@ from cl_jax.data.readers.layouts import (
     template_variables,
 )
 from cl_jax.errors import InputError
+from cl_jax.language import learning
 from cl_jax.language.config import Generation, LanguageConfig
 from cl_jax.language.folder import LanguageFolder, serving_adapters
+from cl_jax.language.peft import export_adapter
 from cl_jax.language.pretrained import Pretrained
-from cl_jax.language.scoring import Score, score
-from cl_jax.language.sources import encode_source, no_template
+from cl_jax.language.results import Score, score, write_report
+from cl_jax.language.tasks import encode_source, no_template
 from cl_jax.pretrained.decoder import PADDING, Tokens
 from cl_jax.pretrained.generation import generate
 from cl_jax.runtime.devices import Devices
+from cl_jax.storage.checkpoints import Checkpoint
 from cl_jax.storage.migrations.language import is_first_format
 
 MOST_TOKENS = 4096  # Long prompts go in smaller batches, since attention grows with the square of their length.
@@ -54,19 +59,13 @@ class Completer:
         self._options: Generation = section_of(Generation, first_values(choices))
         self._key = jax.random.key(seed or 0) if self._options.temperature else None
 
+        self._path = path
         folder = LanguageFolder(path)
         checkpoint = folder.finished()
-        tasks = checkpoint.record["record"]["tasks"]
-        config = section_of(LanguageConfig, folder.manifest["settings"])
-        self._pretrained = Pretrained(config, Devices.first(0), folder.manifest["backbone"])
+        config = section_of(LanguageConfig, folder.facts["settings"])
+        self._pretrained = Pretrained(config, Devices.first(0), folder.facts["backbone"])
         self._base = self._pretrained.weights()
-        self.adapters = jax.device_put(serving_adapters(checkpoint))
-        self._columns = folder.columns
-        self._chats = [task["chat"] for task in tasks]
-        self._open_endings = {token for task in tasks for token in task.get("open_endings", ())}
-        self._tokenizer = self._pretrained.tokenizer
-        if is_first_format(folder.manifest, tasks[-1]["fingerprint"]):
-            self._tokenizer = self._pretrained.verbatim_tokenizer
+        self._use(folder, checkpoint)
 
     def __call__(self, prompts: Sequence[Any]) -> list[str]:
         """Return a completion of each of the `prompts`.
@@ -120,6 +119,56 @@ class Completer:
         inputs = Tokens.whole(jax.numpy.asarray(ids))
         return self._pretrained.model.apply(self.adapters, self._base, inputs, None, None, False)[0]
 
+    def learn(
+        self, source: Any, method: Any = None, *, settings: Mapping[str, Any] | None = None, **flags: Any
+    ) -> Self:
+        """Learn a `source` as one more task, and store it in the folder.
+
+        `settings` and `flags`, such as `epochs=3`, are those of the command, and hold for this task alone. Give the
+        `method` again only if it is your own object, or a list of those.
+        """
+        strategies = method if isinstance(method, list | tuple) else [method]
+        strategies = [strategy for strategy in strategies if strategy is not None]
+        origin = os.fspath(source) if isinstance(source, os.PathLike) else source
+        learning.run_language({**(settings or {}), **flags, "out": self._path}, [origin], strategies, appends=True)
+        return self._reload()
+
+    def history(self) -> list[dict[str, Any]]:
+        """Return the folder's changes, oldest first. Each has its `number`, `time`, `action` and `summary`."""
+        return LanguageFolder(self._path).history()
+
+    def undo(self) -> Self:
+        """Drop a task that is unfinished, or else take back the last one, in the folder too."""
+        log.info(learning.undo(self._path))
+        return self._reload()
+
+    def report(self, out: str | os.PathLike[str] | None = None) -> Path:
+        """Write `report.html` into the folder `out`, or into the model's own, and return its path."""
+        return write_report(self._path, None if out is None else Path(out).expanduser())
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """Write the adapter into a `folder` that `peft.PeftModel.from_pretrained` loads."""
+        export_adapter(self._path, Path(folder).expanduser())
+
+    def _reload(self) -> Self:
+        folder = LanguageFolder(self._path)
+        self._use(folder, folder.finished())
+        return self
+
+    def _use(self, folder: LanguageFolder, checkpoint: Checkpoint) -> None:
+        """Take the adapters of the folder's latest model, and what its tasks tell about prompts."""
+        tasks = checkpoint.record["record"]["tasks"]
+        self.adapters = jax.device_put(serving_adapters(checkpoint))
+        self._columns = folder.columns
+        self._chats = [task["chat"] for task in tasks]
+        self._open_endings = {token for task in tasks for token in task.get("open_endings", ())}
+        # Any example that a task was long enough to learn can be scored.
+        size = max(task.get("settings", folder.facts["settings"])["backbone.size"] for task in tasks)
+        self._pretrained = self._pretrained.with_config(dataclasses.replace(self._pretrained.config, size=size))
+        self._tokenizer = self._pretrained.tokenizer
+        if is_first_format(folder.facts, tasks[-1]["fingerprint"]):
+            self._tokenizer = self._pretrained.verbatim_tokenizer
+
     def _as_record(self, prompt: Any, place: str) -> Record:
         if isinstance(prompt, str):
             prompt = Text(place, prompt, "")
@@ -157,9 +206,13 @@ def _batches(prompts: list[list[int]], most: int, context: int) -> Iterator[tupl
     """Yield the places of some prompts, and those prompts padded to a power of two, so that few shapes are compiled."""
     by_length: dict[int, list[int]] = {}
     for row, prompt in enumerate(prompts):
-        by_length.setdefault(min(max(32, 1 << (len(prompt) - 1).bit_length()), context), []).append(row)
+        power_of_two = 1 << (len(prompt) - 1).bit_length()
+        by_length.setdefault(min(max(32, power_of_two), context), []).append(row)
     for length, all_rows in by_length.items():
         size = min(most, len(all_rows), max(1, MOST_TOKENS // length))
-        for rows in (all_rows[start : start + size] for start in range(0, len(all_rows), size)):
-            padded = [[*prompts[row], *[PADDING] * (length - len(prompts[row]))] for row in np.resize(rows, size)]
-            yield rows, np.array(padded, np.int32)
+        for start in range(0, len(all_rows), size):
+            rows = all_rows[start : start + size]
+            batch = np.full((size, length), PADDING, np.int32)
+            for place, row in enumerate(np.resize(rows, size)):  # A short last batch is filled with repeats.
+                batch[place, : len(prompts[row])] = prompts[row]
+            yield rows, batch

@@ -22,7 +22,7 @@ from cl_jax.language.batching import Group, steps_per_epoch, training_groups
 from cl_jax.language.config import LanguageConfig
 from cl_jax.language.folder import SERVING
 from cl_jax.language.pretrained import Pretrained
-from cl_jax.language.sources import TextTask
+from cl_jax.language.tasks import TextTask
 from cl_jax.ops.trees import Params
 from cl_jax.pretrained.decoder import Tokens
 from cl_jax.runtime.signals import StopRequest

@@ -30,8 +30,8 @@ def export_adapter(run: Path, target: Path) -> None:
     folder = LanguageFolder(run)
     checkpoint = folder.finished()
     adapters = serving_adapters(checkpoint)
-    config = section_of(LanguageConfig, folder.manifest["settings"])
-    pretrained = Pretrained(config, Devices(), folder.manifest["backbone"])
+    config = section_of(LanguageConfig, folder.facts["settings"])
+    pretrained = Pretrained(config, Devices(), folder.facts["backbone"])
     sizes = pretrained.model.sizes
 
     tensors = {}

@@ -1,5 +1,7 @@
 """A pretrained language model, opened in two steps: its description at once, and its weights when they are needed."""
 
+import copy
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -56,6 +58,14 @@ class Pretrained:
         layers = _adapted_layers(config.layers, sizes)
         adds_start = bool(self.tokenizer.prefix)
         self.model = LanguageModel(sizes, layers, config.rank, self.tokenizer.start, adds_start, config.rematerialise)
+
+    def with_config(self, config: LanguageConfig) -> "Pretrained":
+        """Return the same model with another task's settings."""
+        other = copy.copy(self)
+        other.config = config
+        other.longest = min(config.size, self.model.sizes.context)
+        other.model = dataclasses.replace(self.model, rematerialise=config.rematerialise)
+        return other
 
     @cached_property
     def verbatim_tokenizer(self) -> Tokenizer:
@@ -120,9 +130,12 @@ def _step_bytes(sizes: Architecture, inputs: Sequence[Tokens], rematerialise: bo
 
 
 def _adapted_layers(wanted: Sequence[str], sizes: Architecture) -> tuple[str, ...]:
-    """As in PEFT, a name picks every layer whose path ends with it."""
+    """Return the layers that get adapters. As in PEFT, a name picks every layer whose path ends with it."""
     known = [*sizes.linear_layers, HEAD]
-    found = {name: [layer for layer in known if f".{layer}".endswith(f".{name.lower()}")] for name in wanted}
-    for name in (name for name, layers in found.items() if not layers):
-        raise InputError(f"this model has no linear layer '{name}'. It has {', '.join(known)}")
-    return tuple(layer for layer in known if any(layer in own for own in found.values())) or tuple(sizes.linear_layers)
+    chosen = set()
+    for name in wanted:
+        matches = {layer for layer in known if f".{layer}".endswith(f".{name.lower()}")}
+        if not matches:
+            raise InputError(f"this model has no linear layer '{name}'. It has {', '.join(known)}")
+        chosen |= matches
+    return tuple(layer for layer in known if layer in chosen) or tuple(sizes.linear_layers)

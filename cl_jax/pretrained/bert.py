@@ -14,7 +14,8 @@ import numpy as np
 
 from cl_jax.pretrained.layers import Layers, gelu
 from cl_jax.pretrained.pooling import sentence_embedding
-from cl_jax.pretrained.texts import PADDING
+
+PADDING = -1
 
 MPNET_PADDING_ID = 1  # transformers fixes this, whatever the configuration says.
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from cl_jax.errors import InputError
 from cl_jax.pretrained import bert, pooling
+from cl_jax.pretrained.bert import PADDING
 from cl_jax.pretrained.hub import WEIGHTS, ModelFolder, check_options, unsupported
 
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
@@ -111,7 +112,6 @@ def _content(token: str | Mapping[str, Any]) -> str:
     return token if isinstance(token, str) else token["content"]
 
 
-PADDING = -1
 CHARACTERS_A_TOKEN = 100  # This is the length of WordPiece's longest word.
 
 

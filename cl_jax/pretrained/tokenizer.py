@@ -81,7 +81,7 @@ class Tokenizer:
             definition |= _steps(kind, options)
             definition["added_tokens"] = _added_tokens(definition, options, special_tokens)
         self._added_ids = {token["id"] for token in definition["added_tokens"] if token["content"].strip()}
-        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition))
+        tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(definition))
         # transformers pins a version before 1.0, which has no `compile`.
         self._tokenizer: Any = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 

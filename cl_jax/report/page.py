@@ -19,6 +19,7 @@ from cl_jax.report.diagnostics import Captioned, diagnostic_figures
 from cl_jax.report.protocols import Protocol, as_text, read_protocols
 from cl_jax.report.series import Series
 from cl_jax.report.style import styled
+from cl_jax.report.tables import Table
 from cl_jax.storage.files import replacing
 
 log = logging.getLogger("cl_jax")
@@ -51,6 +52,16 @@ def write_report(folders: Sequence[Path], out: Path) -> Path:
     except OSError as error:
         raise RunError(f"cannot write to {out}: {error.strerror}") from error
     return out / "report.html"
+
+
+def write_page(path: Path, title: str, headline: str, tables: dict[str, Table]) -> None:
+    """Write a page that has a paragraph, and tables under their headings."""
+    content = rendered("evaluation.html.jinja", title=title, headline=headline, tables=tables, figures=[], mistakes=[])
+    try:
+        with replacing(path) as file:
+            file.write(content)
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror}") from error
 
 
 def rendered(template: str, **content: Any) -> bytes:

@@ -18,11 +18,11 @@ import pandas as pd
 
 import cl_jax
 from cl_jax.data.readers.layouts import Source
+from cl_jax.language.config import language_request
 from cl_jax.language.loop import Saving, TaskLoop, language_trainer
 from cl_jax.language.peft import export_adapter
 from cl_jax.language.pretrained import Pretrained
-from cl_jax.language.request import language_request
-from cl_jax.language.sources import TextTask
+from cl_jax.language.tasks import TextTask
 from cl_jax.pretrained.hub import open_model
 from cl_jax.pretrained.tokenizer import Example, Tokenizer
 from cl_jax.runtime.devices import Devices

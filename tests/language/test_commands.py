@@ -35,9 +35,8 @@ def test_it_learns_reports_the_cost_predicts_and_goes_on_without_its_first_file(
     assert run["loss"][0][1] is None and run["loss"][1][0] > 1 > run["loss"][1][1]
     assert cl_jax.load("run")(["162?", "381?"]) == ["6", "8"]
     assert cli(*PLAIN, "--data", "digits.csv")[0] == 0
-    assert all(
-        "/body/" in name or name.startswith("serving/") for name in Checkpoints(Path("run/checkpoints")).latest().arrays
-    )
+    stored_bytes = max(path.stat().st_size for path in Path("run/versions").iterdir())
+    assert stored_bytes < 2.5 * flat(cl_jax.load("run").adapters).nbytes  # It holds no copy of the base model.
 
     before, other = snapshot("run"), ["--objective", "language", "--out", "run", "--data"]
     for arguments, message in (
@@ -54,9 +53,8 @@ def test_it_learns_reports_the_cost_predicts_and_goes_on_without_its_first_file(
         (["predict", "run", "digits.csv", "--task", 0], "--task has no effect"),
         (["predict", "run", "digits.csv", "--decline", 0], "--decline has no effect"),
         (["predict", "run", "digits.csv", "--seed", 1], "--seed has no effect on greedy decoding"),
-        ([*other, "letters.csv", "digits.csv", "--set", "train.batch_size=2"], "with another batch size"),
-        (["undo", "run"], "holds a language model, which takes only"),
-        (["report", "run"], "language model's results"),
+        ([*other, "letters.csv", "digits.csv", "--set", "train.batch_size=2"], "train.batch_size was 8, now 2"),
+        (["forget", "run", "digits.csv"], "holds a language model, which takes only"),
     ):
         status, _, errors = cli(*arguments)
         assert status == 2 and message in errors and snapshot("run") == before
@@ -148,7 +146,7 @@ def test_a_later_task_may_take_smaller_batches_and_the_estimate_counts_the_sampl
 
     assert cli(*PLAIN, "--epochs", 1)[0] == 0
     assert cli("learn", "run", "digits.csv", "--set", "train.batch_size=2", "train.accumulate=4")[0] == 0
-    assert results_in("run")["config"]["train.batch_size"] == 2
+    assert [task["settings"]["train.batch_size"] for task in results_in("run")["runs"][0]["tasks"]] == [8, 2]
 
 
 def test_the_training_time_of_a_resumed_task_is_that_of_all_its_parts(cli, files, monkeypatch):

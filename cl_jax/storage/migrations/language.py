@@ -18,17 +18,17 @@ if TYPE_CHECKING:
 Piece = tuple[list[int], bool]  # These are token ids, and whether they were scored.
 
 
-def _add_dates(manifest: Content, path: Path) -> Content:
-    """Format 1 stored no dates for the chat template, and took tokenizer.json as it is."""
-    return manifest | {"dates": {}, "general": manifest["general"] | {"date": "", "verbatim": True}}
+def _add_beginnings(manifest: Content, path: Path) -> Content:
+    """Add that no task's beginning was recorded, and that the general text was encoded by tokenizer.json as it is."""
+    return manifest | {"begun": {}, "general": manifest["general"] | {"date": "", "verbatim": True}}
 
 
-STEPS = (_add_dates,)
+STEPS = (_add_beginnings,)
 
 
 def is_first_format(manifest: Content, fingerprint: str) -> bool:
-    """Return whether format 1 began the task that has this fingerprint. Every later task has a date."""
-    return fingerprint not in manifest["dates"]
+    """Return whether format 1 began the task that has this fingerprint. Later formats record each beginning."""
+    return fingerprint not in manifest["begun"]
 
 
 @lru_cache(1)

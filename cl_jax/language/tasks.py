@@ -173,10 +173,10 @@ def show_example(example: Example, tokenizer: Tokenizer) -> str:
     shown = 0
     for edge in edges:
         # Each part is decoded with all before it, because a token's text can depend on those.
-        decoded = tokenizer.decode(example.ids[:edge], with_specials=True)
+        decoded = tokenizer.decode(example.ids[:edge].tolist(), with_specials=True)
         text += decoded[shown:] + ("»" if example.scored[edge - 1] else "«")
         shown = len(decoded)
-    text += tokenizer.decode(example.ids, with_specials=True)[shown:]
+    text += tokenizer.decode(example.ids.tolist(), with_specials=True)[shown:]
     heading = f"One example, of {len(example.ids):,} tokens. The {example.scored.sum():,} between « and » are scored:"
     return "\n".join([heading, *map(printable, text.split("\n"))])
 
