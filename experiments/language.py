@@ -14,7 +14,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 import cl_jax
-from cl_jax.data.readers.layouts import read_source
+from cl_jax.data.readers.layouts import read_records
 from cl_jax.language.config import LanguageConfig
 from cl_jax.language.pretrained import Pretrained
 from cl_jax.language.results import score
@@ -102,7 +102,7 @@ def tested(experiment: Experiment, cell: str, setup: Setup) -> dict[str, Any]:
     model = cl_jax.load(experiment.runs / cell)
     scores = [model.score(task["test"]) for task in setup.tasks]
     pretrained = Pretrained(LanguageConfig(backbone=setup.backbone), Devices())
-    source = read_source("Wikipedia", setup.general("test"))
+    source = read_records("Wikipedia", setup.general("test"))
     today = datetime.date.today().isoformat()
     passages = encode_general(source, pretrained.tokenizer, pretrained.longest, 2 * setup.general_tokens, today)
 

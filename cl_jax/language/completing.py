@@ -20,7 +20,7 @@ from cl_jax.data.readers.layouts import (
     Record,
     Text,
     as_conversation,
-    read_source,
+    read_records,
     template_variables,
 )
 from cl_jax.errors import InputError
@@ -107,7 +107,7 @@ class Completer:
         """
         name = str(source) if isinstance(source, str | Path) else "the source"
         named = Columns([text] if isinstance(text, str) else text, label)
-        read = read_source(name, source, encoding, named, self._columns)
+        read = read_records(name, source, encoding, named, self._columns)
         longest = self._pretrained.longest
         encoded = encode_source(read, self._tokenizer, longest, datetime.datetime.now().isoformat(), self._open_endings)
         if encoded.too_long:

@@ -18,7 +18,7 @@ from cl_jax.config.schema import section_of
 from cl_jax.config.setting import Settings
 from cl_jax.core.fingerprints import was_edited
 from cl_jax.core.strategy import Strategy
-from cl_jax.data.readers.layouts import Source, read_source
+from cl_jax.data.readers.layouts import Records, read_records
 from cl_jax.errors import InputError
 from cl_jax.language.config import (
     LANGUAGE,
@@ -57,8 +57,8 @@ class Gone(NamedTuple):
 class Splits(NamedTuple):
     """A source as it was read. Only a Python caller can bring its test examples apart."""
 
-    train: Source
-    test: Source | None
+    train: Records
+    test: Records | None
 
 
 class Plan(NamedTuple):
@@ -132,7 +132,7 @@ class _Learning:
             return Gone(name, origin is None)
         command = self.request.command
         read = partial(
-            read_source, name, encoding=command.encoding, named=command.columns, remembered=self.folder.columns
+            read_records, name, encoding=command.encoding, named=command.columns, remembered=self.folder.columns
         )
         if not isinstance(origin, Mapping):
             return Splits(read(origin), None)
@@ -221,7 +221,7 @@ class _Learning:
         stored = self.folder.facts.get(GENERAL, {"verbatim": False, "date": self.today})
         pretrained = self.pretrained.with_config(self._config_with({}))
         tokenizer = pretrained.verbatim_tokenizer if stored["verbatim"] else pretrained.tokenizer
-        source = read_source(command.general, command.general, command.encoding)
+        source = read_records(command.general, command.general, command.encoding)
         most_tokens = self.request.config.general_tokens
         examples = encode_general(source, tokenizer, pretrained.longest, most_tokens, stored["date"] or self.today)
         if self.folder.facts and stored["content"] != _digest(examples):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cl_jax.data.readers.layouts import Conversation, Source, content_digest
+from cl_jax.data.readers.layouts import Conversation, Records, content_digest
 from cl_jax.errors import InputError
 from cl_jax.language.config import LanguageConfig
 from cl_jax.pretrained.tokenizer import Example, Tokenizer
@@ -30,7 +30,7 @@ class Examples(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TextTask:
-    source: Source
+    source: Records
     train: list[Example]
     test: list[Example]
     too_long: int
@@ -78,7 +78,7 @@ class TextTask:
 
 
 def make_task(
-    train: Source, test: Source | None, tokenizer: Tokenizer, longest: int, config: LanguageConfig, date: str
+    train: Records, test: Records | None, tokenizer: Tokenizer, longest: int, config: LanguageConfig, date: str
 ) -> TextTask:
     """Encode a source. Without a `test` source, part of it is held out."""
     encoded = encode_source(train, tokenizer, longest, date)
@@ -101,7 +101,7 @@ def make_task(
 
 
 def encode_source(
-    source: Source, tokenizer: Tokenizer, longest: int, date: str, open_endings: Collection[int] = ()
+    source: Records, tokenizer: Tokenizer, longest: int, date: str, open_endings: Collection[int] = ()
 ) -> Examples:
     """Encode every record. `date` is the one that a chat template may write.
 
@@ -139,7 +139,7 @@ def encode_source(
     return Examples(examples, questions, digests, too_long, endings)
 
 
-def encode_general(source: Source, tokenizer: Tokenizer, longest: int, most_tokens: int, date: str) -> list[Example]:
+def encode_general(source: Records, tokenizer: Tokenizer, longest: int, most_tokens: int, date: str) -> list[Example]:
     """Return the source's first passages, up to so many scored tokens. A passage gets no token for its end."""
     check_template(source, tokenizer)
     examples: list[Example] = []
@@ -157,7 +157,7 @@ def encode_general(source: Source, tokenizer: Tokenizer, longest: int, most_toke
     return examples
 
 
-def check_template(source: Source, tokenizer: Tokenizer) -> None:
+def check_template(source: Records, tokenizer: Tokenizer) -> None:
     if source.is_chat and not source.is_instructions and not tokenizer.has_template:
         raise no_template(tokenizer)
 

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 import cl_jax
-from cl_jax.data.readers.layouts import Source
+from cl_jax.data.readers.layouts import Records
 from cl_jax.language.config import language_request
 from cl_jax.language.loop import Saving, TaskLoop, language_trainer
 from cl_jax.language.peft import export_adapter
@@ -74,7 +74,7 @@ def our_step(options: argparse.Namespace, folder: Path) -> None:
         Example(ids, np.arange(LENGTH + 1) > LENGTH - SCORED)
         for ids in np.random.randint(1000, size=(ROWS, LENGTH + 1))
     ]
-    task = TextTask(Source("random", [], "random tokens"), examples, examples, too_long=0, is_held_out=False)
+    task = TextTask(Records("random", [], "random tokens"), examples, examples, too_long=0, is_held_out=False)
     loop = TaskLoop(language_trainer(request.method, pretrained), pretrained, pretrained.weights(), task, 0, None)
     loop.run(Saving(Checkpoints(folder), np.inf, StopRequest()), {}, lambda *_: ends.append(time.perf_counter()))
     print(json.dumps([np.median(np.diff(ends[1:])), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3]))

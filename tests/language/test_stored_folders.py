@@ -53,6 +53,9 @@ def test_they_go_on_with_the_tokens_of_whole_texts(cli, stored):
     assert cli("learn", "pairs", source)[0] == 0
     assert completions(cli, "pairs", source) == ["1", " 2"]
     assert cli("learn", "pairs", "pairs.jsonl", source)[2].count("is skipped") == 2
+    assert "pairs.jsonl" in cli("history", "pairs")[1]
+    assert cli("undo", "pairs")[0] == 0
+    assert completions(cli, "pairs", "pairs.jsonl") == ["42", "yes", "7"]
 
 
 def test_an_unfinished_task_goes_on_from_its_checkpoint(cli, stored):

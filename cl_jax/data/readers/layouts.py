@@ -84,7 +84,7 @@ UNNAMED = Columns()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Source:
+class Records:
     name: str
     records: list[Record]
     origin: str  # It says which columns or files the records come from.
@@ -106,9 +106,9 @@ def content_digest(content: Any) -> bytes:
     return hashlib.blake2b(spelling.encode(), digest_size=12).digest()
 
 
-def read_source(
+def read_records(
     name: str, origin: Any, encoding: str = "", named: Columns = UNNAMED, remembered: Columns = UNNAMED
-) -> Source:
+) -> Records:
     """Read examples to learn or to score. If no columns are named, the `remembered` ones are tried first."""
     table = open_table(name, origin, encoding, [*named.names(), *remembered.names()])
     return _source_of(table, _chosen_columns(table, named, remembered), with_answers=True)
@@ -165,7 +165,7 @@ def _chosen_columns(table: Table, named: Columns, remembered: Columns) -> Column
     return named
 
 
-def _source_of(table: Table, named: Columns, with_answers: bool) -> Source:
+def _source_of(table: Table, named: Columns, with_answers: bool) -> Records:
     """Recognise the table's layout. A lone `prompt` or `text` often repeats other columns, so those two come last."""
     reader = _Reader(table, with_answers)
     conversation_column = reader.first_of(*CONVERSATION_COLUMNS)
@@ -196,7 +196,7 @@ class _Reader:
         self.places = [table.row(index) for index in table.frame.index]
         self.used: list[str] = []
 
-    def named(self, columns: Columns) -> Source:
+    def named(self, columns: Columns) -> Records:
         text = list(columns.text) or [self.first_of("prompt", "text") or "prompt"]
         if columns.label:
             return self.pairs(text, columns.label)
@@ -206,13 +206,13 @@ class _Reader:
             return self.pairs(text, "completion")
         return self.documents(text)
 
-    def documents(self, columns: list[str]) -> Source:
+    def documents(self, columns: list[str]) -> Records:
         texts = zip(self.places, self._joined(columns), strict=True)
         if self.with_answers:
             return self._source([Text(place, "", text) for place, text in texts if text.strip()])
         return self._source([Text(place, text, "") for place, text in texts])
 
-    def pairs(self, prompt_columns: list[str], completion_column: str) -> Source:
+    def pairs(self, prompt_columns: list[str], completion_column: str) -> Records:
         self._require(*prompt_columns, flag="--text")
         if self.with_answers:
             self._require(completion_column, flag="--label")
@@ -222,11 +222,11 @@ class _Reader:
         completions = self._answers(completion_column)
         return self._source(self._approved(list(map(Text, self.places, prompts, completions))))
 
-    def conversations(self, column: str) -> Source:
+    def conversations(self, column: str) -> Records:
         rows = zip(self.places, self._filled(self._cells(column), column), strict=True)
         return self._source(self._with_context([as_conversation(place, turns) for place, turns in rows]))
 
-    def alpaca(self) -> Source:
+    def alpaca(self) -> Records:
         """The instruction and the input make the user's turn."""
         instructions = self._texts("instruction")
         inputs = self._texts(self.first_of("input", "context"))
@@ -254,7 +254,7 @@ class _Reader:
     def header(self) -> str:
         return ", ".join(map(repr, self.table.frame.columns[:30]))
 
-    def _pairs_of_turns(self, prompt_column: str, completion_column: str) -> Source:
+    def _pairs_of_turns(self, prompt_column: str, completion_column: str) -> Records:
         """In this layout of TRL's, the assistant's turns within the prompt are only context."""
         prompts = self._filled(self._cells(prompt_column), prompt_column)
         conversations = list(map(as_conversation, self.places, prompts))
@@ -298,12 +298,12 @@ class _Reader:
         self.used.append("label (only where it is true)")
         return [record for record, verdict in zip(records, verdicts, strict=True) if verdict == "true"]
 
-    def _source(self, records: Sequence[Record], is_instructions: bool = False) -> Source:
+    def _source(self, records: Sequence[Record], is_instructions: bool = False) -> Records:
         if not records:
             raise InputError(f"{self.table.name} has no example to use: it holds no text")
         columns = list(dict.fromkeys(self.used))
         origin = f"the column{'s' if len(columns) > 1 else ''} {', '.join(columns)}"
-        return Source(self.table.name, list(records), origin, is_instructions)
+        return Records(self.table.name, list(records), origin, is_instructions)
 
     def _require(self, *names: str, flag: str) -> None:
         for name in names:

@@ -12,7 +12,7 @@ import numpy as np
 from cl_jax.storage.files import Content
 
 if TYPE_CHECKING:
-    from cl_jax.data.readers.layouts import Source
+    from cl_jax.data.readers.layouts import Records
     from cl_jax.pretrained.tokenizer import Tokenizer
 
 Piece = tuple[list[int], bool]  # These are token ids, and whether they were scored.
@@ -32,7 +32,7 @@ def is_first_format(manifest: Content, fingerprint: str) -> bool:
 
 
 @lru_cache(1)
-def first_fingerprint(source: "Source", tokenizer: "Tokenizer", longest: int) -> str:
+def first_fingerprint(source: "Records", tokenizer: "Tokenizer", longest: int) -> str:
     """Return a source's fingerprint in format 1: a digest of its tokens, with each piece encoded alone."""
     examples = []
     for record in source.records:
