@@ -9,7 +9,7 @@ import numpy as np
 from cl_jax.classifier.trial import classifier_folder, run_classifier
 from cl_jax.cli import language
 from cl_jax.cli.arguments import with_settings
-from cl_jax.config.schema import FLAGS, TRAINING
+from cl_jax.config.schema import FLAGS, settings_that
 from cl_jax.config.setting import Settings
 from cl_jax.errors import InputError
 from cl_jax.experiment.custom import Custom
@@ -71,11 +71,6 @@ def _spaced(tasks: np.ndarray) -> np.ndarray:
     return tasks[np.unique(np.linspace(0, len(tasks) - 1, MATRIX_SIDE).round().astype(int))]
 
 
-# A classifier takes no steps, holds no validation data out, and is tested after every task.
-NOT_FOR_A_CLASSIFIER = {*TRAINING, "tensorboard", "devices", "vectorize", "checkpoint_every"}
-NOT_FOR_A_CLASSIFIER |= {"data.valid_share", "data.calibrate", "data.test_every"}
-
-
 def train(options: argparse.Namespace) -> None:
     flags = {key: value for key in FLAGS if (value := getattr(options, key)) is not None}
     given = with_settings(options, flags)
@@ -109,5 +104,5 @@ def train(options: argparse.Namespace) -> None:
 
 
 def _refuse_training_settings(given: Settings) -> None:
-    if unused := given.keys() & NOT_FOR_A_CLASSIFIER:
+    if unused := given.keys() & settings_that("only_experiment").keys():
         raise InputError(f"{min(unused)} has no effect on a classifier, which this command makes: leave it out")

@@ -4,9 +4,9 @@ import logging
 import re
 
 from cl_jax.config.benchmarks import BENCHMARKS
-from cl_jax.config.effects import InputKind, check_effects
 from cl_jax.config.parsing import Choices, check_local
-from cl_jax.config.schema import GENERAL, Config
+from cl_jax.config.schema import GENERAL, Config, check_effects
+from cl_jax.config.setting import InputKind
 from cl_jax.errors import InputError
 from cl_jax.experiment.request import Request
 from cl_jax.methods.names import parts_of

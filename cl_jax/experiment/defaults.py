@@ -9,7 +9,7 @@ from typing import Any
 
 from cl_jax.config import presets
 from cl_jax.config.parsing import Choices, first_values, parse_choices
-from cl_jax.config.schema import ALEXNET_SMALLEST_SIDE, MAX_TASKS, SHARED, TRAINING, Config
+from cl_jax.config.schema import ALEXNET_SMALLEST_SIDE, MAX_TASKS, Config, is_shared, settings_that
 from cl_jax.config.setting import Settings
 from cl_jax.errors import InputError
 from cl_jax.experiment.request import KNOWN, Request
@@ -27,7 +27,7 @@ def shared_config(request: Request, stored: Settings | None = None) -> Config:
         defaults["tasks"] = len(asked.task_order or asked.data.sources)
     elif asked.task_sizes:  # There are as many as the classes make, once those are known.
         defaults["tasks"] = MAX_TASKS
-    return Config.of({key: value for key, value in (defaults | first_values(request.common)).items() if key in SHARED})
+    return Config.of({key: value for key, value in (defaults | first_values(request.common)).items() if is_shared(key)})
 
 
 def method_choices(
@@ -38,7 +38,10 @@ def method_choices(
     for key in ("model.kind", "train.optimizer"):
         if len(given.get(key, [])) > 1:
             raise InputError(f"{key} cannot be swept, because other defaults depend on it")
-    preset, defaults = _preset(shared, image_shape), {key: setting.default for key, setting in TRAINING.items()}
+    preset, defaults = (
+        _preset(shared, image_shape),
+        {key: setting.default for key, setting in settings_that("per_method").items()},
+    )
     usual_kind, usual_optimizer = ((defaults | preset)[key] for key in ("model.kind", "train.optimizer"))
     (kind,), (optimizer,) = given.get("model.kind", [usual_kind]), given.get("train.optimizer", [usual_optimizer])
     defaults |= presets.MODELS[kind] | {"train.learning_rate": presets.LEARNING_RATES[optimizer]}
@@ -53,7 +56,7 @@ def method_choices(
     if not shared.data.valid_share and defaults["train.schedule"] == "plateau":
         defaults["train.schedule"] = "fixed"
     defaults |= stored or {}
-    own = {key: given.get(key) or [defaults[key]] for key in (*TRAINING, *declared)}
+    own = {key: given.get(key) or [defaults[key]] for key in (*settings_that("per_method"), *declared)}
     if math.prod(map(len, own.values())) > MAX_CANDIDATES:
         raise InputError(f"the sweep has more than {MAX_CANDIDATES} candidates")
     if not shared.data.valid_share and any(len(values) > 1 for values in own.values()):

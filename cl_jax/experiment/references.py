@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from cl_jax.config.code import model_settings
-from cl_jax.config.schema import TRAINING, Config
+from cl_jax.config.schema import GENERAL, Config, settings_that
 from cl_jax.config.setting import Settings
 from cl_jax.core.composition import Combination
 from cl_jax.errors import InputError, Unreadable
@@ -31,7 +31,7 @@ log = logging.getLogger("cl_jax")
 def training_settings(config: Config) -> Settings:
     """Return the settings that can be swept, and that joint training depends on."""
     settings = config.flat()
-    return {key: settings[key] for key in (*TRAINING, *model_settings(config.model.code))}
+    return {key: settings[key] for key in (*settings_that("per_method"), *model_settings(config.model.code))}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +112,11 @@ class References:
         # Defaults stay out, so that a setting added by a later release leaves stored references valid.
         config, settings = self.job.config, self.job.config.flat()
         ignored = ("epochs", "train.keep_statistics")  # The first always counts, and joint training anchors nothing.
-        changed = [key for key in sorted(TRAINING) if settings[key] != TRAINING[key].default and key not in ignored]
+        changed = [
+            key
+            for key in sorted(settings_that("per_method"))
+            if settings[key] != GENERAL[key].default and key not in ignored
+        ]
         changed += model_settings(config.model.code)
         changed += ["objective"] * (config.objective != "classification") + ["augment"] * bool(config.augment)
         training = [(key, settings[key]) for key in ("scenario", "epochs", *changed)]

@@ -8,7 +8,7 @@ from cl_jax.config.benchmarks import BENCHMARKS
 from cl_jax.config.code import model_settings
 from cl_jax.config.parsing import Choices, first_values
 from cl_jax.config.presets import WITH_BACKBONE, WITH_TABLE
-from cl_jax.config.schema import GENERAL, SHARED, Config, Launch, section_of
+from cl_jax.config.schema import GENERAL, Config, Launch, is_shared, section_of
 from cl_jax.config.setting import Setting, Settings
 from cl_jax.methods.names import METHOD_SETTINGS, method_name, method_settings
 
@@ -23,7 +23,9 @@ class Request:
     @cached_property
     def config(self) -> Config:
         """The settings that all methods share, before any benchmark's defaults."""
-        return Config.of({key: own for key, own in (self.presets | first_values(self.common)).items() if key in SHARED})
+        return Config.of(
+            {key: own for key, own in (self.presets | first_values(self.common)).items() if is_shared(key)}
+        )
 
     @cached_property
     def launch(self) -> Launch:

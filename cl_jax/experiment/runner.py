@@ -13,6 +13,7 @@ from cl_jax.config.schema import Config
 from cl_jax.core.extensions import Reporter
 from cl_jax.errors import InputError, RunError
 from cl_jax.experiment.job import Job
+from cl_jax.experiment.listeners import ReferenceProgress, TrialProgress
 from cl_jax.experiment.loop import learn_only, learn_sequence
 from cl_jax.experiment.prepare import Study
 from cl_jax.experiment.references import JOINT, References
@@ -32,7 +33,7 @@ from cl_jax.experiment.trials import (
 )
 from cl_jax.heads.choosing import HEADS
 from cl_jax.runtime.hosts import is_leader
-from cl_jax.runtime.progress import Display, ReferenceProgress, TrialProgress
+from cl_jax.runtime.progress import Display
 from cl_jax.runtime.signals import StopRequest
 from cl_jax.runtime.versions import versions
 from cl_jax.storage.checkpoints import Checkpoints

@@ -1,26 +1,22 @@
-"""What a person sees while a study trains: one bar on a terminal, plain lines elsewhere, and TensorBoard if asked."""
+"""What a person sees while a command works: one bar on a terminal, and plain lines elsewhere."""
 
 import datetime
+import math
 import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Hashable
 
-import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Column
-
-from cl_jax.experiment.session import Listener
 
 SECONDS_BETWEEN_LINES = 60  # After so long a silence, a log gets a line that shows that the job is alive.
 
 
 class Display:
-    """The progress of all the jobs of a study, on standard error. Any thread may report to it.
+    """The progress of all the jobs of a command, on standard error. Any thread may report to it.
 
     Work is counted in tasks, so a joint reference on four tasks is four times the work of learning one. Each job
     reports under its own key, and a key that was not expected does not move the bar.
@@ -51,6 +47,7 @@ class Display:
         self.usual_share = 1.0
 
     def expect(self, key: Hashable, tasks: float) -> None:
+        """Add a job of so many tasks to the work that the bar stands for."""
         with self._lock:
             self._expected[key] = tasks
             self._done.pop(key, None)  # A method with other training settings needs its references anew.
@@ -59,13 +56,14 @@ class Display:
         """Note how many tasks a job has behind it. The clock starts with the first report, which is after compiling."""
         with self._lock:
             self._worked += max(tasks - self._done.get(key, tasks), 0)
-            self._done[key], self._started = tasks, self._started or time.monotonic()
+            self._done[key] = tasks
+            self._started = self._started or time.monotonic()
             self._draw()
 
     def finish(self, key: Hashable) -> None:
         """Note that a job has no work left, whether it has trained, failed or found its result stored."""
         with self._lock:
-            self._done[key] = np.inf
+            self._done[key] = math.inf
             self._draw()
 
     def show(self, status: str) -> None:
@@ -104,68 +102,3 @@ class Display:
         seconds = round(elapsed * left / self._worked) if self._worked else 0
         estimate = f", {datetime.timedelta(seconds=seconds)} left" if seconds else ""
         self._bar.update(self._row, completed=1 - left / (total or 1), description=self._status + estimate)
-
-
-class TrialProgress(Listener):
-    """It reports a method's way through the tasks. `tested` has each task's number of test examples."""
-
-    def __init__(
-        self, display: Display, key: Hashable, label: str, tested: Sequence[int], tensorboard: Path | None
-    ) -> None:
-        self._display, self._key, self._label = display, key, label
-        self._tested, self._tensorboard = tested, tensorboard
-        self._writer: Any = None
-        self._share = 1.0
-
-    def advanced(self, task: int, epoch: int, share_of_task: float) -> None:
-        self._share = share_of_task
-        self._display.advance(self._key, task + min(share_of_task / self._display.usual_share, 1))
-        self._display.show(f"{self._task(task)}, epoch {epoch + 1}")
-
-    def epoch_ended(self, entry: dict[str, Any], epochs_so_far: int) -> None:
-        if self._tensorboard is None:
-            return
-        if self._writer is None:
-            from tensorboardX import SummaryWriter
-
-            self._writer = SummaryWriter(str(self._tensorboard), purge_step=epochs_so_far)
-        for key, value in entry.items():
-            if isinstance(value, list):
-                for site, item in enumerate(value):
-                    self._writer.add_scalar(f"{key}/{site}", item, epochs_so_far)
-            elif key != "stage":
-                self._writer.add_scalar(key, value, epochs_so_far)
-
-    def task_ended(self, task: int, accuracies: list[float]) -> None:
-        counts, overall = self._tested[: task + 1], ""
-        if None not in accuracies:
-            overall = f", {np.average(accuracies, weights=counts):.3f} on all {sum(counts):,} so far"
-        line = f"{self._task(task)} done: accuracy {accuracies[-1]:.3f} on {counts[-1]:,} examples{overall}"
-        self._display.write_line(line)
-        self._display.usual_share = self._share or 1.0
-        self._display.advance(self._key, task + 1)
-        self._display.show(self._task(task))
-
-    def close(self) -> None:
-        self._display.finish(self._key)
-        if self._writer is not None:
-            self._writer.close()
-
-    def _task(self, task: int) -> str:
-        return f"{self._label}: task {task} ({task + 1}/{len(self._tested)})"
-
-
-class ReferenceProgress(Listener):
-    """It reports the training of one joint reference. In the background it only moves the bar."""
-
-    def __init__(self, display: Display, seed: int, in_background: bool) -> None:
-        self._display, self._seed, self._in_background = display, seed, in_background
-
-    def advanced(self, task: int, epoch: int, share_of_task: float) -> None:
-        self._display.advance((self._seed, task), (task + 1) * min(share_of_task / self._display.usual_share, 1))
-        if not self._in_background:
-            self._display.show(f"joint references seed {self._seed}: {task + 1} task(s), epoch {epoch + 1}")
-
-    def task_ended(self, task: int, accuracies: list[float]) -> None:
-        self._display.advance((self._seed, task), task + 1)
-        self._display.count_reference(self._seed)
