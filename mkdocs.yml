@@ -11,6 +11,7 @@ nav:
       - The classifier: classifier-tutorial.md
       - A language model: language-tutorial.md
   - Manual:
+      - folders.md
       - runs.md
       - methods.md
       - sxda.md
@@ -19,6 +20,7 @@ nav:
       - data.md
       - backbones.md
       - classifier.md
+      - heads.md
       - language.md
       - export.md
       - api.md
@@ -29,6 +31,7 @@ nav:
       - Overview: results.md
       - results/classifier.md
       - results/language.md
+      - results/backbones.md
       - results/sparse.md
       - results/plasticity.md
       - results/digits.md

@@ -1,13 +1,18 @@
 """What the experiments share. Each runs from the repository's root as `python -m experiments.NAME`.
 
-An experiment is a set of named cells. A finished cell goes into a small file under `experiments/results/` and is not
-run again; an unfinished one resumes from its run under `runs/experiments/`. Delete both to measure afresh.
+An experiment is a set of named cells. A finished cell goes into a small file under `experiments/results/`, with the
+version and the settings that made it, and is not run again unless `--afresh` is given. An unfinished one resumes from
+its run under `runs/experiments/`.
 """
 
 import argparse
+import json
+import subprocess
+import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -22,41 +27,82 @@ from cl_jax.experiment.prepare import prepare
 from cl_jax.report.style import styled
 from cl_jax.report.tables import Number, number
 from cl_jax.runtime.process import tune_process
+from cl_jax.runtime.versions import versions
 from cl_jax.storage.files import read_json, write_json
 
 RESULTS = Path(__file__).parent / "results"
 FIGURES = Path(__file__).parent.parent / "docs" / "figures"
 TUNING_SEED = 100  # no reported figure uses it
 FURTHER = 4
+STARTED = time.strftime("%Y%m%d-%H%M%S")
+
+
+class Afresh(argparse.Action):
+    """Make every experiment of this process measure its cells again."""
+
+    def __call__(self, *arguments: Any) -> None:  # type: ignore[override]
+        Experiment.afresh = True
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data-dir", default="", help="where the MNIST and CIFAR files are")
+    parser.add_argument("--afresh", action=Afresh, nargs=0, help="measure again, in place of printing stored figures")
     return parser
 
 
 class Experiment:
+    afresh = False
+    measured: ClassVar[set[tuple[Path, str]]] = set()  # This process has measured these cells of these files.
+
     def __init__(self, name: str, data_dir: str = "") -> None:
         tune_process()
-        self.path, self.runs, self.data_dir = RESULTS / f"{name}.json", Path("runs/experiments", name), data_dir
+        self.path = RESULTS / f"{name}.json"
+        self.runs = Path("runs/experiments", name)
+        if self.afresh:  # A finished run would only be read again.
+            self.runs = self.runs / f"afresh-{STARTED}"
+        self.data_dir = data_dir
+        self._run_settings: dict[str, Any] = {}
+        self._noted_versions = {cl_jax.__version__}
 
     @property
     def cells(self) -> dict[str, Any]:
-        return read_json(self.path)["cells"] if self.path.exists() else {}
+        return self._stored()["cells"]
 
     def cell(self, name: str, measure: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """`measure(name, ...)`, unless it is stored."""
-        if name not in self.cells:
-            self._store(name, measure(name, *arguments, **options))
-        return self.cells[name]
+        """Return `measure(name, ...)`, or its stored value."""
+        stored = self._stored()
+        if name not in stored["cells"] or (self.afresh and (self.path, name) not in self.measured):
+            self._run_settings = {}
+            value = measure(name, *arguments, **options)
+            plain = [argument for argument in arguments if isinstance(argument, str | int | float | dict | list)]
+            self._store(name, value, {"arguments": [*plain, options]})
+            return self.cells[name]
+        version = stored["origins"][name]["cl_jax"]
+        if version not in self._noted_versions:
+            self._noted_versions.add(version)
+            print(f"note: {self.path.name} has figures of cl_jax {version}; --afresh measures again", file=sys.stderr)
+        return stored["cells"][name]
 
-    def _store(self, name: str, value: Any) -> None:
-        write_json(self.path, {"cells": self.cells | {name: value}})
-        jax.clear_caches()  # thousands of compiled programs would exhaust the process's memory maps
+    def _stored(self) -> dict[str, Any]:
+        return read_json(self.path) if self.path.exists() else {"cells": {}, "origins": {}}
+
+    def _store(self, name: str, value: Any, given: dict[str, Any]) -> None:
+        """Store a cell with its origin: the versions, the commit, the command, and the settings of its runs."""
+        command = [Path(sys.argv[0]).stem, *(word for word in sys.argv[1:] if "/" not in word)]
+        commit = subprocess.run(["git", "rev-parse", "--short", "HEAD"], cwd=RESULTS, capture_output=True, text=True)
+        origin = versions() | {"commit": commit.stdout.strip(), "command": command, "runs": self._run_settings}
+        origin |= json.loads(json.dumps(given, default=lambda argument: type(argument).__name__))
+        stored = self._stored()
+        cells = stored["cells"] | {name: value}
+        write_json(self.path, {"cells": cells, "origins": stored["origins"] | {name: origin}})
+        self.measured.add((self.path, name))
+        jax.clear_caches()  # Thousands of compiled programs would exhaust the process's memory maps.
 
     def run(self, name: str, method: Any, **options: Any) -> dict[str, Any]:
-        return cl_jax.run(method, out=self.runs / name, data_dir=self.data_dir, **{"reference": "none"} | options)
+        results = cl_jax.run(method, out=self.runs / name, data_dir=self.data_dir, **{"reference": "none"} | options)
+        self._run_settings[name] = {key: value for key, value in results["config"].items() if key != "data"}
+        return results
 
     def tune(self, name: str, method: str, key: str, values: list[float], **options: Any) -> dict[str, Any]:
         """Chooses one setting on validation data. No test figure leaves this function."""
@@ -76,7 +122,7 @@ class Experiment:
             cell["chosen"] = value if (score or 0) > max(filter(None, cell["validation_accuracy"])) else cell["chosen"]
             cell["values"].append(value)
             cell["validation_accuracy"].append(score)
-            self._store(name, cell)
+            self._store(name, cell, {"arguments": [method, key, cell["values"], options]})
         return cell["chosen"]
 
 

@@ -18,7 +18,10 @@ def test_one_file_and_one_line_give_a_method_that_the_command_and_the_battery_fi
         shutil.copytree(ROOT / folder, folder, ignore=shutil.ignore_patterns("fixtures"))
     for file in ("run.py", "pyproject.toml"):
         shutil.copy(ROOT / file, file)
-    programs, outputs = {"python": [sys.executable], "pytest": [sys.executable, "-m", "pytest"]}, []
+    (anchor,) = (code for *_, code in blocks("docs/api.md") if "class Anchor" in code)
+    Path("cl_jax/methods/regularization/anchor.py").write_text(anchor)
+    programs = {"python": [sys.executable], "pytest": [sys.executable, "-m", "pytest"]}
+    outputs = []
     for _, file, code in blocks("CONTRIBUTING.md"):
         if file:
             with Path(file).open("a") as source:

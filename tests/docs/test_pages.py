@@ -1,4 +1,4 @@
-"""The code in the README and the manual runs as it is written."""
+"""The code in the README and the manual runs as it is written. A block of the language `text` only shows something."""
 
 import re
 import shlex
@@ -49,7 +49,7 @@ def run_page(page, cli, monkeypatch):
             monkeypatch.delitem(sys.modules, Path(file).stem, raising=False)
         elif language == "python":
             exec(compile(code, page, "exec"), names)
-        elif SETUP not in code:
+        elif language == "sh" and SETUP not in code:
             for line in code.splitlines():
                 run_command(cli, line)
     return names
