@@ -4,10 +4,7 @@ Each task has other physics, and mixes the four sensors by a rotation of its own
 It needs the extra `rl`. Strengths are chosen on a seed of their own.
 """
 
-import argparse
-import json
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnax
@@ -17,8 +14,8 @@ import numpy as np
 import optax
 
 import cl_jax
+from experiments.harness import Experiment, parser
 
-RESULTS = Path(__file__).parent / "results" / "control.json"
 ENVIRONMENT, USUAL = gymnax.make("CartPole-v1")
 PHYSICS = [{}, {"force_mag": 15.0}, {"gravity": 15.0}, {"length": 1.0, "polemass_length": 0.1}, {"force_mag": 6.0}]
 SENSOR_RANGES = np.array([1.0, 1.0, 0.1, 1.0])
@@ -159,13 +156,11 @@ def measure(method: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    cells = json.loads(RESULTS.read_text())["cells"] if RESULTS.exists() else {}
+    parser(__doc__).parse_args()
+    experiment = Experiment("control")
     for method in STRENGTHS:
-        if method not in cells:
-            cells[method] = measure(method)
-            RESULTS.write_text(json.dumps({"format": 1, "cells": cells}) + "\n")
-        print(method, cells[method]["chosen"])
-        for after, rows in enumerate(zip(*cells[method]["returns"], strict=True)):
+        cell = experiment.cell(method, measure)
+        print(method, cell["chosen"])
+        for after, rows in enumerate(zip(*cell["returns"], strict=True)):
             print(f"  after task {after}:", *(f"{value:5.0f}" for value in np.mean(rows, axis=0)))
-        print("  final mean of each seed:", *(f"{np.mean(rows[-1]):.0f}" for rows in cells[method]["returns"]))
+        print("  final mean of each seed:", *(f"{np.mean(rows[-1]):.0f}" for rows in cell["returns"]))

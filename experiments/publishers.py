@@ -82,9 +82,12 @@ def compare(name: str, python: str) -> dict[str, Any]:
     return {"distances": distances, "their largest features": largest}
 
 
-def main(python: str) -> None:
-    from experiments.harness import Experiment
+def main() -> None:
+    from experiments.harness import Experiment, parser
 
+    arguments = parser(__doc__)
+    arguments.add_argument("python", help="a Python that has the publishers' libraries")
+    python = arguments.parse_args().python
     experiment = Experiment("publishers")
     for name in (*IMAGE_MODELS, *TEXT_MODELS):
         print(name, experiment.cell(name, compare, python)["distances"])
@@ -94,7 +97,5 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["--theirs", name, folder]:
             np.save(Path(folder, "features.npy"), theirs(name, np.load(Path(folder, "photo.npy"))))
-        case [python] if not python.startswith("-"):
-            main(python)
         case _:
-            sys.exit(f"{__doc__}    python -m experiments.publishers ../publishers/bin/python")
+            main()

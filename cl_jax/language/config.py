@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from cl_jax.config.code import imported, is_code
-from cl_jax.config.parsing import check_local, first_values, flatten, parse_choices, setting_key, typed
+from cl_jax.config.parsing import (
+    check_local,
+    describe_changes,
+    first_values,
+    flatten,
+    parse_choices,
+    setting_key,
+)
 from cl_jax.config.schema import GENERAL, SEED, Precision, section_of
 from cl_jax.config.setting import (
     AT_LEAST_ZERO,
@@ -20,12 +27,12 @@ from cl_jax.config.setting import (
     setting,
     settings_by_key,
 )
+from cl_jax.config.settings_file import read_flat
 from cl_jax.core.composition import Combination
 from cl_jax.core.fingerprints import fingerprint
 from cl_jax.core.strategy import Strategy
 from cl_jax.data.readers.layouts import Columns
 from cl_jax.errors import InputError
-from cl_jax.experiment.settings_file import read_flat
 from cl_jax.methods import language
 from cl_jax.methods.names import METHOD_SETTINGS, Entry, entries_of, entry_of, method_name
 from cl_jax.storage.folder import open_folder
@@ -94,7 +101,7 @@ class Generation(Section):
 
 
 class Command(Section):
-    """Where a command finds its sources, and where it runs. None of this is stored as a setting."""
+    """The sources, the folder and the devices of one command. None of this is stored as a setting."""
 
     name = ""
 
@@ -186,12 +193,6 @@ def language_request(
     code = {part: fingerprint(imported(part)) for part in entries if is_code(part)}
     code |= {f"the method {strategy.name}": fingerprint(strategy) for strategy in strategies}
     return LanguageRequest(command, section_of(LanguageConfig, settings), method, settings, chosen, code)
-
-
-def describe_changes(old: Settings, new: Settings) -> str:
-    """Say which of the `new` settings had another value before. It says nothing if none had."""
-    changed = [key for key, value in new.items() if old.get(key, value) != value]
-    return "; ".join(f"{key} was {typed(old[key]) or 'none'}, now {typed(new[key]) or 'none'}" for key in changed)
 
 
 def task_lengths(settings: Settings) -> Settings:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from cl_jax.config.parsing import describe_changes
 from cl_jax.config.schema import section_of
 from cl_jax.config.setting import Settings
 from cl_jax.core.fingerprints import was_edited
@@ -24,7 +25,6 @@ from cl_jax.language.config import (
     LANGUAGE,
     LanguageConfig,
     LanguageRequest,
-    describe_changes,
     language_request,
     task_lengths,
 )
@@ -307,7 +307,7 @@ class _Learning:
             )
 
     def _check_nothing_is_ignored(self) -> None:
-        """With nothing left to learn, refuse training settings that no task was learned with."""
+        """Refuse training settings that no task was learned with, where nothing is left to learn."""
         given = self._given_for_tasks()
         used = [self._config_with(task.get("settings", {})).task_settings() for task in self.learned]
         changes = [describe_changes(settings, given) for settings in used]

@@ -188,7 +188,7 @@ def _source_of(table: Table, named: Columns, with_answers: bool) -> Records:
 
 
 class _Reader:
-    """It reads a table's rows in one layout, and notes the columns that it uses. Predicting needs no answers."""
+    """A reader of one table's rows, which notes the columns that it uses. Predicting needs no answers."""
 
     def __init__(self, table: Table, with_answers: bool) -> None:
         self.table = table
@@ -227,7 +227,7 @@ class _Reader:
         return self._source(self._with_context([as_conversation(place, turns) for place, turns in rows]))
 
     def alpaca(self) -> Records:
-        """The instruction and the input make the user's turn."""
+        """Read Alpaca's layout, whose instruction and input make the user's turn."""
         instructions = self._texts("instruction")
         inputs = self._texts(self.first_of("input", "context"))
         questions = ["\n\n".join(filter(str.strip, parts)) for parts in zip(instructions, inputs, strict=True)]
@@ -255,7 +255,7 @@ class _Reader:
         return ", ".join(map(repr, self.table.frame.columns[:30]))
 
     def _pairs_of_turns(self, prompt_column: str, completion_column: str) -> Records:
-        """In this layout of TRL's, the assistant's turns within the prompt are only context."""
+        """Read a prompt and a completion that are lists of turns. The prompt's answers are only context."""
         prompts = self._filled(self._cells(prompt_column), prompt_column)
         conversations = list(map(as_conversation, self.places, prompts))
         if self.with_answers:
@@ -394,7 +394,7 @@ def _parts_by_type(place: str, content: Any) -> dict[str, list[Any]]:
 
 
 def _tool_call(place: str, call: Any) -> dict[str, Any]:
-    """OpenAI spells the arguments as a JSON text, but templates take an object."""
+    """Return a call with its arguments as an object, which templates need. OpenAI spells them as a JSON text."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise InputError(f"{place} has a tool call that is not an object with a name and arguments")
@@ -446,7 +446,7 @@ def _as_json(value: Any) -> Any:
 
 
 def _without_arrays(value: Any) -> Any:
-    """Parquet gives lists as NumPy arrays, whose methods a template must not reach."""
+    """Turn Parquet's NumPy arrays into lists, since a template must not reach an array's methods."""
     if isinstance(value, Mapping):
         return {key: _without_arrays(item) for key, item in value.items()}
     if isinstance(value, list | tuple | np.ndarray):
