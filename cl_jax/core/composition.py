@@ -1,9 +1,9 @@
-"""Methods combine generically: states are keyed by name, terms add, views chain and plasticities multiply."""
+"""Several methods run as one: states are keyed by name, terms add, views chain and plasticities multiply."""
 
 import dataclasses
 import itertools
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeVar, cast
 
 import jax
@@ -24,7 +24,7 @@ Kind = TypeVar("Kind", bound=Strategy)
 
 @dataclasses.dataclass(frozen=True)
 class Hook:
-    """It names a stage's function, so that compiled code outlives the values of the method's settings."""
+    """The name of a stage's function. Unlike a bound method, it stays equal when a setting's value changes."""
 
     part: str
     function: str
@@ -40,7 +40,8 @@ class Hook:
 class Combination(struct.PyTreeNode):
     """Any number of methods, run as one. With none, it is plain fine-tuning.
 
-    Each part's hooks get a learner that holds only that part's `own` and `state`, and a random key of its own.
+    Most functions here call the hook of the same name on every part. A part sees only its *share* of the learner, which
+    holds its entries of `own` and `state`, and gets a random key that no other part has.
     """
 
     parts: tuple[Strategy, ...] = ()
@@ -54,19 +55,16 @@ class Combination(struct.PyTreeNode):
 
     @property
     def finds_boundaries(self) -> bool:
+        """Whether a part notices by itself where a stream's tasks end."""
         return any(part.takes_streams for part in self.of_kind(TaskFinder))
 
     def check(self, scenario: str) -> None:
         """Refuse a combination or a scenario that cannot work."""
         for first, second in itertools.permutations(self.parts, 2):
-            clashes = [role for role in first.claims if role in second.claims]
-            if first.name == second.name:
-                reason = "it would be applied twice"
-            elif first.runs_alone or clashes:
-                reason = first.runs_alone or f"both decide {clashes[0].value}"
-            else:
-                continue
-            raise InputError(f"{first.name} cannot be combined with {second.name}: {reason}. Use {first.name} alone")
+            if reason := _conflict(first, second):
+                raise InputError(
+                    f"{first.name} cannot be combined with {second.name}: {reason}. Use {first.name} alone"
+                )
         for part in self.parts:
             if part.needs_task and scenario != "task":
                 raise InputError(
@@ -75,8 +73,10 @@ class Combination(struct.PyTreeNode):
                 )
 
     def check_problem(self, problem: Problem) -> None:
+        """Refuse a `problem` that any part cannot learn."""
         for part in self.parts:
-            if problem.stream and not (part.takes_streams or (part.takes_found_boundaries and self.finds_boundaries)):
+            can_stream = part.takes_streams or (part.takes_found_boundaries and self.finds_boundaries)
+            if problem.stream and not can_stream:
                 raise InputError(
                     f"{part.name} must be told where tasks end, which a stream does not. Use si_sxda, er or er_ace"
                 )
@@ -89,159 +89,214 @@ class Combination(struct.PyTreeNode):
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
         empty = dict.fromkeys(part.name for part in self.parts)
-        return self._in_turn(learner.replace(own=empty, state=empty), ctx, lambda part: part.init)
+        learner = learner.replace(own=empty, state=empty)
+        for part in self.parts:
+            share = part.init(_share(learner, part.name), _context_for(ctx, part.name))
+            learner = _with_share(learner, part.name, share)
+        return learner
 
     def plan(self, task: int, problem: Problem) -> list[Stage]:
+        """Return a task's stages: those that the parts put before training, the training, and those after it."""
         plans = [part.plan(task, problem) for part in self.parts if part.takes_streams or not problem.stream]
-        fits = [plan.fit for plan in plans if plan.fit is not None]
-        if len(fits) > 1:
+        replacements = [plan.fit for plan in plans if plan.fit is not None]
+        if len(replacements) > 1:
             raise InputError("two parts of the method both replace the training stage; use one of them")
-        before, after = (plan.before for plan in plans), (plan.after for plan in plans)
-        return list(itertools.chain(*before, *(fits or [[Fit()]]), *after))
+        before = [stage for plan in plans for stage in plan.before]
+        training = replacements[0] if replacements else [Fit()]
+        after = [stage for plan in plans for stage in plan.after]
+        return [*before, *training, *after]
 
     def rehearsals(self, learner: Learner, ctx: Context) -> dict[str, list[Rehearsal]]:
-        return {part.name: list(part.rehearsals(own, ctx)) for part, own, ctx in self._each(learner, ctx)}
+        rehearsals = {}
+        for part, share, part_ctx in self._each(learner, ctx):
+            rehearsals[part.name] = list(part.rehearsals(share, part_ctx))
+        return rehearsals
 
     def view(self, learner: Learner, batch: Batch, ctx: Context) -> View:
         view = View(learner.shared)
-        for part, own, own_ctx in self._each(learner, ctx):
-            view = part.view(view, own, batch, own_ctx)
+        for part, share, part_ctx in self._each(learner, ctx):
+            view = part.view(view, share, batch, part_ctx)
         return view
 
     def loss(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> Scalar:
-        def outputs_for(part: Strategy) -> Outputs:
-            return outputs.replace(rehearsed=(outputs.rehearsed or {}).get(part.name))
-
-        return sum(part.loss(own, batch, outputs_for(part), ctx) for part, own, ctx in self._each(learner, ctx))
+        rehearsed = outputs.rehearsed or {}
+        terms = []
+        for part, share, part_ctx in self._each(learner, ctx):
+            part_outputs = outputs.replace(rehearsed=rehearsed.get(part.name))
+            terms.append(part.loss(share, batch, part_outputs, part_ctx))
+        return sum(terms)
 
     def penalty(self, learner: Learner, ctx: Context) -> jax.Array:
-        return jnp.zeros(()) + sum(part.penalty(own, ctx) for part, own, ctx in self._each(learner, ctx))
+        terms = [part.penalty(share, part_ctx) for part, share, part_ctx in self._each(learner, ctx)]
+        return jnp.zeros(()) + sum(terms)
 
     def quadratics(self, learner: Learner, ctx: Context) -> list[Quadratic]:
-        return [term for part, own, ctx in self._each(learner, ctx) for term in part.quadratics(own, ctx)]
+        terms: list[Quadratic] = []
+        for part, share, part_ctx in self._each(learner, ctx):
+            terms.extend(part.quadratics(share, part_ctx))
+        return terms
 
     def grads(self, grads: Learner, learner: Learner, batch: Batch, ctx: Context) -> Learner:
-        for part, own, own_ctx in self._each(learner, ctx):
-            edited = part.grads(grads.replace(own=grads.own[part.name]), own, batch, own_ctx)
+        for part, share, part_ctx in self._each(learner, ctx):
+            edited = part.grads(grads.replace(own=grads.own[part.name]), share, batch, part_ctx)
             grads = edited.replace(own=grads.own | {part.name: edited.own})
         return grads
 
     def plasticities(self, learner: Learner, ctx: Context) -> list[Params]:
-        factors = (part.plasticity(own, ctx) for part, own, ctx in self._each(learner, ctx))
+        factors = [part.plasticity(share, part_ctx) for part, share, part_ctx in self._each(learner, ctx)]
         return [factor for factor in factors if factor is not None]
 
     def observe(self, learner: Learner, step: Step, ctx: Context) -> tuple[Learner, list[Rewrite]]:
-        """Return the learner after all parts, and the rewrites among their answers."""
+        """Return the learner after all parts have seen the `step`, and the rewrites among their answers."""
         rewrites = []
         for part in self.parts:
-            own = part.observe(_share(learner, part.name), step, _with_own_key(ctx, part.name))
-            if isinstance(own, Rewrite):
-                rewrites.append(own)
-                own = own.learner
-                step = step._replace(update=optax.tree.add(step.update, optax.tree.sub(own.shared, learner.shared)))
-            learner = _with_share(learner, part.name, own)
+            answer = part.observe(_share(learner, part.name), step, _context_for(ctx, part.name))
+            if isinstance(answer, Rewrite):
+                rewrites.append(answer)
+                share = answer.learner
+                change = optax.tree.sub(share.shared, learner.shared)
+                step = step._replace(update=optax.tree.add(step.update, change))
+            else:
+                share = answer
+            learner = _with_share(learner, part.name, share)
         return learner, rewrites
 
     def deploy(self, learner: Learner, ctx: Context) -> Learner:
-        return self._in_turn(learner, ctx, lambda part: part.deploy)
+        for part in self.parts:
+            share = part.deploy(_share(learner, part.name), _context_for(ctx, part.name))
+            learner = _with_share(learner, part.name, share)
+        return learner
 
     def call(self, hook: Any, learner: Learner, *arguments: Any, ctx: Context) -> Any:
         """Run a stage's function, which a `Hook` names, on its method's share of the learner."""
-        part, own, ctx = next(entry for entry in self._each(learner, ctx) if entry[0].name == hook.part)
-        return getattr(part, hook.function)(own, *arguments, ctx)
+        part = next(part for part in self.parts if part.name == hook.part)
+        function = getattr(part, hook.function)
+        return function(_share(learner, part.name), *arguments, _context_for(ctx, part.name))
 
     def update(self, hook: Any, learner: Learner, *arguments: Any, ctx: Context) -> Learner:
-        """Run a stage's function that returns a learner."""
+        """Run a stage's function that returns a share, and put that back into the learner."""
         return _with_share(learner, hook.part, self.call(hook, learner, *arguments, ctx=ctx))
 
     # The remaining functions ask only the parts that derive from an extension.
 
     def place(self, learner: Learner, batch: Batch, ctx: Context) -> tuple[Learner, Batch]:
         """Give a stream's batch its task. Where that changes, the parts that wait for a task's end are told of one."""
-        ended = jnp.array(False)
+        has_ended = jnp.array(False)
         for part in self.of_kind(TaskFinder):
-            own, task, changed = part.place(_share(learner, part.name), batch, _with_own_key(ctx, part.name))
-            learner, batch, ended = _with_share(learner, part.name, own), batch.replace(task=task), ended | changed
+            share, task, has_changed = part.place(_share(learner, part.name), batch, _context_for(ctx, part.name))
+            learner = _with_share(learner, part.name, share)
+            batch = batch.replace(task=task)
+            has_ended |= has_changed
 
         def end_task(learner: Learner) -> Learner:
-            plans = (part.plan(0, ctx.problem) for part in self.parts if not part.takes_streams)
-            for stage in (stage for plan in plans for stage in plan.after):
-                learner = self.update(Hook.of(cast(Apply, stage).change), learner, ctx=ctx)
+            waiting = [part for part in self.parts if not part.takes_streams]
+            for part in waiting:
+                for stage in part.plan(0, ctx.problem).after:
+                    learner = self.update(Hook.of(cast(Apply, stage).change), learner, ctx=ctx)
             return learner
 
-        return jax.lax.cond(ended, end_task, lambda learner: learner, learner), batch
+        return jax.lax.cond(has_ended, end_task, lambda learner: learner, learner), batch
 
     def infer(self, learner: Learner, batch: Batch, ctx: Context) -> Outputs | None:
-        inferred = (part.infer(own, batch, ctx) for part, own, ctx in self._each(learner, ctx, TaskFinder))
-        return next(filter(None, inferred), None)
+        """Return the outputs of the first part that makes them itself, or None if one pass of the network will do."""
+        for part, share, part_ctx in self._each(learner, ctx, TaskFinder):
+            outputs = part.infer(share, batch, part_ctx)
+            if outputs is not None:
+                return outputs
+        return None
 
     def for_serving(self, task_given: bool) -> "Combination":
-        return Combination(tuple(p.for_serving(task_given) if isinstance(p, TaskFinder) else p for p in self.parts))
+        parts = [part.for_serving(task_given) if isinstance(part, TaskFinder) else part for part in self.parts]
+        return Combination(tuple(parts))
 
     def for_predicting(self, learner: Learner) -> tuple["Combination", Learner]:
         """Return only the parts that act on a deployed `learner`, and that learner without the others' state."""
-        parts = tuple(
-            part for part in self.parts if type(part).view is not Strategy.view or isinstance(part, TaskFinder)
-        )
+        parts = tuple(part for part in self.parts if _acts_when_predicting(part))
         parameters = {part.name: learner.own[part.name] for part in parts}
         states = {part.name: learner.state[part.name] for part in parts}
         return Combination(parts), learner.replace(own=parameters, state=states)
 
     def open_units(self, learner: Learner, ctx: Context) -> list[jax.Array] | None:
-        """Return None unless every part can do without the other units' weights."""
-        found = (part.open_units(own, ctx) for part, own, ctx in self._each(learner, ctx, SparseGate))
-        return next(filter(None, found), None) if all(part.acts_per_weight for part in self.parts) else None
+        """Return the units that the current task uses, or None if a step needs the other units' weights too."""
+        if not all(part.acts_per_weight for part in self.parts):
+            return None
+        for part, share, part_ctx in self._each(learner, ctx, SparseGate):
+            if units := part.open_units(share, part_ctx):
+                return units
+        return None
 
     def steps_since_reset(self, learner: Learner, ctx: Context) -> list[Learner]:
-        restarters = self._each(learner, ctx, AdamRestarter)
-        return [ages for part, share, ctx in restarters for ages in part.steps_since_reset(share, ctx)]
+        ages: list[Learner] = []
+        for part, share, part_ctx in self._each(learner, ctx, AdamRestarter):
+            ages.extend(part.steps_since_reset(share, part_ctx))
+        return ages
 
     def novelty(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
-        for part, own, own_ctx in self._each(learner, ctx, ScoringHead):
-            return part.novelty_scores(own, batch, outputs, own_ctx)
+        """Return how unlike all known classes each example is. By default that is minus its largest logit."""
+        if heads := self.of_kind(ScoringHead):
+            head = heads[0]
+            return head.novelty_scores(_share(learner, head.name), batch, outputs, _context_for(ctx, head.name))
         return -outputs.logits.reshape(batch.weight.shape[0], -1).max(axis=1)
 
     def readouts(self, problem: Problem) -> dict[str, "Combination"]:
-        return {
-            name: Combination(tuple(variant if other is part else other for other in self.parts))
-            for part in self.of_kind(Reporter)
-            for name, variant in part.readouts(problem).items()
-        }
+        """Return the other ways to predict, by name. Each is this combination with one part replaced."""
+        readouts = {}
+        for reporter in self.of_kind(Reporter):
+            for name, replacement in reporter.readouts(problem).items():
+                readouts[name] = Combination(tuple(replacement if part is reporter else part for part in self.parts))
+        return readouts
 
     def monitor(self, learner: Learner, ctx: Context) -> dict[str, jax.Array]:
-        return _prefixed({part.name: part.monitor(own, ctx) for part, own, ctx in self._each(learner, ctx, Reporter)})
+        figures = {}
+        for part, share, part_ctx in self._each(learner, ctx, Reporter):
+            figures |= _prefixed(part.name, part.monitor(share, part_ctx))
+        return figures
 
     def describe(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> dict[str, Any]:
-        reporters = self._each(learner, ctx, Reporter)
-        return _prefixed({part.name: part.describe(own, batch, outputs, ctx) for part, own, ctx in reporters})
+        figures = {}
+        for part, share, part_ctx in self._each(learner, ctx, Reporter):
+            figures |= _prefixed(part.name, part.describe(share, batch, outputs, part_ctx))
+        return figures
 
     def extra_parameters(self, learner: Learner, problem: Problem) -> int:
         return sum(part.extra_parameters(_share(learner, part.name), problem) for part in self.of_kind(Reporter))
 
     def _each(self, learner: Learner, ctx: Context, kind: Any = Strategy) -> Iterator[tuple[Any, Learner, Context]]:
+        """Yield each part of a `kind`, with its share of the learner and its context."""
         for part in self.of_kind(kind):
-            yield part, _share(learner, part.name), _with_own_key(ctx, part.name)
+            yield part, _share(learner, part.name), _context_for(ctx, part.name)
 
-    def _in_turn(self, learner: Learner, ctx: Context, hook_of: Callable[[Strategy], Any]) -> Learner:
-        """Pass the learner through each part's hook, so that a part sees what the earlier ones did."""
-        for part in self.parts:
-            own = hook_of(part)(_share(learner, part.name), _with_own_key(ctx, part.name))
-            learner = _with_share(learner, part.name, own)
-        return learner
+
+def _conflict(first: Strategy, second: Strategy) -> str:
+    """Return why `first` cannot run beside `second`, or an empty text if it can."""
+    if first.name == second.name:
+        return "it would be applied twice"
+    if first.runs_alone:
+        return first.runs_alone
+    for role in first.claims:
+        if role in second.claims:
+            return f"both decide {role.value}"
+    return ""
+
+
+def _acts_when_predicting(part: Strategy) -> bool:
+    return type(part).view is not Strategy.view or isinstance(part, TaskFinder)
 
 
 def _share(learner: Learner, name: str) -> Learner:
+    """Return the learner as the part of that `name` sees it."""
     return learner.replace(own=learner.own[name], state=learner.state[name])
 
 
 def _with_share(learner: Learner, name: str, share: Learner) -> Learner:
+    """Return the whole learner after a part has changed its `share`, which includes the weights."""
     return share.replace(own=learner.own | {name: share.own}, state=learner.state | {name: share.state})
 
 
-def _with_own_key(ctx: Context, name: str) -> Context:
-    """Keys are folded from the name, so adding a part leaves the others' random numbers as they were."""
+def _context_for(ctx: Context, name: str) -> Context:
+    """Give a part a key that follows from its name, so that adding a part leaves the others' random numbers alone."""
     return dataclasses.replace(ctx, key=jax.random.fold_in(ctx.key, zlib.crc32(name.encode()) >> 1))
 
 
-def _prefixed(by_part: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    return {f"{name}.{key}": value for name, values in by_part.items() for key, value in values.items()}
+def _prefixed(name: str, figures: dict[str, Any]) -> dict[str, Any]:
+    return {f"{name}.{key}": value for key, value in figures.items()}

@@ -1,4 +1,4 @@
-"""A model maps inputs to features, and the trainer adds the heads."""
+"""What a trainer needs of a network, and the activation sites through which methods act inside it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,10 +14,10 @@ _statistics_held: ContextVar[bool] = ContextVar("statistics_held", default=False
 
 
 class Model(Protocol):
-    """What a trainer needs of a network. `models.adapters` makes one of any Flax module."""
+    """A network that maps inputs to features, to which the trainer adds the heads. Any Flax module can become one."""
 
     def __hash__(self) -> int:
-        """Equal models share compiled code."""
+        """Return a hash, so that equal models share compiled code."""
 
     @property
     def runs_in_loops(self) -> bool:
@@ -68,8 +68,9 @@ def statistics_held() -> bool:
 
 @contextmanager
 def sites_running(site: Callable[[jax.Array], jax.Array], hold_statistics: bool = False) -> Iterator[None]:
-    """Within this block, `activation` calls `site`."""
-    site_token, statistics_token = _site.set(site), _statistics_held.set(hold_statistics)
+    """Make `activation` call `site` within this block."""
+    site_token = _site.set(site)
+    statistics_token = _statistics_held.set(hold_statistics)
     try:
         yield
     finally:

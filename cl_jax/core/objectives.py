@@ -29,11 +29,14 @@ class Objective:
 
     Examples:
         >>> import cl_jax, jax, numpy as np, optax
-        >>> huber = cl_jax.Objective(lambda outputs, targets: optax.huber_loss(outputs, targets).sum(-1), "gaussian")
-        >>> trainer = cl_jax.trainer("sgd", cl_jax.models.mlp([4]), optax.sgd(0.1), outputs=1, objective=huber)
+        >>> def huber(outputs, targets):
+        ...     return optax.huber_loss(outputs, targets).sum(-1)
+        >>> objective = cl_jax.Objective(huber, likelihood="gaussian")
+        >>> trainer = cl_jax.trainer("sgd", cl_jax.models.mlp([4]), optax.sgd(0.1), outputs=1, objective=objective)
         >>> batch = np.zeros((2, 3), "float32"), np.array([[3.0], [5.0]])
         >>> state = trainer.begin_task(trainer.init(jax.random.key(0), batch[0]), batch)
-        >>> float(jax.jit(trainer.step)(state, batch)[1]["loss"])
+        >>> state, metrics = jax.jit(trainer.step)(state, batch)
+        >>> float(metrics["loss"])
         3.5
     """
 
@@ -54,8 +57,11 @@ class Objective:
 
     def _expected(self, outputs: jax.Array) -> jax.Array:
         """Return the mean of the targets under the likelihood, which makes probabilities of logits."""
-        links: dict[Any, Any] = {"categorical": jax.nn.softmax, "bernoulli": jax.nn.sigmoid}
-        return links.get(self.likelihood, lambda values: values)(outputs)
+        if self.likelihood == "categorical":
+            return jax.nn.softmax(outputs)
+        if self.likelihood == "bernoulli":
+            return jax.nn.sigmoid(outputs)
+        return outputs
 
 
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -67,7 +73,7 @@ def is_right(logits: jax.Array, labels: jax.Array) -> jax.Array:
 
 
 def token_cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """Return `[examples, tokens]`, with 0 where a label is negative."""
+    """Return each token's cross-entropy, `[examples, tokens]`, which is 0 where its label is negative."""
     if logits.shape[:-1] != labels.shape:
         raise InputError(
             f"the model must return logits for targets of shape {labels.shape}, not of shape {logits.shape}"
@@ -86,10 +92,10 @@ def _as_rows(outputs: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Arr
 
 def _hold_same_values(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
     """Return whether two batches' shapes differ only by axes of size 1, or in that one of them is flattened."""
-    first_axes = [size for size in first[1:] if size != 1]
-    second_axes = [size for size in second[1:] if size != 1]
     if first[:1] != second[:1] or math.prod(first) != math.prod(second):
         return False
+    first_axes = [size for size in first[1:] if size != 1]
+    second_axes = [size for size in second[1:] if size != 1]
     return first_axes == second_axes or min(len(first_axes), len(second_axes)) == 1
 
 
@@ -106,11 +112,13 @@ def _binary_cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
 
 
 def _share_right(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """Return the share of each example's labels that are right, among the outputs that its task uses."""
     logits, labels = _as_rows(logits, labels)
-    return jnp.mean((logits > 0) == (labels > 0.5), axis=-1, where=logits > jnp.finfo(logits.dtype).min)
+    is_used = logits > jnp.finfo(logits.dtype).min
+    return jnp.mean((logits > 0) == (labels > 0.5), axis=-1, where=is_used)
 
 
-# Each loss is the negative log-likelihood, so that a strength means the same under all three.
+# Each loss is the negative log-likelihood, so that a strength means the same under all of them.
 CLASSIFICATION = Objective(cross_entropy, "categorical", is_right, "accuracy")
 LANGUAGE = Objective(token_cross_entropy, "categorical", is_right, "accuracy")
 OBJECTIVES = {
@@ -125,19 +133,22 @@ def blank_targets(objective: Objective, outputs: int) -> jax.ShapeDtypeStruct | 
     """Return the shape of the targets in a batch of one example. For a user's objective, only a real batch can tell."""
     if objective == CLASSIFICATION:
         return jax.ShapeDtypeStruct((1,), jnp.int32)
-    return jax.ShapeDtypeStruct((1, outputs), jnp.float32) if outputs and objective in OBJECTIVES.values() else None
+    if outputs and objective in OBJECTIVES.values():
+        return jax.ShapeDtypeStruct((1, outputs), jnp.float32)
+    return None
 
 
 def checked_targets(objective: Objective, outputs: int, targets: Any, count: int) -> Any:
     """Return the targets in the loss's shape, since broadcasting would compare every output with every target."""
     if objective == LANGUAGE:
         return masked_tokens(*targets) if isinstance(targets, tuple) else masked_tokens(targets)
-    if (blank := blank_targets(objective, outputs)) is None:
+    blank = blank_targets(objective, outputs)
+    if blank is None:
         return jax.tree.map(jnp.asarray, targets)
     targets = jnp.asarray(targets)
     shape = (count, *blank.shape[1:])
-    fits = _hold_same_values(targets.shape, shape)
-    if not fits or (objective == CLASSIFICATION and jnp.issubdtype(targets.dtype, jnp.floating)):
+    has_fractional_classes = objective == CLASSIFICATION and jnp.issubdtype(targets.dtype, jnp.floating)
+    if has_fractional_classes or not _hold_same_values(targets.shape, shape):
         wanted = "whole numbers" if objective == CLASSIFICATION else "numbers"
         raise InputError(f"the targets must be {wanted} of shape {shape}, not {targets.dtype} of shape {targets.shape}")
     return targets.reshape(shape).astype(blank.dtype)
@@ -146,8 +157,10 @@ def checked_targets(objective: Objective, outputs: int, targets: Any, count: int
 def masked_tokens(ids: Any, mask: Any = None) -> jax.Array:
     """Return the targets with -1 wherever the mask is 0, so that whatever stores targets also stores their mask."""
     ids = jnp.asarray(ids)
-    if ids.ndim != 2 or ids.dtype.kind not in "iu" or (mask is not None and jnp.shape(mask) != ids.shape):
+    mask_fits = mask is None or jnp.shape(mask) == ids.shape
+    if ids.ndim != 2 or ids.dtype.kind not in "iu" or not mask_fits:
         raise InputError(
             "the targets must be whole numbers [examples, tokens], or a pair of those and a mask of that shape"
         )
-    return jnp.where(True if mask is None else jnp.asarray(mask) != 0, ids.astype(jnp.int32), -1)
+    is_scored = True if mask is None else jnp.asarray(mask) != 0
+    return jnp.where(is_scored, ids.astype(jnp.int32), -1)

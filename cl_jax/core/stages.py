@@ -1,6 +1,6 @@
 """The stages that make up a task. A run can stop and resume inside any of them.
 
-Their functions must be methods of the strategy that plans them.
+A stage's functions must be methods of the strategy that plans it.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,14 +22,6 @@ class Fit:
         freeze_stats: whether the model runs in evaluation mode. `freeze_body` implies it.
         draw: `batch = draw(learner, ctx)` gives each step's batch, in place of the task's examples.
         steps: how many batches it draws. They are all taken at the first rate, with no schedule.
-
-    Examples:
-        >>> import cl_jax
-        >>> class WarmUp(cl_jax.Strategy):
-        ...     def plan(self, task, problem):
-        ...         return cl_jax.Plan(before=[cl_jax.Fit("warm_up", epoch_share=0.25, freeze_body=True)])
-        >>> WarmUp().plan(1, None).before[0].name
-        'warm_up'
     """
 
     name: str = "fit"
@@ -51,16 +43,6 @@ class Apply:
 
     Attributes:
         change: `learner = change(learner, ctx)`.
-
-    Examples:
-        >>> import cl_jax
-        >>> class Remember(cl_jax.Strategy):
-        ...     def init(self, learner, ctx):
-        ...         return learner.replace(state=learner.shared)
-        ...     def plan(self, task, problem):
-        ...         return cl_jax.Plan(after=[cl_jax.Apply(self.init)])
-        >>> Remember().plan(0, None).after[0].change(cl_jax.Learner(shared=3.0), None).state
-        3.0
     """
 
     change: Callable[[Learner, Context], Learner]
@@ -129,7 +111,8 @@ class Plan:
         >>> batch = np.eye(3, dtype="float32"), np.array([0, 1, 1])
         >>> trainer = cl_jax.trainer(CountExamples(), cl_jax.models.mlp([4]), optax.sgd(0.1), outputs=2)
         >>> state = trainer.begin_task(trainer.init(jax.random.key(0), batch[0]), batch)
-        >>> float(trainer.end_task(state, [batch, batch]).learner.state["countexamples"])
+        >>> state = trainer.end_task(state, [batch, batch])
+        >>> float(state.learner.state["countexamples"])
         6.0
     """
 

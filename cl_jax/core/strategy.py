@@ -14,7 +14,7 @@ from cl_jax.core.stages import Plan
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, Rehearsal, View
 from cl_jax.ops.trees import Params, Scalar
 
-_EXTENSION_OF: dict[str, type] = {}  # It maps each hook of an extension to the class that offers it.
+_EXTENSION_BY_HOOK: dict[str, type] = {}
 
 
 class Quadratic(NamedTuple):
@@ -112,8 +112,9 @@ class Strategy(Section, abstract=True):
         ...     strength: float = 0.01
         ...     def penalty(self, learner, ctx):
         ...         return self.strength * optax.tree.norm(learner.shared, squared=True)
-        >>> WeightDecay(strength=0.1)
-        WeightDecay(strength=0.1)
+        >>> learner = cl_jax.Learner(shared={"w": 3.0})
+        >>> float(WeightDecay(strength=0.5).penalty(learner, ctx=None))
+        4.5
     """
 
     variants: ClassVar[Mapping[str, Variant]] = {}
@@ -131,11 +132,9 @@ class Strategy(Section, abstract=True):
     def __init_subclass__(cls, abstract: bool = False, extension: bool = False) -> None:
         super().__init_subclass__(abstract or extension)
         _register_pytree(cls)
-        for hook in (name for name in vars(cls) if name in _EXTENSION_OF and not issubclass(cls, _EXTENSION_OF[name])):
-            base = _EXTENSION_OF[hook].__name__
-            raise TypeError(f"{cls.__name__}.{hook} would never be used: derive the class from cl_jax.{base}")
+        _check_extension_hooks(cls)
         if extension:
-            _EXTENSION_OF.update({name: cls for name in vars(cls) if not name.startswith("_")})
+            _EXTENSION_BY_HOOK.update({name: cls for name in vars(cls) if not name.startswith("_")})
 
     def __new__(cls, *arguments: Any, **fields: Any) -> Self:
         """Note which fields are given, because a run fills the others with the defaults for its benchmark."""
@@ -214,21 +213,34 @@ class Strategy(Section, abstract=True):
         return learner
 
 
-def _register_pytree(cls: Any) -> None:
-    """Do as `register_dataclass` does, but put the class into the tree's structure.
+def _check_extension_hooks(cls: type) -> None:
+    """Refuse a class that has an extension's hook without deriving from it, because nothing would call that hook."""
+    for name in vars(cls):
+        extension = _EXTENSION_BY_HOOK.get(name)
+        if extension and not issubclass(cls, extension):
+            raise TypeError(
+                f"{cls.__name__}.{name} would never be used: derive the class from cl_jax.{extension.__name__}"
+            )
 
-    JAX takes two dataclasses with equal fields for one structure, and may then run one's compiled code for the other.
+
+def _register_pytree(cls: Any) -> None:
+    """Make a strategy a pytree whose leaves are its `float` fields, and whose structure holds its class.
+
+    With `register_dataclass`, JAX takes two classes with equal fields for one structure, and may then run the compiled
+    code of one for the other.
     """
     traced = [field.name for field in dataclasses.fields(cls) if field.type in (float, "float")]
     static = [field.name for field in dataclasses.fields(cls) if field.name not in traced]
 
     def flatten(strategy: Any) -> tuple[list[Any], Any]:
         leaves = [(jax.tree_util.GetAttrKey(name), getattr(strategy, name)) for name in traced]
-        return leaves, (cls, *(getattr(strategy, name) for name in static))
+        static_values = [getattr(strategy, name) for name in static]
+        return leaves, (cls, *static_values)
 
     def unflatten(structure: Any, leaves: Iterable[Any]) -> Any:
-        # JAX may put any object in a leaf's place, so the fields must not be checked.
-        fields = dict(zip(static + traced, (*structure[1:], *leaves), strict=True))
+        _, *static_values = structure
+        fields = dict(zip(static + traced, [*static_values, *leaves], strict=True))
+        # JAX may put any object in a leaf's place, so `__init__` must not check the fields.
         strategy = cls.__new__(cls, **fields)
         vars(strategy).update(fields)
         return strategy

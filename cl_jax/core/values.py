@@ -58,8 +58,10 @@ class Learner(struct.PyTreeNode):
         def logits(head: Params) -> jax.Array:
             return jnp.matmul(features, head["kernel"], precision="highest") + head["bias"]
 
+        if self.heads is None:
+            return logits(self.shared["head"])[None]
         # The heads run one after another, so that the number of heads cannot change the rounding.
-        return logits(self.shared["head"])[None] if self.heads is None else jax.lax.map(logits, self.heads)
+        return jax.lax.map(logits, self.heads)
 
 
 class Batch(struct.PyTreeNode):
@@ -77,8 +79,8 @@ class Batch(struct.PyTreeNode):
 
     Examples:
         >>> import cl_jax, jax.numpy as jnp
-        >>> inputs, labels = jnp.eye(3), jnp.array([1, 0, 0])
-        >>> batch = cl_jax.Batch(inputs, labels, task=jnp.array([0, 1, 1]), weight=jnp.array([1.0, 1.0, 0.0]))
+        >>> weight = jnp.array([1.0, 1.0, 0.0])  # The last example is padding.
+        >>> batch = cl_jax.Batch(jnp.eye(3), labels=jnp.array([1, 0, 0]), task=jnp.array(0), weight=weight)
         >>> float(batch.mean(jnp.array([2.0, 4.0, 99.0])))
         3.0
     """
@@ -101,8 +103,9 @@ class Batch(struct.PyTreeNode):
 
     def mean(self, values: jax.Array) -> jax.Array:
         """Return the mean of `values`, `[examples, ...]`, over the real examples on all devices, or 0 without any."""
+        rows = values.reshape(values.shape[0], -1)
         # XLA runs this product thirty times faster on a CPU than a sum over the first axis.
-        total = jnp.dot(self.weight, values.reshape(values.shape[0], -1), precision="highest").reshape(values.shape[1:])
+        total = jnp.dot(self.weight, rows, precision="highest").reshape(values.shape[1:])
         count = self.weight.sum()
         if self.axis_name is not None:
             total, count = jax.lax.pmean((total, count), self.axis_name)
@@ -150,10 +153,13 @@ class Outputs(struct.PyTreeNode):
         values = jnp.asarray(function(self.logits, batch.labels))
         if values.ndim and len(values) != len(batch.weight):
             raise InputError(f"a loss or metric must give one value an example, not shape {values.shape}")
-        is_per_token = values.ndim == 2 == self.logits.ndim - 1 and getattr(batch.labels, "shape", ()) == values.shape
+        has_token_axis = values.ndim == 2 and self.logits.ndim == 3
+        is_per_token = has_token_axis and getattr(batch.labels, "shape", ()) == values.shape
         if is_per_token and jnp.issubdtype(batch.labels.dtype, jnp.integer):
             return batch.token_mean(values)
-        return batch.mean(values if values.ndim else jnp.full_like(batch.weight, values)).mean()
+        if values.ndim == 0:  # The function has taken the mean itself.
+            values = jnp.full_like(batch.weight, values)
+        return batch.mean(values).mean()
 
     def accuracy(self, batch: Batch) -> jax.Array:
         """Return the share of a `batch` of classes whose largest logit is the label's."""
@@ -209,7 +215,8 @@ class View:
         if self.open_units is not None:
             is_open = jnp.zeros(width, bool).at[self.open_units[site]].set(True)
         for gates in self.gates:
-            is_open &= batch.mean(jnp.broadcast_to(gates[site] > 0.5, (len(batch.weight), width))) > 0
+            is_open_by_example = jnp.broadcast_to(gates[site] > 0.5, (len(batch.weight), width))
+            is_open &= batch.mean(is_open_by_example) > 0
         return is_open
 
 
@@ -222,7 +229,8 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, inputs: Any, targets: Any) -> "Layout":
         leaves, structure = jax.tree.flatten((inputs, targets))
-        return cls(structure, tuple((leaf.shape[1:], jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves))
+        shapes_and_dtypes = [(leaf.shape[1:], jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves]
+        return cls(structure, tuple(shapes_and_dtypes))
 
 
 @dataclass(frozen=True)
@@ -273,14 +281,15 @@ class Problem:
 
     def blank_batch(self) -> Batch:
         """Return a batch of one example of zeros, from which to take shapes."""
-        structure, leaves = self._layout or Layout.of(jnp.zeros((1, *self.input_shape)), jnp.zeros(1, int))
-        inputs, targets = jax.tree.unflatten(structure, [jnp.zeros((1, *shape), dtype) for shape, dtype in leaves])
+        layout = self._layout or Layout.of(jnp.zeros((1, *self.input_shape)), jnp.zeros(1, int))
+        zeros = [jnp.zeros((1, *shape), dtype) for shape, dtype in layout.leaves]
+        inputs, targets = jax.tree.unflatten(layout.structure, zeros)
         return Batch(inputs, targets, jnp.int32(0), jnp.ones(1))
 
 
 @dataclass(frozen=True)
 class Context:
-    """Where training stands, and the means to run the network.
+    """The point that training has reached, and the means to run the network.
 
     Attributes:
         problem: all that is static.
@@ -316,7 +325,8 @@ class Context:
         if self.problem.augment is None or self.mode != "train":
             return batch
         keys = jax.random.split(jax.random.fold_in(key, AUGMENTATION_STREAM), len(batch.weight))
-        return batch.replace(inputs=jax.vmap(self.problem.augment)(keys, batch.inputs), originals=batch.inputs)
+        augmented = jax.vmap(self.problem.augment)(keys, batch.inputs)
+        return batch.replace(inputs=augmented, originals=batch.inputs)
 
     def outputs_through(self, task: jax.Array) -> jax.Array:
         """Return `[heads, outputs]`, true at the outputs that the tasks up to `task` use."""

@@ -1,4 +1,4 @@
-"""This module turns a method's name and settings into its objects, and back."""
+"""The names of methods: from a name and its settings to the objects, and back."""
 
 import dataclasses
 import inspect
@@ -17,7 +17,7 @@ from cl_jax.errors import InputError, unknown
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """An entry says which class, variant and settings one name stands for."""
+    """The class, variant and settings that one name stands for."""
 
     kind: type[Strategy]
     variant: Variant
@@ -25,17 +25,26 @@ class Entry:
 
     @property
     def settings(self) -> dict[str, Setting]:
+        """The settings by their keys, such as `ewc.strength`."""
         return {declared.key: declared for declared in self.fields.values()}
 
     def build(self, settings: Mapping[str, Any]) -> Strategy:
-        return self.kind(**{name: settings[own.key] for name, own in self.fields.items()}, **self.variant.fields)
+        values = {name: settings[declared.key] for name, declared in self.fields.items()}
+        return self.kind(**values, **self.variant.fields)
 
     def describes(self, strategy: Strategy) -> bool:
         """Return whether the name and some settings could have made this object."""
+        if type(strategy) is not self.kind:
+            return False
         fields: Any = dataclasses.fields(self.kind)  # type: ignore[arg-type]
-        others = {field.name: field.default for field in fields if field.name not in self.fields}
-        wanted = {**others, **self.variant.fields}
-        return type(strategy) is self.kind and all(getattr(strategy, name) == wanted[name] for name in wanted)
+        fixed = {field.name: field.default for field in fields if field.name not in self.fields}
+        fixed.update(self.variant.fields)
+        return all(getattr(strategy, name) == value for name, value in fixed.items())
+
+    def given_settings(self, strategy: Strategy) -> Settings:
+        """Return the settings that were passed when the object was made, by their keys."""
+        given = vars(strategy)["_given"]
+        return {declared.key: getattr(strategy, name) for name, declared in self.fields.items() if name in given}
 
 
 def _summary(kind: type) -> str:
@@ -44,13 +53,18 @@ def _summary(kind: type) -> str:
     return "" if line.startswith(f"{kind.__name__}(") else line.removesuffix(".")
 
 
+def _is_strategy_class(value: Any) -> bool:
+    return isinstance(value, type) and issubclass(value, Strategy)
+
+
 def entries_of(registry: ModuleType) -> dict[str, Entry]:
-    return {
-        name: Entry(kind, variant, declared_settings(kind))
-        for kind in vars(registry).values()
-        if isinstance(kind, type) and issubclass(kind, Strategy)
-        for name, variant in (kind.variants or {kind.name: Variant(_summary(kind))}).items()
-    }
+    """Return the entries of the methods that a module imports, by name and in the order of its lines."""
+    entries = {}
+    for kind in filter(_is_strategy_class, vars(registry).values()):
+        variants = kind.variants or {kind.name: Variant(_summary(kind))}
+        for name, variant in variants.items():
+            entries[name] = Entry(kind, variant, declared_settings(kind))
+    return entries
 
 
 BUILT_IN = entries_of(methods)
@@ -65,66 +79,95 @@ def entry_of(name: str) -> Entry:
     if not is_code(name):
         return BUILT_IN[name]
     kind = imported(name)
-    if not (isinstance(kind, type) and issubclass(kind, Strategy) and hasattr(kind, "name")):
+    if not _is_strategy_class(kind) or not hasattr(kind, "name"):
         raise InputError(f"{name} is not a subclass of cl_jax.Strategy")
-    plain = {key.partition(".")[2]: own for key, own in parameter_settings(kind, kind.name).items()}
-    return Entry(kind, Variant(_summary(kind)), plain | declared_settings(kind))
+    # A user's class may have plain fields, which become settings too.
+    plain_fields = {key.partition(".")[2]: field for key, field in parameter_settings(kind, kind.name).items()}
+    return Entry(kind, Variant(_summary(kind)), plain_fields | declared_settings(kind))
 
 
 def method_name(typed: str) -> str:
+    """Return a method's name as it is stored: without spaces, and in lower case unless it names a user's class."""
     names = re.sub(r"\s", "", typed).split("+")
     return "+".join(name if is_code(name) else normal_name(name) for name in names)
 
 
 def parts_of(method: str) -> tuple[str, ...]:
-    """Return `("ewc", "xda")` for each of `ewc_xda`, `ewc+xda` and `xda+ewc`. It imports nothing."""
-    names = method.split("+")
-    built_in = [part for name in names if not is_code(name) for part in _built_in_parts(name)]
-    return (*sorted(built_in, key=list(BUILT_IN).index), *sorted(filter(is_code, names)))
+    """Return the names of a method's parts in the order in which they run, without importing a user's code.
+
+    Examples:
+        >>> parts_of("ewc_xda"), parts_of("xda+ewc")
+        (('ewc', 'xda'), ('ewc', 'xda'))
+    """
+    built_in: list[str] = []
+    user_classes = []
+    for name in method.split("+"):
+        if is_code(name):
+            user_classes.append(name)
+        else:
+            built_in.extend(_built_in_parts(name))
+    return (*sorted(built_in, key=list(BUILT_IN).index), *sorted(user_classes))
 
 
 def method_settings(method: str) -> dict[str, Setting]:
-    return {key: declared for name in parts_of(method) for key, declared in entry_of(name).settings.items()}
+    """Return the settings of all of a method's parts, by their keys."""
+    settings = {}
+    for name in parts_of(method):
+        settings |= entry_of(name).settings
+    return settings
 
 
-def build_method(name: str, settings: Mapping[str, Any], own: Iterable[Strategy] = ()) -> Combination:
-    return Combination((*(entry_of(part).build(settings) for part in parts_of(name)), *own))
+def build_method(name: str, settings: Mapping[str, Any], user_parts: Iterable[Strategy] = ()) -> Combination:
+    """Return the combination of the named parts, followed by any that a user made."""
+    named_parts = [entry_of(part).build(settings) for part in parts_of(name)]
+    return Combination((*named_parts, *user_parts))
 
 
 def as_name(
     method: Any, strategies: Iterable[Any] = (), known: Collection[tuple[str, Entry]] = BUILT_IN.items()
 ) -> tuple[str, Settings, tuple[Strategy, ...]]:
-    """Return what a caller's objects are as a name, the settings that were given to them, and the objects of their own.
+    """Split a caller's method into a name, the settings given to its built-in objects, and the user's own objects.
 
-    A built-in object so means exactly what its name means, with the same defaults for what was not given.
+    A built-in object thus means exactly what its name means, with the same defaults for what was not given.
     """
-    names, settings, own = list[str](), dict[str, Any](), []
-    for part in method if isinstance(method, list | tuple) else [method]:
+    parts = method if isinstance(method, list | tuple) else [method]
+    names = []
+    settings: dict[str, Any] = {}
+    user_parts = []
+    for part in parts:
         if isinstance(part, str):
             names.append(method_name(part))
-        elif found := next((own for own in known if own[1].describes(part)), None):
-            given = {field: own for field, own in found[1].fields.items() if field in vars(part)["_given"]}
-            names.append(found[0])
-            settings |= {declared.key: getattr(part, field) for field, declared in given.items()}
+        elif matches := [(name, entry) for name, entry in known if entry.describes(part)]:
+            name, entry = matches[0]
+            names.append(name)
+            settings |= entry.given_settings(part)
         else:
-            own.append(part)
-    for part in (*own, *strategies):
+            user_parts.append(part)
+    user_parts.extend(strategies)
+    for part in user_parts:
         if not isinstance(part, Strategy):
             hint = f"write {part.__name__}()" if isinstance(part, type) else f"not {part!r}"
             raise InputError(f"a method is a name, or one of the instances of cl_jax.Strategy: {hint}")
-    return "+".join(names) or "sgd", settings, (*own, *strategies)
+    return "+".join(names) or "sgd", settings, tuple(user_parts)
 
 
 def merged_settings(of_objects: Settings, given: Mapping[str, Any] | None) -> Settings:
-    for key in of_objects.keys() & (given or {}).keys():
-        raise InputError(f"{key} is set twice: on the method, and in settings")
-    return {**of_objects, **(given or {})}
+    """Join the settings of a method's objects with those `given` beside them, and refuse any that both have."""
+    given = given or {}
+    for key in of_objects:
+        if key in given:
+            raise InputError(f"{key} is set twice: on the method, and in settings")
+    return {**of_objects, **given}
 
 
 def _built_in_parts(name: str) -> tuple[str, ...]:
-    if name == "sgd" or name in BUILT_IN:
-        return (name,) if name in BUILT_IN else ()
+    """Return the parts of one name: none for `sgd`, and two for a pair such as `ewc_xda`."""
+    if name == "sgd":
+        return ()
+    if name in BUILT_IN:
+        return (name,)
     for first in BUILT_IN:
-        if name.startswith(f"{first}_") and name.removeprefix(f"{first}_") in BUILT_IN:
-            return first, name.removeprefix(f"{first}_")
+        second = name.removeprefix(f"{first}_")
+        if second in BUILT_IN:
+            return first, second
     raise unknown("method", name, NAMES)
