@@ -9,82 +9,96 @@ import jax.numpy as jnp
 import numpy as np
 
 from cl_jax.classifier import folder as folders
-from cl_jax.classifier.inputs.arrays import are_images
 from cl_jax.classifier.model import DECLINED, Model
 from cl_jax.classifier.options import config_of
-from cl_jax.classifier.sources import read_inputs
-from cl_jax.config.schema import Config
 from cl_jax.data.preprocessing.input_spec import InputSpec
+from cl_jax.data.preprocessing.plain_arrays import are_images
+from cl_jax.data.preprocessing.table_features import TableFeatures
 from cl_jax.data.readers.tables import is_table
+from cl_jax.data.sources import read_input_table
 from cl_jax.errors import InputError, logged_notes
-from cl_jax.pretrained.backbone import Backbone
-from cl_jax.serving.predictor import BasePredictor, Prediction
+from cl_jax.serving.predictor import BATCH, Prediction, Predictor, TaskId
+from cl_jax.storage.files import Content
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Facts:
-    """It is compared by identity, so `jit` can take it as static."""
+class _Static:
+    """A holder that is compared by identity, so that `jit` can take the model as static."""
 
     model: Model
-    config: Config
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class ClassifierPredictor(BasePredictor):
-    """It computes in float32, and takes no notice of a task."""
+class ClassifierPredictor(Predictor):
+    """A classifier's solved head. It computes in float32, and takes no notice of a task."""
 
     _parameters: Any
     _biases: jax.Array
-    _backbone: Backbone | None
-    _facts: _Facts = dataclasses.field(metadata={"static": True})
-
-    @classmethod
-    def load(cls, folder: Path) -> "ClassifierPredictor":
-        model, options = folders.load(folder)
-        if not model.examples:
-            raise InputError(f"{folder} has forgotten all its examples")
-        arrays = jax.tree.map(
-            lambda x: jnp.asarray(x, jnp.float32), (model.head.solved(), model.biases(options["class_weight"]))
-        )
-        return cls(*arrays, getattr(model.inputs, "backbone", None), _Facts(model, config_of(options)))  # type: ignore[call-arg]
-
-    @property
-    def _spec(self) -> InputSpec:  # type: ignore[override]
-        inputs = self._facts.model.inputs
-        return getattr(inputs, "spec", InputSpec("features", (len(inputs.names),)))
-
-    @property
-    def _config(self) -> Config:  # type: ignore[override]
-        return self._facts.config
+    _static: _Static = dataclasses.field(metadata={"static": True})
 
     def class_names(self, task: int | None = -1) -> list[str]:
-        return self._facts.model.classes.names
+        return self._static.model.classes.names
 
-    def _values(self, inputs: Any) -> Any:
-        model, config = self._facts.model, self._facts.config
+    def encode(self, inputs: Any) -> Any:
+        model = self._static.model
         if is_table(inputs):
-            inputs = read_inputs("the batch", inputs, model, config)
-        elif model.inputs.kind != "table" and not self._spec.columns and not are_images(inputs):
-            return super()._values(inputs)
+            inputs = read_input_table(BATCH, inputs, model.inputs.schema, self.config)
+        elif self._takes_arrays() and not are_images(inputs):
+            return super().encode(inputs)
         with logged_notes() as notes:
-            examples = model.inputs.read("the batch", inputs, notes, "predict")
+            examples = model.inputs.read(BATCH, inputs, notes, "predict")
             return examples.features(np.arange(examples.size))
 
-    def _on_values(self, values: Any, task: int | jax.Array | None) -> Prediction:
-        model, x = self._facts.model, _flat(values)
+    def predict_encoded(self, encoded: Any, task: TaskId = None) -> Prediction:
+        model = self._static.model
+        features = _flattened(encoded)
         with jax.default_matmul_precision("highest"):
-            logits = model.head.logits(self._parameters, x)[:, model.classes.predicted] + self._biases
-        return Prediction(jax.nn.softmax(logits), jnp.full(x.shape[0], -1))
+            logits = model.head.logits(self._parameters, features)
+        logits = logits[:, model.classes.predicted] + self._biases
+        return Prediction(jax.nn.softmax(logits), task=jnp.full(features.shape[0], -1))
 
-    def _novelty(self, values: Any, task: int | jax.Array | None) -> jax.Array:
-        model = self._facts.model
+    def novelty_encoded(self, encoded: Any, task: TaskId = None) -> jax.Array:
+        model = self._static.model
         with jax.default_matmul_precision("highest"):
-            return model.head.novelty(self._parameters, _flat(values), model.classes.predicted) - model.threshold(
-                DECLINED
-            )
+            novelty = model.head.novelty(self._parameters, _flattened(encoded), model.classes.predicted)
+        return novelty - model.threshold(DECLINED)
+
+    def table_features(self) -> TableFeatures | None:
+        return self._static.model.inputs.table_features()
+
+    def _takes_arrays(self) -> bool:
+        """Return whether the model learned from arrays or images, and so from neither columns nor texts."""
+        if self.backbone:
+            return not self.backbone.reads_text
+        return self._static.model.inputs.kind != "table" and not self.spec.columns
 
 
-def _flat(values: Any) -> jax.Array:
-    x = jnp.asarray(values, jnp.float32)
-    return x.reshape(x.shape[0], -1)
+def load_classifier(folder: Path) -> Predictor:
+    """Return the predictor of the latest version in a classifier's folder."""
+    model, options = folders.load(folder)
+    if not model.examples:
+        raise InputError(f"{folder} has forgotten all its examples")
+    return classifier_predictor(model, options)
+
+
+def classifier_predictor(model: Model, options: Content) -> Predictor:
+    """Return the predictor of a classifier's model."""
+    inputs = model.inputs
+    return ClassifierPredictor(
+        backbone=getattr(inputs, "backbone", None),
+        spec=getattr(inputs, "spec", InputSpec("features", (len(inputs.names),))),
+        config=config_of(options),
+        _parameters=jax.tree.map(_as_float32, model.head.solved()),
+        _biases=_as_float32(model.biases(options["class_weight"])),
+        _static=_Static(model),
+    )
+
+
+def _as_float32(array: Any) -> jax.Array:
+    return jnp.asarray(array, jnp.float32)
+
+
+def _flattened(encoded: Any) -> jax.Array:
+    features = _as_float32(encoded)
+    return features.reshape(features.shape[0], -1)

@@ -1,71 +1,83 @@
 """An ONNX graph under construction."""
 
 import itertools
-from collections.abc import Callable, Mapping
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-import jax
 import numpy as np
+import onnx
 from onnx import helper, numpy_helper
 
-
-class Inputs(NamedTuple):
-    declared: list[Any]
-    batches: dict[str, jax.ShapeDtypeStruct]  # These have the shape of one example.
-    values: Callable[..., jax.Array]  # It goes from the predictor and those batches to what the model takes.
-    facts: Mapping[str, str] = MappingProxyType({})  # These go into the file's metadata.
+# A value is the name of a tensor in the graph, or a constant: an array, a scalar or a list of whole numbers.
+Value = Any
 
 
 class Graph:
-    """A value is the name of a tensor, or an array, which is stored when a node first takes it."""
+    """A list of nodes. A constant is stored when a node first takes it.
+
+    A graph that is nested in an `outer` one shares its constants and its supply of names.
+    """
 
     def __init__(self, outer: "Graph | None" = None) -> None:
-        self.nodes: list[Any] = []
-        self.initializers: list[Any] = outer.initializers if outer else []
-        self._stored: dict[int, tuple[str, Any]] = outer._stored if outer else {}
-        self._numbers: Any = outer._numbers if outer else itertools.count()
+        self.nodes: list[onnx.NodeProto] = []
+        self.initializers: list[onnx.TensorProto] = outer.initializers if outer else []
+        self._constants: dict[int, tuple[str, Value]] = outer._constants if outer else {}
+        self._counter: Iterator[int] = outer._counter if outer else itertools.count()
 
-    def name(self) -> str:
-        return f"v{next(self._numbers)}"
+    def new_name(self) -> str:
+        return f"v{next(self._counter)}"
 
-    def add(self, operator: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
-        output = name or self.name()
-        self.nodes.append(helper.make_node(operator, [*map(self.named, inputs)], [output], **attributes))
+    def add(self, operator: str, *inputs: Value, name: str = "", **attributes: Any) -> str:
+        """Add a node with one output, and return the output's name."""
+        output = name or self.new_name()
+        self._add_node(operator, inputs, [output], attributes)
         return output
 
-    def add_several(self, operator: str, count: int, *inputs: Any, **attributes: Any) -> list[str]:
-        outputs = [self.name() for _ in range(count)]
-        self.nodes.append(helper.make_node(operator, [*map(self.named, inputs)], outputs, **attributes))
+    def add_several(self, operator: str, count: int, *inputs: Value, **attributes: Any) -> list[str]:
+        """Add a node with `count` outputs, and return their names."""
+        outputs = [self.new_name() for _ in range(count)]
+        self._add_node(operator, inputs, outputs, attributes)
         return outputs
 
-    def named(self, value: Any) -> str:
+    def name_of(self, value: Value) -> str:
+        """Return the name of a value, and store it first if it is a new constant."""
         if isinstance(value, str):
             return value
-        if id(value) not in self._stored:  # The value is kept alive, so that no other takes its id.
-            self._stored[id(value)] = (name := self.name(), value)
+        if id(value) not in self._constants:
+            name = self.new_name()
+            self._constants[id(value)] = (name, value)  # The value is kept alive, so that no other takes its id.
             array = np.array(value, np.int64) if isinstance(value, list | tuple) else np.asarray(value)
             self.initializers.append(numpy_helper.from_array(array, name))
-        return self._stored[id(value)][0]
+        name, _ = self._constants[id(value)]
+        return name
 
-    def cast(self, value: Any, dtype: Any) -> str:
+    def cast(self, value: Value, dtype: Any) -> str:
         return self.add("Cast", value, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
-    def where(self, condition: Any, chosen: Any, other: Any, dtype: Any) -> str:
+    def where(self, condition: Value, chosen: Value, other: Value, dtype: Any) -> str:
+        """Choose between two values of type `dtype`."""
         if np.dtype(dtype).kind != "b":
             return self.add("Where", condition, chosen, other)
         # ONNX Runtime's `Where` takes no booleans as values.
-        numbers = (self.cast(value, np.int32) for value in (chosen, other))
-        return self.cast(self.add("Where", condition, *numbers), bool)
+        numbers = self.add("Where", condition, self.cast(chosen, np.int32), self.cast(other, np.int32))
+        return self.cast(numbers, bool)
 
-    def reshape(self, value: Any, shape: Any) -> str:
+    def reshape(self, value: Value, shape: Sequence[int]) -> str:
         return self.add("Reshape", value, tuple(shape))
 
-    def transpose(self, value: Any, order: Any) -> Any:
+    def transpose(self, value: Value, order: Sequence[int]) -> Value:
+        """Reorder the axes. A constant is transposed at once, so that the file need not do it."""
         if list(order) == sorted(order):
             return value
-        return self.add("Transpose", value, perm=list(order)) if isinstance(value, str) else np.transpose(value, order)
+        if isinstance(value, str):
+            return self.add("Transpose", value, perm=list(order))
+        return np.transpose(value, order)
+
+    def _add_node(self, operator: str, inputs: Sequence[Value], outputs: list[str], attributes: dict[str, Any]) -> None:
+        names = [self.name_of(value) for value in inputs]
+        self.nodes.append(helper.make_node(operator, names, outputs, **attributes))
 
 
-def described(name: str, dtype: Any, shape: Any) -> Any:
+def described(name: str, dtype: Any, shape: Sequence[int | str]) -> onnx.ValueInfoProto:
+    """Declare an input or an output of a graph. An axis that is named, such as "N", may have any length."""
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)

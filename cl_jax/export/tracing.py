@@ -26,7 +26,7 @@ def trace(graph: Graph, function: Callable[..., jax.Array], fixed: Any, inputs: 
     needed, _ = dce_jaxpr(traced.jaxpr, [True], instantiate=True)
     names = [graph.cast(name, WIDER[own.dtype]) if own.dtype in WIDER else name for name, own in inputs.items()]
     (result,) = _run(graph, core.ClosedJaxpr(needed, traced.consts), [*jax.tree.leaves(fixed), *names])
-    return graph.named(widened(result, traced.out_avals[0].dtype))
+    return graph.name_of(widened(result, traced.out_avals[0].dtype))
 
 
 def _run(graph: Graph, closed: Any, arguments: Sequence[Any]) -> list[Any]:

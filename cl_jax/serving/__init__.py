@@ -1,1 +1,1 @@
-"""These modules load a stored model as a pure function."""
+"""The interface of a stored model that predicts."""
