@@ -1,27 +1,46 @@
 """FeCAM (Goswami et al., 2023): the least Mahalanobis distance, under a correlation matrix for each class."""
 
-from functools import partial
+import numpy as np
 
-from cl_jax import ops
-from cl_jax.heads.published import Head, each_class
-from cl_jax.heads.solver import Array, Parameters
-from cl_jax.ops.closed_form import product
+from cl_jax.config.setting import POSITIVE, setting
+from cl_jax.heads.base import Array, unit_length
+from cl_jax.heads.sums import Sums, symmetric
+from cl_jax.heads.tuned import TunedHead
+
+SHRINKAGES = setting((0.1, 1.0, 10.0), "multiples of the mean variance to add, to choose from", POSITIVE)
 
 
-class ClassCovariances(Head):
+class FeCAMHead(TunedHead):
+    """A head that whitens the unit vector of the features for each class, with `ops.fecam_whitening`.
+
+    It takes one class after another, so that only one class's temporary arrays exist at a time.
+    """
+
+    name = "fecam"
+    settings = {"shrinkages": SHRINKAGES}  # noqa: RUF012
     second_moments = "per class"
 
-    def embed(self, drawn: Array, features: Array) -> Array:
-        return ops.unit_length(features)
+    def features(self, drawn: Array, x: Array) -> Array:
+        return unit_length(x)
 
-    def solve(self, sums: Parameters, regulariser: Array) -> Parameters:
-        counts, whiten = sums["counts"], partial(ops.fecam_whitening, shrinkage=regulariser)
-        whitening = each_class(whiten, counts.ndim, counts, sums["sums"], sums["grams"])
-        return {"means": sums["sums"] / counts.clip(1)[..., None], "whitening": whitening}
+    def solve_sums(self, sums: Sums, regulariser: float) -> dict[str, np.ndarray]:
+        from cl_jax.ops.closed_form import fecam_whitening
 
-    def scores(self, solution: Parameters, h: Array) -> Array:
+        whitening = np.empty_like(sums.grams)
+        for place, gram in enumerate(sums.grams):
+            whitening[place] = fecam_whitening(sums.counts[place], sums.totals[place], symmetric(gram), regulariser)
+        return {"means": sums.means, "whitening": whitening}
+
+    def solution_shapes(self, width: int) -> dict[str, tuple[int, ...]]:
+        return {"means": (width,), "whitening": (width, width)}
+
+    def scores(self, solution: dict[str, Array], features: Array) -> Array:
         def nearness(mean: Array, whitening: Array) -> Array:
-            return -(product(h - mean, whitening.T) ** 2).sum(axis=1)
+            whitened = (features - mean) @ whitening.T
+            return -(whitened**2).sum(axis=1)
 
-        scores = each_class(nearness, solution["means"].ndim - 1, solution["means"], solution["whitening"])
-        return scores.transpose(scores.ndim - 1, *range(scores.ndim - 1))
+        if isinstance(features, np.ndarray):
+            return np.array(list(map(nearness, solution["means"], solution["whitening"]))).T
+        import jax
+
+        return jax.lax.map(lambda pair: nearness(*pair), (solution["means"], solution["whitening"])).T

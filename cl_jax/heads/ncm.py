@@ -1,15 +1,23 @@
 """Nearest class mean: the class whose mean has the greatest cosine with the features."""
 
-from cl_jax import ops
-from cl_jax.heads.published import Head
-from cl_jax.heads.solver import Array, Parameters
+import numpy as np
+
+from cl_jax.heads.base import Array, unit_length
+from cl_jax.heads.sums import Sums
+from cl_jax.heads.tuned import TunedHead
 
 
-class NearestMean(Head):
+class NCMHead(TunedHead):
+    """A head that keeps only each class's sum of features, and has no regulariser."""
+
+    name = "ncm"
     second_moments = "none"
 
-    def solve(self, sums: Parameters, regulariser: Array) -> Parameters:
-        return {"weights": ops.unit_length(sums["sums"])}
+    def solve_sums(self, sums: Sums, regulariser: float) -> dict[str, np.ndarray]:
+        return {"weights": unit_length(sums.totals)}
 
-    def scores(self, solution: Parameters, h: Array) -> Array:
-        return super().scores(solution, ops.unit_length(h))
+    def solution_shapes(self, width: int) -> dict[str, tuple[int, ...]]:
+        return {"weights": (width,)}
+
+    def scores(self, solution: dict[str, Array], features: Array) -> Array:
+        return unit_length(features) @ solution["weights"].T

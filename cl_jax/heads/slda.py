@@ -1,32 +1,58 @@
 """Streaming Linear Discriminant Analysis (Hayes and Kanan, 2020): class means, and one covariance within classes."""
 
-from typing import Any
+import numpy as np
+from scipy import linalg
 
-from cl_jax import ops
-from cl_jax.heads.published import Head, by_class
-from cl_jax.heads.solver import Array, Parameters
-from cl_jax.ops.closed_form import linalg_for, within_classes
+from cl_jax.config.setting import setting
+from cl_jax.heads.base import Array, Parameters
+from cl_jax.heads.sums import Sums, symmetric
+from cl_jax.heads.tuned import TunedHead
 
-NOVELTY_SHRINKAGE = 0.1  # Validation data has no unknown class to choose it by.
+SHRINKAGES = setting((0.003, 0.03, 0.1, 0.5), "shrinkages towards the identity, to choose from", "(0, 1]")
+NOVELTY_SHRINKAGE = 0.1  # Held-out examples have no unknown class to choose it by.
 
 
-class LinearDiscriminant(Head):
-    def solve(self, sums: Parameters, regulariser: Array) -> Parameters:
-        counts, totals = sums["counts"], sums["sums"]
-        weights, biases = ops.lda_weights(counts.ravel(), totals.reshape(counts.size, -1), sums["gram"], regulariser)
-        return {"weights": weights.reshape(totals.shape), "biases": biases.reshape(counts.shape)}
+class SLDAHead(TunedHead):
+    """A head that scores with the linear discriminants of `ops.lda_weights`.
 
-    def spread(self, sums: Parameters) -> Parameters:
-        counts, totals = sums["counts"].ravel(), sums["sums"].reshape(sums["counts"].size, -1)
-        linalg = linalg_for(totals)
-        factor = linalg.cholesky(within_classes(counts, totals, sums["gram"], NOVELTY_SHRINKAGE), lower=True)
-        centre, means = totals.sum(axis=0) / counts.sum(), totals / counts.clip(1)[:, None]
-        whitened = linalg.solve_triangular(factor, (means - centre).T, lower=True).T
-        return {"factor": factor, "centre": centre, "means": whitened.reshape(sums["sums"].shape)}
+    `ops` imports JAX, so it is imported only where it is needed.
+    """
 
-    def distances(self, solution: Parameters, spread: Any, h: Array) -> Array:
-        """Return Mahalanobis distances. The linear scores would be surest of what lies farthest out."""
-        z = linalg_for(h).solve_triangular(spread["factor"], (h - spread["centre"]).T, lower=True).T
-        means = spread["means"]
-        lengths = (z**2).sum(axis=1).reshape(-1, *[1] * (means.ndim - 1))
-        return (lengths - 2 * by_class(z, means) + (means**2).sum(axis=-1)).clip(0) ** 0.5
+    name = "slda"
+    settings = {"shrinkages": SHRINKAGES}  # noqa: RUF012
+
+    def solve_sums(self, sums: Sums, regulariser: float) -> dict[str, np.ndarray]:
+        from cl_jax.ops.closed_form import lda_weights
+
+        weights, biases = lda_weights(sums.counts, sums.totals, symmetric(sums.grams[0]), regulariser)
+        return {"weights": weights, "biases": biases}
+
+    def solution_shapes(self, width: int) -> dict[str, tuple[int, ...]]:
+        return {"weights": (width,), "biases": ()}
+
+    def scores(self, solution: dict[str, Array], features: Array) -> Array:
+        return features @ solution["weights"].T + solution["biases"]
+
+    def spread_of(self, sums: Sums) -> Parameters:
+        """Return the Cholesky factor of the covariance within classes, and the class means whitened by it."""
+        from cl_jax.ops.closed_form import within_classes
+
+        covariance = within_classes(sums.counts, sums.totals, symmetric(sums.grams[0]), NOVELTY_SHRINKAGE)
+        factor = linalg.cholesky(covariance, lower=True)
+        centre = sums.totals.sum(axis=0) / sums.counts.sum()
+        whitened_means = linalg.solve_triangular(factor, (sums.means - centre).T, lower=True).T
+        return {"solution": {"means": whitened_means}, "factor": factor, "centre": centre}
+
+    def shapes(self, width: int) -> Parameters:
+        spread = {"solution": {"means": (width,)}, "factor": (width, width), "centre": (width,)}
+        return super().shapes(width) | {"spread": spread}
+
+    def feature_distances(self, parameters: Parameters, features: Array) -> Array:
+        """Return Mahalanobis distances, because the linear scores would be surest of what lies farthest out."""
+        from cl_jax.ops.closed_form import linalg_for
+
+        centred = features - parameters["centre"]
+        whitened = linalg_for(features).solve_triangular(parameters["factor"], centred.T, lower=True).T
+        means = parameters["solution"]["means"]
+        squared = (whitened**2).sum(axis=1, keepdims=True) - 2 * (whitened @ means.T) + (means**2).sum(axis=1)
+        return squared.clip(0) ** 0.5

@@ -109,7 +109,7 @@ def test_the_default_head_is_ridge_regression_and_its_accuracy_is_that_of_leavin
     model = Classifier().fit(np.tile(VECTORS, 50), TRUTH).model_
     h, targets = model.head.embed(x := np.tile(VECTORS, 50)), np.eye(4)[TRUTH]
     ridge = Ridge(alpha=MAPS["embeddings"].ridge, fit_intercept=False)
-    assert_allclose(h @ model.head.solved()["weights"], ridge.fit(h, targets).predict(h), atol=1e-8)
+    assert_allclose(h @ model.head.solved()["solution"]["weights"].T, ridge.fit(h, targets).predict(h), atol=1e-8)
     others = [np.arange(COUNT) != row for row in range(COUNT)]
     scores = np.concatenate([ridge.fit(h[rows], targets[rows]).predict(h[~rows]) for rows in others])
     assert_allclose(model.head.held_out(x, targets).novelty, 1 - scores.max(axis=1), atol=1e-8)

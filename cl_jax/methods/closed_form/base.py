@@ -20,7 +20,7 @@ from cl_jax.core.objectives import CLASSIFICATION
 from cl_jax.core.stages import Apply, Average, Fit, Plan, Stage, Sweep
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, View
 from cl_jax.errors import InputError
-from cl_jax.heads.published import Head
+from cl_jax.methods.closed_form.compiled_heads import Head
 from cl_jax.methods.closed_form.scorer import Scorer
 from cl_jax.ops.calibration import SHARPNESSES, platt_fit, right_and_wrong
 from cl_jax.ops.closed_form import product

@@ -1,8 +1,8 @@
 """FeCAM (Goswami et al., 2023): the least Mahalanobis distance, under a correlation matrix for each class."""
 
-from cl_jax.heads.fecam import ClassCovariances
 from cl_jax.heads.settings import FECAM_SHRINKAGES
 from cl_jax.methods.closed_form.base import ClosedForm
+from cl_jax.methods.closed_form.compiled_heads import ClassCovariances
 
 
 class FeCAM(ClosedForm):

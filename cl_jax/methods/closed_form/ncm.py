@@ -1,7 +1,7 @@
 """Nearest class mean: the class whose mean has the greatest cosine with the features."""
 
-from cl_jax.heads.ncm import NearestMean
 from cl_jax.methods.closed_form.base import ClosedForm
+from cl_jax.methods.closed_form.compiled_heads import NearestMean
 
 
 class NCM(ClosedForm):

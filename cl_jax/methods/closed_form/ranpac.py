@@ -2,9 +2,9 @@
 
 import jax
 
-from cl_jax.heads.ranpac import RandomProjection
 from cl_jax.heads.settings import RANPAC_RIDGES, RANPAC_WIDTH
 from cl_jax.methods.closed_form.base import ClosedForm
+from cl_jax.methods.closed_form.compiled_heads import RandomProjection
 from cl_jax.ops.trees import Params
 
 

@@ -1,8 +1,8 @@
 """Streaming Linear Discriminant Analysis (Hayes and Kanan, 2020): class means, and one covariance within classes."""
 
 from cl_jax.heads.settings import SLDA_SHRINKAGES
-from cl_jax.heads.slda import LinearDiscriminant
 from cl_jax.methods.closed_form.base import ClosedForm
+from cl_jax.methods.closed_form.compiled_heads import LinearDiscriminant
 
 
 class SLDA(ClosedForm):
