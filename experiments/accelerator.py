@@ -27,7 +27,7 @@ import cl_jax
 from cl_jax.core.composition import Combination
 from cl_jax.core.objectives import LANGUAGE
 from cl_jax.experiment.stacking import run_stacked
-from cl_jax.language import compiled as language
+from cl_jax.language.loop import take_step
 from cl_jax.pretrained.decoder import LanguageModel, Tokens
 from cl_jax.pretrained.decoder_config import Architecture
 from cl_jax.report.tables import Table
@@ -133,7 +133,7 @@ def lora_step() -> Outcome:
     def seconds() -> float:
         nonlocal state
         started = time.perf_counter()
-        state, _ = jax.block_until_ready(language.step(Devices(), trainer, base, state, stage, batch, np.float32(1)))
+        state, _ = jax.block_until_ready(take_step(Devices(), trainer, base, state, stage, batch, np.float32(1)))
         return time.perf_counter() - started
 
     seconds()

@@ -23,16 +23,18 @@ import numpy as np
 
 from cl_jax import Learner, TaskStage, Trainer, TrainerState
 from cl_jax.data.tasks.curriculum import Examples
-from cl_jax.experiment import compiled, loop
-from cl_jax.experiment.batches import ROW, WEIGHT, Chunk
+from cl_jax.experiment import compiled
+from cl_jax.experiment.batches import Chunk
 from cl_jax.experiment.job import Job
-from cl_jax.experiment.session import Listener, Session
+from cl_jax.experiment.sequence import Listener, SequenceLoop
 from cl_jax.models.primitives import dropout
 from cl_jax.models.stack import layer_name
 from cl_jax.report.tables import Table
 from cl_jax.runtime.process import tune_process
 from cl_jax.runtime.signals import StopRequest
 from cl_jax.storage.checkpoints import Checkpoints
+from cl_jax.training.device_data import ROW, WEIGHT
+from cl_jax.training.loop import Saver
 from cl_jax.training.state import StepInfo
 from experiments.author import HIS
 from experiments.harness import make_job, parser
@@ -79,22 +81,22 @@ class Recorded(Listener):
         tasks = [dataclasses.replace(task, **own) for task, own in zip(whole.tasks, cut, strict=True)]
         self.job, self.states = dataclasses.replace(whole, tasks=tasks), {moment: [] for moment in COLUMNS}
         self.shuffles, self.masks, self.handicaps = list[np.ndarray](), list[Arrays](), list[float]()
-        self.session = Session(self.job, Checkpoints(folder), np.inf, StopRequest(), self, self.fit)
-        learner = self.session.state.learner
+        self.loop = SequenceLoop(self.job, Saver(Checkpoints(folder), np.inf, StopRequest()), self, self.fit)
+        learner = self.loop.state.learner
         heads = [array for task in range(len(tasks)) for array in self.head(learner, task)]
         self.record = {"initial": torch_body(learner.shared) + heads, "widths": WIDTHS, "splits": [], "tests": []}
         for full, task in zip(whole.tasks, tasks, strict=True):  # The peer numbers a task's examples in file order.
             rows = np.sort(np.concatenate([full.train.rows, full.valid.rows]))
             self.record["splits"].append([np.searchsorted(rows, own.rows) for own in (task.valid, task.train)])
             self.record["tests"].append(np.searchsorted(np.sort(full.test.rows), task.test.rows))
-        with mock.patch.object(loop, "_validate", partial(self.handicapped, loop._validate)):
-            loop.learn_sequence(self.session)
+        with mock.patch.object(self.loop, "validate", partial(self.handicapped, self.loop.validate)):
+            self.loop.learn()
         masks = [np.packbits(mask) for step in self.masks for mask in step]
         self.record |= {"shuffles": self.shuffles, "masks": masks, "handicaps": self.handicaps, "states": self.states}
 
     def handicapped(self, validate: Callable[..., list[float]], *arguments: Any) -> list[float]:
         """Short tasks improve in every epoch. So both forms count the second task's as worse after its second."""
-        (objective, accuracy), at = validate(*arguments), self.session.cursor
+        (objective, accuracy), at = validate(*arguments), self.loop.cursor
         self.handicaps.append(HANDICAP * (at.task == 1 and at.epoch > 1))
         return [objective + self.handicaps[-1], accuracy]
 
@@ -121,8 +123,8 @@ class Recorded(Listener):
 
     def fit(self, trainer: Trainer, state: TrainerState, stage: TaskStage, chunk: Chunk, rate: Any) -> Any:
         """Take the loop's steps unchanged. A chunk is a whole epoch here, so its beginnings first run on copies."""
-        task, batches = self.session.cursor.task, chunk.batches[: chunk.length]
-        if self.session.cursor.epoch == 0:
+        task, batches = self.loop.cursor.task, chunk.batches[: chunk.length]
+        if self.loop.cursor.epoch == 0:
             self.keep("first batch", state.learner)
             self.keep_masks(state, self.job.stages(task)[0], 0, batches[0, :, WEIGHT].sum())
         rows = batches[..., ROW][batches[..., WEIGHT] > 0]
@@ -138,7 +140,7 @@ class Recorded(Listener):
         self.states["epoch"].append({"objective": [np.array(entry["valid_objective"])]})
 
     def task_ended(self, task: int, accuracies: list[float]) -> None:
-        learner = self.session.state.learner
+        learner = self.loop.state.learner
         importance = torch_body(learner.state["si"].importance)
         self.keep("consolidation", learner, importance=importance, accuracy=[np.array(accuracies)])
 
@@ -161,7 +163,7 @@ def differences(ours: States, theirs: States) -> list[str]:
 
 def describe_schedule(run: Recorded) -> str:
     """A comparison says nothing about the best epoch or a lower rate unless the run meets them."""
-    tasks = [list(own) for _, own in itertools.groupby(run.session.record["history"], lambda entry: entry["task"])]
+    tasks = [list(own) for _, own in itertools.groupby(run.loop.record["history"], lambda entry: entry["task"])]
     best = [min(own, key=lambda entry: entry["valid_objective"])["epoch"] + 1 for own in tasks]
     return f"best epochs {best}, last rates {[round(own[-1]['rate'], 4) for own in tasks]}"
 

@@ -17,15 +17,16 @@ from cl_jax.experiment.batches import index_batches
 from cl_jax.experiment.build import state_shapes
 from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.defaults import candidates, shared_config
-from cl_jax.experiment.loop import learn_sequence
 from cl_jax.experiment.making import make_request
 from cl_jax.experiment.prepare import prepare
-from cl_jax.experiment.session import Listener, Session
+from cl_jax.experiment.sequence import Listener, SequenceLoop
 from cl_jax.experiment.stacking import run_stacked
+from cl_jax.experiment.streams import StreamLoop
 from cl_jax.methods.names import NAMES
 from cl_jax.models.adapters import adapt
 from cl_jax.runtime.signals import StopRequest
 from cl_jax.storage.checkpoints import Checkpoint
+from cl_jax.training.loop import Saver
 from cl_jax.training.predicting import predict_context
 from cl_jax.training.state import StepInfo, blank_state, stage_number
 
@@ -113,7 +114,7 @@ def train_stacked(jobs, stores, interval=np.inf, before=lambda session: None):
     def work(job, store, fit):
         sessions.append(session := open_session(job, store, interval, fit=fit))
         before(session)
-        learn_sequence(session)
+        session.learn()
 
     run_stacked([partial(work, job, store) for job, store in zip(jobs, stores, strict=True)])
     return sessions
@@ -133,8 +134,9 @@ class MemoryCheckpoints:
 
 
 def open_session(job, checkpoints=None, interval=np.inf, listener=None, fit=None):
-    listener, checkpoints = listener or Listener(), checkpoints or MemoryCheckpoints()
-    return Session(job, checkpoints, interval, StopRequest(), listener, fit or compiled.fit)
+    loop_type = StreamLoop if job.config.is_stream else SequenceLoop
+    saver = Saver(checkpoints or MemoryCheckpoints(), interval, StopRequest())
+    return loop_type(job, saver, listener or Listener(), fit or compiled.fit)
 
 
 class Trained(Listener):
@@ -144,7 +146,7 @@ class Trained(Listener):
         self.job, self.checkpoints, self.after_task = job, MemoryCheckpoints(start), after_task
         self.states, self.observations = [], []
         self.session = open_session(job, self.checkpoints, interval, self, fit)
-        learn_sequence(self.session)
+        self.session.learn()
         self.learners = [state.learner for state in self.states]
         self.record = {key: value for key, value in self.session.record.items() if key != "cost"}
         self.accuracy = self.record["accuracy"]

@@ -31,6 +31,9 @@ class FitReport(NamedTuple):
     contexts: jax.Array  # It ends with the context that the method chose for each of a stream's batches.
 
 
+FitFunction = Callable[..., tuple[TrainerState, FitReport]]  # It takes the arguments of `fit`.
+
+
 @partial(jax.jit, donate_argnums=1)
 def fit(
     trainer: Trainer, state: TrainerState, stage: TaskStage, chunk: Chunk, rate: jax.Array

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -13,27 +13,39 @@ from cl_jax.core.composition import Combination
 from cl_jax.core.objectives import PerExample
 from cl_jax.core.values import Problem
 from cl_jax.data.tasks.curriculum import Task
-from cl_jax.experiment.batches import Chunk, DeviceData, Feed, index_batches
+from cl_jax.experiment import compiled
+from cl_jax.experiment.batches import Chunk, Feed, balanced_tail, index_batches
 from cl_jax.runtime.devices import Devices
+from cl_jax.training.device_data import DeviceData
 from cl_jax.training.network import Network
 from cl_jax.training.planning import TaskStage
-from cl_jax.training.state import ENDED, OPEN, TrainerState, capacity_for
+from cl_jax.training.state import TrainerState, capacity_for
 from cl_jax.training.trainer import Trainer
 
-FIRST_CAPACITY = 16  # So few tasks cost less than compiling again would.
+FIRST_CAPACITY = 16  # A place for so few tasks costs less than compiling again would.
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
+    """One method with one seed and one value of each setting, on a sequence of tasks.
+
+    Attributes:
+        feed: the examples of all tasks.
+        host_data: the tables of all tasks, as NumPy arrays.
+        about: what predicting needs beside the arrays. It is stored with each finished task.
+        capacity: the number of tasks for which the state has a place.
+        metrics: the user's own metrics, with their names.
+    """
+
     trainer: Trainer
     config: Config
     seed: int
     tasks: list[Task]
     feed: Feed
-    host_data: DeviceData  # These are NumPy arrays, for all tasks.
-    about: dict[str, Any]  # It is stored with each finished task, and holds all else that predicting needs.
-    capacity: int  # The state has a place for so many tasks.
-    metrics: tuple[tuple[str, PerExample], ...] = ()  # These are the user's own.
+    host_data: DeviceData
+    about: dict[str, Any]
+    capacity: int
+    metrics: tuple[tuple[str, PerExample], ...] = ()
 
     @cached_property
     def network(self) -> Network:
@@ -41,6 +53,7 @@ class Job:
 
     @cached_property
     def data(self) -> DeviceData:
+        """The tables of the tasks that have a place, on the device."""
         return self.devices.put(self.host_data.first(self.capacity))
 
     @property
@@ -57,65 +70,76 @@ class Job:
 
     @property
     def has_validation(self) -> bool:
-        return bool(len(self.tasks[0].valid.rows))
+        return len(self.tasks[0].valid.rows) > 0
 
-    def with_capacity(self, tasks: int) -> "Job":
-        """Return the job with a place for at least so many tasks. A stream has one for all from the start."""
-        wanted = len(self.tasks) if self.config.is_stream else max(capacity_for(tasks), FIRST_CAPACITY)
+    def with_capacity(self, tasks: int) -> Self:
+        """Return the job with a place for at least so many tasks."""
+        wanted = max(capacity_for(tasks), FIRST_CAPACITY)
         return dataclasses.replace(self, capacity=min(wanted, len(self.tasks)))
 
     def tests_all_after(self, task: int) -> bool:
+        """Return whether all tasks so far are tested after this one, and not only itself."""
         return (task + 1) % self.config.data.test_every == 0 or task + 1 == len(self.tasks)
 
-    def stages(self, task: int, visit: int = 0) -> list[TaskStage]:
-        """A stream repeats the first task's stages, each time with other random numbers."""
-        epochs = (task == 0 and self.config.train.first_epochs) or self.config.epochs
-        if not self.config.is_stream:
-            return self.trainer.plan(task, self.network, epochs)
-        stages, stretch = self.trainer.plan(0, self.network, epochs), visit * len(self.tasks) + task
-        return [stage.replace(repeat=stage.repeat + stretch * len(stages)) for stage in stages]
+    def epochs(self, task: int) -> int:
+        if task == 0 and self.config.train.first_epochs:
+            return self.config.train.first_epochs
+        return self.config.epochs
+
+    def stages(self, task: int) -> list[TaskStage]:
+        return self.trainer.plan(task, self.network, self.epochs(task))
 
     def classes_after(self, task: int) -> np.ndarray:
-        """Return each task's outputs. A stream is one task, whose outputs are those that have arrived by now."""
-        if not self.config.is_stream:
-            return np.asarray(self.host_data.class_ids[: self.capacity]) >= 0
-        passed = [own.outputs for own in self.tasks[: None if self.config.stream.visits > 1 else task + 1]]
-        arrived = np.concatenate([*passed, *(own.training.units for own in self.tasks[: task + 1])])
-        return self.as_one_task(np.isin(np.arange(self.problem.outputs), arrived))
+        """Return the state's `classes` after a task: `[capacity, outputs]`, true at the outputs that each task uses."""
+        return np.asarray(self.host_data.class_ids[: self.capacity]) >= 0
 
-    def as_one_task(self, outputs: np.ndarray) -> np.ndarray:
-        return outputs & (np.arange(self.capacity) == 0)[:, None]
+    def untrained(self) -> TrainerState:
+        return compiled.init(self.devices, self.network, self.trainer, np.uint32(self.seed), self.classes_after(0))
 
-    def learning(self, state: TrainerState, task: int) -> TrainerState:
-        """Return the state with this task open."""
-        return self._at(state, task, OPEN, self.classes_after(len(self.tasks) - 1))
+    def grown(self, state: TrainerState) -> TrainerState:
+        """Return a smaller job's state with this job's capacity."""
+        return compiled.grow(self.devices, self.network, self.trainer, state, self.classes_after(0))
+
+    def within(self, state: TrainerState, task: int) -> TrainerState:
+        """Return the state that learns this task."""
+        return self._seek(state, task, self.classes_after(len(self.tasks) - 1), ended=False)
 
     def after(self, state: TrainerState, task: int, classes: np.ndarray | None = None) -> TrainerState:
         """Return the state that is tested as if this task had just ended."""
-        return self._at(
-            state._replace(optimizer=()), task, ENDED, self.classes_after(task) if classes is None else classes
-        )
+        if classes is None:
+            classes = self.classes_after(task)
+        return self._seek(state._replace(optimizer=()), task, classes, ended=True)
 
     def batches(self, tasks: Iterable[int], split: str, shuffle: tuple[int, ...] = (), size: int = 0) -> np.ndarray:
-        """Return the rows of each batch. A stream's training examples keep the order in which they arrive."""
-        size, arrives = size or self.config.train.batch_size, self.config.is_stream and split == "train"
-        examples = {task: getattr(self.tasks[task], "arriving" if arrives else split) for task in tasks}
-        return index_batches(examples, size, self.devices.padded(size), None if arrives else shuffle or None)
+        """Return the index of each batch of the tasks' examples, in the order of the seed `shuffle` if there is one."""
+        size = size or self.config.train.batch_size
+        examples = {task: getattr(self.tasks[task], split) for task in tasks}
+        return index_batches(examples, size, self.devices.padded(size), shuffle or None)
+
+    def training_epoch(self, tasks: Iterable[int], shuffle: tuple[int, ...]) -> np.ndarray:
+        """Return the batches on which one epoch takes its steps."""
+        batches = self.batches(tasks, "train", shuffle)
+        if self.config.train.balance_tail:
+            return balanced_tail(batches, self.config.train.batch_size)
+        return batches
 
     def chunks(self, batches: np.ndarray) -> Iterator[Chunk]:
         """Cut a pass over the data into the parts that go to the device in one dispatch each."""
         size = self.config.train.batch_size
-        most = steps_per_chunk(self.network, size) * self.devices.padded(size) // batches.shape[1]
-        for pool, part, count in self.feed.parts(batches, max(1, most)):
-            yield Chunk(self.data, pool, part, np.int32(count))
+        examples_per_chunk = steps_per_chunk(self.network, size) * self.devices.padded(size)
+        batches_per_chunk = max(1, examples_per_chunk // batches.shape[1])
+        for part in self.feed.parts(batches, batches_per_chunk):
+            yield Chunk(self.data, part.pool, part.batches, np.int32(part.length))
 
-    def _at(self, state: TrainerState, task: int, phase: int, classes: np.ndarray) -> TrainerState:
-        place = {"task": np.int32(0 if self.config.is_stream else task), "phase": np.int32(phase), "classes": classes}
-        return state._replace(**self.devices.put(place))
+    def _seek(self, state: TrainerState, task: int, classes: np.ndarray, ended: bool) -> TrainerState:
+        # The learner and the optimiser are on the devices already, and putting them there again would copy them.
+        position = state._replace(learner=None, optimizer=None, classes=classes)  # type: ignore[arg-type]
+        position = self.devices.put(self.trainer.seek(position, task, ended=ended))
+        return position._replace(learner=state.learner, optimizer=state.optimizer)
 
 
 def steps_per_chunk(network: Network, batch_size: int) -> int:
-    """A chunk is long enough to hide the cost of a dispatch, and short enough that Ctrl-C is answered promptly."""
+    """Return enough steps to hide the cost of a dispatch, and few enough that Ctrl-C is answered promptly."""
     if not network.model.runs_in_loops:
         return 1
     if jax.default_backend() != "cpu":

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from cl_jax.experiment import compiled
 from cl_jax.experiment.batches import Chunk, Pool
-from cl_jax.experiment.session import FitFunction
+from cl_jax.experiment.compiled import FitFunction
 from cl_jax.ops.trees import tree_row
 from cl_jax.training.planning import TaskStage
 from cl_jax.training.state import TrainerState

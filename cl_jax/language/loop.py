@@ -1,9 +1,14 @@
-"""A language model's loop over the trainer: one task's stages, from wherever a checkpoint left them."""
+"""Training a language model on one task, from wherever a checkpoint left it.
+
+The base model's weights are an argument of each compiled function, and never part of what it returns. So they are not
+copied, not compiled in, and not stored.
+"""
 
 import dataclasses
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,34 +18,36 @@ import optax
 
 from cl_jax.config.schema import TrainConfig
 from cl_jax.core.composition import Combination
-from cl_jax.core.objectives import LANGUAGE
-from cl_jax.core.stages import Apply, Average, Fit
+from cl_jax.core.objectives import LANGUAGE, token_cross_entropy
+from cl_jax.core.stages import Average, Fit
 from cl_jax.core.values import Batch, Problem
-from cl_jax.errors import Interrupted, RunError
-from cl_jax.language import compiled
+from cl_jax.errors import RunError
 from cl_jax.language.batching import Group, steps_per_epoch, training_groups
 from cl_jax.language.config import LanguageConfig
 from cl_jax.language.folder import SERVING
 from cl_jax.language.pretrained import Pretrained
 from cl_jax.language.tasks import TextTask
 from cl_jax.ops.trees import Params
-from cl_jax.pretrained.decoder import Tokens
-from cl_jax.runtime.signals import StopRequest
-from cl_jax.storage.checkpoints import Checkpoint, Checkpoints
+from cl_jax.pretrained.decoder import LanguageModel, Tokens
+from cl_jax.runtime.devices import Devices
 from cl_jax.storage.files import Content
-from cl_jax.storage.stored_arrays import named_arrays, restored
+from cl_jax.storage.stored_arrays import Checkpoint, restored
+from cl_jax.training.loop import Cursor, Saver, StageLoop
 from cl_jax.training.optimizer import Optimizer
 from cl_jax.training.planning import TaskStage
 from cl_jax.training.predicting import deployed
-from cl_jax.training.state import ENDED, OPEN, StepInfo
+from cl_jax.training.state import StepInfo, TrainerState
 from cl_jax.training.trainer import Trainer
 
+Saving = Saver
+
 WARM_UP_STEPS = 5
-LEAST_STEPS = 80
+LEAST_STEPS = 80  # Unless its epochs are given, a small task gets enough of them for so many steps.
 MOST_EPOCHS = 10
 
 
 def language_trainer(method: Combination, pretrained: Pretrained) -> Trainer:
+    """Return the trainer of a model's adapters. Its optimiser has a rate of 1, on which the loop puts a factor."""
     config = pretrained.config
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1.0, weight_decay=config.weight_decay))
     if config.accumulate > 1:
@@ -68,25 +75,11 @@ def check_memory(trainer: Trainer, pretrained: Pretrained, task: TextTask, numbe
     pretrained.check_memory(pretrained.model.sizes, inputs, state_bytes)
 
 
-@dataclasses.dataclass
-class Saving:
-    """When a task is saved before its end: now and then, and when a signal asks to stop."""
+class TaskLoop(StageLoop):
+    """The loop over one task. `stored` is the checkpoint of the task before, or one from within this task.
 
-    checkpoints: Checkpoints
-    interval: float
-    stop: StopRequest
-    saved_at: float = dataclasses.field(default_factory=time.monotonic)
-
-    def offer(self, checkpoint: Callable[[], Checkpoint]) -> None:
-        if self.stop.signal_number or time.monotonic() - self.saved_at >= self.interval:
-            self.checkpoints.save(checkpoint())
-            self.saved_at = time.monotonic()
-        if self.stop.signal_number:
-            raise Interrupted(self.stop.signal_number)
-
-
-class TaskLoop:
-    """It learns one task. `stored` is the checkpoint of the task before, or one from within this task."""
+    A stage takes the batches of all its epochs in a single pass, because their shapes are chosen together.
+    """
 
     def __init__(
         self,
@@ -103,11 +96,9 @@ class TaskLoop:
         self.task = task
         self.number = number
         self.config = pretrained.config
-        self.devices = pretrained.devices
-        self.cursor = {"stage": 0, "step": 0}
-        self.mean: Any = None
-        self._stored_arrays = {}
         self._started = time.perf_counter()
+        self._groups: list[Group] = []  # These are the batches of the cursor's stage.
+        self._stage_tokens = 0
 
         steps = steps_per_epoch(len(task.train), self.config.batch_size * self.config.accumulate)
         self.batches_per_epoch = steps * self.config.accumulate
@@ -115,23 +106,13 @@ class TaskLoop:
         self.token_count = sum(int(example.scored.sum()) for example in task.train) / self.batches_per_epoch
         batch = self._batch(_task_groups(task, self.config, number, epochs=1)[0])
 
-        # The state has a place for exactly the tasks so far, so that no step pays for later ones.
-        classes = np.ones((number + 1, 1), bool)
-        key = jax.random.key(self.config.seeds[0])
-        if stored is None:
-            state = trainer.init(key, batch.inputs, batch.labels, classes=classes)
-        elif stored.record["serves"]:
-            state = trainer.init(key, batch.inputs, batch.labels, classes=classes[1:])
-            state = state._replace(**restored({"run": {"learner": state.learner}}, stored.arrays)["run"])
-            state = trainer.grow(state, classes, batch)
-        else:
-            state = trainer.init(key, batch.inputs, batch.labels, classes=classes)
-            wanted = {"learner": state.learner, "optimizer": state.optimizer}
-            state = state._replace(**restored({"run": wanted}, stored.arrays)["run"])
-            self.cursor = stored.record["cursor"]
-            self._stored_arrays = stored.arrays
+        resumes = stored is not None and not stored.record["serves"]
+        state = self._first_state(batch, None if resumes else stored)
+        state = pretrained.devices.put(trainer.seek(state, number))
+        super().__init__(state, Cursor(number), pretrained.devices)
+        if stored is not None and resumes:
+            self.restore(stored)
             self._started -= stored.record.get("seconds", 0)
-        self.state = self.devices.put(state._replace(task=jnp.int32(number), phase=jnp.int32(OPEN)))
         epochs = self.config.epochs or min(math.ceil(LEAST_STEPS / steps), MOST_EPOCHS)
         self.stages = trainer.stages(self.state, batch, epochs=epochs)
 
@@ -140,77 +121,83 @@ class TaskLoop:
         """The time spent on this task, including that before it was resumed."""
         return time.perf_counter() - self._started
 
-    def run(self, saving: Saving, record: Content, advanced: Callable[[int, int], None]) -> None:
-        for index in range(self.cursor["stage"], len(self.stages)):
-            stage = self.stages[index]
-            groups = self._groups(stage)
-            if not self.cursor["step"]:
-                self.state = self.devices.put(self.trainer.begin_stage(self.state, stage, self.batches_per_epoch))
-            counts = {"step": np.int32(self.cursor["step"]), "steps_per_epoch": np.int32(self.batches_per_epoch)}
-            self.state = self.state._replace(**self.devices.put(counts))
-            stage_tokens = sum(group.scored_tokens for group in groups)
-            for step in range(self.cursor["step"], len(groups)):
-                value = self._step(stage, groups[step], self._rate(step, len(groups)))
-                if isinstance(stage.definition, Average):
-                    self._add_to_mean(value, groups[step].scored_tokens / stage_tokens)
-                self.cursor["step"] = step + 1
-                if stage.epochs:
-                    advanced(step + 1, len(groups))
-                if step + 1 < len(groups):
-                    saving.offer(lambda: self.checkpoint(record))
-            self.state = compiled.end_stage(self.devices, self.trainer, self.base, self.state, stage, self.mean)
-            self.cursor = {"stage": index + 1, "step": 0}
-            self.mean = None
-            saving.offer(lambda: self.checkpoint(record))
+    def run(self, saver: Saver, record: Content, advanced: Callable[[int, int], None]) -> None:
+        """Learn the rest of the task. `advanced` hears how many batches of a `Fit` are done, and of how many."""
+        self._saver = saver
+        self._record = record
+        self._advanced = advanced
+        self.run_stages(self.stages)
+        self.pause()
 
     def adapters(self) -> Params:
-        """Return those that predict now that the task has ended."""
-        ended = self.state._replace(phase=jnp.int32(ENDED))
+        """Return the adapters that predict once the task has ended."""
+        ended = self.trainer.seek(self.state, self.number, ended=True)
         return deployed(self.stages[0].network, self.trainer.method, ended).learner.shared["body"]
 
     def checkpoint(self, record: Content, adapters: Params = None) -> Checkpoint:
         """Return all that resuming needs. With the `adapters` that predict, it ends the task."""
-        run = {"learner": self.state.learner}
-        if adapters is None:  # The next task starts a new optimiser.
-            run["optimizer"] = self.state.optimizer
-        arrays = named_arrays({"run": run, "mean": self.mean, SERVING.rstrip("/"): adapters})
-        if not all(np.isfinite(array).all() for array in arrays.values()):
-            raise self._diverged()
-        progress = {
-            "cursor": self.cursor,
-            "learning": self.task.source.fingerprint,
-            "serves": adapters is not None,
-            "seconds": self.seconds,
-        }
-        return Checkpoint(arrays, progress | {"record": record})
+        ends_task = adapters is not None
+        trees = {}
+        if ends_task:
+            # The next task starts a new optimiser, so this one is left out.
+            trees = {"run": {"learner": self.state.learner}, SERVING.rstrip("/"): adapters}
+        progress = {"learning": self.task.source.fingerprint, "serves": ends_task, "seconds": self.seconds}
+        return self.make_checkpoint(trees, progress | {"record": record})
+
+    def begin_stage(self, stage: TaskStage) -> None:
+        self.state = self.devices.put(self.trainer.begin_stage(self.state, stage, self.batches_per_epoch))
+
+    def chunks(self, stage: TaskStage) -> list[Group]:
+        self._groups = self._stage_groups(stage)
+        self._stage_tokens = sum(group.scored_tokens for group in self._groups)
+        self.count_steps(self.cursor.batch, self.batches_per_epoch)
+        return self._groups[self.cursor.batch :]
+
+    def take_steps(self, stage: TaskStage, chunk: Group) -> int:
+        batch = self._batch(chunk)
+        self.state, value = take_step(self.devices, self.trainer, self.base, self.state, stage, batch, self._rate())
+        if isinstance(stage.definition, Fit):
+            if not np.isfinite(value["loss"]):
+                raise self.diverged()
+            self._advanced(self.cursor.batch + 1, len(self._groups))
+        elif isinstance(stage.definition, Average):
+            self.restore_scratch(value)
+            self.scratch = _add_share(self.scratch, value, chunk.scored_tokens / self._stage_tokens)
+        return 1
+
+    def end_stage(self, stage: TaskStage) -> None:
+        self.state = _end_stage(self.devices, self.trainer, self.base, self.state, stage, self.scratch)
+
+    def pause(self) -> None:
+        self._saver.offer(lambda: self._saver.save(self.checkpoint(self._record)))
+
+    def diverged(self) -> RunError:
+        return RunError(f"training diverged on {self.task.name}: lower train.learning_rate, in another --out")
+
+    def _first_state(self, batch: Batch, earlier: Checkpoint | None) -> TrainerState:
+        """Return the state with which the task begins, after the `earlier` task if there is one."""
+        # The state has a place for exactly the tasks so far, so that no step pays for later ones.
+        classes = np.ones((self.number + 1, 1), bool)
+        key = jax.random.key(self.config.seeds[0])
+        if earlier is None:
+            return self.trainer.init(key, batch.inputs, batch.labels, classes=classes)
+        state = self.trainer.init(key, batch.inputs, batch.labels, classes=classes[1:])
+        learned = restored({"run": {"learner": state.learner}}, earlier.arrays)["run"]
+        return self.trainer.grow(state._replace(**learned), classes, batch)
 
     def _batch(self, group: Group) -> Batch:
         return self.pretrained.batch(group, self.number).replace(token_count=np.float32(self.token_count))
 
-    def _rate(self, batch_number: int, batches: int) -> float:
-        """Return the learning rate, which rises for a few steps and then falls linearly."""
-        step = batch_number // self.config.accumulate
-        steps = math.ceil(batches / self.config.accumulate)
+    def _rate(self) -> np.float32:
+        """Return the learning rate of the cursor's batch. It rises for a few steps and then falls linearly."""
+        step = self.cursor.batch // self.config.accumulate
+        steps = math.ceil(len(self._groups) / self.config.accumulate)
         warm_up = min(WARM_UP_STEPS, steps)
-        return self.config.learning_rate * min((step + 1) / warm_up, (steps - step) / (steps - warm_up + 1))
+        rising = (step + 1) / warm_up
+        falling = (steps - step) / (steps - warm_up + 1)
+        return np.float32(self.config.learning_rate * min(rising, falling))
 
-    def _step(self, stage: TaskStage, group: Group, rate: float) -> Any:
-        batch = self._batch(group)
-        self.state, value = compiled.step(
-            self.devices, self.trainer, self.base, self.state, stage, batch, np.float32(rate)
-        )
-        if isinstance(stage.definition, Fit) and not np.isfinite(value["loss"]):
-            raise self._diverged()
-        return value
-
-    def _add_to_mean(self, value: Any, share: float) -> None:
-        if self.cursor["step"] and self.mean is None:
-            self.mean = restored({"mean": value}, self._stored_arrays)["mean"]
-        self.mean = compiled.added(self.mean, value, share)
-
-    def _groups(self, stage: TaskStage) -> list[Group]:
-        if isinstance(stage.definition, Apply):
-            return []
+    def _stage_groups(self, stage: TaskStage) -> list[Group]:
         groups = _task_groups(self.task, self.config, self.number, max(stage.epochs, 1))
         if not isinstance(stage.definition, Fit):
             return groups[: stage.definition.batches or None]
@@ -219,9 +206,50 @@ class TaskLoop:
         count += -count % self.config.accumulate
         return [groups[index % len(groups)] for index in range(count)]
 
-    def _diverged(self) -> RunError:
-        return RunError(f"training diverged on {self.task.name}: lower train.learning_rate, in another --out")
-
 
 def _task_groups(task: TextTask, config: LanguageConfig, number: int, epochs: int) -> list[Group]:
     return training_groups(task.train, config.batch_size, config.accumulate, epochs, (config.seeds[0], number))
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=3)
+def take_step(
+    devices: Devices, trainer: Trainer, base: Params, state: TrainerState, stage: TaskStage, batch: Batch, rate: Any
+) -> tuple[TrainerState, Any]:
+    """Take one step of a stage, and return the next state with what the step measured."""
+    batch = _sharded(batch, devices)
+    state, value = trainer.run_steps(_with_base(state, base), stage, lambda step, state: step(state, batch), rate)
+    return devices.replicate((_with_base(state, None), value))
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def batch_scores(devices: Devices, model: LanguageModel, base: Params, adapters: Params, batch: Batch) -> jax.Array:
+    """Return the summed loss, the scored tokens, and the examples in which each of those is the likeliest."""
+    batch = _sharded(batch, devices)
+    targets = batch.labels
+    logits, _ = model.apply(adapters, base, batch.inputs, batch.weight, None, False)
+    is_exact = jnp.all((logits.argmax(axis=-1) == targets) | (targets < 0), axis=1)
+    return jnp.stack([token_cross_entropy(logits, targets).sum(), jnp.sum(targets >= 0), batch.weight @ is_exact])
+
+
+@partial(jax.jit, static_argnums=0, donate_argnums=3)
+def _end_stage(
+    devices: Devices, trainer: Trainer, base: Params, state: TrainerState, stage: TaskStage, mean: Any
+) -> TrainerState:
+    state = trainer.end_stage(_with_base(state, base), stage, mean)
+    return devices.replicate(_with_base(state, None))
+
+
+@jax.jit
+def _add_share(mean: Any, value: Any, share: Any) -> Any:
+    """Add a batch's share to a mean, which is None before the first batch."""
+    return optax.tree.scale(share, value) if mean is None else optax.tree.add_scale(mean, share, value)
+
+
+def _sharded(batch: Batch, devices: Devices) -> Batch:
+    inputs, labels, weight = devices.shard((batch.inputs, batch.labels, batch.weight))
+    return batch.replace(inputs=inputs, labels=labels, weight=weight)
+
+
+def _with_base(state: TrainerState, base: Params) -> TrainerState:
+    """Put the base model's weights where the model finds them: in the learner's statistics, which are not trained."""
+    return state._replace(learner=state.learner.replace(stats=base))

@@ -5,31 +5,37 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 
 @dataclasses.dataclass
 class StopRequest:
+    """A flag that asks training to stop. It is also raised whenever the request that it `follows` is."""
+
     own_number: int = 0
     follows: "StopRequest | None" = None
 
+    def request(self, signal_number: int) -> None:
+        self.own_number = signal_number
+
     @property
     def signal_number(self) -> int:
-        return self.own_number or (self.follows.signal_number if self.follows else 0)
+        """The signal that asked to stop, or 0 while none has."""
+        if self.own_number or self.follows is None:
+            return self.own_number
+        return self.follows.signal_number
 
 
 @contextmanager
 def deferring_signals() -> Iterator[StopRequest]:
     """Turn Ctrl-C and SIGTERM into a request, which training honours at its next chance to save."""
-    request = StopRequest()
-
-    def note(signal_number: int, frame: Any) -> None:
-        request.own_number = signal_number
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, note) for number in numbers}
+    stop = StopRequest()
+    previous_handlers = {}
+    # Python lets only the main thread handle signals.
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            previous_handlers[number] = signal.signal(number, lambda received, frame: stop.request(received))
     try:
-        yield request
+        yield stop
     finally:
-        for number, handler in previous.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)

@@ -10,7 +10,6 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,7 +19,7 @@ from cl_jax.errors import InputError, RunError, Unreadable
 from cl_jax.runtime.hosts import is_leader, together
 from cl_jax.storage.files import ABSENT, Content, NewerFormat, listed, machine_fault, read_json, rename, write_json
 from cl_jax.storage.migrations import checkpoint as migrations
-from cl_jax.storage.stored_arrays import Arrays
+from cl_jax.storage.stored_arrays import Arrays, Checkpoint
 
 RECORD = Path("record", "metadata")
 
@@ -29,11 +28,6 @@ _one_at_a_time = threading.Lock()  # Orbax counts its operations in global state
 log = logging.getLogger("cl_jax")
 # Orbax warns at each save that it finds no OCDBT store, although it was told to write none.
 logging.getLogger("absl").addFilter(lambda record: "Skipping merge of OCDBT" not in str(record.msg))
-
-
-class Checkpoint(NamedTuple):
-    arrays: Arrays
-    record: dict[str, Any]  # Its `serves` marks the end of a task, whose model may predict.
 
 
 class Checkpoints:

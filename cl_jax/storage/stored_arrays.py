@@ -1,7 +1,6 @@
 """Turning a pytree into the named arrays of a checkpoint, and back."""
 
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +12,20 @@ Arrays = dict[str, np.ndarray]
 BODY = "run/learner/shared/body/"
 
 
+class Checkpoint(NamedTuple):
+    """Named arrays and a JSON record. The record's `serves` marks the end of a task, whose model may predict."""
+
+    arrays: Arrays
+    record: dict[str, Any]
+
+
 def named_arrays(tree: Any) -> Arrays:
-    """Empty leaves are left out, because Orbax rejects them."""
-    return {name: np.asarray(jax.random.key_data(x) if is_key(x) else x) for name, x in _named_leaves(tree) if x.size}
+    """Return a tree's arrays by their paths. Empty ones are left out, because Orbax rejects them."""
+    arrays = {}
+    for name, leaf in _named_leaves(tree):
+        if leaf.size:
+            arrays[name] = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+    return arrays
 
 
 def restored(template: Any, stored: Arrays) -> Any:
@@ -24,39 +34,44 @@ def restored(template: Any, stored: Arrays) -> Any:
     A later task may have more classes, and so wider heads. Where the template holds values and not only shapes, a
     smaller stored array therefore goes into its leading corner.
     """
-
-    def differs(name: str) -> InputError:
-        return InputError(f"the checkpoint was made with another model, optimiser or method: {name} differs")
-
-    def fill(name: str, leaf: Any) -> Any:
-        if not leaf.size:
-            return np.zeros(leaf.shape, leaf.dtype)
-        old = stored.get(name)
-        if old is not None and is_key(leaf):
-            return jax.random.wrap_key_data(jnp.asarray(old), dtype=leaf.dtype)
-        if old is None or old.ndim != leaf.ndim or any(np.greater(old.shape, leaf.shape)):
-            raise differs(name)
-        if old.shape == leaf.shape:
-            return old
-        if isinstance(leaf, jax.ShapeDtypeStruct):
-            raise differs(name)
-        grown = np.array(leaf)
-        grown[tuple(map(slice, old.shape))] = old
-        return grown
-
-    leaves = list(_named_leaves(template))
-    names = {name for name, _ in leaves}
-    has_body = any(name.startswith(BODY) for name in names)
-    if has_body and (left_over := [name for name in stored if name.startswith(BODY) and name not in names]):
-        raise differs(left_over[0])
-    return jax.tree.unflatten(jax.tree.structure(template), [fill(*leaf) for leaf in leaves])
+    leaves = _named_leaves(template)
+    body_names = {name for name, _ in leaves if name.startswith(BODY)}
+    if body_names:
+        for name in stored:
+            if name.startswith(BODY) and name not in body_names:
+                raise _mismatch(name)
+    values = [_restored_leaf(name, leaf, stored.get(name)) for name, leaf in leaves]
+    return jax.tree.unflatten(jax.tree.structure(template), values)
 
 
 def is_key(leaf: Any) -> bool:
+    """Return whether an array holds random keys, which are stored as their words."""
     return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _named_leaves(tree: Any) -> Iterator[tuple[str, Any]]:
-    """The names are those of the fields and keys, so renaming a field of a state needs a migration."""
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        yield jax.tree_util.keystr(path, simple=True, separator="/"), leaf
+def _restored_leaf(name: str, template: Any, stored: np.ndarray | None) -> Any:
+    if not template.size:
+        return np.zeros(template.shape, template.dtype)
+    if stored is None:
+        raise _mismatch(name)
+    if is_key(template):
+        return jax.random.wrap_key_data(jnp.asarray(stored), dtype=template.dtype)
+    if stored.shape == template.shape:
+        return stored
+    fits_inside = stored.ndim == template.ndim and all(np.less_equal(stored.shape, template.shape))
+    if not fits_inside or isinstance(template, jax.ShapeDtypeStruct):
+        raise _mismatch(name)
+    corner = tuple(slice(length) for length in stored.shape)
+    grown = np.array(template)
+    grown[corner] = stored
+    return grown
+
+
+def _mismatch(name: str) -> InputError:
+    return InputError(f"the checkpoint was made with another model, optimiser or method: {name} differs")
+
+
+def _named_leaves(tree: Any) -> list[tuple[str, Any]]:
+    """Name each leaf by the fields and keys that lead to it. Renaming a field of a state thus needs a migration."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return [(jax.tree_util.keystr(path, simple=True, separator="/"), leaf) for path, leaf in leaves]

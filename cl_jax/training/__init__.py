@@ -1,1 +1,1 @@
-"""Training as pure functions of a state and a batch. It knows no file, source or schedule."""
+"""The trainer, which is a method as pure functions of a state and a batch, and the loop that runs its stages."""

@@ -1,8 +1,8 @@
-"""Running the stages around a caller's own steps, over the batches that `begin_task` and `end_task` are given."""
+"""The stages around a caller's own steps, over the batches that `begin_task` and `end_task` are given."""
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -10,10 +10,12 @@ import numpy as np
 import optax
 
 from cl_jax.core.objectives import LANGUAGE
-from cl_jax.core.stages import Apply, Average, Fit
+from cl_jax.core.stages import Average, Fit
 from cl_jax.core.values import Batch
 from cl_jax.errors import InputError
+from cl_jax.runtime.devices import Devices
 from cl_jax.training.arguments import as_batch
+from cl_jax.training.loop import Cursor, StageLoop
 from cl_jax.training.planning import TaskStage
 from cl_jax.training.state import TrainerState, is_known
 
@@ -21,49 +23,69 @@ if TYPE_CHECKING:
     from cl_jax.training.trainer import Trainer
 
 
-def run_side_stages(
-    trainer: "Trainer",
-    state: TrainerState,
-    stages: Sequence[TaskStage],
-    train: Iterable[Any],
-    valid: Iterable[Any],
-    steps_taken: Any = None,
-) -> TrainerState:
-    """If the trainer was not told its epochs, a `Fit` gets its share of the `steps_taken` by the caller."""
-    for stage in stages:
-        given = valid if stage.split == "valid" else train
-        length = None
-        mean = None
-        total_weight = np.float32(0)
-        if not given:
+class SideStageLoop(StageLoop):
+    """The loop over a caller's batches. It never saves and reads no array's value, so it runs under `jit` and `vmap`.
+
+    Where the trainer was not told its epochs, a `Fit` gets its share of the `steps_taken` by the caller.
+    """
+
+    def __init__(
+        self,
+        trainer: "Trainer",
+        state: TrainerState,
+        train: Iterable[Any],
+        valid: Iterable[Any],
+        steps_taken: Any = None,
+    ) -> None:
+        super().__init__(state, Cursor(), Devices())
+        self._trainer = trainer
+        self._batches = {"train": train, "valid": valid}
+        self._steps_taken = steps_taken
+        self._epoch_length = 0
+        self._weight_of_mean: Any = np.float32(0)
+
+    def begin_stage(self, stage: TaskStage) -> None:
+        batches = self._batches[stage.split]
+        if not batches:
             raise InputError(f"the stage {stage.name} needs the task's validation batches: pass them as valid=")
+        self._weight_of_mean = np.float32(0)
         if isinstance(stage.definition, Fit):
-            length = stage.steps or sum(1 for _ in given)
-            batches = _fit_batches(trainer, stage, given, length, steps_taken)
+            self._epoch_length = stage.steps or sum(1 for _ in batches)
+            self.state = self._trainer.begin_stage(self.state, stage, self._epoch_length)
         else:
-            batches = (
-                () if isinstance(stage.definition, Apply) else itertools.islice(given, stage.definition.batches or None)
-            )
-        state = trainer.begin_stage(state, stage, length)
-        for unchecked in batches:
-            batch = as_batch(unchecked, state.task, trainer.problem)
-            state, value = _step(trainer, state, stage, batch)
-            if isinstance(stage.definition, Average):
-                weight = batch.weight.sum()
-                if trainer.problem.objective == LANGUAGE:
-                    weight *= batch.mean_length()
-                mean, total_weight = _add_to_mean(value if mean is None else mean, total_weight, value, weight)
-        state = _end_stage(trainer, state, stage, mean)
-    return state
+            self.state = self._trainer.begin_stage(self.state, stage)
 
+    def chunks(self, stage: TaskStage) -> Iterable[Any]:
+        """Return the batches of all the stage's epochs, one by one."""
+        batches = self._batches[stage.split]
+        if not isinstance(stage.definition, Fit):
+            return itertools.islice(batches, stage.definition.batches or None)
+        if stage.steps:
+            return itertools.repeat(next(iter(batches)), stage.steps)
+        endless = itertools.chain.from_iterable(itertools.repeat(batches))
+        return itertools.islice(endless, self._fit_steps(stage))
 
-def _fit_batches(trainer: "Trainer", stage: TaskStage, given: Iterable[Any], length: int, taken: Any) -> Iterable[Any]:
-    if stage.steps:
-        return itertools.repeat(next(iter(given)), stage.steps)
-    if not trainer.epochs and not is_known(taken):
-        raise InputError(f"the stage {stage.name} takes a share of the epochs: under jit, give trainer its epochs=")
-    steps = stage.epochs * length if trainer.epochs else math.ceil(stage.epoch_share * int(taken))
-    return itertools.islice(itertools.chain.from_iterable(itertools.repeat(given)), steps)
+    def take_steps(self, stage: TaskStage, chunk: Any) -> int:
+        problem = self._trainer.problem
+        batch = as_batch(chunk, self.state.task, problem)
+        self.state, value = _step(self._trainer, self.state, stage, batch)
+        if isinstance(stage.definition, Average):
+            weight = batch.weight.sum()
+            if problem.objective == LANGUAGE:
+                weight *= batch.mean_length()
+            mean = value if self.scratch is None else self.scratch
+            self.scratch, self._weight_of_mean = _add_to_mean(mean, self._weight_of_mean, value, weight)
+        return 1
+
+    def end_stage(self, stage: TaskStage) -> None:
+        self.state = _end_stage(self._trainer, self.state, stage, self.scratch)
+
+    def _fit_steps(self, stage: TaskStage) -> int:
+        if self._trainer.epochs:
+            return stage.epochs * self._epoch_length
+        if not is_known(self._steps_taken):
+            raise InputError(f"the stage {stage.name} takes a share of the epochs: under jit, give trainer its epochs=")
+        return math.ceil(stage.epoch_share * int(self._steps_taken))
 
 
 @jax.jit

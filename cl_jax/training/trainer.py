@@ -24,7 +24,7 @@ from cl_jax.training.narrowing import narrowed
 from cl_jax.training.network import Network, make_network, with_shapes
 from cl_jax.training.optimizer import Optimizer
 from cl_jax.training.planning import AroundMain, TaskStage, around_main, plan_stages
-from cl_jax.training.side_stages import run_side_stages
+from cl_jax.training.side_stages import SideStageLoop
 from cl_jax.training.state import (
     ENDED,
     ENDLESS,
@@ -145,8 +145,9 @@ class Trainer(struct.PyTreeNode):
                     f"this method trains in the stage '{stage.name}' before your steps: give trainer the epochs= that "
                     "your loop takes, and begin_task all the task's batches as train="
                 )
-            state = run_side_stages(self, state, before, train or [batch], valid)
-            return self.begin_stage(state, main, steps) if main else state
+            loop = SideStageLoop(self, state, train or [batch], valid)
+            loop.run_stages(before)
+            return self.begin_stage(loop.state, main, steps) if main else loop.state
 
         return _by_task(state, lambda task: self._around_main(state, task, batch)[:2], begin)
 
@@ -203,8 +204,9 @@ class Trainer(struct.PyTreeNode):
             raise InputError("end_task needs one batch of the task or more")
 
         def end(begun: TrainerState, after: Sequence[TaskStage]) -> TrainerState:
-            ended = run_side_stages(self, begun, after, batches, valid, steps_taken=state.step)
-            return ended._replace(step=begun.step, steps_per_epoch=begun.steps_per_epoch, phase=jnp.int32(ENDED))
+            loop = SideStageLoop(self, begun, batches, valid, steps_taken=state.step)
+            loop.run_stages(after)
+            return loop.state._replace(step=begun.step, steps_per_epoch=begun.steps_per_epoch, phase=jnp.int32(ENDED))
 
         return _by_task(state, lambda task: (self._around_main(state, task, first).after,), end)
 
@@ -292,6 +294,20 @@ class Trainer(struct.PyTreeNode):
         # Traced code cannot raise an error, but must not go on as if all were well.
         shared = jax.tree.map(lambda w: jnp.where(task >= len(state.classes), jnp.nan, w), state.learner.shared)
         return state._replace(learner=state.learner.replace(shared=shared))
+
+    def seek(self, state: TrainerState, task: int, *, ended: bool = False) -> TrainerState:
+        """Place a state in a task, and change nothing that it has learned. A loop that resumes needs this.
+
+        Args:
+            state: any state that has a place for the task.
+            task: the task, counted from 0.
+            ended: whether to place it after the task's end.
+
+        Returns:
+            The state to pass to `stages`, or to `predict` if the task has `ended`.
+        """
+        phase = ENDED if ended else OPEN
+        return state._replace(task=np.int32(task), phase=np.int32(phase))  # type: ignore[arg-type]
 
     def stages(self, state: TrainerState, batch: Any = None, *, epochs: int = 0) -> list[TaskStage]:
         """Return the stages of the task that is open. Call it outside `jit`.

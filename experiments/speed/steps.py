@@ -33,8 +33,8 @@ class Stepper:
         self.job, self.steps, self.batches = job, steps, job.batches([1], "train")[:steps]
         self.chunk = Chunk(job.data, job.feed.resident, self.batches, np.int32(steps))
         self.stages = {type(stage.definition): stage for stage in job.stages(1)}
-        state = compiled.init(job.devices, job.network, job.trainer, np.uint32(job.seed), job.classes_after(0))
-        self.state = compiled.begin_stage(job.devices, job.trainer, job.learning(state, 1), self.stages[Fit], steps)
+        state = job.within(job.untrained(), 1)
+        self.state = compiled.begin_stage(job.devices, job.trainer, state, self.stages[Fit], steps)
 
     @classmethod
     def on_cifar(

@@ -9,7 +9,7 @@ from cl_jax.experiment import compiled
 from cl_jax.experiment.accuracy import evaluate
 from cl_jax.experiment.batches import balanced_tail, index_batches
 from cl_jax.experiment.diagnostics import overlap
-from cl_jax.experiment.schedule import Plateau, Schedule
+from cl_jax.experiment.sequence import Plateau, Schedule
 from tests.helpers import (
     ROOT,
     MemoryCheckpoints,
@@ -55,7 +55,7 @@ def test_a_seed_fixes_everything_and_another_changes_everything():
     first, again, other = (Trained(make_job("sgd", benchmark="split_digits", tasks=2, seeds=s)) for s in (0, 0, 1))
     assert first.record == again.record
     assert [task.classes for task in first.job.tasks] != [task.classes for task in other.job.tasks]
-    weights = [flat(run.session.untrained().learner.shared["body"]["layer0"]["kernel"]) for run in (first, other)]
+    weights = [flat(run.job.untrained().learner.shared["body"]["layer0"]["kernel"]) for run in (first, other)]
     assert (weights[0] != weights[1]).all()
     orders = [index_batches({0: first.job.tasks[0].train}, 32, 32, (seed, 0)) for seed in (0, 1)]
     assert (orders[0] != orders[1]).any()
