@@ -18,17 +18,26 @@ from cl_jax.training.state import StepInfo, TrainerState, blank_state
 from cl_jax.training.trainer import StepFunction, Trainer
 
 Carry = TypeVar("Carry")
-BLOCK = 16
+BLOCK = 16  # On an accelerator, steps run in loops of this fixed length.
 
 # This is for code that runs a few times a task at most, where optimising it would take longer than running it.
 jit_lightly = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 1})
 
 
 class FitReport(NamedTuple):
-    sums: dict[str, jax.Array]  # The steps' metrics, summed over the batches.
+    """What a chunk's optimiser steps tell the host.
+
+    Attributes:
+        sums: the steps' metrics, summed over the batches.
+        finite: whether the loss and all trained values are finite.
+        monitors: what the method's `monitor` returns after the last step.
+        contexts: it ends with the context that the method chose for each of a stream's batches.
+    """
+
+    sums: dict[str, jax.Array]
     finite: jax.Array
     monitors: dict[str, jax.Array]
-    contexts: jax.Array  # It ends with the context that the method chose for each of a stream's batches.
+    contexts: jax.Array
 
 
 FitFunction = Callable[..., tuple[TrainerState, FitReport]]  # It takes the arguments of `fit`.
@@ -38,15 +47,20 @@ FitFunction = Callable[..., tuple[TrainerState, FitReport]]  # It takes the argu
 def fit(
     trainer: Trainer, state: TrainerState, stage: TaskStage, chunk: Chunk, rate: jax.Array
 ) -> tuple[TrainerState, FitReport]:
+    """Take an optimiser step on each batch of the chunk."""
+
     def loop(step: StepFunction, state: TrainerState) -> tuple[TrainerState, FitReport]:
-        def visit(carry: Any, batch: Batch) -> Any:
-            state, metrics = step(carry[0], batch)
-            contexts = jnp.append(carry[2][1:], metrics["context"]) if "context" in metrics else carry[2]
-            return state, {name: total + metrics[name] for name, total in carry[1].items()}, contexts
+        def take_step(carry: Any, batch: Batch) -> Any:
+            state, sums, contexts = carry
+            state, metrics = step(state, batch)
+            if "context" in metrics:
+                contexts = jnp.append(contexts[1:], metrics["context"])
+            return state, {name: total + metrics[name] for name, total in sums.items()}, contexts
 
         summed = ["loss", "accuracy"] if trainer.problem.objective.metric_name == "accuracy" else ["loss"]
-        start = state, dict.fromkeys(summed, jnp.zeros(())), jnp.zeros(len(chunk.batches), jnp.int32)
-        state, sums, contexts = _fold(visit, start, stage, chunk)
+        sums = dict.fromkeys(summed, jnp.zeros(()))
+        contexts = jnp.zeros(len(chunk.batches), jnp.int32)
+        state, sums, contexts = _fold(take_step, (state, sums, contexts), stage, chunk)
         # A gate turns NaN into 0, so the loss alone could hide a divergence.
         finite = jnp.isfinite(sums["loss"] + optax.tree.sum(state.learner.trained()))
         ctx = stage.context(trainer.method, state.learner, StepInfo.of(state, stage.name, stage.repeat))
@@ -76,8 +90,9 @@ def visit(
 
     def loop(step: StepFunction, state: TrainerState) -> tuple[TrainerState, Any]:
         def add(carry: tuple[TrainerState, Any], batch: Batch) -> tuple[TrainerState, Any]:
-            state, value = step(carry[0], batch)
-            return state, optax.tree.add_scale(carry[1], batch.weight.sum() / examples, value)
+            state, mean = carry
+            state, value = step(state, batch)
+            return state, optax.tree.add_scale(mean, batch.weight.sum() / examples, value)
 
         return _fold(add, (state, mean), stage, chunk)
 
@@ -88,19 +103,24 @@ def visit(
 def zero_mean(trainer: Trainer, state: TrainerState, stage: TaskStage, chunk: Chunk) -> Any:
     """Return zeros in the shape of what the stage's steps return."""
     batch = chunk.batch(0, stage.all_tasks)
-    shapes = jax.eval_shape(lambda: trainer.run_steps(state, stage, lambda step, state: step(state, batch))[1])
+
+    def take_one_step() -> tuple[TrainerState, Any]:
+        return trainer.run_steps(state, stage, lambda step, state: step(state, batch))
+
+    _, shapes = jax.eval_shape(take_one_step)
     return chunk.data.devices.replicate(jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), shapes))
 
 
 @partial(jit_lightly, static_argnums=(0, 1))
 def init(devices: Devices, network: Network, trainer: Trainer, seed: Any, classes: Any) -> TrainerState:
-    """The network is made outside `jit`, because a method's traced settings may decide its shapes."""
+    """Return the untrained state. The network comes from outside `jit`, since a method's settings may shape it."""
     state = blank_state(jax.random.key(seed, impl="threefry2x32"), classes)
     return devices.replicate(initialisation.untrained(network, trainer.optimizer, trainer.method, state))
 
 
 @partial(jit_lightly, static_argnums=(0, 1))
 def grow(devices: Devices, network: Network, trainer: Trainer, state: TrainerState, classes: Any) -> TrainerState:
+    """Return the state with a place for each row of `classes`."""
     state = state._replace(classes=classes)
     return devices.replicate(initialisation.grown(network, trainer.optimizer, trainer.method, state))
 
@@ -117,22 +137,25 @@ def end_stage(devices: Devices, trainer: Trainer, state: TrainerState, stage: Ta
 
 @jax.jit
 def copy(tree: Carry) -> Carry:
-    """The next step reuses the original's memory, so what must outlive it is copied."""
+    """Copy arrays that must outlive the next step, which reuses the memory of its state."""
     return jax.tree.map(jnp.copy, tree)
 
 
 def _fold(body: Callable[[Carry, Batch], Carry], carry: Carry, stage: TaskStage, chunk: Chunk) -> Carry:
-    def visit(index: int | jax.Array, carry: Carry) -> Carry:
+    """Pass a carry through the `body` for each of the chunk's real batches, in the way that suits the device."""
+
+    def run_batch(index: int | jax.Array, carry: Carry) -> Carry:
         return chunk.data.devices.replicate(body(carry, chunk.batch(index, stage.all_tasks)))
 
     if not stage.network.model.runs_in_loops:
-        return visit(0, carry)
+        return run_batch(0, carry)
     if jax.default_backend() == "cpu":
-        return jax.lax.fori_loop(0, chunk.length, visit, carry)
+        return jax.lax.fori_loop(0, chunk.length, run_batch, carry)
 
     # At each turn of a loop whose length is traced, a GPU waits for the host. So most steps run in blocks.
-    def block(number: jax.Array, carry: Carry) -> Carry:
-        return jax.lax.fori_loop(0, BLOCK, lambda index, carry: visit(number * BLOCK + index, carry), carry)
+    def run_block(number: jax.Array, carry: Carry) -> Carry:
+        return jax.lax.fori_loop(0, BLOCK, lambda index, carry: run_batch(number * BLOCK + index, carry), carry)
 
     blocks = chunk.length // BLOCK
-    return jax.lax.fori_loop(blocks * BLOCK, chunk.length, visit, jax.lax.fori_loop(0, blocks, block, carry))
+    carry = jax.lax.fori_loop(0, blocks, run_block, carry)
+    return jax.lax.fori_loop(blocks * BLOCK, chunk.length, run_batch, carry)

@@ -16,6 +16,7 @@ from cl_jax.errors import RunError
 from cl_jax.experiment import compiled
 from cl_jax.experiment.accuracy import evaluate
 from cl_jax.experiment.batches import Chunk
+from cl_jax.experiment.closed_form import learn_head
 from cl_jax.experiment.job import Job
 from cl_jax.experiment.record import Record, record_before_task, record_memory, record_steps, record_task
 from cl_jax.storage.stored_arrays import Checkpoint
@@ -132,14 +133,14 @@ class SequenceLoop(StageLoop):
         for task in range(self.cursor.task, len(self.job.tasks)):
             self.open_task(task)
             record_before_task(self.record, self.job, self.state, task)
-            self.run_stages(self.stages)
+            self.learn_task()
             self.close_task(task)
 
     def learn_only(self, last: int) -> list[float]:
         """Learn one task, and return the accuracies on all up to it. Joint training needs none of the earlier ones."""
         self.cursor.task = last
         self.open_task(last)
-        self.run_stages(self.stages)
+        self.learn_task()
         accuracies = evaluate(self.job, self.job.method, self.state, last, range(last + 1))["accuracy"]
         self.listener.task_ended(last, accuracies)
         return accuracies
@@ -151,6 +152,12 @@ class SequenceLoop(StageLoop):
             self.state = self.job.grown(self.state)
         self.state = self.job.within(self.state, task)
         self.stages = self.job.stages(task)
+
+    def learn_task(self) -> None:
+        """Run the rest of the open task's stages. A closed-form head then learns the task on the host."""
+        self.run_stages(self.stages)
+        with self.timed("training_seconds"):
+            self.state = learn_head(self.job, self.state, self.cursor.task, self._pause_while_training)
 
     def close_task(self, task: int) -> None:
         """Test and report a task that has been learned, and move the cursor to the next."""
@@ -322,6 +329,10 @@ class SequenceLoop(StageLoop):
 
     def pause(self) -> None:
         self.saver.offer(self.save)
+
+    def _pause_while_training(self) -> None:
+        self._spend("training_seconds")
+        self.pause()
 
     def save(self, serves: bool = False) -> None:
         """Write a checkpoint. `serves` says that a task has just ended, so that the checkpoint may predict."""

@@ -108,7 +108,7 @@ class StreamLoop(SequenceLoop):
         self.stages = self.job.stages(task, self.visit)
         self._due = self.job.due_batches(task, self.visit)
         skip_forward_transfer(self.record, task)
-        self.run_stages(self.stages)
+        self.learn_task()
         length = self.job.stretch_lengths()[task]
         if length in self._due:
             self._test(length)
