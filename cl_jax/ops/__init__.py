@@ -1,13 +1,21 @@
-"""The mathematics of every method is here, as pure functions on arrays and pytrees.
+"""The mathematics of every method, as pure functions on arrays and pytrees.
 
 They work under `jit`, `grad`, `vmap` and `pmap`, and need no other part of the package.
 Equation numbers are those of Dinu (2019).
 """
 
 from cl_jax.ops.closed_form import compensated_add, fecam_whitening, lda_weights, ridge_weights, unit_length
-from cl_jax.ops.distillation import distillation_loss, feature_distance, logit_distance
 from cl_jax.ops.fisher import fisher_diagonal
-from cl_jax.ops.gating import context_scores, layer_norm, shifted_relu, xda, xda_penalty, xdg_gate
+from cl_jax.ops.gating import (
+    context_scores,
+    layer_norm,
+    least_used,
+    shifted_relu,
+    sparse_xda,
+    xda,
+    xda_penalty,
+    xdg_gate,
+)
 from cl_jax.ops.imm import drop_transfer, imm_mean, imm_mode, imm_variance
 from cl_jax.ops.isolation import (
     hat_compensation,
@@ -28,17 +36,19 @@ from cl_jax.ops.metrics import (
 )
 from cl_jax.ops.plasticity import dormant_share, effective_rank, online_accuracy, weight_size
 from cl_jax.ops.projection import gpm_basis, gpm_extend, gpm_project
-from cl_jax.ops.rehearsal import agem_project, balanced_slots, herding_ranks, reservoir_slots
-from cl_jax.ops.sparsity import least_used, sparse_xda
-from cl_jax.ops.stabilisation import (
+from cl_jax.ops.regularization import (
+    distillation_loss,
     ewc_merge,
     ewc_penalty,
+    feature_distance,
     implicit_step,
+    logit_distance,
     mas_importance,
     si_accumulate,
     si_importance,
     si_penalty,
 )
+from cl_jax.ops.rehearsal import agem_project, balanced_slots, herding_ranks, reservoir_slots
 
 __all__ = [
     "agem_project",

@@ -1,4 +1,4 @@
-"""Activations that depend on the task: XdA and XdG."""
+"""Activations that depend on the task: XdA, XdG and sparse XdA."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -37,6 +37,12 @@ def threshold_shape(example_shape: tuple[int, ...], per_step: bool) -> tuple[int
 def mean_over_steps(h: jax.Array, per_step: bool) -> jax.Array:
     """Return each example's activations in the shape of the thresholds."""
     return h.mean(axis=1, keepdims=True) if has_steps(h.ndim, per_step) else h
+
+
+def along_units(values: jax.Array, z: jax.Array) -> jax.Array:
+    """Reshape `[units]` or `[examples, units]` so that it broadcasts against `z`, `[examples, ..., units]`."""
+    inner_axes = [1] * (z.ndim - 2)
+    return values.reshape(-1, *inner_axes, z.shape[-1])
 
 
 def layer_norm(z: jax.Array, eps: float = 1e-5, *, per_step: bool = True) -> jax.Array:
@@ -132,13 +138,13 @@ def xda_penalty(
         gap = phi - jax.lax.stop_gradient(mu)
         return gap * jnp.sign(gap)  # `jnp.abs` has a slope of 1 at 0, where every task starts.
 
-    distances = jnp.stack(
-        [
-            scale * optax.tree.sum(jax.tree.map(distance, phi, mu))
-            for phi, mu, scale in zip(phis, mus, scales, strict=True)
-        ]
-    )
-    return jnp.sum(gamma / ((distances.sum() if pooled else distances) + gamma))
+    layer_distances = []
+    for phi, mu, scale in zip(phis, mus, scales, strict=True):
+        layer_distances.append(scale * optax.tree.sum(jax.tree.map(distance, phi, mu)))
+    distances = jnp.stack(layer_distances)
+    if pooled:
+        distances = distances.sum()
+    return jnp.sum(gamma / (distances + gamma))
 
 
 def context_scores(h: jax.Array, mus: jax.Array, metric: Metric) -> jax.Array:
@@ -161,11 +167,13 @@ def context_scores(h: jax.Array, mus: jax.Array, metric: Metric) -> jax.Array:
         >>> ops.context_scores(jnp.array([[1.0, 1.0]]), jnp.array([[1.0, 2.0], [4.0, 4.0]]), "abs").tolist()
         [[-0.5, -3.0]]
     """
-    h, mus = h.reshape(h.shape[0], -1), mus.reshape(len(mus), -1)
+    h = h.reshape(h.shape[0], -1)
+    mus = mus.reshape(len(mus), -1)
     if metric == "abs":
         return -jax.lax.map(lambda mu: jnp.abs(h - mu).mean(-1), mus).T
     products = jnp.matmul(h, mus.T, precision="highest")  # The tasks' scores differ only in their later digits.
-    h_squares, mu_squares = jnp.sum(h**2, -1)[:, None], jnp.sum(mus**2, -1)
+    h_squares = jnp.sum(h**2, -1)[:, None]
+    mu_squares = jnp.sum(mus**2, -1)
     if metric == "cos":
         return products * jax.lax.rsqrt(h_squares * mu_squares + 1e-12)
     if metric == "mse":
@@ -192,3 +200,69 @@ def xdg_gate(key: jax.Array, units: int, share: Scalar) -> jax.Array:
     """
     silenced = jnp.minimum(jnp.round(share * units), units - 1)
     return (jax.random.permutation(key, units) >= silenced).astype(jnp.float32)
+
+
+def sparse_xda(
+    z: jax.Array, is_open: jax.Array, gain: jax.Array, bias: jax.Array, eps: float = 1e-5, *, per_step: bool = True
+) -> jax.Array:
+    """Normalise the open units alone, and silence the others.
+
+    An open unit gives `max(gain * h + bias, 0)`, where h is the layer norm over the open units.
+
+    Args:
+        z: the pre-activations, `[examples, ..., units]`.
+        is_open: 1 at the open units and 0 elsewhere, `[units]` or `[examples, units]`.
+        gain: each unit's gain, like `is_open`.
+        bias: each unit's bias, like `is_open`.
+        eps: a constant added to the variance.
+        per_step: whether each step of a sequence is normalised alone, as in `layer_norm`.
+
+    Returns:
+        An array like `z`.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from cl_jax import ops
+        >>> z = jnp.array([[2.0, 6.0, 100.0]])
+        >>> is_open = jnp.array([1.0, 1.0, 0.0])
+        >>> [round(h, 3) for h in ops.sparse_xda(z, is_open, gain=jnp.ones(3), bias=jnp.zeros(3))[0].tolist()]
+        [0.0, 1.0, 0.0]
+    """
+    is_open = along_units(is_open, z)
+    gain = along_units(gain, z)
+    bias = along_units(bias, z)
+    axes = normalised_axes(z.ndim, per_step)
+    open_share = is_open.mean(axes, keepdims=True)
+    mean = (is_open * z).mean(axes, keepdims=True) / open_share
+    centred = is_open * (z - mean)
+    variance = jnp.square(centred).mean(axes, keepdims=True) / open_share
+    h = centred * jax.lax.rsqrt(variance + eps)
+    return is_open * jax.nn.relu(gain * h + bias)
+
+
+def least_used(key: jax.Array, uses: jax.Array, count: int, appeal: Scalar = 0.0) -> jax.Array:
+    """Choose the units with the lowest `uses - appeal`, and break ties at random.
+
+    Args:
+        key: the random key that breaks ties.
+        uses: how many contexts have opened each unit, `[units]`.
+        count: how many units to choose.
+        appeal: a bonus that is subtracted from each unit's uses, `[units]`.
+
+    Returns:
+        The indices of the units in rising order, `[count]`.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from cl_jax import ops
+        >>> ops.least_used(jax.random.key(0), uses=jnp.array([2, 0, 3, 1]), count=2).tolist()
+        [1, 3]
+    """
+    shuffled = jax.random.permutation(key, len(uses))
+    ranking = jnp.argsort((uses - appeal)[shuffled], stable=True)
+    return jnp.sort(shuffled[ranking[:count]])
+
+
+def opened_count(width: int, share: float) -> int:
+    """Return how many units a context opens. It is at least 4, because layer norm leaves little of fewer."""
+    return min(width, max(4, round(share * width)))

@@ -29,7 +29,11 @@ def imm_mean(params_list: Sequence[Params], alphas: Ratios = None) -> Params:
     """
     _check_alike(params_list)
     ratios = _normalised(alphas, len(params_list))
-    return _map_weights(lambda *mus: sum(ratio * mu for ratio, mu in zip(ratios, mus, strict=True)), *params_list)
+
+    def weighted_mean(*mus: jax.Array) -> Params:
+        return sum(ratio * mu for ratio, mu in zip(ratios, mus, strict=True))
+
+    return _map_weights(weighted_mean, *params_list)
 
 
 def imm_variance(params_list: Sequence[Params], variance_list: Sequence[Params], alphas: Ratios = None) -> Params:
@@ -50,9 +54,13 @@ def imm_variance(params_list: Sequence[Params], variance_list: Sequence[Params],
     """
     _check_alike([*params_list, *variance_list])
     mean = imm_mean(params_list, alphas)
+
+    def spread_around_mean(variance: jax.Array, mu: jax.Array, merged_mu: jax.Array) -> jax.Array:
+        return variance + (mu - merged_mu) ** 2
+
     spreads = [
-        _map_weights(lambda v, mu, m: v + (mu - m) ** 2, variance, params, mean)
-        for params, variance in zip(params_list, variance_list, strict=True)
+        _map_weights(spread_around_mean, variances, params, mean)
+        for params, variances in zip(params_list, variance_list, strict=True)
     ]
     return imm_mean(spreads, alphas)
 
@@ -86,11 +94,14 @@ def imm_mode(
     ratios = _normalised(alphas, count)
 
     def merge(*leaves: jax.Array) -> jax.Array:
+        fishers = leaves[:count]
+        mus = leaves[count:]
         # The constant would vanish in half precision.
-        precisions = [fisher + jnp.float32(eps) for fisher in leaves[:count]]
-        terms = list(zip(ratios, precisions, leaves[count:], strict=True))
+        precisions = [fisher + jnp.float32(eps) for fisher in fishers]
+        terms = list(zip(ratios, precisions, mus, strict=True))
         weighted_sum = sum(ratio * (precision * mu) for ratio, precision, mu in terms)
-        return jnp.divide(weighted_sum, sum(ratio * precision for ratio, precision, _ in terms))
+        total_precision = sum(ratio * precision for ratio, precision, _ in terms)
+        return jnp.divide(weighted_sum, total_precision)
 
     return _map_weights(merge, *fisher_list, *params_list)
 
@@ -146,15 +157,16 @@ def _check_alike(trees: Sequence[Params]) -> None:
     """Refuse trees that differ in their arrays' names or shapes, which arithmetic might broadcast."""
     if not trees:
         raise ValueError("there is no model to merge")
-    first, *others = (
-        {jax.tree_util.keystr(path): jnp.shape(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
-        for tree in trees
-    )
+    first, *others = [_shapes_by_path(tree) for tree in trees]
     for other in others:
-        for name in first | other:
-            if first.get(name) != other.get(name):
-                found = " and ".join(str(shapes.get(name, "none")) for shapes in (first, other))
-                raise ValueError(f"the trees must have the same shapes, but at {name or 'the root'} they have {found}")
+        for path in first | other:
+            if first.get(path) != other.get(path):
+                found = f"{first.get(path, 'none')} and {other.get(path, 'none')}"
+                raise ValueError(f"the trees must have the same shapes, but at {path or 'the root'} they have {found}")
+
+
+def _shapes_by_path(tree: Params) -> dict[str, tuple[int, ...]]:
+    return {jax.tree_util.keystr(path): jnp.shape(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def _is_weight(leaf: Params) -> bool:
@@ -164,11 +176,11 @@ def _is_weight(leaf: Params) -> bool:
 def _map_weights(function: Callable[..., Params], *trees: Params) -> Params:
     """Map a `function` over the weights. The result has the last tree's types, and its leaves that are no weights."""
 
-    def at_leaf(*leaves: Params) -> Params:
+    def map_leaf(*leaves: Params) -> Params:
         last = leaves[-1]
         if not _is_weight(last):
             return last
         result = function(*leaves)
         return result.astype(last.dtype) if hasattr(last, "dtype") else result
 
-    return jax.tree.map(at_leaf, *trees)
+    return jax.tree.map(map_leaf, *trees)

@@ -46,7 +46,8 @@ def hat_compensation(embedding: jax.Array, slope: Scalar, max_slope: Scalar, cli
         >>> ops.hat_compensation(jnp.zeros(1), slope=100.0, max_slope=400.0).round(3).tolist()
         [4.0]
     """
-    return max_slope / slope * (jnp.cosh(jnp.clip(slope * embedding, -clip, clip)) + 1) / (jnp.cosh(embedding) + 1)
+    scaled = jnp.clip(slope * embedding, -clip, clip)
+    return max_slope / slope * (jnp.cosh(scaled) + 1) / (jnp.cosh(embedding) + 1)
 
 
 def hat_sparsity(attentions: Sequence[jax.Array], used: Sequence[jax.Array]) -> jax.Array:
@@ -65,7 +66,8 @@ def hat_sparsity(attentions: Sequence[jax.Array], used: Sequence[jax.Array]) -> 
         >>> float(ops.hat_sparsity([jnp.array([1.0, 1.0, 0.0])], used=[jnp.array([1.0, 0.0, 0.0])]))
         0.5
     """
-    attention, free = jnp.concatenate(list(attentions)), 1 - jnp.concatenate(list(used))
+    attention = jnp.concatenate(list(attentions))
+    free = 1 - jnp.concatenate(list(used))
     return jnp.sum(attention * free) / jnp.maximum(free.sum(), 1e-6)
 
 
@@ -86,7 +88,8 @@ def hat_plasticity(used_inputs: jax.Array, used_units: jax.Array, fan_in: int) -
         >>> ops.hat_plasticity(jnp.array([1.0, 0.0]), jnp.array([1.0, 0.0]), fan_in=2).tolist()
         [[0.0, 1.0], [1.0, 1.0]]
     """
-    return 1 - jnp.minimum(jnp.tile(used_inputs, fan_in // len(used_inputs))[:, None], used_units)
+    used_rows = jnp.tile(used_inputs, fan_in // len(used_inputs))
+    return 1 - jnp.minimum(used_rows[:, None], used_units)
 
 
 def prune_smallest(weights: jax.Array, candidates: jax.Array, share: Scalar) -> jax.Array:
@@ -103,7 +106,8 @@ def prune_smallest(weights: jax.Array, candidates: jax.Array, share: Scalar) -> 
     Examples:
         >>> import jax.numpy as jnp
         >>> from cl_jax import ops
-        >>> weights, candidates = jnp.array([0.1, -3.0, 2.0]), jnp.array([False, True, True])
+        >>> weights = jnp.array([0.1, -3.0, 2.0])
+        >>> candidates = jnp.array([False, True, True])
         >>> ops.prune_smallest(weights, candidates, share=0.5).tolist()
         [False, False, True]
     """
@@ -136,4 +140,5 @@ def mutate_path(key: jax.Array, path: jax.Array, modules: int, reach: int = 2) -
     """
     choice_key, shift_key = jax.random.split(key)
     mutates = jax.random.bernoulli(choice_key, 1 / path.size, path.shape)
-    return (path + mutates * jax.random.randint(shift_key, path.shape, -reach, reach + 1)) % modules
+    shifts = jax.random.randint(shift_key, path.shape, -reach, reach + 1)
+    return (path + mutates * shifts) % modules

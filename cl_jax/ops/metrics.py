@@ -25,16 +25,20 @@ def forgetting_ratio(accuracy: ArrayLike, joint: ArrayLike, random: ArrayLike) -
 
     Examples:
         >>> from cl_jax import ops
-        >>> accuracy, joint = [[1.0, 0.0], [0.75, 1.0]], [[1.0, 0.0], [1.0, 1.0]]
+        >>> accuracy = [[1.0, 0.0], [0.75, 1.0]]
+        >>> joint = [[1.0, 0.0], [1.0, 1.0]]
         >>> ops.forgetting_ratio(accuracy, joint, random=[0.5, 0.5]).tolist()
         [0.0, -0.25]
     """
-    accuracy, joint, random = jnp.asarray(accuracy), jnp.asarray(joint), jnp.asarray(random)
+    accuracy = jnp.asarray(accuracy)
+    joint = jnp.asarray(joint)
+    random = jnp.asarray(random)
     chex.assert_shape([accuracy, joint], (len(random), len(random)))
-    seen = jnp.tri(len(random), dtype=bool)
-    defined = seen & (joint > random)
-    ratios = jnp.where(defined, accuracy - random, 0) / jnp.where(defined, joint - random, 1)
-    return jnp.where((defined == seen).all(axis=1), ratios.sum(axis=1) / seen.sum(axis=1) - 1, jnp.nan)
+    is_seen = jnp.tri(len(random), dtype=bool)
+    is_defined = is_seen & (joint > random)
+    ratios = jnp.where(is_defined, accuracy - random, 0) / jnp.where(is_defined, joint - random, 1)
+    means = ratios.sum(axis=1) / is_seen.sum(axis=1)
+    return jnp.where((is_defined == is_seen).all(axis=1), means - 1, jnp.nan)
 
 
 def random_accuracy(train_counts: ArrayLike, test_counts: ArrayLike) -> jax.Array:
@@ -52,7 +56,8 @@ def random_accuracy(train_counts: ArrayLike, test_counts: ArrayLike) -> jax.Arra
         >>> float(ops.random_accuracy([30, 10], [3, 1]))
         0.625
     """
-    train, test = jnp.asarray(train_counts), jnp.asarray(test_counts)
+    train = jnp.asarray(train_counts)
+    test = jnp.asarray(test_counts)
     return jnp.sum(train / train.sum() * (test / test.sum()))
 
 

@@ -4,7 +4,7 @@ import jax
 
 from cl_jax.ops.trees import Params, Scalar
 
-DORMANT = 0.025  # This is the threshold of Sokar et al. (2023).
+DORMANT = 0.025  # Sokar et al. (2023) use this threshold.
 
 
 def online_accuracy(logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -44,7 +44,8 @@ def dormant_share(activations: Params, threshold: float = DORMANT) -> Scalar:
         0.5
     """
     layers = [mean_magnitudes(layer) for layer in jax.tree.leaves(activations)]
-    return sum((own <= threshold * own.mean()).sum() for own in layers) / sum(map(len, layers))
+    dormant = sum((magnitudes <= threshold * magnitudes.mean()).sum() for magnitudes in layers)
+    return dormant / sum(len(magnitudes) for magnitudes in layers)
 
 
 def effective_rank(features: jax.Array) -> jax.Array:
@@ -63,9 +64,10 @@ def effective_rank(features: jax.Array) -> jax.Array:
         (3.0, 1.0)
     """
     xp = features.__array_namespace__()
-    values = xp.linalg.svdvals(features)
-    shares = values / xp.maximum(values.sum(), 1e-30)
-    return shares.sum() * xp.exp(-xp.sum(shares * xp.log(xp.maximum(shares, 1e-30))))
+    singular_values = xp.linalg.svdvals(features)
+    shares = singular_values / xp.maximum(singular_values.sum(), 1e-30)
+    entropy = -xp.sum(shares * xp.log(xp.maximum(shares, 1e-30)))
+    return shares.sum() * xp.exp(entropy)  # The shares sum to 1, unless all features are 0.
 
 
 def weight_size(params: Params) -> Scalar:
@@ -84,7 +86,8 @@ def weight_size(params: Params) -> Scalar:
         1.5
     """
     leaves = jax.tree.leaves(params)
-    return sum(abs(leaf).sum(dtype="float32") for leaf in leaves) / float(sum(leaf.size for leaf in leaves))
+    total = sum(abs(leaf).sum(dtype="float32") for leaf in leaves)
+    return total / float(sum(leaf.size for leaf in leaves))
 
 
 def mean_magnitudes(activations: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from cl_jax.ops.trees import Scalar
 
 NEGLIGIBLE = 1e-5  # A direction with less than this share of the energy may be only rounding.
-BLOCK = 64
+BLOCK = 64  # A projection takes this many vectors at once, and skips the blocks that are empty.
 
 
 class Basis(NamedTuple):
@@ -56,16 +56,21 @@ def gpm_extend(basis: Basis, gram: jax.Array, share: Scalar) -> Basis:
         >>> int(ops.gpm_extend(ops.gpm_basis(3), jnp.diag(jnp.array([6.0, 1.0, 3.0])), share=0.8).size)
         2
     """
-    (blocks, block, inputs), identity = basis.vectors.shape, jnp.eye(len(gram))
+    blocks, block, inputs = basis.vectors.shape
+    identity = jnp.eye(len(gram))
     outside = gpm_project(basis, identity)
     with jax.default_matmul_precision("highest"):
-        left = outside @ (gram / jnp.maximum(jnp.trace(gram), 1e-30)) @ outside
+        residual = outside @ (gram / jnp.maximum(jnp.trace(gram), 1e-30)) @ outside
     # The old basis gets more energy than any new direction can have, so that it stays.
-    energies, directions = jnp.linalg.eigh(left + 2 * (identity - outside))
+    energies, directions = jnp.linalg.eigh(residual + 2 * (identity - outside))
     # The energies ascend, so each partial sum is what would stay outside if only the later directions were kept.
     size = jnp.sum((jnp.cumsum(energies) > 1 - share) & (energies > NEGLIGIBLE), dtype=jnp.int32)
-    ordered, places = jnp.where(2 * size > inputs, directions.T, directions.T[::-1]), jnp.arange(blocks * block)
-    vectors = jnp.where((places < jnp.minimum(size, inputs - size))[:, None], ordered[places % inputs], 0)
+
+    stores_complement = 2 * size > inputs
+    ordered = jnp.where(stores_complement, directions.T, directions.T[::-1])
+    rows = jnp.arange(blocks * block)
+    is_stored = rows < jnp.minimum(size, inputs - size)
+    vectors = jnp.where(is_stored[:, None], ordered[rows % inputs], 0)
     return Basis(vectors.reshape(basis.vectors.shape), size)
 
 
@@ -87,11 +92,16 @@ def gpm_project(basis: Basis, update: jax.Array) -> jax.Array:
         [[0.0], [3.0]]
     """
     _, block, inputs = basis.vectors.shape
-    rows, stored = update.reshape(inputs, -1).astype(jnp.float32), jnp.minimum(basis.size, inputs - basis.size)
+    rows = update.reshape(inputs, -1).astype(jnp.float32)
+    stored_vectors = jnp.minimum(basis.size, inputs - basis.size)
+    stored_blocks = -(-stored_vectors // block)  # The division rounds up.
 
     def add_block(number: jax.Array, total: jax.Array) -> jax.Array:
         vectors = jnp.asarray(basis.vectors)[number]
-        return total + jnp.matmul(vectors.T, jnp.matmul(vectors, rows, precision="highest"), precision="highest")
+        coordinates = jnp.matmul(vectors, rows, precision="highest")
+        return total + jnp.matmul(vectors.T, coordinates, precision="highest")
 
-    spanned = jax.lax.fori_loop(0, -(-stored // block), add_block, jnp.zeros_like(rows))
-    return jnp.where(2 * basis.size > inputs, spanned, rows - spanned).reshape(update.shape).astype(update.dtype)
+    spanned = jax.lax.fori_loop(0, stored_blocks, add_block, jnp.zeros_like(rows))
+    stores_complement = 2 * basis.size > inputs
+    projected = jnp.where(stores_complement, spanned, rows - spanned)
+    return projected.reshape(update.shape).astype(update.dtype)

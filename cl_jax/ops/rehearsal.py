@@ -1,7 +1,5 @@
 """Choosing examples to keep, and using their gradient."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -31,9 +29,11 @@ def reservoir_slots(key: jax.Array, seen: int | jax.Array, real: jax.Array, capa
     """
     position = seen + jnp.cumsum(real) - 1
     drawn = jax.random.randint(key, real.shape, 0, position + 1)
-    slots = jnp.where(real, jnp.minimum(jnp.where(position < capacity, position, drawn), capacity), capacity)
-    overwritten = jnp.triu(slots[:, None] == slots, k=1).any(axis=1)
-    return jnp.where(overwritten, capacity, slots)
+    slots = jnp.where(position < capacity, position, drawn)
+    slots = jnp.where(real, jnp.minimum(slots, capacity), capacity)
+    # Of several examples that drew one slot, the last keeps it.
+    is_overwritten = jnp.triu(slots[:, None] == slots, k=1).any(axis=1)
+    return jnp.where(is_overwritten, capacity, slots)
 
 
 def agem_project(grads: Params, reference: Params) -> Params:
@@ -78,21 +78,31 @@ def balanced_slots(classes: jax.Array, lots: jax.Array, new_classes: jax.Array, 
     Examples:
         >>> import jax.numpy as jnp
         >>> from cl_jax import ops
-        >>> classes, lots = jnp.array([0, 0]), jnp.array([0.2, 0.7])  # The new class takes the place of the 0.7.
+        >>> classes = jnp.array([0, 0])
+        >>> lots = jnp.array([0.2, 0.7])  # The new class takes the place of the 0.7.
         >>> ops.balanced_slots(classes, lots, new_classes=jnp.array([1]), new_lots=jnp.array([0.9])).tolist()
         [1]
     """
     capacity = len(lots)
-    priorities, classes = jnp.concatenate([lots, new_lots]), jnp.concatenate([classes, new_classes])
-    places, order = jnp.arange(len(priorities)), jnp.lexsort((priorities, classes))
-    starts = jax.lax.cummax(jnp.where(classes[order] != jnp.roll(classes[order], 1), places, 0))
-    rank = jnp.zeros_like(places).at[order].set(places - starts)
+    priorities = jnp.concatenate([lots, new_lots])
+    classes = jnp.concatenate([classes, new_classes])
+    positions = jnp.arange(len(priorities))
+
+    # Each example is ranked within its class, by its priority.
+    order = jnp.lexsort((priorities, classes))
+    starts_class = classes[order] != jnp.roll(classes[order], 1)
+    class_starts = jax.lax.cummax(jnp.where(starts_class, positions, 0))
+    ranks = jnp.zeros_like(positions).at[order].set(positions - class_starts)
     # After all real examples come the empty slots, the last first, and then the padding.
-    unused_rank = len(priorities) + jnp.where(places < capacity, capacity - places, places + 1)
-    rank = jnp.where(priorities <= 1, rank, unused_rank)
-    leaves = jnp.zeros(len(priorities), bool).at[jnp.lexsort((priorities, rank))[capacity:]].set(True)
-    freed = jnp.flatnonzero(leaves[:capacity], size=len(new_lots), fill_value=capacity)
-    return jnp.where(leaves[capacity:], capacity, freed[jnp.cumsum(~leaves[capacity:]) - 1])
+    unused_ranks = len(priorities) + jnp.where(positions < capacity, capacity - positions, positions + 1)
+    ranks = jnp.where(priorities <= 1, ranks, unused_ranks)
+
+    # The highest ranks are dropped, and the new examples that stay take the slots that this frees.
+    dropped = jnp.lexsort((priorities, ranks))[capacity:]
+    is_dropped = jnp.zeros(len(priorities), bool).at[dropped].set(True)
+    freed_slots = jnp.flatnonzero(is_dropped[:capacity], size=len(new_lots), fill_value=capacity)
+    is_refused = is_dropped[capacity:]
+    return jnp.where(is_refused, capacity, freed_slots[jnp.cumsum(~is_refused) - 1])
 
 
 def herding_ranks(features: jax.Array, classes: jax.Array, count: int, most: int | jax.Array) -> jax.Array:
@@ -114,16 +124,21 @@ def herding_ranks(features: jax.Array, classes: jax.Array, count: int, most: int
         >>> ops.herding_ranks(features, classes=jnp.array([0, 0, 0]), count=1, most=2).tolist()
         [1, 0, 2]
     """
-    places, sums = jnp.arange(len(classes)), partial(jax.ops.segment_sum, segment_ids=classes, num_segments=count)
-    means = sums(features) / jnp.maximum(sums(jnp.ones(len(classes))), 1)[:, None]
+    positions = jnp.arange(len(classes))
+    sums = jax.ops.segment_sum(features, classes, count)
+    sizes = jax.ops.segment_sum(jnp.ones(len(classes)), classes, count)
+    means = sums / jnp.maximum(sizes, 1)[:, None]
 
     def choose(turn: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        ranks, lacking = carry
-        free = (ranks == most) & (classes < count)
-        gaps = jnp.where(free, jnp.square((lacking + means)[classes] - features).sum(axis=1), jnp.inf)
-        nearest = free & (gaps == jax.ops.segment_min(gaps, classes, count)[classes])
-        chosen = jax.ops.segment_min(jnp.where(nearest, places, len(places)), classes, count)
-        lacking += means - jnp.take(features, chosen, axis=0, mode="fill", fill_value=0)
-        return ranks.at[chosen].set(turn, mode="drop"), lacking
+        """Choose one example of each class. `shortfall` is the sum of the chosen ones' differences from their mean."""
+        ranks, shortfall = carry
+        is_free = (ranks == most) & (classes < count)
+        ideal = (shortfall + means)[classes]
+        distances = jnp.where(is_free, jnp.square(ideal - features).sum(axis=1), jnp.inf)
+        is_nearest = is_free & (distances == jax.ops.segment_min(distances, classes, count)[classes])
+        chosen = jax.ops.segment_min(jnp.where(is_nearest, positions, len(positions)), classes, count)
+        shortfall += means - jnp.take(features, chosen, axis=0, mode="fill", fill_value=0)
+        return ranks.at[chosen].set(turn, mode="drop"), shortfall
 
-    return jax.lax.fori_loop(0, most, choose, (jnp.full(len(classes), most), jnp.zeros_like(means)))[0]
+    ranks, _ = jax.lax.fori_loop(0, most, choose, (jnp.full(len(classes), most), jnp.zeros_like(means)))
+    return ranks

@@ -6,7 +6,6 @@ be known: a bias returns to 0, and a norm's gain to 1.
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import jax
@@ -16,16 +15,23 @@ import optax
 from cl_jax.ops.noise import uniform_noise
 from cl_jax.ops.trees import Params, Scalar
 
-NEVER = 2**30  # This is the age of a weight that was never reset.
+NEVER = 2**30  # A weight that was never reset has this age.
 
 
 class Units(NamedTuple):
-    """The weights of one layer's units, as places among the leaves of the parameters."""
+    """The weights of one layer's units, as positions among the leaves of the parameters.
+
+    Attributes:
+        count: the number of units.
+        incoming: the arrays that have the units on their last axis.
+        outgoing: the kernels that have them on the axis before, once for each position if they were flattened.
+        biases: pairs of an outgoing kernel and the bias that is added to its product.
+    """
 
     count: int  # type: ignore[assignment]
-    incoming: tuple[int, ...]  # These have the units on their last axis.
-    outgoing: tuple[int, ...]  # These have them on the one before, once for each position if they were flattened.
-    biases: tuple[tuple[int, int], ...] = ()  # Each pair is an outgoing kernel, and the bias added to its product.
+    incoming: tuple[int, ...]
+    outgoing: tuple[int, ...]
+    biases: tuple[tuple[int, int], ...] = ()
 
 
 def spread_of(params: Params) -> Params:
@@ -36,17 +42,20 @@ def spread_of(params: Params) -> Params:
 def shrunk_and_perturbed(key: jax.Array, params: Params, spread: Params, shrink: Scalar, perturb: Scalar) -> Params:
     """Move each weight a share `shrink` of the way to its array's first mean, and add `perturb` times a new draw."""
     leaves, structure = jax.tree.flatten(params)
-    starts = accumulate((leaf.size for leaf in leaves), initial=0)
-    changed = (
-        (w - shrink * (w - mean) + perturb * deviation * uniform_noise(key, w.shape, start)).astype(w.dtype)
-        for w, (mean, deviation), start in zip(leaves, jax.tree.leaves(spread), starts, strict=False)
-    )
+    changed = []
+    start = 0  # The arrays take successive stretches of one stream of noise.
+    for weights, (mean, deviation) in zip(leaves, jax.tree.leaves(spread), strict=True):
+        shrunk = weights - shrink * (weights - mean)
+        noise = perturb * deviation * uniform_noise(key, weights.shape, start)
+        changed.append((shrunk + noise).astype(weights.dtype))
+        start += weights.size
     return jax.tree.unflatten(structure, changed)
 
 
 def outgoing_magnitudes(params: Params, units: Units) -> jax.Array:
     """Return each unit's mean absolute outgoing weight."""
-    kernels = [jax.tree.leaves(params)[place] for place in units.outgoing]
+    leaves = jax.tree.leaves(params)
+    kernels = [leaves[place] for place in units.outgoing]
     sums = jnp.concatenate([abs(kernel).sum(axis=-1).reshape(-1, units.count) for kernel in kernels])
     return sums.sum(axis=0) * (units.count / sum(kernel.size for kernel in kernels))
 
@@ -76,32 +85,37 @@ def reset_units(
     def reset(old: list[jax.Array]) -> list[jax.Array]:
         shifted = list(old)
         for units, is_chosen, outputs in zip(layers, chosen, kept_outputs, strict=False):
-            if outputs is None:
-                continue
-            for kernel, bias in units.biases:
-                products = old[kernel] * _along_rows(jnp.where(is_chosen, outputs, 0), old[kernel])
-                # A stack of heads has a bias for each head, and a convolution has one for all its positions.
-                input_axes = tuple(range(old[bias].ndim - 1, products.ndim - 1))
-                shifted[bias] += products.sum(input_axes).astype(old[bias].dtype)
-        fresh = shrunk_and_perturbed(key, jax.tree.map(jnp.zeros_like, old), spread, 1.0, 1.0)
+            if outputs is not None:
+                for kernel, bias in units.biases:
+                    shifted[bias] += _contribution(jnp.where(is_chosen, outputs, 0), old[kernel], old[bias])
+        fresh = shrunk_and_perturbed(key, jax.tree.map(jnp.zeros_like, old), spread, shrink=1.0, perturb=1.0)
         new = jax.tree.map(jnp.where, redrawn, fresh, shifted)
         return [jnp.where(is_zeroed, 0, leaf) for is_zeroed, leaf in zip(zeroed, new, strict=True)]
 
     leaves = jax.lax.cond(jnp.concatenate(chosen).any(), reset, lambda leaves: leaves, leaves)
-    return jax.tree.unflatten(structure, leaves), jax.tree.unflatten(structure, map(jnp.logical_or, redrawn, zeroed))
+    masks = jax.tree.map(jnp.logical_or, redrawn, zeroed)
+    return jax.tree.unflatten(structure, leaves), jax.tree.unflatten(structure, masks)
+
+
+def _contribution(outputs: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+    """Return what the units' constant `outputs` add to the next layer through its `kernel`, shaped like its `bias`."""
+    products = kernel * _along_rows(outputs, kernel)
+    # A stack of heads has a bias for each head, and a convolution has one for all its positions.
+    input_axes = tuple(range(bias.ndim - 1, products.ndim - 1))
+    return products.sum(input_axes).astype(bias.dtype)
 
 
 def weight_ages(params: Params, layers: Sequence[Units], unit_ages: Sequence[jax.Array]) -> list[Params]:
     """Return two trees that broadcast to `params`: the ages of the units that the weights feed, and that they read."""
     leaves, structure = jax.tree.flatten(params)
-    fed = [jnp.int32(NEVER) for _ in leaves]
-    read = list(fed)
+    incoming_ages = [jnp.int32(NEVER) for _ in leaves]
+    outgoing_ages = list(incoming_ages)
     for units, ages in zip(layers, unit_ages, strict=True):
         for place in units.incoming:
-            fed[place] = ages
+            incoming_ages[place] = ages
         for place in units.outgoing:
-            read[place] = jnp.minimum(read[place], _along_rows(ages, leaves[place]))
-    return [jax.tree.unflatten(structure, fed), jax.tree.unflatten(structure, read)]
+            outgoing_ages[place] = jnp.minimum(outgoing_ages[place], _along_rows(ages, leaves[place]))
+    return [jax.tree.unflatten(structure, incoming_ages), jax.tree.unflatten(structure, outgoing_ages)]
 
 
 def restarted(state: Any, fresh: Any, params: Params, masks: Params) -> Any:
@@ -109,7 +123,7 @@ def restarted(state: Any, fresh: Any, params: Params, masks: Params) -> Any:
 
     So Adam's moments become 0, and an optimiser's own copy of the weights becomes the new ones.
     """
-    mask_for = _by_weight(params, masks)
+    mask_for = _finder_by_weight(params, masks)
 
     def restart(path: Any, old: Any, new: Any) -> Any:
         mask = mask_for(path, old)
@@ -136,25 +150,21 @@ def update_by_age(
     Each of the `ages` broadcasts to `params`, and the least counts.
     """
     updates, new_state = update(grads, state)
-    if not ages or not any(map(_is_adam, jax.tree.leaves(state, is_leaf=_is_adam))):
+    has_adam = any(_is_adam(node) for node in jax.tree.leaves(state, is_leaf=_is_adam))
+    if not ages or not has_adam:
         return updates, new_state
-    age_finders = [_by_weight(params, tree) for tree in ages]
-
-    def after_idle_step(moment: float) -> Any:
-        def filled(adam: Any) -> Any:
-            return adam._replace(mu=optax.tree.full_like(adam.mu, moment), nu=optax.tree.full_like(adam.nu, moment))
-
-        return update(optax.tree.zeros_like(grads), _map_adams(filled, state))[1]
+    age_finders = [_finder_by_weight(params, tree) for tree in ages]
 
     def shift_moments(old: Any, new: Any, decays: Any) -> Any:
         def shift(path: Any, before: jax.Array, after: jax.Array, decay: jax.Array, nu_decay: jax.Array) -> jax.Array:
-            lookups = (find(path, before) for find in age_finders)
-            found = [age for age in lookups if age is not None]
-            if not before.size or not found:
+            lookups = [find(path, before) for find in age_finders]
+            found_ages = [age for age in lookups if age is not None]
+            if not before.size or not found_ages:
                 return before
             decay = decay.ravel()[0].astype(float)
             nu_decay = nu_decay.ravel()[0]
-            ratios = [(1 - decay**new.count) / (1 - decay ** jnp.minimum(age + 1, new.count)) for age in found]
+            steps = [jnp.minimum(age + 1, new.count) for age in found_ages]
+            ratios = [(1 - decay**new.count) / (1 - decay**step) for step in steps]
             change = (reduce(jnp.maximum, ratios) - 1) * after / decay
             # Adamax and Yogi have Adam's state, but their second moment does not simply decay.
             applies = (decay > 0) & (decay < 1) & (nu_decay > 0) & (nu_decay < 1)
@@ -165,10 +175,25 @@ def update_by_age(
             nu=jax.tree.map_with_path(shift, old.nu, new.nu, decays.nu, decays.nu),
         )
 
-    # An optimiser does not tell its decays, but a step multiplies any difference in the moments by them.
-    decays = _map_adams(optax.tree.sub, after_idle_step(0.0), after_idle_step(-1.0))
-    updates, _ = update(grads, _map_adams(shift_moments, state, new_state, decays))
+    shifted_state = _map_adams(shift_moments, state, new_state, _adam_decays(update, grads, state))
+    updates, _ = update(grads, shifted_state)
     return updates, new_state
+
+
+def _adam_decays(update: Callable[[Params, Any], tuple[Params, Any]], grads: Params, state: Any) -> Any:
+    """Return the `state` with each Adam's moments replaced by their decays.
+
+    An optimiser does not tell its decays, but a step multiplies any difference in the moments by them.
+    """
+
+    def after_idle_step(moment: float) -> Any:
+        def filled(adam: Any) -> Any:
+            return adam._replace(mu=optax.tree.full_like(adam.mu, moment), nu=optax.tree.full_like(adam.nu, moment))
+
+        _, new_state = update(optax.tree.zeros_like(grads), _map_adams(filled, state))
+        return new_state
+
+    return _map_adams(optax.tree.sub, after_idle_step(0.0), after_idle_step(-1.0))
 
 
 def _is_adam(node: Any) -> bool:
@@ -177,10 +202,14 @@ def _is_adam(node: Any) -> bool:
 
 def _map_adams(function: Callable[..., Any], *states: Any) -> Any:
     """Return the first of an optimiser's `states`, with the `function` applied to each Adam in it and in the others."""
-    return jax.tree.map(lambda *nodes: function(*nodes) if _is_adam(nodes[0]) else nodes[0], *states, is_leaf=_is_adam)
+
+    def map_node(*nodes: Any) -> Any:
+        return function(*nodes) if _is_adam(nodes[0]) else nodes[0]
+
+    return jax.tree.map(map_node, *states, is_leaf=_is_adam)
 
 
-def _by_weight(params: Params, values: Params) -> Callable[[Any, Any], jax.Array | None]:
+def _finder_by_weight(params: Params, values: Params) -> Callable[[Any, Any], jax.Array | None]:
     """Return a function that finds which of the `values` belongs to a path and an array of an optimiser's state.
 
     Such an array belongs to a weight if it has its shape, and its path ends with the weight's.
@@ -189,8 +218,11 @@ def _by_weight(params: Params, values: Params) -> Callable[[Any, Any], jax.Array
     by_path = {(path, weights.shape): value for (path, weights), value in pairs}
 
     def find(path: Any, array: Any) -> jax.Array | None:
-        endings = ((path[start:], jnp.shape(array)) for start in range(len(path) + 1))
-        return next((by_path[ending] for ending in endings if ending in by_path), None)
+        for start in range(len(path) + 1):
+            ending = (path[start:], jnp.shape(array))
+            if ending in by_path:
+                return by_path[ending]
+        return None
 
     return find
 

@@ -15,6 +15,7 @@ def tree_row(stack: Params, index: int | jax.Array) -> Params:
 
 
 def tree_set_row(stack: Params, index: int | jax.Array, row: Params) -> Params:
+    """Return the `stack` with one entry replaced by `row`."""
     return jax.tree.map(lambda leaf, value: leaf.at[index].set(value), stack, row)
 
 
@@ -22,10 +23,13 @@ def laid_over(fresh: Params, old: Params) -> Params:
     """Return `fresh` with the values of `old` in the leading corner of each array."""
 
     def lay(new: jax.Array, kept: jax.Array) -> jax.Array:
-        return kept if new.shape == kept.shape else jax.lax.dynamic_update_slice(new, kept, (0,) * new.ndim)
+        if new.shape == kept.shape:
+            return kept
+        return jax.lax.dynamic_update_slice(new, kept, (0,) * new.ndim)
 
     return jax.tree.map(lay, fresh, old)
 
 
 def tree_repeat(tree: Params, count: int) -> Params:
+    """Return a stack of `count` copies of a tree."""
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), tree)

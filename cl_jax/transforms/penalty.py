@@ -19,7 +19,7 @@ UNWRAPPED_SEARCH = (
 )
 
 
-def penalised(
+def update_with_penalty(
     optimizer: optax.GradientTransformation,
     grads: Params,
     state: Any,
@@ -28,32 +28,49 @@ def penalised(
     sgd_rate: float | None,
     extra: dict[str, Any],
 ) -> tuple[Params, optax.OptState]:
-    """`state` has the optimiser's as `inner`, and the penalty's `anchor`."""
+    """Run the optimiser on the gradients of the loss plus `stiffness / 2 * sum (params - anchor)^2`.
+
+    The `state` has the optimiser's own as `inner`, and the `anchor`. The result is the updates and the new `inner`.
+    """
     if params is None:
         raise ValueError("the penalty needs the parameters: call update(grads, state, params)")
     if "value_fn" in extra and optimizer is UNCHANGED:
         raise ValueError(UNWRAPPED_SEARCH)
-    if sgd_rate is not None and nodes(state.inner, LINE_SEARCHES):
+    if sgd_rate is not None and find_nodes(state.inner, LINE_SEARCHES):
         raise ValueError("a line search finds its own step size: leave out sgd_rate")
 
-    def with_pull(grads: Params) -> Params:
+    def add_pull(grads: Params) -> Params:
         return jax.tree.map(lambda g, k, w, anchor: g + k * (w - anchor), grads, stiffness, params, state.anchor)
 
     def penalty(weights: Params) -> jax.Array:
         return ops.ewc_penalty(weights, state.anchor, stiffness, 1.0)
 
-    total = with_pull(grads)
+    def damp(tree: Params) -> Params:
+        return jax.tree.map(lambda x, k: x / (1 + sgd_rate * k), tree, stiffness)
+
+    total_grads = add_pull(grads)
     if "value_fn" in extra:  # A line search must see the penalty that the gradient includes.
         loss = extra["value_fn"]
-        with_penalty = wraps(loss)(lambda weights, **options: loss(weights, **options) + penalty(weights))
-        grad = with_pull(extra.get("grad", grads))
-        extra = extra | {"value_fn": with_penalty, "value": extra["value"] + penalty(params), "grad": grad}
-    if sgd_rate is not None:  # The weights are divided too, so that a decay term shrinks with the gradient.
-        total, params = (jax.tree.map(lambda x, k: x / (1 + sgd_rate * k), tree, stiffness) for tree in (total, params))
-    updates, inner = optax.with_extra_args_support(optimizer).update(total, state.inner, params, **extra)
-    # The search's last value and gradient include the penalty, which the next step would add a second time.
-    # An infinite value tells `optax.value_and_grad_from_state` to evaluate the task's loss instead.
-    return updates, map_nodes(lambda s: s._replace(value=optax.tree.full_like(s.value, jnp.inf)), inner, LINE_SEARCHES)
+
+        @wraps(loss)
+        def penalised_loss(weights: Params, **options: Any) -> jax.Array:
+            return loss(weights, **options) + penalty(weights)
+
+        grad = add_pull(extra.get("grad", grads))
+        extra = extra | {"value_fn": penalised_loss, "value": extra["value"] + penalty(params), "grad": grad}
+    if sgd_rate is not None:
+        total_grads = damp(total_grads)
+        params = damp(params)  # A weight decay then shrinks along with the gradient.
+    updates, inner = optax.with_extra_args_support(optimizer).update(total_grads, state.inner, params, **extra)
+    return updates, map_nodes(_forget_value, inner, LINE_SEARCHES)
+
+
+def _forget_value(search: Any) -> Any:
+    """Drop a line search's last value, which includes the penalty that the next step would add a second time.
+
+    An infinite value tells `optax.value_and_grad_from_state` to evaluate the task's loss instead.
+    """
+    return search._replace(value=optax.tree.full_like(search.value, jnp.inf))
 
 
 def copied(params: Params) -> Params:
@@ -61,17 +78,25 @@ def copied(params: Params) -> Params:
     return jax.tree.map(jnp.array, params)
 
 
-def nodes(state: Any, kind: Any) -> list[Any]:
-    return [node for node in jax.tree.leaves(state, lambda node: isinstance(node, kind)) if isinstance(node, kind)]
+def find_nodes(state: Any, kind: Any) -> list[Any]:
+    """Return the outermost nodes of a `kind` in an optimiser's state."""
+    leaves = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in leaves if isinstance(node, kind)]
 
 
 def map_nodes(change: Callable[[Any], Any], state: Any, kind: Any) -> Any:
-    return jax.tree.map(
-        lambda node: change(node) if isinstance(node, kind) else node, state, is_leaf=lambda n: isinstance(n, kind)
-    )
+    """Return an optimiser's state with the `change` applied to its outermost nodes of a `kind`."""
+
+    def visit(node: Any) -> Any:
+        return change(node) if isinstance(node, kind) else node
+
+    return jax.tree.map(visit, state, is_leaf=lambda node: isinstance(node, kind))
 
 
 def path_name(path: Any) -> str:
-    """NNX wraps an array in a variable, whose kind differs inside its optimiser, so that step is left out."""
+    """Return a leaf's path as text, such as `Dense_0/kernel`.
+
+    The step into an NNX variable is left out, because the variable's kind differs inside its optimiser.
+    """
     keys = tuple(key for key in path if key != jax.tree_util.GetAttrKey("value"))
     return jax.tree_util.keystr(keys, simple=True, separator="/")

@@ -13,7 +13,7 @@ from cl_jax.methods.plasticity.unit_reset import UnitReset, Usage
 from cl_jax.ops.plasticity import mean_magnitudes
 from cl_jax.ops.resets import Units, outgoing_magnitudes, restarted, shrunk_and_perturbed, spread_of, update_by_age
 from cl_jax.ops.trees import Params
-from cl_jax.transforms.penalty import UNCHANGED, copied, path_name, penalised
+from cl_jax.transforms.penalty import UNCHANGED, copied, path_name, update_with_penalty
 
 Layers = Mapping[str, str | Sequence[str]]
 
@@ -24,8 +24,17 @@ class L2InitState(NamedTuple):
 
 
 class RewritingState(NamedTuple):
+    """The state of a transformation that changes the weights after the optimiser's step.
+
+    Attributes:
+        inner: the state of the wrapped optimiser.
+        key: the words of the random key, so that the state holds only plain arrays.
+        steps: the number of steps taken.
+        own: what the method remembers.
+    """
+
     inner: optax.OptState
-    key: jax.Array  # These are its words, so that the state holds only plain arrays.
+    key: jax.Array
     steps: jax.Array
     own: Any
 
@@ -46,19 +55,22 @@ def l2_init(
         >>> import optax, jax.numpy as jnp
         >>> from cl_jax import transforms
         >>> optimizer = transforms.l2_init(optax.sgd(0.5), strength=2.0)
-        >>> optimizer.update(jnp.zeros(1), optimizer.init(jnp.ones(1)), jnp.array([4.0]))[0].tolist()
+        >>> state = optimizer.init(jnp.array([1.0]))
+        >>> updates, state = optimizer.update(jnp.zeros(1), state, jnp.array([4.0]))
+        >>> updates.tolist()
         [-3.0]
     """
-    method = L2Init(strength=strength)
+    method = L2Init(strength=strength)  # This checks the strength.
+
+    def init(params: Params) -> L2InitState:
+        return L2InitState(optimizer.init(params), copied(params))
 
     def update(grads: Params, state: Any, params: Params = None, **extra: Any) -> tuple[Params, L2InitState]:
         stiffness = optax.tree.full_like(state.anchor, method.strength)
-        updates, inner = penalised(optimizer, grads, state, params, stiffness, None, extra)
+        updates, inner = update_with_penalty(optimizer, grads, state, params, stiffness, None, extra)
         return updates, state._replace(inner=inner)
 
-    return optax.GradientTransformationExtraArgs(
-        lambda params: L2InitState(optimizer.init(params), copied(params)), update
-    )
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def shrink_perturb(
@@ -85,22 +97,26 @@ def shrink_perturb(
         >>> from cl_jax import transforms
         >>> optimizer = transforms.shrink_perturb(optax.sgd(0.1), jax.random.key(0), shrink=0.25, perturb=0)
         >>> params = jnp.array([-4.0, 4.0])
-        >>> optimizer.update(jnp.zeros(2), optimizer.init(params), params)[0].tolist()
+        >>> updates, state = optimizer.update(jnp.zeros(2), optimizer.init(params), params)
+        >>> updates.tolist()
         [1.0, -1.0]
     """
     method = ShrinkPerturb(shrink=shrink, perturb=perturb, interval=interval)
     if not method.interval:
         raise ValueError("an optimiser is not told of tasks: give a task's number of steps as the interval")
 
+    def init(params: Params) -> RewritingState:
+        return _initial_state(optimizer, key, params, spread_of(params))
+
     def update(grads: Params, state: Any, params: Params = None, **extra: Any) -> tuple[Params, RewritingState]:
-        stepped, key, state = _step(optimizer, grads, state, params, extra)
+        stepped, key, state = _optimizer_step(optimizer, grads, state, params, extra)
         is_due = state.steps % method.interval == 0
-        changed = shrunk_and_perturbed(key, stepped, state.own, is_due * method.shrink, is_due * method.perturb)
+        shrink = jnp.where(is_due, method.shrink, 0)
+        perturb = jnp.where(is_due, method.perturb, 0)
+        changed = shrunk_and_perturbed(key, stepped, state.own, shrink, perturb)
         return optax.tree.sub(changed, params), state
 
-    return optax.GradientTransformationExtraArgs(
-        lambda params: _start(optimizer, key, params, spread_of(params)), update
-    )
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def redo(
@@ -161,12 +177,6 @@ def cbp(
 
     Returns:
         A transformation whose `update` also takes `activations=`, as that of `redo` does.
-
-    Examples:
-        >>> import jax, optax
-        >>> from cl_jax import transforms
-        >>> layers = {"first": "second", "second": ["actor", "critic"]}
-        >>> optimizer = transforms.cbp(optax.adam(0.001), jax.random.key(0), layers)
     """
     method = CBP(rate=rate, decay=decay, maturity=maturity, keep_mean=keep_mean, restart_adam=restart_adam)
     return _resetting(method, optimizer, key, layers)
@@ -175,33 +185,47 @@ def cbp(
 def _resetting(
     method: UnitReset, optimizer: optax.GradientTransformation, key: jax.Array, layers: Layers
 ) -> optax.GradientTransformationExtraArgs:
+    """Return the transformation that lets a `method` reset the units of the named `layers` after each step."""
     if not isinstance(layers, Mapping) or not layers:
         raise ValueError("layers must map each hidden layer to the one that reads it, as in {'Dense_0': 'Dense_1'}")
 
     def init(params: Params) -> RewritingState:
-        return _start(optimizer, key, params, method.start(params, _named_units(params, layers)))
+        return _initial_state(optimizer, key, params, method.start(params, _named_units(params, layers)))
 
     def update(grads: Params, state: Any, params: Params = None, **extra: Any) -> tuple[Params, RewritingState]:
         _check_given(params)
-        found = _named_units(params, layers)
-        stepped, key, state = _step(optimizer, grads, state, params, extra, method.ages(params, state.own, found))
-        activations = extra.get("activations")
-        usages = []
-        for name, units in zip(layers, found, strict=True):
-            if not isinstance(activations, Mapping) or jnp.shape(activations.get(name, 0))[-1:] != (units.count,):
-                raise ValueError(f"give update activations={{'{name}': an array [examples, ..., {units.count}], ...}}")
-            rows = jnp.asarray(activations[name], float).reshape(-1, units.count)
-            is_open = jnp.ones(units.count, bool)
-            usages.append(Usage(mean_magnitudes(rows), outgoing_magnitudes(stepped, units), is_open, rows.mean(axis=0)))
-        changed, masks, method_state = method.reset(key, stepped, state.own, found, usages)
+        layer_units = _named_units(params, layers)
+        ages = method.ages(params, state.own, layer_units)
+        stepped, key, state = _optimizer_step(optimizer, grads, state, params, extra, ages)
+        usages = [
+            _usage(name, units, stepped, extra.get("activations"))
+            for name, units in zip(layers, layer_units, strict=True)
+        ]
+        changed, masks, method_state = method.reset(key, stepped, state.own, layer_units, usages)
         inner = restarted(state.inner, optimizer.init(changed), changed, masks)
         return optax.tree.sub(changed, params), state._replace(inner=inner, own=method_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _start(optimizer: optax.GradientTransformation, key: jax.Array, params: Params, own: Any) -> RewritingState:
-    return RewritingState(optimizer.init(params), jax.random.bits(key, (2,), jnp.uint32), jnp.int32(0), own)
+def _usage(name: str, units: Units, params: Params, activations: Any) -> Usage:
+    """Return what the `activations` that were given to `update` show of one layer."""
+    if not isinstance(activations, Mapping) or jnp.shape(activations.get(name, 0))[-1:] != (units.count,):
+        raise ValueError(f"give update activations={{'{name}': an array [examples, ..., {units.count}], ...}}")
+    rows = jnp.asarray(activations[name], float).reshape(-1, units.count)
+    return Usage(
+        activity=mean_magnitudes(rows),
+        outgoing=outgoing_magnitudes(params, units),
+        is_open=jnp.ones(units.count, bool),
+        mean=rows.mean(axis=0),
+    )
+
+
+def _initial_state(
+    optimizer: optax.GradientTransformation, key: jax.Array, params: Params, method_state: Any
+) -> RewritingState:
+    key_words = jax.random.bits(key, (2,), jnp.uint32)
+    return RewritingState(optimizer.init(params), key_words, steps=jnp.int32(0), own=method_state)
 
 
 def _check_given(params: Params) -> None:
@@ -209,7 +233,7 @@ def _check_given(params: Params) -> None:
         raise ValueError("this method changes the parameters: call update(grads, state, params)")
 
 
-def _step(
+def _optimizer_step(
     optimizer: optax.GradientTransformation,
     grads: Params,
     state: RewritingState,
@@ -226,27 +250,31 @@ def _step(
 
 
 def _named_units(params: Params, layers: Layers) -> list[Units]:
+    """Find the weights of each layer that `layers` names, and of the layers that read it."""
     paths, leaves = zip(*jax.tree.leaves_with_path(params), strict=True)
     modules = [path_name(path).rpartition("/")[0] for path in paths]
 
-    def places(name: str) -> tuple[int, ...]:
-        """Return the places of a layer's arrays, with the kernel's first."""
-        ending = [i for i, module in enumerate(modules) if module.endswith(f"/{name}")]
-        own = [i for i, module in enumerate(modules) if module == name] or ending
-        if sum(leaves[i].ndim > 1 for i in own) != 1:
+    def places_of(name: str) -> tuple[int, ...]:
+        """Return the places of a layer's arrays among the leaves, with the kernel's first."""
+        places = [place for place, module in enumerate(modules) if module == name]
+        if not places:
+            places = [place for place, module in enumerate(modules) if module.endswith(f"/{name}")]
+        if sum(leaves[place].ndim > 1 for place in places) != 1:
             known = dict.fromkeys(module for module, leaf in zip(modules, leaves, strict=True) if leaf.ndim > 1)
             raise ValueError(f"'{name}' must name one dense or convolutional layer, of: {', '.join(known)}")
-        return tuple(sorted(own, key=lambda i: -leaves[i].ndim))
+        return tuple(sorted(places, key=lambda place: -leaves[place].ndim))
 
-    def units(name: str, readers: Sequence[str]) -> Units:
-        incoming, outgoing = places(name), tuple(places(reader)[0] for reader in readers)
+    def units_of(name: str, readers: Sequence[str]) -> Units:
+        incoming = places_of(name)
+        outgoing = tuple(places_of(reader)[0] for reader in readers)
         count = leaves[incoming[0]].shape[-1]
         if not outgoing or any(leaves[place].shape[-2] % count for place in outgoing):
             raise ValueError(f"{list(readers)} cannot be the layers that read the {count} units of '{name}'")
         biases = []
-        for kernel, *vectors in map(places, readers):
+        for reader in readers:
+            kernel, *vectors = places_of(reader)
             if len(vectors) == 1 and leaves[vectors[0]].shape == leaves[kernel].shape[-1:]:
                 biases.append((kernel, vectors[0]))
         return Units(count, incoming, outgoing, tuple(biases))
 
-    return [units(name, [readers] if isinstance(readers, str) else readers) for name, readers in layers.items()]
+    return [units_of(name, [readers] if isinstance(readers, str) else readers) for name, readers in layers.items()]

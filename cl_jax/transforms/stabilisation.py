@@ -1,7 +1,6 @@
 """EWC and SI as Optax transformations."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -15,29 +14,22 @@ from cl_jax.transforms.penalty import (
     UNCHANGED,
     UNWRAPPED_SEARCH,
     copied,
+    find_nodes,
     map_nodes,
-    nodes,
     path_name,
-    penalised,
+    update_with_penalty,
 )
 
 Holder = TypeVar("Holder")
 
 
 class EWCState(NamedTuple):
-    """This is the state of `ewc`, which `consolidate_ewc` updates after each task.
+    """The state of `ewc`, which `consolidate_ewc` updates after each task.
 
     Attributes:
         inner: the state of the wrapped optimiser.
         fisher: the Fisher diagonal, summed over the finished tasks.
         anchor: the minimum of their summed penalties.
-
-    Examples:
-        >>> import optax, jax.numpy as jnp
-        >>> from cl_jax import transforms
-        >>> state = transforms.ewc(optax.sgd(0.1)).init(jnp.array([1.0, 2.0]))
-        >>> state.fisher.tolist(), state.anchor.tolist()
-        ([0.0, 0.0], [1.0, 2.0])
     """
 
     inner: optax.OptState
@@ -46,7 +38,7 @@ class EWCState(NamedTuple):
 
 
 class SIState(NamedTuple):
-    """This is the state of `si`, which `consolidate_si` updates after each task.
+    """The state of `si`, which `consolidate_si` updates after each task.
 
     Attributes:
         inner: the state of the wrapped optimiser.
@@ -55,13 +47,6 @@ class SIState(NamedTuple):
         anchor: the parameters at the end of the last finished task.
         last_step: the last step's gradients, and the parameters that it should have led to. The next step sees what
             the rest of a chain made of it, and corrects omega.
-
-    Examples:
-        >>> import optax, jax.numpy as jnp
-        >>> from cl_jax import transforms
-        >>> state = transforms.si(optax.sgd(0.1)).init(jnp.array([1.0, 2.0]))
-        >>> state.importance.tolist(), state.anchor.tolist()
-        ([0.0, 0.0], [1.0, 2.0])
     """
 
     inner: optax.OptState
@@ -90,7 +75,8 @@ def ewc(
     Examples:
         >>> import optax, jax.numpy as jnp
         >>> from cl_jax import transforms
-        >>> optimizer, anchor = transforms.ewc(optax.sgd(0.5), strength=2.0), jnp.array([1.0])
+        >>> optimizer = transforms.ewc(optax.sgd(0.5), strength=2.0)
+        >>> anchor = jnp.array([1.0])
         >>> state = transforms.consolidate_ewc(optimizer.init(anchor), anchor, fisher=jnp.ones(1))
         >>> updates, state = optimizer.update(jnp.zeros(1), state, jnp.array([4.0]))
         >>> updates.tolist()  # The penalty alone pulls the weight back.
@@ -102,7 +88,7 @@ def ewc(
 
     def update(grads: Params, state: Any, params: Params = None, **extra: Any) -> tuple[Params, EWCState]:
         stiffness = optax.tree.scale(strength, state.fisher)
-        updates, inner = penalised(optimizer, grads, state, params, stiffness, sgd_rate, extra)
+        updates, inner = update_with_penalty(optimizer, grads, state, params, stiffness, sgd_rate, extra)
         return updates, state._replace(inner=inner)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -129,11 +115,13 @@ def consolidate_ewc(state: Holder, params: Params, fisher: Params) -> Holder:
         ([4.0], [2.0])
     """
 
-    def consolidate(own: EWCState) -> EWCState:
-        new_fisher, weights = (_like(own.anchor, tree) for tree in (fisher, params))
-        return EWCState(own.inner, *ops.ewc_merge(own.fisher, own.anchor, new_fisher, weights))
+    def consolidate(old: EWCState) -> EWCState:
+        new_fisher = _matched_to(old.anchor, fisher)
+        weights = _matched_to(old.anchor, params)
+        merged_fisher, anchor = ops.ewc_merge(old.fisher, old.anchor, new_fisher, weights)
+        return EWCState(old.inner, merged_fisher, anchor)
 
-    return _within(state, EWCState, consolidate)
+    return _consolidate_within(state, EWCState, consolidate)
 
 
 def si(
@@ -154,19 +142,20 @@ def si(
     Examples:
         >>> import optax, jax.numpy as jnp
         >>> from cl_jax import transforms
-        >>> optimizer, params = transforms.si(optax.sgd(0.5)), jnp.zeros(1)
+        >>> optimizer = transforms.si(optax.sgd(0.5))
+        >>> params = jnp.zeros(1)
         >>> updates, state = optimizer.update(jnp.array([2.0]), optimizer.init(params), params)
         >>> updates.tolist(), state.path_integral.tolist()
         ([-1.0], [2.0])
     """
 
     def init(params: Params) -> SIState:
-        return _at_rest(optimizer.init(params), optax.tree.zeros_like(params), params)
+        return _si_at_task_start(optimizer.init(params), optax.tree.zeros_like(params), params)
 
     def update(grads: Params, state: Any, params: Params = None, **extra: Any) -> tuple[Params, SIState]:
         stiffness = optax.tree.scale(2 * strength, state.importance)
-        updates, inner = penalised(optimizer, grads, state, params, stiffness, sgd_rate, extra)
-        path_integral = ops.si_accumulate(_corrected(state, params), grads, updates)
+        updates, inner = update_with_penalty(optimizer, grads, state, params, stiffness, sgd_rate, extra)
+        path_integral = ops.si_accumulate(_path_integral(state, params), grads, updates)
         last_step = (optax.tree.cast_like(grads, params), optax.apply_updates(params, updates))
         return updates, state._replace(inner=inner, path_integral=path_integral, last_step=last_step)
 
@@ -187,39 +176,50 @@ def consolidate_si(state: Holder, params: Params, damping: float = SI.damping) -
     Examples:
         >>> import optax, jax.numpy as jnp
         >>> from cl_jax import transforms
-        >>> optimizer, params = transforms.si(optax.sgd(0.5)), jnp.zeros(1)
+        >>> optimizer = transforms.si(optax.sgd(0.5))
+        >>> params = jnp.zeros(1)
         >>> updates, state = optimizer.update(jnp.array([2.0]), optimizer.init(params), params)
         >>> state = transforms.consolidate_si(state, params + updates, damping=1.0)
         >>> state.importance.tolist(), state.anchor.tolist()
         ([1.0], [-1.0])
     """
 
-    def consolidate(own: SIState) -> SIState:
-        weights = _like(own.anchor, params)
-        gained = ops.si_importance(_corrected(own, weights), optax.tree.sub(weights, own.anchor), damping)
-        return _at_rest(own.inner, optax.tree.add(own.importance, gained), weights)
+    def consolidate(old: SIState) -> SIState:
+        weights = _matched_to(old.anchor, params)
+        displacement = optax.tree.sub(weights, old.anchor)
+        gained = ops.si_importance(_path_integral(old, weights), displacement, damping)
+        return _si_at_task_start(old.inner, optax.tree.add(old.importance, gained), weights)
 
-    return _within(state, SIState, consolidate)
-
-
-def _at_rest(inner: optax.OptState, importance: Params, params: Params) -> SIState:
-    zeros = partial(optax.tree.zeros_like, params)
-    return SIState(inner, zeros(), importance, copied(params), (zeros(), copied(params)))
+    return _consolidate_within(state, SIState, consolidate)
 
 
-def _corrected(state: SIState, params: Params) -> Params:
+def _si_at_task_start(inner: optax.OptState, importance: Params, params: Params) -> SIState:
+    return SIState(
+        inner=inner,
+        path_integral=optax.tree.zeros_like(params),
+        importance=importance,
+        anchor=copied(params),
+        last_step=(optax.tree.zeros_like(params), copied(params)),
+    )
+
+
+def _path_integral(state: SIState, params: Params) -> Params:
+    """Return omega, corrected for what the rest of a chain made of the last step's update."""
     grads, expected = state.last_step
     return ops.si_accumulate(state.path_integral, grads, optax.tree.sub(params, expected))
 
 
-def _within(state: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    if hasattr(state, "opt_state") and hasattr(state, "wrt"):
-        state.opt_state = _within(state.opt_state, kind, change)
+def _consolidate_within(state: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Apply the `change` to each state of a `kind` inside an optimiser's state, and restart any line search."""
+    is_nnx_optimizer = hasattr(state, "opt_state") and hasattr(state, "wrt")
+    if is_nnx_optimizer:
+        state.opt_state = _consolidate_within(state.opt_state, kind, change)
         return state
-    found = nodes(state, kind)
-    if not found:
+    penalties = find_nodes(state, kind)
+    if not penalties:
         raise ValueError(f"this optimiser state holds no {kind.__name__}")
-    if any(len(nodes(own, LINE_SEARCHES)) < len(nodes(state, LINE_SEARCHES)) for own in found):
+    searches = find_nodes(state, LINE_SEARCHES)
+    if any(len(find_nodes(penalty, LINE_SEARCHES)) < len(searches) for penalty in penalties):
         raise ValueError(UNWRAPPED_SEARCH)
 
     def visit(node: Any) -> Any:
@@ -230,14 +230,22 @@ def _within(state: Any, kind: type, change: Callable[[Any], Any]) -> Any:
 
 def _restart_search(state: Any) -> Any:
     """Drop the curvature and the step size of the finished task, which can stall a search on the next one."""
+
+    def reset_step_size(search: Any) -> Any:
+        return search._replace(learning_rate=optax.tree.ones_like(search.learning_rate))
+
     state = map_nodes(optax.tree.zeros_like, state, optax.ScaleByLBFGSState)
-    return map_nodes(lambda s: s._replace(learning_rate=optax.tree.ones_like(s.learning_rate)), state, LINE_SEARCHES)
+    return map_nodes(reset_step_size, state, LINE_SEARCHES)
 
 
-def _like(template: Params, tree: Params) -> Params:
+def _matched_to(template: Params, tree: Params) -> Params:
     """Return the arrays of `tree` that `template` has too, in its structure. A mask leaves some of them out."""
-
     arrays = {path_name(path): array for path, array in jax.tree.leaves_with_path(tree)}
-    if missing := [path_name(path) for path, _ in jax.tree.leaves_with_path(template) if path_name(path) not in arrays]:
-        raise ValueError(f"give trees like the optimiser's parameters: this one has no array at '{missing[0]}'")
-    return jax.tree.map_with_path(lambda path, _: arrays[path_name(path)], template)
+
+    def array_at(path: Any, _: Any) -> jax.Array:
+        name = path_name(path)
+        if name not in arrays:
+            raise ValueError(f"give trees like the optimiser's parameters: this one has no array at '{name}'")
+        return arrays[name]
+
+    return jax.tree.map_with_path(array_at, template)

@@ -5,7 +5,7 @@ import pytest
 from flax import linen as nn
 
 from cl_jax import ops
-from cl_jax.ops.squared_gradients import _dense_products
+from cl_jax.ops.fisher import _dense_products
 from tests.helpers import flat
 
 

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from cl_jax.ops.closed_form import discriminants, within_classes
-from cl_jax.ops.sparsity import largest
 from cl_jax.ops.trees import Scalar
 
 ABSENT = -1e30
@@ -80,3 +79,16 @@ class Index(NamedTuple):
         weights, biases = self.weights[contexts], self.biases[contexts]
         scores = jnp.einsum("bf,btcf->btc", features, weights, precision="highest") + biases
         return jnp.where(allowed[contexts], scores, ABSENT)
+
+
+def largest(scores: jax.Array, count: int) -> jax.Array:
+    """Return the indices of each row's `count` largest scores, in falling order.
+
+    For so few, `lax.top_k` is slower, and the ONNX export lacks it.
+    """
+    indices = []
+    for _ in range(count):
+        best = scores.argmax(axis=1)
+        indices.append(best)
+        scores = jnp.where(jnp.arange(scores.shape[1]) == best[:, None], -jnp.inf, scores)
+    return jnp.stack(indices, axis=1)

@@ -13,7 +13,7 @@ from cl_jax.core.strategy import Role, Step
 from cl_jax.core.values import Batch, Context, Learner, Problem, View
 from cl_jax.errors import InputError
 from cl_jax.methods.gating.task_finder import GaussianTaskFinder
-from cl_jax.ops.sparsity import opened_count
+from cl_jax.ops.gating import opened_count
 from cl_jax.ops.trees import Params, tree_repeat, tree_row, tree_set_row
 
 

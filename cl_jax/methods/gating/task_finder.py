@@ -14,9 +14,8 @@ from cl_jax.core.stages import Plan, Sweep
 from cl_jax.core.strategy import Step, Strategy
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem
 from cl_jax.methods.gating.change_detector import MIN_EXAMPLES, RETURN_THRESHOLD, ChangeDetector
-from cl_jax.methods.gating.class_gaussians import ABSENT, ClassGaussians, Index
+from cl_jax.methods.gating.class_gaussians import ABSENT, ClassGaussians, Index, largest
 from cl_jax.methods.gating.fixed_features import draw_filters, fixed_features, reads_sequences, resampled, suits_patches
-from cl_jax.ops.sparsity import largest
 from cl_jax.ops.trees import Params, tree_row
 
 BATCH_SIZE = 256  # Each batch costs a pass over the Gram matrix.
