@@ -1,1 +1,1 @@
-"""Published models: image and text encoders, and causal language models."""
+"""Published models: image and text encoders, which are called backbones, and causal language models."""

@@ -47,7 +47,7 @@ class ChatTemplate:
         variables = {"tools": None, "documents": None, **self.special_tokens, **conversation.variables}
         variables |= {"messages": conversation.messages, "add_generation_prompt": add_generation_prompt}
         try:
-            template = _compiled(self.templates["tool_use" if has_tool_template else "default"])
+            template = _compile(self.templates["tool_use" if has_tool_template else "default"])
             return template.render(variables, strftime_now=now.strftime)
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"the chat template of {self.model} is not valid Jinja: {error}") from error
@@ -76,7 +76,8 @@ class ChatTemplate:
             start = common_length(asked, answered)
             end = len(answered.removesuffix(after_stop))
             question = conversation.messages[number - 1]["content"].strip()
-            if start >= end or (question and question in asked and question not in asked[:start]):
+            rewrites_question = question in asked and question not in asked[:start]
+            if start >= end or rewrites_question:
                 raise InputError(
                     f"{conversation.place}: the chat template of {self.model} rewrites a question once it is answered, "
                     "so the answer cannot be marked. Give prompt and completion"
@@ -100,11 +101,12 @@ class ChatTemplate:
         """Return whether an answer has reasoning that the template does not show."""
         for number in conversation.answers:
             if "reasoning_content" in conversation.messages[number]:
-                marked = _changed(conversation, number, {"reasoning_content": MARKER, "thinking": MARKER})
+                marked = _with_changed_message(conversation, number, {"reasoning_content": MARKER, "thinking": MARKER})
                 return not self._shows("reasoning", _first_messages(marked, number + 1), now)
         return False
 
     def _shows(self, part: str, marked: Conversation, now: datetime.datetime) -> bool:
+        """Return whether the template writes this part of a conversation, for which `marked` has the marker."""
         if part not in self._shown:
             self._shown[part] = MARKER in self.render(marked, now)
         return self._shown[part]
@@ -123,22 +125,22 @@ def _with_marked_tools(conversation: Conversation) -> dict[str, Conversation]:
     marked = {}
     if "tools" in conversation.variables:
         first, *others = conversation.variables["tools"]
-        tools = [_renamed(first), *others]
+        tools = [_with_marker_as_name(first), *others]
         marked["tools"] = conversation._replace(variables=conversation.variables | {"tools": tools})
     for number, message in enumerate(conversation.messages):
         if "tool_calls" in message and "a tool call" not in marked:
-            calls = [_renamed(call) for call in message["tool_calls"]]
-            marked["a tool call"] = _changed(conversation, number, {"tool_calls": calls})
+            calls = [_with_marker_as_name(call) for call in message["tool_calls"]]
+            marked["a tool call"] = _with_changed_message(conversation, number, {"tool_calls": calls})
         if message["role"] == "tool" and "a tool's result" not in marked:
-            marked["a tool's result"] = _changed(conversation, number, {"content": MARKER})
+            marked["a tool's result"] = _with_changed_message(conversation, number, {"content": MARKER})
     return marked
 
 
-def _renamed(tool: dict[str, Any]) -> dict[str, Any]:
+def _with_marker_as_name(tool: dict[str, Any]) -> dict[str, Any]:
     return tool | {"function": {**tool["function"], "name": MARKER}}
 
 
-def _changed(conversation: Conversation, number: int, changes: Message) -> Conversation:
+def _with_changed_message(conversation: Conversation, number: int, changes: Message) -> Conversation:
     messages = list(conversation.messages)
     messages[number] = messages[number] | changes
     return conversation._replace(messages=messages)
@@ -149,7 +151,7 @@ def _first_messages(conversation: Conversation, count: int) -> Conversation:
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """It renders what stands in `{% generation %}`. Answers are found without the tag, which most templates lack."""
+    """Render what stands in `{% generation %}`. Answers are found without the tag, which most templates lack."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -160,7 +162,7 @@ class _GenerationTag(jinja2.ext.Extension):
 
 
 @cache
-def _compiled(template: str) -> jinja2.Template:
+def _compile(template: str) -> jinja2.Template:
     extensions = [_GenerationTag, jinja2.ext.loopcontrols]
     sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     sandbox.filters["tojson"] = _to_json
@@ -169,7 +171,7 @@ def _compiled(template: str) -> jinja2.Template:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts the keys."""
+    """Write JSON as transformers does. Jinja's own filter escapes HTML and sorts the keys."""
     known = {name: options[name] for name in ("separators", "sort_keys") if name in options}
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **known)
 

@@ -7,8 +7,7 @@ one. Tokens lie in one flat array, so that batches of different lengths share ea
 
 import dataclasses
 import itertools
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,100 +15,14 @@ import jax.numpy as jnp
 
 from cl_jax.core.model import AdapterModel
 from cl_jax.ops.trees import Params
+from cl_jax.pretrained.blocks import ACTIVATIONS, PADDING, apply_rope, grouped_attention, matmul, rms_norm
 from cl_jax.pretrained.decoder_config import HEAD, Architecture
 from cl_jax.pretrained.lora import low_rank_update, new_adapter
 
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "silu": jax.nn.silu,
-    "gelu_new": jax.nn.gelu,
-    "gelu_pytorch_tanh": jax.nn.gelu,
-    "gelu": partial(jax.nn.gelu, approximate=False),
-    "relu": jax.nn.relu,
-}
+__all__ = ["PADDING", "LanguageModel", "Tokens", "hidden_states"]
 
 # It maps the layer's number, queries, keys, values and a cache to the attended values and the new cache.
 Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
-
-
-def hidden_states(
-    sizes: Architecture,
-    base: Params,
-    adapters: Params,
-    ids: jax.Array,
-    positions: jax.Array,
-    attend: Attend,
-    cache: Any = None,
-    rematerialise: bool = False,
-) -> tuple[jax.Array, Any]:
-    """Return what the output layer reads, `[tokens, width]`, and the cache."""
-    x = base[sizes.embedding][ids.clip(0)].astype(jnp.float32)
-    if sizes.kind == "gpt2":
-        x += base["wpe.weight"][positions]
-
-    def block(carry: tuple[jax.Array, Any], layer: Any) -> tuple[tuple[jax.Array, Any], None]:
-        (x, cache), (number, weights, own) = carry, layer
-
-        def linear(name: str, x: jax.Array) -> jax.Array:
-            y = _product("ti,io->to", x, weights[f"{name}.weight"]) + weights.get(f"{name}.bias", 0)
-            return low_rank_update(own.get(name), x, y)
-
-        h = _norm(sizes, weights, sizes.norms[0], x)
-        if sizes.kind == "gpt2":
-            q, k, v = (own.reshape(len(x), sizes.heads, -1) for own in jnp.split(linear("attn.c_attn", h), 3, axis=1))
-        else:
-            q, k, v = (linear(f"self_attn.{part}_proj", h).reshape(len(x), -1, sizes.head_size) for part in "qkv")
-            q, k = _turned(q, positions, sizes.frequencies), _turned(k, positions, sizes.frequencies)
-        attended, cache = attend(number, q, k, v, cache)
-        x += linear("attn.c_proj" if sizes.kind == "gpt2" else "self_attn.o_proj", attended.reshape(len(x), -1))
-
-        h, activation = _norm(sizes, weights, sizes.norms[1], x), ACTIVATIONS[sizes.activation]
-        if sizes.kind == "gpt2":
-            return (x + linear("mlp.c_proj", activation(linear("mlp.c_fc", h))), cache), None
-        return (
-            x + linear("mlp.down_proj", activation(linear("mlp.gate_proj", h)) * linear("mlp.up_proj", h)),
-            cache,
-        ), None
-
-    layers = jnp.arange(sizes.depth), base["blocks"], {name: own for name, own in adapters.items() if name != HEAD}
-    (x, cache), _ = jax.lax.scan(
-        jax.checkpoint(block, prevent_cse=False) if rematerialise else block, (x, cache), layers
-    )
-    return _norm(sizes, base, sizes.norms[2], x), cache
-
-
-def output_logits(sizes: Architecture, base: Params, adapters: Params, hidden: jax.Array) -> jax.Array:
-    flat, head = hidden.reshape(-1, sizes.width), jax.tree.map(lambda stack: stack[0], adapters.get(HEAD))
-    logits = _product("ti,oi->to", flat, base[sizes.embedding if sizes.is_tied else f"{HEAD}.weight"])
-    return low_rank_update(head, flat, logits).reshape(*hidden.shape[:-1], -1)
-
-
-def attention(q: jax.Array, k: jax.Array, v: jax.Array, allowed: jax.Array) -> jax.Array:
-    """`q` is `[rows, queries, heads, size]`, `k` and `v` are `[rows, key heads, keys, size]`, and `allowed` is
-    `[rows or 1, queries, keys]`. Several heads of queries may share one of keys."""
-    grouped = q.reshape(*q.shape[:2], k.shape[1], -1, q.shape[-1]) * q.shape[-1] ** -0.5
-    scores = jnp.where(allowed[:, None, None], jnp.einsum("rqhgd,rhkd->rhgqk", grouped, k), -1e30)
-    return jnp.einsum("rhgqk,rhkd->rqhgd", jax.nn.softmax(scores), v).reshape(q.shape)
-
-
-def _product(axes: str, x: jax.Array, weight: jax.Array) -> jax.Array:
-    return jnp.einsum(axes, x.astype(weight.dtype), weight, preferred_element_type=jnp.float32)
-
-
-def _norm(sizes: Architecture, weights: Params, name: str, x: jax.Array) -> jax.Array:
-    """Llama's norm neither centres nor has a bias."""
-    x = x - x.mean(axis=1, keepdims=True) if sizes.kind == "gpt2" else x
-    x *= jax.lax.rsqrt(jnp.mean(x**2, axis=1, keepdims=True) + sizes.epsilon)
-    return x * weights[f"{name}.weight"] + weights.get(f"{name}.bias", 0)
-
-
-def _turned(x: jax.Array, positions: jax.Array, frequencies: tuple[float, ...]) -> jax.Array:
-    """Apply the rotary position embedding (Su et al., 2021), which pairs a head's first half with its second."""
-    angles = positions[:, None, None] * jnp.array(frequencies, jnp.float32)
-    (first, second), cos, sin = jnp.split(x, 2, axis=-1), jnp.cos(angles), jnp.sin(angles)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
-
-
-PADDING = -1
 
 
 class Tokens(NamedTuple):
@@ -121,6 +34,7 @@ class Tokens(NamedTuple):
 
     @classmethod
     def whole(cls, ids: jax.Array) -> "Tokens":
+        """Return a batch in which every place is scored."""
         return cls(ids, jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape))
 
     @property
@@ -143,62 +57,160 @@ class Tokens(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class LanguageModel(AdapterModel):
-    """The published weights go in as its `stats`: no method trains those, and no step has them compiled in."""
+    """A causal language model whose parameters are its adapters.
 
-    sizes: Architecture
+    The published weights, the `base`, go in as its `stats`: no method trains those, and no step has them compiled in.
+    """
+
+    architecture: Architecture
     layers: tuple[str, ...]  # These have adapters.
     rank: int
     start: int  # This token comes before a document.
-    adds_start: bool  # Whether the tokeniser puts it before every text.
+    adds_start: bool  # With it, the tokenizer puts that token before every text.
     rematerialise: bool = False
 
     runs_in_loops = False  # A step takes long enough to be a dispatch of its own.
 
+    sizes = property(lambda self: self.architecture)
+
     def init(self, key: jax.Array, inputs: Any) -> tuple[Params, Params]:
-        shapes = self.sizes.linear_layers | {HEAD: (self.sizes.width, self.sizes.vocabulary)}
-        return {
-            name: new_adapter(
-                own_key, 1 if name == HEAD else self.sizes.depth, shapes[name][0], self.rank, shapes[name][1]
-            )
-            for name, own_key in zip(self.layers, jax.random.split(key, len(self.layers)), strict=True)
-        }, None
+        architecture = self.architecture
+        adapters = {}
+        for name, layer_key in zip(self.layers, jax.random.split(key, len(self.layers)), strict=True):
+            if name == HEAD:
+                adapters[name] = new_adapter(layer_key, 1, architecture.hidden_size, self.rank, architecture.vocab_size)
+            else:
+                num_inputs, num_outputs = architecture.linear_layers[name]
+                adapters[name] = new_adapter(layer_key, architecture.num_layers, num_inputs, self.rank, num_outputs)
+        return adapters, None
 
     def apply(
         self, params: Params, stats: Params, inputs: Any, weight: Any, key: Any, train: bool
     ) -> tuple[Any, Params]:
-        """Return the logits, `[texts, scored, vocabulary]`, of one `Tokens` or of each in a list."""
-        hidden = self.hidden(params, stats, inputs if isinstance(inputs, list) else [inputs])
-        flat = self.logits(params, stats, jnp.concatenate([own.reshape(-1, self.sizes.width) for own in hidden]))
-        logits = _cut(flat, [own.shape[:2] for own in hidden])
-        return logits if isinstance(inputs, list) else logits[0], stats
+        """Return the logits, `[texts, scored, vocab_size]`, of one `Tokens` or of each in a list."""
+        is_list = isinstance(inputs, list)
+        hidden = self.hidden(params, stats, inputs if is_list else [inputs])
+        rows = [states.reshape(-1, self.architecture.hidden_size) for states in hidden]
+        flat_logits = self.logits(params, stats, jnp.concatenate(rows))
+
+        parts = _split_rows(flat_logits, [len(batch_rows) for batch_rows in rows])
+        logits = [part.reshape(*states.shape[:2], part.shape[-1]) for part, states in zip(parts, hidden, strict=True)]
+        return (logits if is_list else logits[0]), stats
 
     def hidden(self, adapters: Params, base: Params, batches: list[Tokens]) -> list[jax.Array]:
         """Return what the output layer reads at each batch's places. Padding comes last, so no real token sees it."""
         ids = jnp.concatenate([batch.pack(batch.ids) for batch in batches])
         positions = jnp.concatenate([batch.pack(Tokens.whole(batch.ids).places) for batch in batches])
-        edges = list(itertools.accumulate(batch.token_count for batch in batches[:-1]))
 
         def by_batch(flat: jax.Array) -> list[jax.Array]:
-            return [batch.unpack(part) for batch, part in zip(batches, jnp.split(flat, edges), strict=True)]
+            parts = _split_rows(flat, [batch.token_count for batch in batches])
+            return [batch.unpack(part) for batch, part in zip(batches, parts, strict=True)]
 
         def attend(layer: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, cache: None) -> tuple[jax.Array, None]:
             attended = []
             for batch, queries, keys, values in zip(batches, by_batch(q), by_batch(k), by_batch(v), strict=True):
                 is_earlier = jnp.tri(queries.shape[1], dtype=bool)[None]
-                attended.append(batch.pack(attention(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), is_earlier)))
+                outputs = grouped_attention(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), is_earlier)
+                attended.append(batch.pack(outputs))
             return jnp.concatenate(attended), None
 
-        flat, _ = hidden_states(self.sizes, base, adapters, ids, positions, attend, None, self.rematerialise)
-        return [
-            states[jnp.arange(len(states))[:, None], batch.places]
-            for batch, states in zip(batches, by_batch(flat), strict=True)
-        ]
+        flat, _ = hidden_states(self.architecture, base, adapters, ids, positions, attend, None, self.rematerialise)
+        at_places = []
+        for batch, states in zip(batches, by_batch(flat), strict=True):
+            texts = jnp.arange(len(states))[:, None]
+            at_places.append(states[texts, batch.places])
+        return at_places
 
     def logits(self, adapters: Params, base: Params, hidden: jax.Array) -> jax.Array:
-        return output_logits(self.sizes, base, adapters, hidden)
+        """Apply the output layer, from `[..., hidden_size]` to `[..., vocab_size]`."""
+        architecture = self.architecture
+        rows = hidden.reshape(-1, architecture.hidden_size)
+        adapter = jax.tree.map(lambda stack: stack[0], adapters.get(HEAD))
+        weight = base[architecture.embedding if architecture.tie_word_embeddings else f"{HEAD}.weight"]
+        logits = low_rank_update(adapter, rows, matmul(rows, weight, transposed=True))
+        return logits.reshape(*hidden.shape[:-1], -1)
 
 
-def _cut(flat: jax.Array, shapes: list[tuple[int, ...]]) -> list[jax.Array]:
-    """Undo the flattening and joining of arrays whose first two axes had these shapes."""
-    parts = jnp.split(flat, list(itertools.accumulate(texts * length for texts, length in shapes[:-1])))
-    return [part.reshape(*shape, *flat.shape[1:]) for part, shape in zip(parts, shapes, strict=True)]
+def hidden_states(
+    architecture: Architecture,
+    base: Params,
+    adapters: Params,
+    ids: jax.Array,
+    positions: jax.Array,
+    attend: Attend,
+    cache: Any = None,
+    rematerialise: bool = False,
+) -> tuple[jax.Array, Any]:
+    """Run flat `ids` through all blocks. Return what the output layer reads, `[tokens, hidden_size]`, and the cache.
+
+    The caller's `attend` knows which tokens belong to one text, and what the cache holds.
+    """
+    x = base[architecture.embedding][ids.clip(0)].astype(jnp.float32)
+    if architecture.is_gpt2:
+        x += base["wpe.weight"][positions]
+
+    def run_block(carry: tuple[jax.Array, Any], layer: Any) -> tuple[tuple[jax.Array, Any], None]:
+        x, cache = carry
+        number, weights, block_adapters = layer
+        block = _Block(architecture, weights, block_adapters)
+        queries, keys, values = block.attention_inputs(x, positions)
+        attended, cache = attend(number, queries, keys, values, cache)
+        x += block.attention_output(attended)
+        x += block.mlp(x)
+        return (x, cache), None
+
+    step = jax.checkpoint(run_block, prevent_cse=False) if rematerialise else run_block
+    stacked_adapters = {name: adapter for name, adapter in adapters.items() if name != HEAD}
+    layers = (jnp.arange(architecture.num_layers), base["blocks"], stacked_adapters)
+    (x, cache), _ = jax.lax.scan(step, (x, cache), layers)
+    return _norm(architecture, base, architecture.final_norm, x), cache
+
+
+class _Block(NamedTuple):
+    """One block's weights and adapters. Its methods take flat tokens, `[tokens, ...]`."""
+
+    architecture: Architecture
+    weights: Params
+    adapters: Params
+
+    def attention_inputs(self, x: jax.Array, positions: jax.Array) -> list[jax.Array]:
+        """Return the queries, keys and values, each `[tokens, heads, head_dim]`."""
+        architecture = self.architecture
+        h = _norm(architecture, self.weights, architecture.attention_norm, x)
+        if architecture.is_gpt2:
+            parts = jnp.split(self._linear("attn.c_attn", h), 3, axis=1)
+            return [part.reshape(len(x), architecture.num_heads, -1) for part in parts]
+        shape = (len(x), -1, architecture.head_dim)
+        queries = self._linear("self_attn.q_proj", h).reshape(shape)
+        keys = self._linear("self_attn.k_proj", h).reshape(shape)
+        values = self._linear("self_attn.v_proj", h).reshape(shape)
+        frequencies = architecture.rope_frequencies
+        return [apply_rope(queries, positions, frequencies), apply_rope(keys, positions, frequencies), values]
+
+    def attention_output(self, attended: jax.Array) -> jax.Array:
+        name = "attn.c_proj" if self.architecture.is_gpt2 else "self_attn.o_proj"
+        return self._linear(name, attended.reshape(-1, self.weights[f"{name}.weight"].shape[0]))
+
+    def mlp(self, x: jax.Array) -> jax.Array:
+        h = _norm(self.architecture, self.weights, self.architecture.mlp_norm, x)
+        activation = ACTIVATIONS[self.architecture.hidden_act]
+        if self.architecture.is_gpt2:
+            return self._linear("mlp.c_proj", activation(self._linear("mlp.c_fc", h)))
+        gate = activation(self._linear("mlp.gate_proj", h))
+        return self._linear("mlp.down_proj", gate * self._linear("mlp.up_proj", h))
+
+    def _linear(self, name: str, x: jax.Array) -> jax.Array:
+        y = matmul(x, self.weights[f"{name}.weight"]) + self.weights.get(f"{name}.bias", 0)
+        return low_rank_update(self.adapters.get(name), x, y)
+
+
+def _norm(architecture: Architecture, weights: Params, name: str, x: jax.Array) -> jax.Array:
+    """Apply GPT-2's layer norm, or Llama's RMS norm, which neither centres nor has a bias."""
+    if architecture.is_gpt2:
+        x -= x.mean(axis=1, keepdims=True)
+    return rms_norm(x, architecture.norm_eps) * weights[f"{name}.weight"] + weights.get(f"{name}.bias", 0)
+
+
+def _split_rows(rows: jax.Array, counts: Sequence[int]) -> list[jax.Array]:
+    """Undo the concatenation of arrays that had these numbers of rows."""
+    return jnp.split(rows, list(itertools.accumulate(counts[:-1])))

@@ -1,9 +1,8 @@
-"""Reading a causal language model's `config.json` and weights."""
+"""Reading a causal language model's config.json and weights."""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cl_jax.errors import InputError
 from cl_jax.ops.trees import Params
-from cl_jax.pretrained.decoder import ACTIVATIONS
+from cl_jax.pretrained.blocks import ACTIVATIONS
 from cl_jax.pretrained.decoder_config import Architecture
-from cl_jax.pretrained.hub import CONFIG, FLOATS, check_options, unsupported, with_defaults
+from cl_jax.pretrained.hub import CONFIG, StoredTensors, check_options, open_tensors, unsupported, with_defaults
 from cl_jax.runtime.devices import Devices
 
-SUPPORTED: dict[str, Any] = {
+MODEL_TYPES = ("llama", "gpt2")
+ROPE_TYPES = ("default", "linear", "llama3")
+BODY_PREFIX = r"^(transformer|model)\."  # Some files have it before the name of every weight but the output layer's.
+SUPPORTED_CONFIG: dict[str, Any] = {
     "quantization_config": (),
     "auto_map": (),
     "add_cross_attention": (False,),
@@ -30,116 +31,142 @@ SUPPORTED: dict[str, Any] = {
     "hidden_act": ACTIVATIONS,
     "activation_function": ACTIVATIONS,
 }
-GPT2: dict[str, Any] = {"n_layer": 12, "n_embd": 768, "n_head": 12, "n_positions": 1024, "vocab_size": 50257}
-GPT2 |= {"layer_norm_epsilon": 1e-5, "activation_function": "gelu_new", "tie_word_embeddings": True}
-LLAMA: dict[str, Any] = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "hidden_act": "silu"}
-LLAMA |= {"tie_word_embeddings": False, "rope_theta": 10_000}
+GPT2_DEFAULTS = {
+    "n_layer": 12,
+    "n_embd": 768,
+    "n_head": 12,
+    "n_positions": 1024,
+    "vocab_size": 50257,
+    "layer_norm_epsilon": 1e-5,
+    "activation_function": "gelu_new",
+    "tie_word_embeddings": True,
+}
+LLAMA_DEFAULTS = {
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "hidden_act": "silu",
+    "tie_word_embeddings": False,
+    "rope_theta": 10_000,
+}
 
 
 def architecture_of(config: Mapping[str, Any]) -> Architecture:
-    if (kind := config.get("model_type")) not in ("llama", "gpt2"):
-        raise unsupported(CONFIG, "model_type", kind, ("llama", "gpt2"))
-    if others := [name for name in config.get("architectures") or () if not name.endswith(("CausalLM", "LMHeadModel"))]:
-        raise unsupported(CONFIG, "architectures", others, ("LlamaForCausalLM", "GPT2LMHeadModel"))
-    check_options(CONFIG, config, SUPPORTED)
-    return _gpt2(with_defaults(config, GPT2)) if kind == "gpt2" else _llama(with_defaults(config, LLAMA))
+    """Return the architecture that config.json describes, or refuse a model that the forward pass would get wrong."""
+    model_type = config.get("model_type")
+    if model_type not in MODEL_TYPES:
+        raise unsupported(CONFIG, "model_type", model_type, MODEL_TYPES)
+    class_names = config.get("architectures") or ()
+    not_causal = [name for name in class_names if not name.endswith(("CausalLM", "LMHeadModel"))]
+    if not_causal:
+        raise unsupported(CONFIG, "architectures", not_causal, ("LlamaForCausalLM", "GPT2LMHeadModel"))
+    check_options(CONFIG, config, SUPPORTED_CONFIG)
+    if model_type == "gpt2":
+        return _gpt2_architecture(with_defaults(config, GPT2_DEFAULTS))
+    return _llama_architecture(with_defaults(config, LLAMA_DEFAULTS))
 
 
-def _gpt2(config: Mapping[str, Any]) -> Architecture:
+def _gpt2_architecture(config: Mapping[str, Any]) -> Architecture:
     return Architecture(
-        "gpt2",
-        depth=config["n_layer"],
-        width=config["n_embd"],
-        inner=config.get("n_inner", 4 * config["n_embd"]),
-        heads=config["n_head"],
-        key_heads=config["n_head"],
-        head_size=config["n_embd"] // config["n_head"],
-        vocabulary=config["vocab_size"],
-        context=config["n_positions"],
-        epsilon=config["layer_norm_epsilon"],
-        activation=config["activation_function"],
-        is_tied=config["tie_word_embeddings"],
-        biased=("attn", "mlp"),
+        model_type="gpt2",
+        num_layers=config["n_layer"],
+        hidden_size=config["n_embd"],
+        intermediate_size=config.get("n_inner", 4 * config["n_embd"]),
+        num_heads=config["n_head"],
+        num_key_value_heads=config["n_head"],
+        head_dim=config["n_embd"] // config["n_head"],
+        vocab_size=config["vocab_size"],
+        max_positions=config["n_positions"],
+        norm_eps=config["layer_norm_epsilon"],
+        hidden_act=config["activation_function"],
+        tie_word_embeddings=config["tie_word_embeddings"],
+        biased_layers=("attn", "mlp"),
     )
 
 
-def _llama(config: Mapping[str, Any]) -> Architecture:
-    heads = config["num_attention_heads"]
-    head_size = config.get("head_dim", config["hidden_size"] // heads)
+def _llama_architecture(config: Mapping[str, Any]) -> Architecture:
+    num_heads = config["num_attention_heads"]
+    head_dim = config.get("head_dim", config["hidden_size"] // num_heads)
+    biased_layers = []
+    if config.get("attention_bias"):
+        biased_layers.append("self_attn")
+    if config.get("mlp_bias"):
+        biased_layers.append("mlp")
     return Architecture(
-        "llama",
-        depth=config["num_hidden_layers"],
-        width=config["hidden_size"],
-        inner=config["intermediate_size"],
-        heads=heads,
-        key_heads=config.get("num_key_value_heads", heads),
-        head_size=head_size,
-        vocabulary=config["vocab_size"],
-        context=config["max_position_embeddings"],
-        epsilon=config["rms_norm_eps"],
-        activation=config["hidden_act"],
-        is_tied=config["tie_word_embeddings"],
-        frequencies=tuple(_frequencies(config, head_size).tolist()),
-        biased=tuple(
-            name for name, key in {"self_attn": "attention_bias", "mlp": "mlp_bias"}.items() if config.get(key)
-        ),
+        model_type="llama",
+        num_layers=config["num_hidden_layers"],
+        hidden_size=config["hidden_size"],
+        intermediate_size=config["intermediate_size"],
+        num_heads=num_heads,
+        num_key_value_heads=config.get("num_key_value_heads", num_heads),
+        head_dim=head_dim,
+        vocab_size=config["vocab_size"],
+        max_positions=config["max_position_embeddings"],
+        norm_eps=config["rms_norm_eps"],
+        hidden_act=config["hidden_act"],
+        tie_word_embeddings=config["tie_word_embeddings"],
+        rope_frequencies=tuple(_rope_frequencies(config, head_dim).tolist()),
+        biased_layers=tuple(biased_layers),
     )
 
 
-def _frequencies(config: Mapping[str, Any], head_size: int) -> np.ndarray:
-    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    rope = {"rope_theta": config["rope_theta"], **config.get(key, {})}
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind not in ("default", "linear", "llama3"):
-        raise unsupported(CONFIG, f"{key}.rope_type", kind, ("default", "linear", "llama3"))
+def _rope_frequencies(config: Mapping[str, Any], head_dim: int) -> np.ndarray:
+    """Return the angle by which each pair of a head's entries turns from one position to the next."""
+    option = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    rope = {"rope_theta": config["rope_theta"], **config.get(option, {})}
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    if rope_type not in ROPE_TYPES:
+        raise unsupported(CONFIG, f"{option}.rope_type", rope_type, ROPE_TYPES)
     check_options(CONFIG, rope, {"partial_rotary_factor": (1,)})
-    plain = rope["rope_theta"] ** -(np.arange(0, head_size, 2) / head_size)
-    if kind != "llama3":
-        return plain / (rope["factor"] if kind == "linear" else 1)
+
+    frequencies = rope["rope_theta"] ** -(np.arange(0, head_dim, 2) / head_dim)
+    if rope_type == "default":
+        return frequencies
+    if rope_type == "linear":
+        return frequencies / rope["factor"]
     # Llama 3 slows the frequencies that turned only a few times within its first context, and keeps the fast ones.
-    turns = plain * rope["original_max_position_embeddings"] / (2 * math.pi)
-    return plain * np.interp(turns, (rope["low_freq_factor"], rope["high_freq_factor"]), (1 / rope["factor"], 1))
+    turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
+    return frequencies * np.interp(turns, (rope["low_freq_factor"], rope["high_freq_factor"]), (1 / rope["factor"], 1))
 
 
-def read_base(files: Sequence[Path], sizes: Architecture, precision: str, devices: Devices) -> Params:
-    """Only one stack is on the host at a time, so the host needs far less memory than the model."""
-    from safetensors import safe_open
+def read_base(files: Sequence[Path], architecture: Architecture, precision: str, devices: Devices) -> Params:
+    """Read the published weights onto the devices. Those of the blocks are stacked by layer, under `"blocks"`.
 
-    with ExitStack() as stack:
-        opened = [stack.enter_context(safe_open(path, "numpy")) for path in files]
-        places = {_unprefixed(key): (file, key) for file in opened for key in file.keys()}  # noqa: SIM118
+    Only one stack is on the host at a time, so the host needs far less memory than the model.
+    """
 
-        def tensor(name: str, shape: tuple[int, ...], transposed: bool = False) -> np.ndarray:
-            if name not in places:
-                raise InputError(f"the backbone's weights lack {name}")
-            file, key = places[name]
-            if (dtype := file.get_slice(key).get_dtype()) not in FLOATS:
-                raise InputError(f"the backbone stores {key} as {dtype}, and cl_jax does not support quantized weights")
-            values = file.get_tensor(key).T if transposed else file.get_tensor(key)
-            if values.shape != shape:
-                raise InputError(f"the backbone's {key} does not have the shape that its config.json gives")
-            return values
+    def to_devices(values: np.ndarray, is_matrix: bool) -> jax.Array:
+        values = np.ascontiguousarray(values, jnp.dtype(precision if is_matrix else "float32"))
+        return jax.device_put(values, _sharding(values.shape, devices, is_matrix))
 
-        def stacked(name: str, shape: tuple[int, ...]) -> np.ndarray:
-            names = [_unprefixed(sizes.path(layer, name)) for layer in range(sizes.depth)]
-            return np.stack([tensor(own, shape, transposed=sizes.kind == "llama") for own in names])
-
-        def placed(values: np.ndarray, is_matrix: bool) -> jax.Array:
-            values = np.ascontiguousarray(values, jnp.dtype(precision if is_matrix else "float32"))
-            return jax.device_put(values, _sharding(values.shape, devices, is_matrix))
-
-        blocks = {name: placed(stacked(name, shape), len(shape) > 1) for name, shape in sizes.block_shapes.items()}
-        outer = {name: placed(tensor(name, shape), len(shape) > 1) for name, shape in sizes.outer_shapes.items()}
-    return outer | {"blocks": blocks}
+    base: Params = {"blocks": {}}
+    with open_tensors(files, {BODY_PREFIX: ""}) as tensors:
+        for name, shape in architecture.block_shapes.items():
+            base["blocks"][name] = to_devices(_read_stack(tensors, architecture, name), is_matrix=len(shape) > 1)
+        for name, shape in architecture.outer_shapes.items():
+            base[name] = to_devices(tensors.read(name, shape), is_matrix=len(shape) > 1)
+    return base
 
 
-def _unprefixed(name: str) -> str:
-    return re.sub(r"^(transformer|model)\.", "", name)
+def _read_stack(tensors: StoredTensors, architecture: Architecture, name: str) -> np.ndarray:
+    """Return one weight of every block, `[num_layers, ...]`."""
+    shape = architecture.block_shapes[name]
+    weights = []
+    for layer in range(architecture.num_layers):
+        path = re.sub(BODY_PREFIX, "", architecture.path(layer, name))
+        if architecture.is_gpt2:
+            weights.append(tensors.read(path, shape))
+        else:  # A Llama publishes its linear layers as `[outputs, inputs]`.
+            weights.append(tensors.read(path, shape[::-1]).T)
+    return np.stack(weights)
 
 
-def _sharding(shape: tuple[int, ...], devices: Devices, is_matrix: bool) -> Any:
-    """A matrix is cut along an axis that divides evenly. XLA gathers each block's as the scan reaches it."""
+def _sharding(shape: tuple[int, ...], devices: Devices, is_matrix: bool) -> jax.NamedSharding | None:
+    """Cut a matrix along an axis that divides evenly. XLA gathers each block's as the scan reaches it."""
     if devices.mesh is None:
         return None
-    axes = [axis for axis in range(len(shape))[:-3:-1] if is_matrix and shape[axis] % devices.mesh.size == 0]
-    return jax.NamedSharding(devices.mesh, jax.P(*[None] * axes[0], "batch") if axes else jax.P())
+    if is_matrix:
+        for axis in (len(shape) - 1, len(shape) - 2):
+            if shape[axis] % devices.mesh.size == 0:
+                whole_axes = [None] * axis
+                return jax.NamedSharding(devices.mesh, jax.P(*whole_axes, "batch"))
+    return jax.NamedSharding(devices.mesh, jax.P())

@@ -17,9 +17,9 @@ from cl_jax.data.preprocessing.input_spec import InputSpec
 from cl_jax.data.readers.images import Decoder
 from cl_jax.data.readers.limits import Limits
 from cl_jax.errors import InputError
-from cl_jax.pretrained import patches
 from cl_jax.pretrained.backbone import Backbone
 from cl_jax.pretrained.cache import feature_cache
+from cl_jax.pretrained.images import draw_patch_filters
 from cl_jax.storage.disk import Rows, gathered
 
 THREADS = 8
@@ -40,7 +40,7 @@ class Encoder:
     def draw(self, images: Rows, rows: np.ndarray, decoder: Decoder) -> None:
         """Draw the filters of the `patches` backbone from these `rows` of the images."""
         some = rows[:: math.ceil(len(rows) / IMAGES_DRAWN_FROM)].tolist()
-        filters = patches.drawn_filters(np.stack([*self._fitted(images, some, decoder)]))
+        filters = draw_patch_filters(np.stack([*self._fitted(images, some, decoder)]))
         self.backbone = self.backbone.with_filters(filters)
 
     def spec(self) -> InputSpec:

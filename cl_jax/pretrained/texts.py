@@ -1,173 +1,41 @@
-"""Turning a text into the token ids that a backbone takes, as its files ask.
+"""Text encoders, read as sentence-transformers reads them (Reimers and Gurevych, 2019).
 
-transformers keeps the vocabulary of tokenizer.json, but each of its classes builds the other steps from the options.
+A text is cut into tokens, passes through BERT's blocks, and is pooled into one vector. The families differ only in how
+they mark positions. BERT (Devlin et al., 2019) counts from 0. RoBERTa (Liu et al., 2019) and XLM-RoBERTa (Conneau et
+al., 2020) count on from the id of the padding token. MPNet (Song et al., 2020) also adds a bias for the distance
+between two tokens to every attention score.
 """
 
 import dataclasses
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from cl_jax import ops
 from cl_jax.errors import InputError
-from cl_jax.pretrained import bert, pooling
-from cl_jax.pretrained.bert import PADDING
-from cl_jax.pretrained.hub import WEIGHTS, ModelFolder, check_options, unsupported
+from cl_jax.pretrained.blocks import PADDING, EncoderLayers, gelu
+from cl_jax.pretrained.hub import CONFIG, WEIGHTS, ModelFolder, check_options, unsupported
+from cl_jax.pretrained.tokenizer_classes import (
+    MOST_CHARACTERS_A_TOKEN,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    compile_tokenizer,
+    encoder_definition,
+    lowercased,
+)
 
-TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
-USUAL_CLASS = {
-    "bert": "BertTokenizer",
-    "mpnet": "MPNetTokenizer",
-    "roberta": "RobertaTokenizer",
-    "xlm-roberta": "XLMRobertaTokenizer",
-}
-GENERIC_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")  # These take tokenizer.json as it is.
-BERT_TOKENS = {"cls": "[CLS]", "sep": "[SEP]", "unk": "[UNK]", "pad": "[PAD]", "mask": "[MASK]"}
-ROBERTA_TOKENS = {"cls": "<s>", "sep": "</s>", "unk": "<unk>", "pad": "<pad>", "mask": "<mask>"}
-# Each class has a kind of vocabulary and default special tokens, of which the first two start and end a text.
-CLASSES = {
-    "BertTokenizer": ("WordPiece", BERT_TOKENS),
-    "DistilBertTokenizer": ("WordPiece", BERT_TOKENS),
-    "ElectraTokenizer": ("WordPiece", BERT_TOKENS),
-    "MPNetTokenizer": ("WordPiece", ROBERTA_TOKENS | {"unk": "[UNK]"}),
-    "RobertaTokenizer": ("BPE", ROBERTA_TOKENS),
-    "XLMRobertaTokenizer": ("Unigram", {"bos": "<s>", "eos": "</s>"} | ROBERTA_TOKENS),
-}
-SPECIAL = {"special": True, "normalized": False, "single_word": False, "lstrip": False, "rstrip": False}
+SHORTEST_PADDED_LENGTH = 16
+MPNET_PADDING_ID = 1  # transformers fixes this, whatever the configuration says.
 
-
-def configured(definition: Mapping[str, Any], options: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return tokenizer.json with the steps that `options` ask for. `config` is the model's config.json."""
-    check_options(TOKENIZER_CONFIG, options, {"split_special_tokens": (False,), "auto_map": ()})
-    added = {token["id"]: token for token in definition["added_tokens"]}
-    added |= {int(id): token | {"id": int(id)} for id, token in options.get("added_tokens_decoder", {}).items()}
-    definition = {**definition, "added_tokens": [added[id] for id in sorted(added)]}
-
-    named = options.get("tokenizer_class") or config.get("tokenizer_class") or USUAL_CLASS[config["model_type"]]
-    if (name := named.removesuffix("Fast")) in GENERIC_CLASSES:
-        return definition
-    if name not in CLASSES:
-        raise unsupported(TOKENIZER_CONFIG, "tokenizer_class", named, CLASSES)
-    kind, default_tokens = CLASSES[name]
-    if definition["model"].get("type", kind) != kind:
-        raise unsupported(TOKENIZER_CONFIG, f"tokenizer_class, for a {definition['model']['type']} vocabulary,", named)
-    special = [_content(options.get(f"{role}_token") or default) for role, default in default_tokens.items()]
-    return definition | _steps(kind, definition, options) | _special_tokens(definition, special)
-
-
-def lowercased(definition: Mapping[str, Any]) -> dict[str, Any]:
-    """Return tokenizer.json with sentence-transformers' `do_lower_case` ahead of its own normalizer."""
-    steps = [{"type": "Lowercase"}, *_normalizers(definition)]
-    return {**definition, "normalizer": {"type": "Sequence", "normalizers": steps}}
-
-
-def _steps(kind: str, definition: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    if kind == "WordPiece":
-        normalizer = {
-            "type": "BertNormalizer",
-            "clean_text": True,
-            "handle_chinese_chars": options.get("tokenize_chinese_chars", True),
-            "strip_accents": options.get("strip_accents"),
-            "lowercase": options.get("do_lower_case", True),
-        }
-        return {"normalizer": normalizer, "pre_tokenizer": {"type": "BertPreTokenizer"}}
-    if kind == "BPE":
-        space = bool(options.get("add_prefix_space"))
-        return {
-            "normalizer": None,
-            "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": space, "trim_offsets": True},
-        }
-    check_options(TOKENIZER_CONFIG, options, {"add_prefix_space": (True,)})  # tokenizers 1.0 has no other form.
-    splits = [{"type": "WhitespaceSplit"}, {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}]
-    return {
-        "normalizer": next((step for step in _normalizers(definition) if step["type"] == "Precompiled"), None),
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splits},
-    }
-
-
-def _special_tokens(definition: Mapping[str, Any], special: list[str]) -> dict[str, Any]:
-    """Keep the special tokens whole where a text contains them, and put the first two around every text."""
-    added, vocabulary = {token["content"]: token for token in definition["added_tokens"]}, definition["model"]["vocab"]
-    if missing := set(special) - added.keys():
-        ids = vocabulary if isinstance(vocabulary, dict) else {piece: id for id, (piece, _) in enumerate(vocabulary)}
-        added |= {token: SPECIAL | {"id": ids[token], "content": token} for token in missing & ids.keys()}
-    parts: dict[str, Any] = {"added_tokens": sorted(added.values(), key=lambda token: token["id"])}
-    if added.keys() >= set(special[:2]):
-        start, end = ([token, added[token]["id"]] for token in special[:2])
-        parts["post_processor"] = {"type": "BertProcessing", "cls": start, "sep": end}
-    return parts
-
-
-def _normalizers(definition: Mapping[str, Any]) -> list[Any]:
-    normalizer = definition.get("normalizer")
-    return normalizer.get("normalizers", [normalizer]) if normalizer else []
-
-
-def _content(token: str | Mapping[str, Any]) -> str:
-    return token if isinstance(token, str) else token["content"]
-
-
-CHARACTERS_A_TOKEN = 100  # This is the length of WordPiece's longest word.
-
-
-@dataclasses.dataclass(frozen=True)
-class Tokeniser:
-    definition: str = dataclasses.field(repr=False)  # It has the form of tokenizer.json.
-    length: int  # Longer texts are cut.
-    cuts_start: bool = False  # Longer texts lose their start, not their end.
-    prompt: str = ""  # It goes before every text.
-
-    @classmethod
-    def of(cls, definition: Mapping[str, Any], length: int, cuts_start: bool, prompt: str) -> "Tokeniser":
-        direction = "Left" if cuts_start else "Right"
-        cut = {"max_length": length, "strategy": "LongestFirst", "stride": 0, "direction": direction}
-        return cls(json.dumps({**definition, "truncation": cut, "padding": None}), length, cuts_start, prompt)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.length,)
-
-    def fitted(self, text: str) -> np.ndarray:
-        """Return the text's ids, padded to one of a few lengths. No other text affects which, or its features."""
-        text, enough = self.prompt + text, CHARACTERS_A_TOKEN * self.length
-        # Part of a huge text nearly always fills the model's input, and is much quicker to tokenise.
-        ids = self._tokenizer.encode(text[-enough:] if self.cuts_start else text[:enough]).ids
-        if len(ids) < self.length and len(text) > enough:
-            ids = self._tokenizer.encode(text).ids
-        padded_length = min(self.length, max(16, 1 << (len(ids) - 1).bit_length()))
-        return np.array([*ids, *[PADDING] * (padded_length - len(ids))], np.int32)
-
-    def count_cut(self, texts: Iterable[str]) -> int:
-        """Return how many of the texts lose a part, because they have more tokens than the backbone takes."""
-        # A token has a byte at least, so short texts need no tokenising. The margin is for special tokens.
-        long_texts = (text for text in texts if 2 * len((self.prompt + text).encode(errors="replace")) > self.length)
-        return sum(int(np.sum(self._with_one_more.fitted(text) != PADDING) > self.length) for text in long_texts)
-
-    def padded(self, ids: np.ndarray) -> np.ndarray:
-        return np.pad(ids, (0, self.length - len(ids)), constant_values=PADDING)
-
-    def standardised(self, ids: jax.Array) -> jax.Array:
-        return ids
-
-    @cached_property
-    def _with_one_more(self) -> "Tokeniser":
-        return Tokeniser.of(json.loads(self.definition), self.length + 1, self.cuts_start, self.prompt)
-
-    @cached_property
-    def _tokenizer(self) -> Any:
-        from tokenizers import Tokenizer
-
-        tokenizer = Tokenizer.from_str(self.definition)
-        # transformers pins a version before 1.0, which has no `compile`.
-        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-
-
-MODULES, MODEL_OPTIONS = "modules.json", "config_sentence_transformers.json"
+MODULES = "modules.json"
+MODEL_OPTIONS = "config_sentence_transformers.json"
 TRANSFORMER_OPTIONS = [f"sentence_{name}_config.json" for name in ("bert", "roberta", "xlm-roberta")]
 SUPPORTED_TRANSFORMER: dict[str, tuple[Any, ...]] = {
     "transformer_task": ("feature-extraction",),
@@ -190,12 +58,178 @@ POOLING_FLAGS = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
+POOLING_MODES = tuple(POOLING_FLAGS.values())
+# These are the activations of a Dense module, by their classes in torch.nn.
+DENSE_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "Identity": lambda x: x,
+    "Tanh": jnp.tanh,
+    "ReLU": jax.nn.relu,
+    "GELU": gelu,
+    "Sigmoid": jax.nn.sigmoid,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokeniser:
+    """The steps from a text to the token ids that its encoder takes."""
+
+    definition: str = dataclasses.field(repr=False)  # It has the form of tokenizer.json.
+    length: int  # Longer texts are cut.
+    cuts_start: bool = False  # Longer texts lose their start, not their end.
+    prompt: str = ""  # It goes before every text.
+
+    @classmethod
+    def of(cls, definition: Mapping[str, Any], length: int, cuts_start: bool, prompt: str) -> "Tokeniser":
+        direction = "Left" if cuts_start else "Right"
+        truncation = {"max_length": length, "strategy": "LongestFirst", "stride": 0, "direction": direction}
+        return cls(json.dumps({**definition, "truncation": truncation, "padding": None}), length, cuts_start, prompt)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.length,)
+
+    def fitted(self, text: str) -> np.ndarray:
+        """Return the text's ids, padded to a power of two. So no other text affects their length, or its features."""
+        text = self.prompt + text
+        # Part of a huge text nearly always fills the model's input, and is much quicker to tokenize.
+        enough = MOST_CHARACTERS_A_TOKEN * self.length
+        ids = self._tokenizer.encode(text[-enough:] if self.cuts_start else text[:enough]).ids
+        if len(ids) < self.length and len(text) > enough:
+            ids = self._tokenizer.encode(text).ids
+        power_of_two = 1 << (len(ids) - 1).bit_length()
+        padded_length = min(self.length, max(SHORTEST_PADDED_LENGTH, power_of_two))
+        return np.array(ids + [PADDING] * (padded_length - len(ids)), np.int32)
+
+    def padded(self, ids: np.ndarray) -> np.ndarray:
+        """Pad one text's ids to the full length."""
+        return np.pad(ids, (0, self.length - len(ids)), constant_values=PADDING)
+
+    def standardised(self, ids: jax.Array) -> jax.Array:
+        """Return the ids as they are. Only images need this step."""
+        return ids
+
+    def count_tokens(self, text: str) -> int:
+        return int(np.sum(self.fitted(text) != PADDING))
+
+    def count_cut(self, texts: Iterable[str]) -> int:
+        """Return how many of the texts lose a part, because they have more tokens than the backbone takes."""
+        count = 0
+        for text in texts:
+            # A token has a byte at least, so short texts need no tokenizing. The margin is for special tokens.
+            may_be_cut = 2 * len((self.prompt + text).encode(errors="replace")) > self.length
+            if may_be_cut and self._one_token_longer.count_tokens(text) > self.length:
+                count += 1
+        return count
+
+    @cached_property
+    def _one_token_longer(self) -> "Tokeniser":
+        return self.of(json.loads(self.definition), self.length + 1, self.cuts_start, self.prompt)
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return compile_tokenizer(self.definition)
+
+
+def bert_features(config: Mapping[str, Any], layers: EncoderLayers, ids: jax.Array) -> jax.Array:
+    """Return the features of each text, `[examples, features]`."""
+    weights = layers.weights
+    epsilon = config["layer_norm_eps"]
+    num_heads = config["num_attention_heads"]
+    length = ids.shape[1]
+    is_real = ids != PADDING
+
+    x = weights["embeddings.word_embeddings.weight"][ids.clip(0)] + _position_embeddings(config, layers, ids)
+    bias = None
+    if config["model_type"] == "mpnet":
+        bias = weights["encoder.relative_attention_bias.weight"].T[:, _distance_buckets(length)]
+    else:
+        x += weights["embeddings.token_type_embeddings.weight"][0]
+    x = layers.layer_norm("embeddings.LayerNorm", x, epsilon)
+
+    for index in range(config["num_hidden_layers"]):
+        block = f"encoder.layer.{index}"
+        attended = layers.attention(f"{block}.attention.self", x, num_heads, length, is_real, bias)
+        x += layers.dense(f"{block}.attention.output.dense", attended)
+        x = layers.layer_norm(f"{block}.attention.output.LayerNorm", x, epsilon)
+        intermediate = gelu(layers.dense(f"{block}.intermediate.dense", x))
+        x += layers.dense(f"{block}.output.dense", intermediate)
+        x = layers.layer_norm(f"{block}.output.LayerNorm", x, epsilon)
+    return _sentence_embedding(config["readout"], layers, x, is_real)
+
+
+def _padding_id(config: Mapping[str, Any]) -> int:
+    return MPNET_PADDING_ID if config["model_type"] == "mpnet" else config["pad_token_id"]
+
+
+def _most_tokens(config: Mapping[str, Any]) -> int:
+    """Return how many tokens have a position embedding."""
+    first_position = 0 if config["model_type"] == "bert" else _padding_id(config) + 1
+    return config["max_position_embeddings"] - first_position
+
+
+def _position_embeddings(config: Mapping[str, Any], layers: EncoderLayers, ids: jax.Array) -> jax.Array:
+    table = layers.weights["embeddings.position_embeddings.weight"]
+    length = ids.shape[1]
+    if len(table) < config["max_position_embeddings"]:
+        raise ValueError(f"it has {len(table)} position embeddings, fewer than max_position_embeddings")
+    if config["model_type"] == "bert":
+        return table[:length]
+    # A padding token that is written in the text is not counted. The ONNX translator has no cumulative sum.
+    is_counted = ids != _padding_id(config)
+    counts = (is_counted[:, None] & np.tri(length, dtype=bool)).sum(axis=2)
+    return table[_padding_id(config) + jnp.where(is_counted, counts, 0)]
+
+
+def _distance_buckets(length: int) -> np.ndarray:
+    """Return MPNet's bucket of each `[query, key]`. Buckets 0 to 15 look back, and 16 to 31 look ahead.
+
+    Each distance below 8 has its own bucket. From there on, every doubling spans two.
+    """
+    offsets = np.arange(length) - np.arange(length)[:, None]
+    near_starts = list(range(1, 8))
+    far_starts = [8 * 2 ** (step / 2) for step in range(8)]
+    return np.digitize(np.abs(offsets), near_starts + far_starts) + 16 * (offsets > 0)
+
+
+def _sentence_embedding(
+    readout: Mapping[str, Any], layers: EncoderLayers, tokens: jax.Array, is_real: jax.Array
+) -> jax.Array:
+    """Pool `[examples, tokens, hidden_size]`, and then apply the model's later modules."""
+    pooled = [_pool(mode, tokens, is_real, readout["skipped_tokens"]) for mode in readout["modes"]]
+    x = jnp.concatenate(pooled, axis=1)
+    for step in readout["steps"]:
+        if step["type"] == "Dense":
+            x = DENSE_ACTIVATIONS[step["activation"]](layers.dense(step["name"], x))
+        else:
+            x = ops.unit_length(x)
+    return x[:, : readout["truncate_dim"]]
+
+
+def _pool(mode: str, tokens: jax.Array, is_real: jax.Array, skipped: int) -> jax.Array:
+    """Turn each text's token vectors into one, leaving out the padding and the first `skipped` tokens."""
+    positions = jnp.arange(tokens.shape[1])[:, None]
+    is_kept = is_real[..., None] & (positions >= skipped)
+    match mode:
+        case "cls":
+            return tokens[:, min(skipped, tokens.shape[1] - 1)]
+        case "max":
+            return jnp.where(is_kept, tokens, -jnp.inf).max(axis=1)
+        case "lasttoken":
+            weights = positions == is_real.sum(axis=1)[:, None, None] - 1
+        case "weightedmean":
+            weights = is_kept * (positions + 1)
+        case _:
+            weights = is_kept
+    total = jnp.maximum(weights.astype(tokens.dtype).sum(axis=1), 1)
+    return (tokens * weights).sum(axis=1) / (jnp.sqrt(total) if mode == "mean_sqrt_len_tokens" else total)
 
 
 class TextSetup(NamedTuple):
-    tokeniser: Tokeniser
-    readout: dict[str, Any]  # This is what `pooling.sentence_embedding` takes.
-    dense_files: dict[str, str]  # This is the weight file of each Dense module, by the prefix of its weights.
+    """What the files of sentence-transformers put before and after the transformer."""
+
+    preprocessing: Tokeniser
+    readout: dict[str, Any]  # It has the pooling modes, and the steps that follow them.
+    dense_files: dict[str, str]  # It has the weight file of each Dense module, by the prefix of its weights.
 
 
 def read_text_setup(model: ModelFolder, config: Mapping[str, Any], size: int) -> TextSetup:
@@ -203,42 +237,53 @@ def read_text_setup(model: ModelFolder, config: Mapping[str, Any], size: int) ->
     modules = model.read_optional(MODULES)
     options = model.read_optional(MODEL_OPTIONS) if modules else {}
     check_options(MODEL_OPTIONS, options, {"model_type": ("SentenceTransformer",)})
-    transformer = _transformer_options(model) if modules else {}
-    tokeniser = _tokeniser(model, config, transformer, _default_prompt(options), size)
+    transformer = _read_transformer_options(model) if modules else {}
+    preprocessing = _read_preprocessing(model, config, transformer, _default_prompt(options), size)
 
-    is_causal = (config.get("architectures") or [""])[0].endswith("ForCausalLM") and config.get("is_causal", True)
-    mode = "lasttoken" if is_causal else "mean"  # This is the pooling of a model without modules.json.
     readout: dict[str, Any] = {
-        "modes": [mode],
+        "modes": [_default_pooling_mode(config)],
         "skipped_tokens": 0,
         "steps": [],
         "truncate_dim": options.get("truncate_dim"),
     }
     dense_files = {}
     for index, module in enumerate(modules):
-        known = re.fullmatch(r"(?:sentence_transformers\.[\w.]+|models)\.(\w+)", module["type"])
-        kind = known[1] if known else None
+        kind = _module_kind(module["type"])
         folder = PurePosixPath(module.get("path", f"{index}_{kind}" if index else ""))
-        file = str(folder / "config.json")
-        match index, kind:
-            case 0, "Transformer":
-                check_options(MODULES, module, {"path": ("", ".")})
-            case 1, "Pooling":
-                readout |= _pooling(file, model.read(file), tokeniser)
-            case _, "Dense" if index > 1:
-                readout["steps"].append(_dense(file, model.read(file)) | {"name": f"module.{index}.linear"})
-                dense_files[f"module.{index}."] = str(folder / WEIGHTS)
-            case _, "Normalize" if index > 0:
-                check_options(file, model.read(file) if model.lists(file) else {}, ON_THE_SENTENCE)
-                readout["steps"].append({"type": "Normalize"})
-            case _, "Dropout" if index > 1:
-                pass
-            case _:
-                raise unsupported(MODULES, f"the type of module {index}", module["type"])
-    return TextSetup(tokeniser, readout, dense_files)
+        file = str(folder / CONFIG)
+        if kind == "Transformer" and index == 0:
+            check_options(MODULES, module, {"path": ("", ".")})
+        elif kind == "Pooling" and index == 1:
+            readout |= _pooling(file, model.read(file), preprocessing)
+        elif kind == "Dense" and index > 1:
+            activation = _dense_activation(file, model.read(file))
+            readout["steps"].append({"type": "Dense", "activation": activation, "name": f"module.{index}.linear"})
+            dense_files[f"module.{index}."] = str(folder / WEIGHTS)
+        elif kind == "Normalize" and index > 0:
+            if model.is_known_to_have(file):
+                check_options(file, model.read(file), ON_THE_SENTENCE)
+            readout["steps"].append({"type": "Normalize"})
+        elif kind == "Dropout" and index > 1:
+            continue  # It acts only in training.
+        else:
+            raise unsupported(MODULES, f"the type of module {index}", module["type"])
+    return TextSetup(preprocessing, readout, dense_files)
 
 
-def _transformer_options(model: ModelFolder) -> Mapping[str, Any]:
+def _module_kind(class_path: str) -> str | None:
+    """Return the name of a class of sentence-transformers, or None for anybody else's."""
+    match = re.fullmatch(r"(?:sentence_transformers\.[\w.]+|models)\.(\w+)", class_path)
+    return match[1] if match else None
+
+
+def _default_pooling_mode(config: Mapping[str, Any]) -> str:
+    """Return the pooling of a model that has no Pooling module."""
+    class_names = config.get("architectures") or [""]
+    is_causal = class_names[0].endswith("ForCausalLM") and config.get("is_causal", True)
+    return "lasttoken" if is_causal else "mean"
+
+
+def _read_transformer_options(model: ModelFolder) -> Mapping[str, Any]:
     for file in TRANSFORMER_OPTIONS:
         if options := model.read_optional(file):
             check_options(file, options, SUPPORTED_TRANSFORMER)
@@ -247,7 +292,8 @@ def _transformer_options(model: ModelFolder) -> Mapping[str, Any]:
 
 
 def _default_prompt(options: Mapping[str, Any]) -> str:
-    if (name := options.get("default_prompt_name")) is None:
+    name = options.get("default_prompt_name")
+    if name is None:
         return ""
     prompts = {"query": "", "document": ""} | options.get("prompts", {})
     if name not in prompts:
@@ -255,43 +301,51 @@ def _default_prompt(options: Mapping[str, Any]) -> str:
     return prompts[name] or ""
 
 
-def _tokeniser(
+def _read_preprocessing(
     model: ModelFolder, config: Mapping[str, Any], transformer: Mapping[str, Any], prompt: str, size: int
 ) -> Tokeniser:
-    definition, most = model.read(TOKENIZER), bert.most_tokens(config)
+    """Read the tokenizer's files. The options of the `transformer` module override them."""
+    definition = model.read(TOKENIZER)
+    most = _most_tokens(config)
     if size > most:
         raise InputError(f"backbone.size is {size}, but this backbone takes at most {most} tokens")
     overrides = transformer.get("tokenizer_args") or transformer.get("processor_kwargs") or {}
     options = model.read_optional(TOKENIZER_CONFIG) | overrides
     if options or model.has(TOKENIZER_CONFIG):
-        definition = configured(definition, options, config)
+        definition = encoder_definition(definition, options, config)
     if transformer.get("do_lower_case"):
         definition = lowercased(definition)
-    length = overrides.get("model_max_length") or transformer.get("max_seq_length") or options.get("model_max_length")
-    side = options.get("truncation_side") or (definition.get("truncation") or {}).get("direction", "right")
-    tokeniser = Tokeniser.of(definition, size or int(min(most, length or most)), side.lower() == "left", prompt)
+
+    stated = overrides.get("model_max_length") or transformer.get("max_seq_length") or options.get("model_max_length")
+    length = size or int(min(most, stated or most))
+    truncation = definition.get("truncation") or {}
+    side = options.get("truncation_side") or truncation.get("direction", "right")
+    preprocessing = Tokeniser.of(definition, length, side.lower() == "left", prompt)
     try:
-        tokeniser.fitted("")
+        preprocessing.fitted("")
     except Exception as error:  # The library raises no kind of its own.
         raise ValueError(f"{TOKENIZER}: {error}") from error
-    return tokeniser
+    return preprocessing
 
 
-def _pooling(file: str, options: Mapping[str, Any], tokeniser: Tokeniser) -> dict[str, Any]:
-    named = options.get("pooling_mode") or [mode for flag, mode in POOLING_FLAGS.items() if options.get(flag)] or "mean"
+def _pooling(file: str, options: Mapping[str, Any], preprocessing: Tokeniser) -> dict[str, Any]:
+    """Return the entries of the readout that a Pooling module decides."""
+    flagged = [mode for flag, mode in POOLING_FLAGS.items() if options.get(flag)]
+    named = options.get("pooling_mode") or flagged or "mean"
     modes = [named] if isinstance(named, str) else named
-    if not set(modes) <= set(pooling.MODES):
-        raise unsupported(file, "pooling_mode", named, pooling.MODES)
-    if options.get("include_prompt", True) or not tokeniser.prompt:
+    if not set(modes) <= set(POOLING_MODES):
+        raise unsupported(file, "pooling_mode", named, POOLING_MODES)
+    if options.get("include_prompt", True) or not preprocessing.prompt:
         return {"modes": modes}
     # The start token and the prompt's tokens are left out. The end token is not.
-    return {"modes": modes, "skipped_tokens": int((tokeniser.fitted("") != PADDING).sum()) - 1}
+    return {"modes": modes, "skipped_tokens": preprocessing.count_tokens("") - 1}
 
 
-def _dense(file: str, options: Mapping[str, Any]) -> dict[str, Any]:
+def _dense_activation(file: str, options: Mapping[str, Any]) -> str:
+    """Check a Dense module's options, and return the name of its activation."""
     check_options(file, options, ON_THE_SENTENCE | {"use_residual": (False,)})
-    named = options.get("activation_function", "torch.nn.Tanh")
-    activation = named.rpartition(".")[2]
-    if not named.startswith("torch.nn.") or activation not in pooling.ACTIVATIONS:
-        raise unsupported(file, "activation_function", named, pooling.ACTIVATIONS)
-    return {"type": "Dense", "activation": activation}
+    class_path = options.get("activation_function", "torch.nn.Tanh")
+    activation = class_path.rpartition(".")[2]
+    if not class_path.startswith("torch.nn.") or activation not in DENSE_ACTIVATIONS:
+        raise unsupported(file, "activation_function", class_path, DENSE_ACTIVATIONS)
+    return activation

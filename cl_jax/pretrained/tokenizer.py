@@ -1,9 +1,9 @@
-"""From texts and conversations to token ids, and back. The ids are those that transformers gives."""
+"""A language model's tokenizer: from texts and conversations to the token ids that transformers gives, and back."""
 
 import datetime
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,17 +14,22 @@ from cl_jax.data.readers.layouts import Conversation, Record
 from cl_jax.errors import InputError
 from cl_jax.pretrained.chat_template import ALPACA, ChatTemplate, Passage, common_length
 from cl_jax.pretrained.hub import CONFIG, ModelFolder
+from cl_jax.pretrained.tokenizer_classes import (
+    MOST_CHARACTERS_A_TOKEN,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    compile_tokenizer,
+    language_model_definition,
+    tokens_by_role,
+)
 
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 SPECIAL_TOKENS_FILE = "special_tokens_map.json"
-CLASS_TOKENS = {
-    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
-    "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
-}
-CHARACTERS_A_TOKEN = 100  # No token is longer, so a far longer text is known to be too long without encoding it.
 
 
 class Example(NamedTuple):
+    """One text to learn or to test."""
+
     ids: np.ndarray
     scored: np.ndarray  # It is true at the tokens that are to be predicted.
 
@@ -38,7 +43,7 @@ class Example(NamedTuple):
         return bool(self.scored[1:].all())
 
 
-class Encoded(NamedTuple):
+class EncodedRecord(NamedTuple):
     """What one record becomes. It has no example if it is too long."""
 
     examples: list[Example]
@@ -57,48 +62,40 @@ class Tokenizer:
     """A model's tokenizer with its chat template.
 
     A `verbatim` one takes tokenizer.json as it is, and has only the special tokens of tokenizer_config.json.
+
+    Attributes:
+        prefix: the tokens that come before every text.
+        start: the token that comes before a document.
+        ends: the tokens that end a text. Examples end with the first.
     """
 
     def __init__(self, files: ModelFolder, verbatim: bool = False) -> None:
-        import tokenizers
-
         self.name = files.name
         self.verbatim = verbatim
         config = files.read(CONFIG)
-        options = files.read_optional("tokenizer_config.json")
-        generation = files.read_optional("generation_config.json")
-        definition = files.read("tokenizer.json") | {"truncation": None, "padding": None}
+        options = files.read_optional(TOKENIZER_CONFIG)
+        generation_config = files.read_optional("generation_config.json")
+        definition = files.read(TOKENIZER) | {"truncation": None, "padding": None}
         texts = _read_texts(files, [SPECIAL_TOKENS_FILE, *TEMPLATE_FILES.values()])
         # The checksum of the weights covers the JSON files above, and this one covers the others.
         self.checksum = hashlib.sha256(json.dumps(texts, sort_keys=True).encode()).hexdigest()
 
-        special_tokens = _named_tokens(options)
-        if not verbatim:
-            kind = _tokenizer_class(definition, options, config)
-            special_tokens = _special_tokens(
-                definition, options, kind, json.loads(texts.get(SPECIAL_TOKENS_FILE, "{}"))
-            )
-            definition |= _steps(kind, options)
-            definition["added_tokens"] = _added_tokens(definition, options, special_tokens)
+        if verbatim:
+            special_tokens = tokens_by_role(options)
+        else:
+            token_map = json.loads(texts.get(SPECIAL_TOKENS_FILE, "{}"))
+            definition, special_tokens = language_model_definition(definition, options, config, token_map)
+        self._tokenizer = compile_tokenizer(json.dumps(definition))
         self._added_ids = {token["id"] for token in definition["added_tokens"] if token["content"].strip()}
-        tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(definition))
-        # transformers pins a version before 1.0, which has no `compile`.
-        self._tokenizer: Any = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
-        ends = self.encode(special_tokens.get("eos_token", ""))
-        for given in (config.get("eos_token_id"), generation.get("eos_token_id")):
-            ends += given if isinstance(given, list) else [given]
-        self.ends = tuple(dict.fromkeys(token for token in ends if token is not None))
-        if not self.ends:
-            raise InputError(f"the backbone {self.name} names no token that ends a text")
+        self.ends = self._find_ends(special_tokens.get("eos_token", ""), [config, generation_config])
         self._end_texts = [text for text in map(self._tokenizer.id_to_token, self.ends) if text]
         if not verbatim:
             special_tokens.setdefault("eos_token", self._tokenizer.id_to_token(self.ends[0]))
 
-        marked = self._tokenizer.encode("a").ids
-        self.prefix: list[int] = marked[: marked.index(self.encode("a")[0])]  # These come before every text.
-        starts = (*self.prefix, config.get("bos_token_id"), self.ends[0])
-        self.start: int = next(token for token in starts if token is not None)
+        self.prefix = self._find_prefix()
+        possible_starts = (*self.prefix, config.get("bos_token_id"), self.ends[0])
+        self.start: int = next(token for token in possible_starts if token is not None)
 
         templates = _templates(options, texts)
         self.has_template = "default" in templates
@@ -127,21 +124,25 @@ class Tokenizer:
             return self.encode(self.template.render(record, now, add_generation_prompt=True))
         return self.encode_text(record.prompt)
 
-    def encode_example(self, record: Record, longest: int, now: datetime.datetime, ends: bool = True) -> Encoded:
+    def encode_example(self, record: Record, longest: int, now: datetime.datetime, ends: bool = True) -> EncodedRecord:
         """Encode a record as a whole, and mark what is scored. A document longer than `longest` is cut up."""
         if isinstance(record, Conversation):
             return self._encode_conversation(record, longest, now)
         completion = self._without_end(record.completion)
         if not record.prompt:
-            ids = self.encode_text(completion) + list(self.ends[:1] if ends else ())
+            ids = self.encode_text(completion)
+            if ends:
+                ids.append(self.ends[0])
+            # Neighbouring pieces share a token, since a piece's first is not scored.
             starts = range(0, len(ids) - 1, longest - 1)
-            return Encoded([Example.plain(ids[start : start + longest]) for start in starts], set())
+            return EncodedRecord([Example.plain(ids[start : start + longest]) for start in starts], set())
         text = record.prompt + completion
-        if len(text) > CHARACTERS_A_TOKEN * longest:
-            return Encoded([], set())
-        example, open_endings = self._mark(Passage(text, [(len(record.prompt), len(text))]), self.encode_text)
+        if len(text) > MOST_CHARACTERS_A_TOKEN * longest:
+            return EncodedRecord([], set())
+        completion_span = (len(record.prompt), len(text))
+        example, open_endings = self._mark(Passage(text, [completion_span]), self.encode_text)
         example = self._with_end(example)
-        return Encoded([example] if len(example.ids) <= longest else [], open_endings)
+        return EncodedRecord([example] if len(example.ids) <= longest else [], open_endings)
 
     def decode_completion(self, prompt_ids: Sequence[int], all_ids: Sequence[int], is_chat: bool) -> str:
         """Return what `all_ids` add to the prompt. Alone, the new tokens would lose a SentencePiece's leading space."""
@@ -176,28 +177,52 @@ class Tokenizer:
                 return TurnEnd(before, token, after)
         return TurnEnd(text, None, "")
 
-    def _encode_conversation(self, conversation: Conversation, longest: int, now: datetime.datetime) -> Encoded:
+    def _find_ends(self, eos_token: str, configs: list[dict[str, Any]]) -> tuple[int, ...]:
+        ends = self.encode(eos_token)
+        for config in configs:
+            given = config.get("eos_token_id")
+            if isinstance(given, list):
+                ends += [token for token in given if token is not None]
+            elif given is not None:
+                ends.append(given)
+        if not ends:
+            raise InputError(f"the backbone {self.name} names no token that ends a text")
+        return tuple(dict.fromkeys(ends))
+
+    def _find_prefix(self) -> list[int]:
+        """Return the tokens that the tokenizer itself puts before a text."""
+        with_specials = self._tokenizer.encode("a").ids
+        first_plain = self.encode("a")[0]
+        return with_specials[: with_specials.index(first_plain)]
+
+    def _encode_conversation(self, conversation: Conversation, longest: int, now: datetime.datetime) -> EncodedRecord:
         messages = list(conversation.messages)
         for number in conversation.answers:
             messages[number] = messages[number] | {"content": self._without_end(messages[number]["content"])}
         conversation = conversation._replace(messages=messages)
         self.template.check_shows_tools(conversation, now)
         text = self.template.render(conversation, now)
-        if len(text) > CHARACTERS_A_TOKEN * longest or len(self.encode(text)) > longest:
-            return Encoded([], set())
+        if len(text) > MOST_CHARACTERS_A_TOKEN * longest or len(self.encode(text)) > longest:
+            return EncodedRecord([], set())
 
-        encoded = Encoded([], set())
+        # If the template has no token that ends a turn, each answer must end the text, or the model would never stop.
+        needs_end = self._turn_end.stop is None
+        encoded = EncodedRecord([], set())
         for passage in self.template.passages(conversation, now, self._turn_end.after):
-            if self._turn_end.stop is None:  # Unless it learns to end the text here, the model would never stop.
-                passage = passage._replace(text=passage.text[: passage.spans[-1][1]])
+            if needs_end:
+                _, last_answer_end = passage.spans[-1]
+                passage = passage._replace(text=passage.text[:last_answer_end])
             example, open_endings = self._mark(passage, self.encode)
-            encoded.examples.append(self._with_end(example) if self._turn_end.stop is None else example)
+            if needs_end:
+                example = self._with_end(example)
+            if len(example.ids) > longest:
+                return EncodedRecord([], set())
+            encoded.examples.append(example)
             encoded.open_endings.update(open_endings)
-        is_too_long = any(len(example.ids) > longest for example in encoded.examples)
-        return Encoded([], set()) if is_too_long else encoded
+        return encoded
 
     def _mark(self, passage: Passage, encode: Callable[[str], list[int]]) -> tuple[Example, set[int]]:
-        """Encode a passage, and score each token that overlaps a span.
+        """Encode a passage, and score each token that overlaps a span. Also return the open endings before the spans.
 
         tokenizers 1.0 gives no offsets. A place in the text lies where the tokens of the text up to it stop agreeing
         with those of the whole.
@@ -211,7 +236,8 @@ class Tokenizer:
             first = common_length(before, ids)
             if first < len(before):
                 open_endings.add(before[-1])
-            scored[max(first, 1) : min(len(through), common_length(through, ids) + 1)] = True
+            stop = min(len(through), common_length(through, ids) + 1)
+            scored[max(first, 1) : stop] = True
         return Example(np.array(ids, np.int32), scored), open_endings
 
     def _without_end(self, text: str) -> str:
@@ -238,67 +264,3 @@ def _templates(options: dict[str, Any], texts: dict[str, str]) -> dict[str, str]
     if isinstance(in_options, str):
         return {"default": in_options}
     return {entry["name"]: entry["template"] for entry in in_options}
-
-
-def _tokenizer_class(definition: dict[str, Any], options: dict[str, Any], config: dict[str, Any]) -> str:
-    """Return the class whose own steps transformers puts around the vocabulary, or nothing if it keeps the file's."""
-    usual = "GPT2Tokenizer" if config["model_type"] == "gpt2" else "LlamaTokenizer"
-    named = (options.get("tokenizer_class") or config.get("tokenizer_class") or usual).removesuffix("Fast")
-    if definition["model"].get("type", "BPE") != "BPE":
-        return ""
-    is_byte_level = "ByteLevel" in json.dumps([definition.get("pre_tokenizer"), definition.get("decoder")])
-    return named if named == ("GPT2Tokenizer" if is_byte_level else "LlamaTokenizer") else ""
-
-
-def _steps(kind: str, options: dict[str, Any]) -> dict[str, Any]:
-    """Return the entries of tokenizer.json that this class of transformers replaces."""
-    if kind == "GPT2Tokenizer":
-        adds_space = bool(options.get("add_prefix_space"))
-        split = {"type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": True, "use_regex": True}
-        return {"normalizer": None, "pre_tokenizer": split}
-    if kind == "LlamaTokenizer":
-        scheme = "always" if options.get("legacy") else "first"
-        if options.get("add_prefix_space") is False:
-            scheme = "never"
-        split = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
-        return {"normalizer": None, "pre_tokenizer": split}
-    return {}
-
-
-def _named_tokens(entries: dict[str, Any]) -> dict[str, str]:
-    """Return entries such as `eos_token`, each of which is a text or an object with the text as its content."""
-    tokens = {}
-    for name, token in entries.items():
-        if name.endswith("_token") and isinstance(token, str | dict):
-            tokens[name] = token if isinstance(token, str) else token["content"]
-    return tokens
-
-
-def _special_tokens(
-    definition: dict[str, Any], options: dict[str, Any], kind: str, token_map: dict[str, Any]
-) -> dict[str, str]:
-    """Return the tokens that a template gets by name. The map's win, unless the options list all added tokens."""
-    known = {*definition["model"]["vocab"], *_contents(definition["added_tokens"])} if kind else set()
-    defaults = {name: token for name, token in CLASS_TOKENS.get(kind, {}).items() if token in known}
-    if "added_tokens_decoder" in options:
-        return _named_tokens(defaults | token_map | options)
-    return _named_tokens(defaults | options | token_map)
-
-
-def _added_tokens(
-    definition: dict[str, Any], options: dict[str, Any], special_tokens: dict[str, str]
-) -> list[dict[str, Any]]:
-    """Return the tokens that stay whole wherever a text has them."""
-    added = {token["id"]: token for token in definition["added_tokens"]}
-    for number, token in options.get("added_tokens_decoder", {}).items():
-        added[int(number)] = token | {"id": int(number)}
-    vocabulary = definition["model"]["vocab"]
-    flags = {"special": True, "normalized": False, "single_word": False, "lstrip": False, "rstrip": False}
-    for token in special_tokens.values():
-        if isinstance(vocabulary, dict) and token in vocabulary:
-            added.setdefault(vocabulary[token], {"id": vocabulary[token], "content": token})
-    return [flags | added[number] for number in sorted(added)]
-
-
-def _contents(tokens: list[dict[str, Any]]) -> Iterator[str]:
-    return (token["content"] for token in tokens)

@@ -18,7 +18,7 @@ import cl_jax
 from cl_jax.experiment.backbone import with_default_head
 from cl_jax.experiment.making import make_request
 from cl_jax.pretrained.backbone import Backbone, load_backbone
-from cl_jax.pretrained.patches import drawn_filters
+from cl_jax.pretrained.images import draw_patch_filters
 from cl_jax.storage.files import cache_folder
 from tests.helpers import (
     flat,
@@ -66,7 +66,7 @@ def test_the_transformer_matches_a_calculation_by_hand(weights):
 
 def test_patch_features_match_a_calculation_by_hand():
     images = np.random.default_rng(0).integers(256, size=(50, 17, 17, 3), dtype=np.uint8)
-    backbone = load_backbone("patches", False, size=17).with_filters(filters := drawn_filters(images))
+    backbone = load_backbone("patches", False, size=17).with_filters(filters := draw_patch_filters(images))
     windows = np.array([[images[0, i : i + 6, j : j + 6].ravel() for j in range(12)] for i in range(12)], float)
     normal = (windows - windows.mean(-1, keepdims=True)) / np.sqrt(windows.var(-1, keepdims=True) + 10)
     z = normal @ np.asarray(filters["filters.weight"]).T + np.asarray(filters["filters.bias"])

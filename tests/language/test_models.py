@@ -64,7 +64,7 @@ def test_skipping_the_padding_changes_no_logit():
 
 def test_samples_that_are_drawn_in_parts_each_continue_their_own_prompt(monkeypatch):
     weights, model, base = opened("llama")
-    monkeypatch.setattr("cl_jax.pretrained.generation.SAMPLING_CACHE_BYTES", 2 * 4 * model.sizes.cache_bytes)
+    monkeypatch.setattr("cl_jax.pretrained.generation.SAMPLING_CACHE_BYTES", 2 * 4 * model.architecture.cache_bytes)
     prompts = IDS[0, :10].reshape(5, 2)
     drawn = sample(model, {}, base, prompts, 2, jax.random.key(0), temperature=1e-4)
     assert drawn.ids[:, 0].tolist() == [numpy_logits(weights, prompt)[-1].argmax() for prompt in prompts]
@@ -150,7 +150,7 @@ def test_llama_3_slows_only_the_low_frequencies():
     }
     config = {"model_type": "llama", "vocab_size": 8, **CONFIGS["llama"], "rope_scaling": rope}
     between = (128 * 0.1 / (2 * np.pi) - 1) / 3
-    assert architecture_of(config).frequencies == pytest.approx(
+    assert architecture_of(config).rope_frequencies == pytest.approx(
         [1, 0.1**0.5, 0.1 * (between + (1 - between) / 8), 0.1**1.5 / 8]
     )
 

@@ -1,0 +1,169 @@
+"""The building blocks of the published networks: products, activations, norms and attention.
+
+An encoder and a language model each have their own norm, exact GELU and attention. The formulas agree, but they round
+differently, and a stored model must keep its outputs.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+from cl_jax.models.primitives import convolve_padded
+
+Weights = Mapping[str, jax.Array]
+
+PADDING = -1  # This id fills a text's tokens after its end.
+MASKED_SCORE = -1e30  # A key with this attention score gets no share.
+
+# These are a language model's activations, by their names in config.json.
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "relu": jax.nn.relu,
+}
+
+
+def gelu(x: jax.Array) -> jax.Array:
+    """Apply an encoder's exact GELU. It is written with `erf`, which ONNX has, while JAX's own uses `erfc`."""
+    return x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5))
+
+
+def matmul(x: jax.Array, kernel: jax.Array, transposed: bool = False) -> jax.Array:
+    """Multiply `[..., inputs]` by `[inputs, outputs]` in the kernel's type, and sum in float32.
+
+    A `transposed` kernel is `[outputs, inputs]`.
+    """
+    rows = x.reshape(-1, x.shape[-1]).astype(kernel.dtype)
+    axes = "ti,oi->to" if transposed else "ti,io->to"
+    return jnp.einsum(axes, rows, kernel, preferred_element_type=jnp.float32).reshape(*x.shape[:-1], -1)
+
+
+def rms_norm(x: jax.Array, epsilon: float) -> jax.Array:
+    """Scale each row of `[tokens, hidden_size]` to a root mean square of 1 (Zhang and Sennrich, 2019)."""
+    return x * jax.lax.rsqrt(jnp.mean(x**2, axis=1, keepdims=True) + epsilon)
+
+
+def apply_rope(x: jax.Array, positions: jax.Array, frequencies: tuple[float, ...]) -> jax.Array:
+    """Apply the rotary position embedding (Su et al., 2021) to `[tokens, heads, head_dim]`.
+
+    As in transformers, a head's first half is paired with its second.
+    """
+    angles = positions[:, None, None] * jnp.array(frequencies, jnp.float32)
+    first, second = jnp.split(x, 2, axis=-1)
+    cos = jnp.cos(angles)
+    sin = jnp.sin(angles)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+def grouped_attention(queries: jax.Array, keys: jax.Array, values: jax.Array, allowed: jax.Array) -> jax.Array:
+    """Return the attended values, in the shape of the queries. Several heads of queries may share one of keys.
+
+    Args:
+        queries: `[texts, queries, num_heads, head_dim]`.
+        keys: `[texts, num_key_value_heads, keys, head_dim]`.
+        values: an array like `keys`.
+        allowed: `[texts or 1, queries, keys]`, true where a query may see a key.
+    """
+    head_dim = queries.shape[-1]
+    grouped = queries.reshape(*queries.shape[:2], keys.shape[1], -1, head_dim) * head_dim**-0.5
+    scores = jnp.where(allowed[:, None, None], jnp.einsum("rqhgd,rhkd->rhgqk", grouped, keys), MASKED_SCORE)
+    return jnp.einsum("rhgqk,rhkd->rqhgd", jax.nn.softmax(scores), values).reshape(queries.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class EncoderLayers:
+    """An encoder's layers, each of which is called by the name under which its weights are published.
+
+    A layer whose weights include `down` and `up` has that low-rank adapter beside it.
+    """
+
+    weights: Weights
+    precision: str = "float32"  # The matrix products have this type.
+
+    def matmul(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        return matmul(x, kernel.astype(self.precision))
+
+    def dense(self, name: str, x: jax.Array) -> jax.Array:
+        if f"{name}.kernel" in self.weights:
+            y = self.matmul(x, self.weights[f"{name}.kernel"])
+        else:
+            y = self._with_adapter(name, lambda weight: self.matmul(x, weight.T))
+        return y + self.weights.get(f"{name}.bias", 0)
+
+    def convolution(self, name: str, x: jax.Array, stride: int) -> jax.Array:
+        """Convolve with the padding that keeps the size at a stride of 1."""
+
+        def convolve(weight: jax.Array) -> jax.Array:
+            kernel = weight.transpose(2, 3, 1, 0).astype(self.precision)
+            return convolve_padded(x.astype(self.precision), kernel, stride).astype(jnp.float32)
+
+        return self._with_adapter(name, convolve)
+
+    def layer_norm(self, name: str, x: jax.Array, epsilon: float) -> jax.Array:
+        standardised = jax.nn.standardize(x, variance=x.var(-1, keepdims=True), epsilon=epsilon)
+        return standardised * self.weights[f"{name}.weight"] + self.weights[f"{name}.bias"]
+
+    def attention(
+        self,
+        name: str,
+        x: jax.Array,
+        num_heads: int,
+        num_queries: int,
+        is_real: jax.Array | None = None,
+        bias: jax.Array | None = None,
+    ) -> jax.Array:
+        """Attend from the first `num_queries` tokens of `x`, `[examples, tokens, hidden_size]`, to all of them.
+
+        `is_real`, `[examples, tokens]`, is false for padding. `bias`, `[heads, queries, tokens]`, adds to the scores.
+        """
+
+        def heads(projection: str, tokens: jax.Array) -> jax.Array:
+            projected = self.dense(f"{name}.{projection}", tokens)
+            return projected.reshape(*tokens.shape[:2], num_heads, -1).swapaxes(1, 2)
+
+        queries = heads("query", x[:, :num_queries])
+        keys = heads("key", x)
+        values = heads("value", x)
+        scores = (queries * queries.shape[-1] ** -0.5) @ keys.mT
+        if bias is not None:
+            scores += bias
+        if is_real is not None:
+            scores = jnp.where(is_real[:, None, None], scores, MASKED_SCORE)
+        return (jax.nn.softmax(scores) @ values).swapaxes(1, 2).reshape(x.shape[0], num_queries, -1)
+
+    def _with_adapter(self, name: str, apply: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        """Return `apply(weight)`, plus the output of the layer's adapter if it has one."""
+        y = apply(self.weights[f"{name}.weight"])
+        if f"{name}.down" not in self.weights:
+            return y
+        return y + self.matmul(apply(self.weights[f"{name}.down"]), self.weights[f"{name}.up"])
+
+
+def with_kernels(weights: Weights) -> dict[str, jax.Array]:
+    """Replace each block's dense `weight` by its transpose, `kernel`.
+
+    A product would otherwise transpose it on every call, which is much of the work for one short text.
+    """
+    replaced = {}
+    for name, weight in weights.items():
+        if name.startswith("encoder.layer.") and weight.ndim == 2:
+            replaced[name.rpartition(".")[0] + ".kernel"] = weight.T
+        else:
+            replaced[name] = weight
+    return replaced
+
+
+def without_kernels(weights: Weights) -> dict[str, jax.Array]:
+    """Undo `with_kernels`. Adapters and their checkpoints use the published layout."""
+    published = {}
+    for name, weight in weights.items():
+        if name.endswith(".kernel"):
+            published[name.removesuffix(".kernel") + ".weight"] = weight.T
+        else:
+            published[name] = weight
+    return published
