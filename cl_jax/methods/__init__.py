@@ -14,7 +14,7 @@ from cl_jax.methods.plasticity.l2_init import L2Init as L2Init
 from cl_jax.methods.plasticity.shrink_perturb import ShrinkPerturb as ShrinkPerturb
 from cl_jax.methods.plasticity.redo import ReDo as ReDo
 from cl_jax.methods.plasticity.cbp import CBP as CBP
-from cl_jax.methods.projection.gpm import GPM as GPM
+from cl_jax.methods.regularization.gpm import GPM as GPM
 from cl_jax.methods.regularization.ewc import EWC as EWC
 from cl_jax.methods.regularization.si import SI as SI
 from cl_jax.methods.regularization.imm import IMM as IMM

@@ -1,5 +1,6 @@
-"""Pytrees whose leaves are stacks. `optax.tree` has the arithmetic."""
+"""Values that are stacked over tasks or listed over layers. `optax.tree` has the arithmetic of pytrees."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -33,3 +34,13 @@ def laid_over(fresh: Params, old: Params) -> Params:
 def tree_repeat(tree: Params, count: int) -> Params:
     """Return a stack of `count` copies of a tree."""
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), tree)
+
+
+def per_layer(values: Sequence[float], layers: int) -> list[float]:
+    """Return one of the `values` for each layer, repeating the last.
+
+    Examples:
+        >>> per_layer((0.1, 0.2), layers=3)
+        [0.1, 0.2, 0.2]
+    """
+    return [values[min(layer, len(values) - 1)] for layer in range(layers)]

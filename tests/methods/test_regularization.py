@@ -197,7 +197,7 @@ def test_lwf_as_replay_counts_each_old_task_and_gives_new_classes_no_probability
     [({}, 6 + 2 / 10), ({"averaged": True}, (6 + 2 / 10) / 2), ({"over_integral": True}, 6 + 2 / 5)],
 )
 def test_si_consolidates_by_the_equations_or_as_the_authors_code_does(options, expected):
-    learner = Learner(shared=np.float32(4), state=si.State(*np.float32([2, 6, 1])))
+    learner = Learner(shared=np.float32(4), state=si.SIMemory(*np.float32([2, 6, 1])))
     assert si.SI(damping=1.0, **options).consolidate(learner, None).state.importance == pytest.approx(expected)
 
 

@@ -11,7 +11,7 @@ from scipy.stats import multivariate_normal
 import cl_jax
 from cl_jax import ops
 from cl_jax.methods import SI
-from cl_jax.methods.gating.class_gaussians import ClassGaussians
+from cl_jax.methods.gating.context_statistics import ClassGaussians
 from tests.helpers import Trained, flat, make_job, results_in, set_steps_per_chunk
 from tests.loops import TASKS, X, accuracy, learn
 

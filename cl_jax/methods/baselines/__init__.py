@@ -1,1 +1,1 @@
-"""These methods are the simple rivals that the others are measured against."""
+"""The simple rivals that the other methods are measured against."""

@@ -10,11 +10,6 @@ class Joint(Strategy):
 
     After each task, a new network learns from the data of all tasks at once. It cannot forget, so the other methods are
     measured against it (Dinu, 2019, eq. 4.1).
-
-    Examples:
-        >>> import cl_jax, optax
-        >>> method = cl_jax.methods.Joint()
-        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
     """
 
     name = "joint"
@@ -25,4 +20,5 @@ class Joint(Strategy):
         return Plan(fit=[Apply(self.restart), Fit(all_tasks=True)])
 
     def restart(self, learner: Learner, ctx: Context) -> Learner:
+        """Return to the weights that the run began with."""
         return ctx.initial(0).replace(own=learner.own, state=learner.state)

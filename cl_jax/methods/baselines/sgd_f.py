@@ -9,11 +9,6 @@ class FrozenBody(Strategy):
     """Only the head learns after the first task.
 
     With a head for each task it cannot forget, but later tasks must make do with the first one's features.
-
-    Examples:
-        >>> import cl_jax, optax
-        >>> method = cl_jax.methods.FrozenBody()
-        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
     """
 
     name = "sgd_f"

@@ -1,1 +1,1 @@
-"""These methods change the activation function, most of them for each task."""
+"""Methods that change the activation function, most of them for each task."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -17,21 +17,18 @@ from cl_jax.ops.gating import Metric, has_steps
 
 
 class Note(NamedTuple):
+    """What one site saw while predicting."""
+
     normalised: jax.Array
-    scores: jax.Array  # These are `[examples, contexts]`. A sequence has those of its last step.
+    scores: jax.Array  # [examples, contexts]. A sequence has those of its last step.
 
 
 class AXdA(XdA, TaskFinder):
-    """This form of XdA infers the task when it predicts.
+    """Self-predicting XdA infers the task when it predicts.
 
     It trains like `XdA`. At test time, each layer takes the thresholds of the task whose mean mu is nearest to its
     activations, as `ops.context_scores` measures it (Dinu, 2019, eq. 5.11, 5.12). A step of a sequence is judged by the
     steps up to it.
-
-    Examples:
-        >>> import cl_jax, optax
-        >>> method = cl_jax.methods.AXdA(metric="cos")
-        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
     """
 
     compare: bool = setting(False, "also evaluate the other two metrics, and with the task given", key="axda.compare")
@@ -53,21 +50,24 @@ class AXdA(XdA, TaskFinder):
         if ctx.mode != "predict":
             return super().view(view, learner, batch, ctx)
         per_example = self.per_example or ctx.problem.scenario != "task"
-        seen = jnp.arange(ctx.problem.tasks) <= ctx.task
+        is_learned = jnp.arange(ctx.problem.tasks) <= ctx.task
 
         def activate(site: int, z: jax.Array) -> tuple[jax.Array, Note]:
             h = self.normalise(z)
             compared = h if per_example else batch.mean(h)[None]
             nearness = self._nearness(compared, learner.state.mu[site])
-            scores = jnp.broadcast_to(jnp.where(seen, nearness, -jnp.inf), (h.shape[0], *nearness.shape[1:]))
+            scores = jnp.where(is_learned, nearness, -jnp.inf)
+            scores = jnp.broadcast_to(scores, (h.shape[0], *scores.shape[1:]))
             phi = learner.state.phi[site][scores.argmax(-1)]
             if has_steps(h.ndim, self.per_step):
                 return self.gate(h, phi[:, :, 0]), Note(h, scores[:, -1])
             return self.gate(h, phi), Note(h, scores)
 
         def route(notes: list[Note]) -> tuple[jax.Array, jax.Array]:
-            layers = jnp.stack([note.scores for note in notes])
-            return layers.argmax(-1), layers.sum(0).argmax(-1) if per_example else batch.task
+            scores = jnp.stack([note.scores for note in notes])
+            layer_tasks = scores.argmax(-1)
+            task = scores.sum(0).argmax(-1) if per_example else batch.task
+            return layer_tasks, task
 
         return replace(view, activate=activate, route=route)
 
@@ -81,7 +81,8 @@ class AXdA(XdA, TaskFinder):
         return scores.reshape(*h.shape[:2], len(mus))
 
     def describe(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> dict[str, Any]:
-        return super().describe(learner, batch, outputs.replace(notes=[note.normalised for note in outputs.notes]), ctx)
+        normalised = [note.normalised for note in outputs.notes]
+        return super().describe(learner, batch, outputs.replace(notes=normalised), ctx)
 
     def for_serving(self, task_given: bool) -> Strategy:
         if task_given:
@@ -89,13 +90,18 @@ class AXdA(XdA, TaskFinder):
         return replace(self, per_example=True)
 
     def readouts(self, problem: Problem) -> dict[str, Strategy]:
-        task_known = problem.scenario == "task"
-        readouts: dict[str, Strategy] = {"per_example": replace(self, per_example=True)} if task_known else {}
-        if self.compare and task_known:
+        is_task_known = problem.scenario == "task"
+        readouts: dict[str, Strategy] = {}
+        if is_task_known:
+            readouts["per_example"] = replace(self, per_example=True)
+        if not self.compare:
+            return readouts
+        if is_task_known:
             readouts["task_given"] = self.for_serving(task_given=True)
-        if self.compare:
-            others: list[Metric] = ["abs", "cos", "mse"]
-            others.remove(self.metric)
-            readouts |= {f"{metric}_per_example": replace(self, metric=metric, per_example=True) for metric in others}
-            readouts |= {metric: replace(self, metric=metric) for metric in others if task_known}
+        other_metrics = [metric for metric in get_args(Metric) if metric != self.metric]
+        for metric in other_metrics:
+            readouts[f"{metric}_per_example"] = replace(self, metric=metric, per_example=True)
+        if is_task_known:
+            for metric in other_metrics:
+                readouts[metric] = replace(self, metric=metric)
         return readouts

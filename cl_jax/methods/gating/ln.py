@@ -14,11 +14,6 @@ class LN(Strategy):
     """Layer norm before ReLU is the control for XdA.
 
     Each activation site computes `relu(layer_norm(z))`, with no thresholds and no parameters.
-
-    Examples:
-        >>> import cl_jax, optax
-        >>> method = cl_jax.methods.LN()
-        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
     """
 
     per_step: bool = setting(True, "treat each step of a sequence alone, so that none sees a later one")

@@ -18,11 +18,6 @@ class XdG(Strategy):
 
     Each task draws a fixed gate for each layer with `ops.xdg_gate`, and multiplies the activations by it (Masse et al.,
     2018; Dinu, 2019, eq. 3.10).
-
-    Examples:
-        >>> import cl_jax, optax
-        >>> method = cl_jax.methods.XdG(share=0.5)
-        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
     """
 
     share: float = setting(0.8, "share of each layer that a task silences", SHARE)
@@ -35,15 +30,17 @@ class XdG(Strategy):
         return True
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
-        return learner.replace(state=[jnp.ones((ctx.problem.tasks, shape[-1])) for shape in ctx.problem.sites])
+        gates = [jnp.ones((ctx.problem.tasks, shape[-1])) for shape in ctx.problem.sites]
+        return learner.replace(state=gates)
 
     def plan(self, task: int, problem: Problem) -> Plan:
         return Plan(before=[Apply(self.draw_gates)])
 
     def draw_gates(self, learner: Learner, ctx: Context) -> Learner:
-        sites = zip(jax.random.split(ctx.key, len(learner.state)), ctx.problem.sites, strict=True)
-        gates = [ops.xdg_gate(key, shape[-1], self.share) for key, shape in sites]
+        keys = jax.random.split(ctx.key, len(ctx.problem.sites))
+        gates = [ops.xdg_gate(key, shape[-1], self.share) for key, shape in zip(keys, ctx.problem.sites, strict=True)]
         return learner.replace(state=tree_set_row(learner.state, ctx.task, gates))
 
     def view(self, view: View, learner: Learner, batch: Batch, ctx: Context) -> View:
-        return replace(view, gates=(*view.gates, tree_row(learner.state, batch.task)))
+        gates = tree_row(learner.state, batch.task)
+        return replace(view, gates=(*view.gates, gates))

@@ -1,1 +1,1 @@
-"""These methods give each task weights of its own, and freeze them."""
+"""Methods that give each task weights of its own, and freeze them."""

@@ -17,10 +17,16 @@ from cl_jax.models.stack import layer_name
 from cl_jax.ops.trees import Params, Scalar, tree_row, tree_set_row
 
 
-class State(NamedTuple):
-    """Each list has an array for each activation site. The current task's embeddings are in `own`."""
+class HATState(NamedTuple):
+    """The attention of finished tasks, with an array for each site. The current task's embeddings are in `own`.
 
-    attention: list[jax.Array]  # It holds the finished tasks' attention, `[tasks, units]`.
+    Attributes:
+        attention: each task's attention, `[tasks, units]`.
+        used: the highest attention of the protected tasks, `[units]`.
+        exhausted: the units that the setting `exhaust` marks as used.
+    """
+
+    attention: list[jax.Array]
     used: list[jax.Array]
     exhausted: list[jax.Array]
 
@@ -31,11 +37,6 @@ class HAT(Reporter):
     Each task gates every unit by `a = sigmoid(s e)`, with a learned embedding e and a slope s that rises within each
     epoch. Weights between units that earlier tasks use cannot change, and a penalty keeps the attention sparse (Serrà
     et al., 2018; Dinu, 2019, eq. 3.28 to 3.35).
-
-    Examples:
-        >>> import cl_jax, optax
-        >>> method = cl_jax.methods.HAT(strength=0.5)
-        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10, steps_per_epoch=100)
     """
 
     strength: float = setting(0.75, "weight of the sparsity penalty", AT_LEAST_ZERO)
@@ -57,55 +58,65 @@ class HAT(Reporter):
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
         zeros = [jnp.zeros(shape[-1]) for shape in ctx.problem.sites]
-        attention = [jnp.zeros((ctx.problem.tasks, len(z))) for z in zeros]
-        return learner.replace(own=zeros, state=State(attention, zeros, zeros))
+        attention = [jnp.zeros((ctx.problem.tasks, shape[-1])) for shape in ctx.problem.sites]
+        return learner.replace(own=zeros, state=HATState(attention, zeros, zeros))
 
     def plan(self, task: int, problem: Problem) -> Plan:
         return Plan(before=[Apply(self.draw_embeddings)], after=[Apply(self.protect)])
 
     def draw_embeddings(self, learner: Learner, ctx: Context) -> Learner:
         keys = jax.random.split(ctx.key, len(learner.own))
-        return learner.replace(own=[jax.random.normal(key, e.shape) for key, e in zip(keys, learner.own, strict=True)])
+        embeddings = [jax.random.normal(key, old.shape) for key, old in zip(keys, learner.own, strict=True)]
+        return learner.replace(own=embeddings)
 
     def view(self, view: View, learner: Learner, batch: Batch, ctx: Context) -> View:
-        sites = zip(self._attention(learner, ctx), tree_row(learner.state.attention, batch.task), strict=True)
-        gates = [jnp.where((batch.task == ctx.task)[..., None], current, old) for current, old in sites]
+        live = self._attention(learner, ctx)
+        stored = tree_row(learner.state.attention, batch.task)
+        is_current = (batch.task == ctx.task)[..., None]
+        gates = [jnp.where(is_current, new, old) for new, old in zip(live, stored, strict=True)]
         return replace(view, gates=(*view.gates, gates))
 
     def penalty(self, learner: Learner, ctx: Context) -> jax.Array:
         return self.strength * ops.hat_sparsity(self._attention(learner, ctx), learner.state.used)
 
     def grads(self, grads: Learner, learner: Learner, batch: Batch, ctx: Context) -> Learner:
-        factors = [ops.hat_compensation(e, self._slope(ctx), self.max_slope, self.slope_clip) for e in learner.own]
+        """Undo the effect of the annealed slope on the embeddings' gradients."""
+        slope = self._slope(ctx)
+        factors = [ops.hat_compensation(embedding, slope, self.max_slope, self.slope_clip) for embedding in learner.own]
         return grads.replace(own=jax.tree.map(jnp.multiply, grads.own, factors))
 
     def plasticity(self, learner: Learner, ctx: Context) -> Params:
-        body, used_inputs = {}, jnp.ones(1)  # Every task uses the network's input.
+        body = {}
+        used_inputs = jnp.ones(1)  # Every task uses the network's input.
         for index, used in enumerate(learner.state.used):
-            fan_in = learner.shared["body"][layer_name(index)]["kernel"].shape[-2]
-            body[layer_name(index)] = {"kernel": ops.hat_plasticity(used_inputs, used, fan_in), "bias": 1 - used}
+            layer = layer_name(index)
+            fan_in = learner.shared["body"][layer]["kernel"].shape[-2]
+            body[layer] = {"kernel": ops.hat_plasticity(used_inputs, used, fan_in), "bias": 1 - used}
             used_inputs = used
         return {"body": body}
 
     def observe(self, learner: Learner, step: Step, ctx: Context) -> Learner:
-        return learner.replace(own=[jnp.clip(e, -self.embedding_clip, self.embedding_clip) for e in learner.own])
+        bound = self.embedding_clip
+        return learner.replace(own=[jnp.clip(embedding, -bound, bound) for embedding in learner.own])
 
     def protect(self, learner: Learner, ctx: Context) -> Learner:
+        """Store the finished task's attention, and mark the units that it attends to as used."""
         attention = tree_set_row(learner.state.attention, ctx.task, self._attention(learner, ctx))
-        protected = jnp.arange(ctx.problem.tasks) > (ctx.task - self.protect_last if self.protect_last else -1)
-        exhausted = [
-            jnp.where(ctx.task == 0, 1 - ops.xdg_gate(key, len(old), self.exhaust), old)
-            for key, old in zip(jax.random.split(ctx.key, len(learner.own)), learner.state.exhausted, strict=True)
-        ]
-        used = jax.tree.map(lambda a, e: jnp.maximum((a * protected[:, None]).max(0), e), attention, exhausted)
-        return learner.replace(state=State(attention, used, exhausted))
+        last_unprotected = ctx.task - self.protect_last if self.protect_last else -1
+        is_protected = jnp.arange(ctx.problem.tasks) > last_unprotected
+        exhausted = []
+        for key, old in zip(jax.random.split(ctx.key, len(learner.own)), learner.state.exhausted, strict=True):
+            drawn = 1 - ops.xdg_gate(key, len(old), self.exhaust)
+            exhausted.append(jnp.where(ctx.task == 0, drawn, old))
+        used = _used_units(attention, is_protected, exhausted)
+        return learner.replace(state=HATState(attention, used, exhausted))
 
     def describe(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> dict[str, Any]:
         """Return the share of each layer that is protected once the batch's task is learned."""
         age = batch.task - jnp.arange(ctx.problem.tasks)
-        protected = ((age >= 0) & (age < (self.protect_last or ctx.problem.tasks)))[:, None]
-        sites = zip(learner.state.attention, learner.state.exhausted, strict=True)
-        return {"capacity": jnp.stack([jnp.maximum((a * protected).max(0), e).mean() for a, e in sites])}
+        is_protected = (age >= 0) & (age < (self.protect_last or ctx.problem.tasks))
+        used = _used_units(learner.state.attention, is_protected, learner.state.exhausted)
+        return {"capacity": jnp.stack([units.mean() for units in used])}
 
     def extra_parameters(self, learner: Learner, problem: Problem) -> int:
         return sum(attention.size for attention in learner.state.attention)
@@ -114,4 +125,12 @@ class HAT(Reporter):
         return ops.hat_slope(ctx.progress, self.max_slope) if ctx.mode == "train" else self.max_slope
 
     def _attention(self, learner: Learner, ctx: Context) -> list[jax.Array]:
-        return [jax.nn.sigmoid(self._slope(ctx) * e) for e in learner.own]
+        """Return the current task's attention at each site."""
+        slope = self._slope(ctx)
+        return [jax.nn.sigmoid(slope * embedding) for embedding in learner.own]
+
+
+def _used_units(attention: list[jax.Array], is_protected: jax.Array, exhausted: list[jax.Array]) -> list[jax.Array]:
+    """Return for each site how much the protected tasks use each unit."""
+    highest = [(by_task * is_protected[:, None]).max(axis=0) for by_task in attention]
+    return jax.tree.map(jnp.maximum, highest, exhausted)

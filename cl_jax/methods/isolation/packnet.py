@@ -19,11 +19,6 @@ class PackNet(Strategy):
     A task trains the free weights, releases the smallest share of them in each layer, and retrains. Task t predicts
     with the weights of the tasks up to t (Mallya and Lazebnik, 2018; Dinu, 2019, section 3.7). The state holds each
     weight's task, and biases stay with the first.
-
-    Examples:
-        >>> import cl_jax, optax
-        >>> method = cl_jax.methods.PackNet(prune=0.5)
-        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
     """
 
     prune: float = setting(0.75, "share of a task's weights handed on to the next", "(0, 1)")
@@ -37,23 +32,31 @@ class PackNet(Strategy):
         return True
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
-        return learner.replace(state=jax.tree.map(lambda w: jnp.zeros(w.shape, jnp.int16), learner.shared))
+        owners = jax.tree.map(lambda weights: jnp.zeros(weights.shape, jnp.int16), learner.shared)
+        return learner.replace(state=owners)
 
     def plan(self, task: int, problem: Problem) -> Plan:
-        train, retrain = Fit(freeze_stats=task > 0), Fit("retrain", self.retrain, freeze_stats=task > 0)
+        train = Fit(freeze_stats=task > 0)
+        retrain = Fit("retrain", epoch_share=self.retrain, freeze_stats=task > 0)
         return Plan(fit=[train, Apply(self.release_smallest), retrain])
 
     def release_smallest(self, learner: Learner, ctx: Context) -> Learner:
+        """Zero the task's smallest weights, and hand them on to the next task."""
+
         def smallest(weights: jax.Array, owner: jax.Array) -> jax.Array:
-            return ops.prune_smallest(weights, owner == ctx.task, self.prune if weights.ndim > 1 else 0.0)
+            share = self.prune if weights.ndim > 1 else 0.0
+            return ops.prune_smallest(weights, owner == ctx.task, share)
 
         pruned = jax.tree.map(smallest, learner.shared, learner.state)
-        shared = jax.tree.map(lambda weights, gone: jnp.where(gone, 0, weights), learner.shared, pruned)
-        return learner.replace(shared=shared, state=jax.tree.map(jnp.add, learner.state, pruned))
+        shared = jax.tree.map(lambda weights, is_pruned: jnp.where(is_pruned, 0, weights), learner.shared, pruned)
+        owners = jax.tree.map(jnp.add, learner.state, pruned)
+        return learner.replace(shared=shared, state=owners)
 
     def view(self, view: View, learner: Learner, batch: Batch, ctx: Context) -> View:
-        shared = jax.tree.map(lambda w, owner: jnp.where(owner <= batch.task, w, 0), view.shared, learner.state)
-        return replace(view, shared=shared)
+        def visible(weights: jax.Array, owner: jax.Array) -> jax.Array:
+            return jnp.where(owner <= batch.task, weights, 0)
+
+        return replace(view, shared=jax.tree.map(visible, view.shared, learner.state))
 
     def plasticity(self, learner: Learner, ctx: Context) -> Params:
         return jax.tree.map(lambda owner: owner == ctx.task, learner.state)

@@ -21,11 +21,6 @@ class PNN(Reporter):
 
     Each layer of a new column also reads the layer below in all earlier columns, through adapters (Rusu et al., 2016;
     Dinu, 2019, eq. 3.1, 3.2). The shared weights are the column in training, and the state stacks the frozen ones.
-
-    Examples:
-        >>> import cl_jax, optax
-        >>> method = cl_jax.methods.PNN(width=0.25)
-        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
     """
 
     width: float = setting(0.5, "a column's width, as a share of the model's", "(0, 16]", by_model={"alexnet": 0.15})
@@ -57,13 +52,19 @@ class PNN(Reporter):
     def view(self, view: View, learner: Learner, batch: Batch, ctx: Context) -> View:
         column = view.shared["body"]["column"]
         if ctx.mode == "predict":
-            column = optax.tree.where(ctx.ended | (batch.task < ctx.task), tree_row(learner.state, batch.task), column)
+            is_frozen = ctx.ended | (batch.task < ctx.task)
+            column = optax.tree.where(is_frozen, tree_row(learner.state, batch.task), column)
         return replace(view, shared={"body": {"column": column, "earlier": learner.state, "count": batch.task}})
 
     def extra_parameters(self, learner: Learner, problem: Problem) -> int:
-        """Column t uses t adapters of the stack's `tasks`, and the first has no lateral weights."""
-        tasks, column = problem.tasks, learner.shared["body"]["column"]
+        """Count the weights of all columns, less those of the one that the shared weights already count."""
+        tasks = problem.tasks
+        column = learner.shared["body"]["column"]
+        # The first column has no lateral weights. Column t uses t of its `tasks` adapters.
         copies = {"kernel": tasks, "bias": tasks, "lateral": tasks - 1}
-        sizes = [(name, leaf.size) for layer in column.values() for name, leaf in layer.items()]
-        total = sum(size * copies.get(name, (tasks - 1) / 2) for name, size in sizes)
-        return round(total) - sum(leaf.size for leaf in jax.tree.leaves(column))
+        adapter_copies = (tasks - 1) / 2
+        total = 0.0
+        for layer in column.values():
+            for name, weights in layer.items():
+                total += weights.size * copies.get(name, adapter_copies)
+        return round(total) - sum(weights.size for weights in jax.tree.leaves(column))

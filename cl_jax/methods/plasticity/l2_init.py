@@ -12,11 +12,6 @@ class L2Init(Strategy):
 
     The penalty is `strength / 2 * sum (theta - theta_0)^2`, so the gradient gains `strength` times the distance (Kumar
     et al., 2023).
-
-    Examples:
-        >>> import cl_jax, optax
-        >>> method = cl_jax.methods.L2Init(strength=0.001)
-        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.adam(0.001), outputs=10)
     """
 
     strength: float = setting(0.01, "weight of the penalty", AT_LEAST_ZERO)
@@ -27,11 +22,12 @@ class L2Init(Strategy):
 
     @property
     def anchors_weights(self) -> bool:
-        """It protects no task, so batch norm's statistics may move."""
+        """False, because the pull protects no task, and so batch norm's statistics may move."""
         return False
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
         return learner.replace(state=learner.shared)
 
     def quadratics(self, learner: Learner, ctx: Context) -> list[Quadratic]:
-        return [Quadratic(optax.tree.full_like(learner.shared, self.strength), learner.state)]
+        stiffness = optax.tree.full_like(learner.shared, self.strength)
+        return [Quadratic(stiffness, anchor=learner.state)]

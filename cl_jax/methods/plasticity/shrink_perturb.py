@@ -13,10 +13,10 @@ from cl_jax.ops.resets import shrunk_and_perturbed, spread_of
 from cl_jax.ops.trees import Params
 
 
-class State(NamedTuple):
-    spread: Params
+class ShrinkPerturbState(NamedTuple):
+    spread: Params  # Each array of weights began with this mean and deviation.
     steps: jax.Array
-    task: jax.Array  # The last step belonged to it.
+    task: jax.Array  # The last step belonged to this task.
 
 
 class ShrinkPerturb(Strategy):
@@ -24,11 +24,6 @@ class ShrinkPerturb(Strategy):
 
     Each weight becomes `(1 - shrink) * theta + perturb * fresh`, where `fresh` is drawn like the initial weights (Ash
     and Adams, 2020). An array that did not start around 0, such as a norm's gain, shrinks towards its first mean.
-
-    Examples:
-        >>> import cl_jax, optax
-        >>> method = cl_jax.methods.ShrinkPerturb(shrink=0.4, perturb=0.1, interval=0)
-        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.adam(0.001), outputs=10)
     """
 
     shrink: float = setting(1e-4, "share that each weight loses", "[0, 1]")
@@ -44,10 +39,14 @@ class ShrinkPerturb(Strategy):
             raise InputError("shrink_perturb.interval=0 waits for a new task, which a stream never announces")
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
-        return learner.replace(state=State(spread_of(learner.shared), jnp.int32(0), jnp.int32(0)))
+        state = ShrinkPerturbState(spread_of(learner.shared), steps=jnp.int32(0), task=jnp.int32(0))
+        return learner.replace(state=state)
 
     def observe(self, learner: Learner, step: Step, ctx: Context) -> Rewrite:
-        spread, steps, task = learner.state
-        is_due = (steps + 1) % self.interval == 0 if self.interval else ctx.task != task
-        shared = shrunk_and_perturbed(ctx.key, learner.shared, spread, is_due * self.shrink, is_due * self.perturb)
-        return Rewrite(learner.replace(shared=shared, state=State(spread, steps + 1, ctx.task)))
+        state = learner.state
+        steps = state.steps + 1
+        is_due = steps % self.interval == 0 if self.interval else ctx.task != state.task
+        shrink = jnp.where(is_due, self.shrink, 0)
+        perturb = jnp.where(is_due, self.perturb, 0)
+        shared = shrunk_and_perturbed(ctx.key, learner.shared, state.spread, shrink, perturb)
+        return Rewrite(learner.replace(shared=shared).with_state(steps=steps, task=ctx.task))

@@ -1,1 +1,1 @@
-"""These methods keep the weights, or the outputs, near those of earlier tasks."""
+"""Methods that keep the weights, or the outputs, near those of earlier tasks."""

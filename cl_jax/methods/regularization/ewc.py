@@ -14,7 +14,9 @@ from cl_jax.ops.fisher import Labels
 from cl_jax.ops.trees import Params
 
 
-class State(NamedTuple):
+class EWCMemory(NamedTuple):
+    """The penalties of all finished tasks, merged into one."""
+
     fisher: Params
     anchor: Params
 
@@ -25,11 +27,6 @@ class EWC(Strategy):
     The penalty is `strength / 2 * sum F (theta - anchor)^2` (Kirkpatrick et al., 2017; Dinu, 2019, eq. 3.5). F is the
     Fisher diagonal from each example's own gradient, so strengths that were tuned for squared batch gradients do not
     carry over. The tasks' penalties are merged into one, so memory does not grow with them.
-
-    Examples:
-        >>> import cl_jax, optax
-        >>> method = cl_jax.methods.EWC(strength=50)
-        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
     """
 
     strength: float = setting(100.0, "weight of the penalty", AT_LEAST_ZERO)
@@ -45,20 +42,24 @@ class EWC(Strategy):
         check_likelihood(self.name, problem, self.labels)
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
-        return learner.replace(state=State(optax.tree.zeros_like(learner.shared), learner.shared))
+        return learner.replace(state=EWCMemory(optax.tree.zeros_like(learner.shared), learner.shared))
 
     def plan(self, task: int, problem: Problem) -> Plan:
         return Plan(after=[Average(self.fisher, self.consolidate, batches=self.batches)])
 
     def quadratics(self, learner: Learner, ctx: Context) -> list[Quadratic]:
-        return [Quadratic(optax.tree.scale(self.strength, learner.state.fisher), learner.state.anchor)]
+        stiffness = optax.tree.scale(self.strength, learner.state.fisher)
+        return [Quadratic(stiffness, learner.state.anchor)]
 
     def fisher(self, learner: Learner, batch: Batch, ctx: Context) -> Params:
         return batch_fisher(learner, batch, ctx, self.labels)
 
     def consolidate(self, learner: Learner, fisher: Params, ctx: Context) -> Learner:
+        """Add the finished task's `fisher` to the penalty."""
         old = learner.state
         if self.online:
             total = optax.tree.add(optax.tree.scale(self.decay, old.fisher), fisher)
-            return learner.replace(state=State(total, learner.shared))
-        return learner.replace(state=State(*ops.ewc_merge(old.fisher, old.anchor, fisher, learner.shared)))
+            anchor = learner.shared
+        else:
+            total, anchor = ops.ewc_merge(old.fisher, old.anchor, fisher, learner.shared)
+        return learner.replace(state=EWCMemory(total, anchor))

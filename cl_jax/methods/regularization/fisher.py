@@ -17,6 +17,7 @@ BATCHES = setting(0, "number of batches to estimate the Fisher on; 0 uses all", 
 
 
 def check_likelihood(name: str, problem: Problem, labels: Labels) -> None:
+    """Refuse a `problem` on which the method of that `name` cannot take a Fisher information."""
     if problem.objective == LANGUAGE and labels == "exact":
         raise InputError(f"{name} cannot sum over a whole vocabulary at each token: use sampled or empirical labels")
     if problem.objective.likelihood is None:
@@ -25,16 +26,22 @@ def check_likelihood(name: str, problem: Problem, labels: Labels) -> None:
 
 def batch_fisher(learner: Learner, batch: Batch, ctx: Context, labels: Labels) -> Params:
     """Return the Fisher diagonal of the shared weights on one batch, with dropout off."""
-    likelihood, targets, scale = ctx.problem.objective.likelihood, batch.labels, jnp.ones(())
+    likelihood = ctx.problem.objective.likelihood
+    targets = batch.labels
+    scale = jnp.ones(())
     if ctx.problem.objective == LANGUAGE:
+        likelihood = _text_likelihood
         # A text's log-likelihood is a sum over its tokens, while the loss is their mean.
-        likelihood, scale = _text_likelihood, 1 / batch.mean_length().clip(1e-6)
+        scale = 1 / batch.mean_length().clip(1e-6)
         if labels == "sampled":
-            targets = jnp.where(targets >= 0, jax.random.categorical(ctx.key, ctx.forward(batch).logits), targets)
+            sampled = jax.random.categorical(ctx.key, ctx.forward(batch).logits)
+            targets = jnp.where(targets >= 0, sampled, targets)
 
     def outputs(shared: Params, inputs: Params) -> jax.Array:
-        one = Batch(inputs, jax.tree.map(lambda y: y[:1], batch.labels), batch.task, batch.weight[:1])
-        return ctx.forward(one, shared=shared).logits
+        """Run one example. Its labels are placeholders, because the outputs do not depend on them."""
+        placeholders = jax.tree.map(lambda leaf: leaf[:1], batch.labels)
+        example = Batch(inputs, placeholders, batch.task, batch.weight[:1])
+        return ctx.forward(example, shared=shared).logits
 
     fisher = ops.fisher_diagonal(
         outputs,

@@ -19,7 +19,7 @@ from cl_jax.ops.trees import Params, tree_repeat, tree_row, tree_set_row
 
 
 class Moments(NamedTuple):
-    """Each stack has a row for each task. Without `keep_tasks`, it has one row that holds the merge so far."""
+    """The tasks' weights and Fisher diagonals, in stacks. Without `keep_tasks`, one row holds the merge so far."""
 
     means: Params
     fishers: Params | None
@@ -30,11 +30,6 @@ class IMM(Strategy):
 
     Each task trains on from the previous one's unmerged weights, and the merge only predicts. It is `ops.imm_mean`, or
     with `mode` the Fisher-weighted `ops.imm_mode` (Lee et al., 2017; Dinu, 2019, section 3.5).
-
-    Examples:
-        >>> import cl_jax, optax
-        >>> method = cl_jax.methods.IMM(mode=True, l2_transfer=True)
-        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
     """
 
     alphas: tuple[float, ...] = setting((), "each task's mixing ratio; equal if empty", AT_LEAST_ZERO)
@@ -47,7 +42,7 @@ class IMM(Strategy):
     labels: Labels = LABELS
     batches: int = BATCHES
     eps: float = setting(1e-8, "constant added to the Fisher", POSITIVE)
-    mode: bool = False
+    mode: bool = False  # If true, the merge is weighted by the Fisher information.
 
     name = "imm"
     variants: ClassVar = {
@@ -82,17 +77,21 @@ class IMM(Strategy):
         return Plan(before=restart, after=[record])
 
     def restart(self, learner: Learner, ctx: Context) -> Learner:
+        """Draw new shared weights for the task."""
         return learner.replace(shared=ctx.initial(ctx.task).shared)
 
     def view(self, view: View, learner: Learner, batch: Batch, ctx: Context) -> View:
         if not self.drop_transfer or ctx.mode != "train":
             return view
-        rate = self.drop_rate * (ctx.task > 0)
+        rate = jnp.where(ctx.task > 0, self.drop_rate, 0)
         return replace(view, shared=ops.drop_transfer(ctx.key, view.shared, learner.state["last"], rate))
 
     def quadratics(self, learner: Learner, ctx: Context) -> list[Quadratic]:
-        stiffness = jax.tree.map(lambda w: jnp.full_like(w, 2 * self.l2_strength * (ctx.task > 0)), learner.shared)
-        return [Quadratic(stiffness, learner.state["last"])] if self.l2_transfer else []
+        if not self.l2_transfer:
+            return []
+        strength = jnp.where(ctx.task > 0, self.l2_strength, 0)
+        stiffness = jax.tree.map(lambda weights: jnp.full_like(weights, 2 * strength), learner.shared)
+        return [Quadratic(stiffness, anchor=learner.state["last"])]
 
     def fisher(self, learner: Learner, batch: Batch, ctx: Context) -> Params:
         return batch_fisher(learner, batch, ctx, self.labels)
@@ -101,17 +100,25 @@ class IMM(Strategy):
         return self.record(learner, None, ctx)
 
     def record(self, learner: Learner, fisher: Params | None, ctx: Context) -> Learner:
+        """Store the finished task's moments in its row, or merge them into the only row."""
+        stacks = learner.state["moments"]
         moments = Moments(learner.shared, fisher)
-        if not self.keep_tasks:
+        if self.keep_tasks:
+            stacks = tree_set_row(stacks, ctx.task, moments)
+        else:
             share = self._ratios(ctx)[ctx.task]
-            moments = self._merge([tree_row(learner.state["moments"], 0), moments], jnp.stack([1 - share, share]))
-        stacks = tree_set_row(learner.state["moments"], ctx.task if self.keep_tasks else 0, moments)
+            merged = self._merge([tree_row(stacks, 0), moments], jnp.stack([1 - share, share]))
+            stacks = tree_set_row(stacks, 0, merged)
         return learner.replace(state={"moments": stacks, "last": learner.shared})
 
     def deploy(self, learner: Learner, ctx: Context) -> Learner:
-        rows = [tree_row(learner.state["moments"], row) for row in range(ctx.problem.tasks if self.keep_tasks else 1)]
-        merged = (self._merge(rows, self._ratios(ctx)) if self.keep_tasks else rows[0]).means
-        return learner.replace(shared=optax.tree.where(ctx.ended, merged, learner.shared))
+        stacks = learner.state["moments"]
+        if self.keep_tasks:
+            rows = [tree_row(stacks, task) for task in range(ctx.problem.tasks)]
+            merged = self._merge(rows, self._ratios(ctx))
+        else:
+            merged = tree_row(stacks, 0)
+        return learner.replace(shared=optax.tree.where(ctx.ended, merged.means, learner.shared))
 
     def _ratios(self, ctx: Context) -> jax.Array:
         """Return the mixing ratios of the tasks so far, which sum to 1. If all are 0, the latest task stands alone."""
@@ -120,7 +127,8 @@ class IMM(Strategy):
         return jnp.where(alphas.sum() > 0, alphas / alphas.sum(), tasks == ctx.task)
 
     def _merge(self, rows: list[Moments], ratios: jax.Array) -> Moments:
-        means, fishers = [row.means for row in rows], [row.fishers for row in rows]
-        if self.mode:
-            return Moments(ops.imm_mode(means, fishers, ratios, self.eps), ops.imm_mean(fishers, ratios))
-        return Moments(ops.imm_mean(means, ratios), None)
+        means = [row.means for row in rows]
+        if not self.mode:
+            return Moments(ops.imm_mean(means, ratios), None)
+        fishers = [row.fishers for row in rows]
+        return Moments(ops.imm_mode(means, fishers, ratios, self.eps), ops.imm_mean(fishers, ratios))

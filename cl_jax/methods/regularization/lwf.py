@@ -18,11 +18,6 @@ class LwF(Strategy):
 
     First the new head trains alone. Then all weights train, and `ops.distillation_loss` keeps the old heads' answers to
     the new examples near the old network's (Li and Hoiem, 2017; Dinu, 2019, eq. 3.9 to 3.13).
-
-    Examples:
-        >>> import cl_jax, optax
-        >>> method = cl_jax.methods.LwF(temperature=4.0)
-        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10, epochs=8)
     """
 
     strength: float = setting(1.0, "weight of the distillation", AT_LEAST_ZERO)
@@ -47,51 +42,63 @@ class LwF(Strategy):
         return Plan(before=warm_up, after=[Apply(self.remember)])
 
     def remember(self, learner: Learner, ctx: Context) -> Learner:
+        """Store the network as the old one for the next task."""
         return learner.replace(state={"shared": learner.shared, "heads": learner.heads, "stats": learner.stats})
 
     def loss(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> Scalar:
         if ctx.stage == "warm_up":
             return 0.0
         if not ctx.problem.outputs:
-            return self.strength * (ctx.task > 0) * self._on_own_outputs(learner, batch, outputs, ctx)
+            return jnp.where(ctx.task > 0, self.strength, 0) * self._distil_output_layer(learner, batch, outputs, ctx)
         if ctx.problem.gated:
-            return self.strength * self._in_each_context(learner, batch, ctx)
-        old_logits = Learner(**learner.state).all_logits(ctx.forward(batch, mode="measure", **learner.state).features)
-        old_classes = ctx.outputs_through(ctx.task - 1)[:, None]
-        weight: Scalar = self.strength
-        among = None
-        if self.as_replay and ctx.problem.scenario != "task":  # Separate heads already give each old task a term.
-            among, weight = ctx.outputs_through(ctx.task)[:, None], self.strength * ctx.task
-        logits = learner.all_logits(outputs.features)
-        per_head = ops.distillation_loss(logits, old_logits, old_classes, self.temperature, among=among)
-        return weight * batch.mean(per_head.sum(axis=0))
-
-    def _on_own_outputs(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
-        """A model's own output layer serves all tasks, so all of it is distilled, at each token that is scored."""
-        old = ctx.forward(batch, mode="measure", **learner.state).logits
-        return outputs.mean(
-            lambda logits, _: ops.distillation_loss(logits, old, jnp.array(True), self.temperature), batch
-        )
-
-    def _in_each_context(self, learner: Learner, batch: Batch, ctx: Context) -> jax.Array:
-        """An old head reads features that its own task's gates made, so each takes a pass of both networks."""
-        among = ctx.outputs_through(ctx.task)[0] if self.as_replay and ctx.problem.scenario != "task" else None
-
-        def distilled(task: jax.Array) -> jax.Array:
-            theirs = batch.replace(task=task)
-            logits, old_logits = ctx.forward(theirs).logits, ctx.forward(theirs, mode="measure", **learner.state).logits
-            losses = ops.distillation_loss(logits, old_logits, ctx.classes[task], self.temperature, among=among)
-            return batch.mean(losses)
-
-        def if_old(task: jax.Array) -> jax.Array:
-            return jax.lax.cond(task < ctx.task, distilled, lambda task: 0.0, task)
-
-        return jax.lax.map(jax.checkpoint(if_old), jnp.arange(ctx.problem.tasks)).sum()
+            return self.strength * self._distil_each_context(learner, batch, ctx)
+        weight = self.strength * ctx.task if self._acts_as_replay(ctx) else self.strength
+        return weight * self._distil_heads(learner, batch, outputs, ctx)
 
     def penalty(self, learner: Learner, ctx: Context) -> jax.Array:
         return self.weight_decay / 2 * optax.tree.norm(learner.shared["body"], squared=True)
 
     def plasticity(self, learner: Learner, ctx: Context) -> Params | None:
+        """During the warm-up of a shared head, let only its new outputs learn."""
         if ctx.stage == "warm_up" and "head" in learner.shared:
             return {"body": 0, "head": ~ctx.outputs_through(ctx.task - 1)[0]}
         return None
+
+    def _acts_as_replay(self, ctx: Context) -> bool:
+        """Return whether `as_replay` applies. Separate heads already give each old task a term."""
+        return self.as_replay and ctx.problem.scenario != "task"
+
+    def _distil_heads(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
+        """Distil the old classes of all heads, which read the same features."""
+        old_features = ctx.forward(batch, mode="measure", **learner.state).features
+        old_logits = Learner(**learner.state).all_logits(old_features)
+        old_classes = ctx.outputs_through(ctx.task - 1)[:, None]
+        among = ctx.outputs_through(ctx.task)[:, None] if self._acts_as_replay(ctx) else None
+        logits = learner.all_logits(outputs.features)
+        per_head = ops.distillation_loss(logits, old_logits, old_classes, self.temperature, among=among)
+        return batch.mean(per_head.sum(axis=0))
+
+    def _distil_output_layer(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
+        """Distil all of a model's own output layer, which serves every task, at each token that is scored."""
+        old_logits = ctx.forward(batch, mode="measure", **learner.state).logits
+
+        def distillation(logits: jax.Array, labels: jax.Array) -> jax.Array:
+            return ops.distillation_loss(logits, old_logits, jnp.array(True), self.temperature)
+
+        return outputs.mean(distillation, batch)
+
+    def _distil_each_context(self, learner: Learner, batch: Batch, ctx: Context) -> jax.Array:
+        """Distil each old task in a pass of both networks, because its head reads features that its own gates made."""
+        among = ctx.outputs_through(ctx.task)[0] if self._acts_as_replay(ctx) else None
+
+        def distil(task: jax.Array) -> jax.Array:
+            task_batch = batch.replace(task=task)
+            logits = ctx.forward(task_batch).logits
+            old_logits = ctx.forward(task_batch, mode="measure", **learner.state).logits
+            losses = ops.distillation_loss(logits, old_logits, ctx.classes[task], self.temperature, among=among)
+            return batch.mean(losses)
+
+        def distil_if_old(task: jax.Array) -> jax.Array:
+            return jax.lax.cond(task < ctx.task, distil, lambda task: 0.0, task)
+
+        return jax.lax.map(jax.checkpoint(distil_if_old), jnp.arange(ctx.problem.tasks)).sum()

@@ -15,7 +15,9 @@ from cl_jax.core.values import Batch, Context, Learner, Problem
 from cl_jax.ops.trees import Params
 
 
-class State(NamedTuple):
+class MASMemory(NamedTuple):
+    """The importance Omega, summed over the finished tasks, and the weights at the end of the last one."""
+
     importance: Params
     anchor: Params
 
@@ -25,11 +27,6 @@ class MAS(Strategy):
 
     The penalty is `strength * sum Omega (theta - anchor)^2`. Each task adds `ops.mas_importance` to Omega, which needs
     no labels (Aljundi et al., 2018).
-
-    Examples:
-        >>> import cl_jax, optax
-        >>> method = cl_jax.methods.MAS(strength=0.1)
-        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
     """
 
     strength: float = setting(0.01, "weight of the penalty", AT_LEAST_ZERO)
@@ -38,13 +35,14 @@ class MAS(Strategy):
     acts_per_weight = True
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
-        return learner.replace(state=State(optax.tree.zeros_like(learner.shared), learner.shared))
+        return learner.replace(state=MASMemory(optax.tree.zeros_like(learner.shared), learner.shared))
 
     def plan(self, task: int, problem: Problem) -> Plan:
         return Plan(after=[Average(self.sensitivity, self.consolidate)])
 
     def quadratics(self, learner: Learner, ctx: Context) -> list[Quadratic]:
-        return [Quadratic(optax.tree.scale(2 * self.strength, learner.state.importance), learner.state.anchor)]
+        stiffness = optax.tree.scale(2 * self.strength, learner.state.importance)
+        return [Quadratic(stiffness, learner.state.anchor)]
 
     def sensitivity(self, learner: Learner, batch: Batch, ctx: Context) -> Params:
         """Return the importance on one batch. For a language model it is a mean over the scored tokens."""
@@ -53,11 +51,12 @@ class MAS(Strategy):
         def outputs(shared: Params, example: tuple[Any, Any]) -> jax.Array:
             inputs, labels = example
             logits = ctx.forward(Batch(inputs, labels, batch.task, batch.weight[:1]), shared=shared).logits
-            counts = labels[..., None] >= 0 if is_text else logits > jnp.finfo(logits.dtype).min
-            return jnp.where(counts, logits, 0)
+            is_used = labels[..., None] >= 0 if is_text else logits > jnp.finfo(logits.dtype).min
+            return jnp.where(is_used, logits, 0)
 
         importance = ops.mas_importance(outputs, learner.shared, (batch.inputs, batch.labels), batch.weight)
         return optax.tree.scale(1 / batch.mean_length().clip(1e-6), importance) if is_text else importance
 
     def consolidate(self, learner: Learner, sensitivity: Params, ctx: Context) -> Learner:
-        return learner.replace(state=State(optax.tree.add(learner.state.importance, sensitivity), learner.shared))
+        importance = optax.tree.add(learner.state.importance, sensitivity)
+        return learner.replace(state=MASMemory(importance, anchor=learner.shared))

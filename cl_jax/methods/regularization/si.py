@@ -12,9 +12,17 @@ from cl_jax.core.values import Context, Learner, Problem
 from cl_jax.ops.trees import Params
 
 
-class State(NamedTuple):
-    path_integral: Params  # This is the paper's omega.
-    importance: Params  # This is its Omega.
+class SIMemory(NamedTuple):
+    """What SI remembers of each shared weight.
+
+    Attributes:
+        path_integral: the paper's omega, summed over the current task's steps.
+        importance: its Omega, summed over the finished tasks.
+        anchor: the weights at the end of the last finished task.
+    """
+
+    path_integral: Params
+    importance: Params
     anchor: Params
 
 
@@ -23,11 +31,6 @@ class SI(Strategy):
 
     Each step adds `-gradient * update` to omega, and each task adds `max(omega, 0) / (displacement^2 + damping)` to
     Omega. The penalty is `strength * sum Omega (theta - anchor)^2` (Zenke et al., 2017; Dinu, 2019, eq. 3.36 to 3.40).
-
-    Examples:
-        >>> import cl_jax, optax
-        >>> method = cl_jax.methods.SI(strength=0.5)
-        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
     """
 
     strength: float = setting(0.1, "weight of the penalty", AT_LEAST_ZERO)
@@ -40,21 +43,26 @@ class SI(Strategy):
     takes_found_boundaries = True
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
-        integral, importance = (optax.tree.zeros_like(learner.shared) for _ in range(2))
-        return learner.replace(state=State(integral, importance, learner.shared))
+        path_integral = optax.tree.zeros_like(learner.shared)
+        importance = optax.tree.zeros_like(learner.shared)
+        return learner.replace(state=SIMemory(path_integral, importance, anchor=learner.shared))
 
     def plan(self, task: int, problem: Problem) -> Plan:
         return Plan(after=[Apply(self.consolidate)])
 
     def quadratics(self, learner: Learner, ctx: Context) -> list[Quadratic]:
-        return [Quadratic(optax.tree.scale(2 * self.strength, learner.state.importance), learner.state.anchor)]
+        stiffness = optax.tree.scale(2 * self.strength, learner.state.importance)
+        return [Quadratic(stiffness, learner.state.anchor)]
 
     def observe(self, learner: Learner, step: Step, ctx: Context) -> Learner:
-        return learner.with_state(path_integral=ops.si_accumulate(learner.state.path_integral, step.grads, step.update))
+        path_integral = ops.si_accumulate(learner.state.path_integral, step.grads, step.update)
+        return learner.with_state(path_integral=path_integral)
 
     def consolidate(self, learner: Learner, ctx: Context) -> Learner:
-        integral, importance, anchor = learner.state
-        displacement = integral if self.over_integral else optax.tree.sub(learner.shared, anchor)
-        importance = optax.tree.add(importance, ops.si_importance(integral, displacement, self.damping))
-        importance = optax.tree.scale(0.5, importance) if self.averaged else importance
-        return learner.replace(state=State(optax.tree.zeros_like(learner.shared), importance, learner.shared))
+        """Turn the finished task's path integral into importance, and anchor the weights where they are."""
+        path_integral, importance, anchor = learner.state
+        displacement = path_integral if self.over_integral else optax.tree.sub(learner.shared, anchor)
+        importance = optax.tree.add(importance, ops.si_importance(path_integral, displacement, self.damping))
+        if self.averaged:
+            importance = optax.tree.scale(0.5, importance)
+        return learner.replace(state=SIMemory(optax.tree.zeros_like(learner.shared), importance, learner.shared))

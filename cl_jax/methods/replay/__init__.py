@@ -1,1 +1,1 @@
-"""These methods store examples of earlier tasks."""
+"""Methods that store examples of earlier tasks."""

@@ -5,6 +5,7 @@ import jax
 from cl_jax import ops
 from cl_jax.core.values import Batch, Context, Learner
 from cl_jax.methods.replay.buffer import Replay
+from cl_jax.ops.trees import Params
 
 
 class AGEM(Replay):
@@ -12,15 +13,13 @@ class AGEM(Replay):
 
     With r the gradient on a replayed batch, a step's gradient g becomes `g - min(g . r, 0) / (r . r) * r` (Chaudhry et
     al., 2019).
-
-    Examples:
-        >>> import cl_jax, optax
-        >>> method = cl_jax.methods.AGEM(capacity=500)
-        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
     """
 
     name = "agem"
 
     def grads(self, grads: Learner, learner: Learner, batch: Batch, ctx: Context) -> Learner:
-        reference = jax.grad(lambda shared: self.replayed_loss(learner, ctx.key, ctx, shared=shared))(learner.shared)
+        def replayed_loss(shared: Params) -> jax.Array:
+            return self.replayed_loss(learner, ctx.key, ctx, shared=shared)
+
+        reference = jax.grad(replayed_loss)(learner.shared)
         return grads.replace(shared=ops.agem_project(grads.shared, reference))

@@ -14,16 +14,23 @@ from cl_jax.core.values import Batch, Context, Learner, Problem, Rehearsal
 from cl_jax.errors import InputError
 from cl_jax.ops.trees import Params, tree_row
 
+NO_EXAMPLE = 2.0  # `ops.balanced_slots` takes a priority above 1 for an empty slot, or for padding.
+
 
 class Buffer(NamedTuple):
-    """In a balanced buffer, `examples["lot"]` holds the random priorities of `ops.balanced_slots`."""
+    """The stored examples.
+
+    Attributes:
+        examples: arrays `[capacity, ...]` by name. A balanced buffer has the priorities of `ops.balanced_slots` too.
+        offered: how many examples have been offered to it.
+    """
 
     examples: dict[str, Any]
     offered: jax.Array
 
 
 class Replay(Strategy, abstract=True):
-    """This is the base class of rehearsal methods. Its state holds a uniform sample of all examples so far.
+    """A base for rehearsal methods, whose state holds a uniform sample of all examples so far.
 
     The sample is a reservoir, as in `ops.reservoir_slots`. A subclass says how the stored examples are used.
 
@@ -32,11 +39,16 @@ class Replay(Strategy, abstract=True):
         balanced: whether each class gets an equal share of them.
 
     Examples:
-        >>> import cl_jax, optax
+        >>> import cl_jax, jax, numpy as np, optax
         >>> class HalfReplay(cl_jax.Replay):
         ...     def loss(self, learner, batch, outputs, ctx):
         ...         return 0.5 * self.replayed_loss(learner, ctx.key, ctx)
-        >>> trainer = cl_jax.trainer(HalfReplay(capacity=200), cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
+        >>> batch = np.eye(3, dtype="float32"), np.array([0, 1, 1])
+        >>> trainer = cl_jax.trainer(HalfReplay(capacity=3), cl_jax.models.mlp([4]), optax.sgd(0.1), outputs=2)
+        >>> state = trainer.begin_task(trainer.init(jax.random.key(0), batch[0]), batch)
+        >>> state = trainer.end_task(state, [batch])
+        >>> state.learner.state["halfreplay"].examples["labels"].tolist()
+        [0, 1, 1]
     """
 
     capacity: int = setting(1100, "number of examples stored", "[1, 1e7]")
@@ -57,10 +69,10 @@ class Replay(Strategy, abstract=True):
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
         """Give the `learner` an empty buffer."""
-        return learner.replace(state=self._empty(self.capacity, ctx))
+        return learner.replace(state=self._empty_buffer(self.capacity, ctx))
 
     def plan(self, task: int, problem: Problem) -> Plan:
-        """Each `task` of the `problem` ends by offering its examples."""
+        """End each `task` of the `problem` by offering its examples."""
         return Plan() if problem.stream else Plan(after=[Sweep(self.offer)])
 
     def observe(self, learner: Learner, step: Step, ctx: Context) -> Learner:
@@ -69,7 +81,7 @@ class Replay(Strategy, abstract=True):
 
     def offer(self, learner: Learner, batch: Batch, ctx: Context) -> Learner:
         """Give each example of the `batch` its chance of a place in the `learner`'s buffer."""
-        return learner.replace(state=self._offered(learner.state, batch, ctx))
+        return learner.replace(state=self._add_to_buffer(learner.state, batch, ctx))
 
     def sample(self, learner: Learner, key: jax.Array, ctx: Context) -> tuple[Batch, Params]:
         """Draw a batch with `key` and augment it afresh. Return it with all that is stored for its examples.
@@ -78,49 +90,68 @@ class Replay(Strategy, abstract=True):
         """
         filled = jnp.minimum(learner.state.offered, self.capacity)
         size = ctx.problem.batch_size
-        drawn = tree_row(learner.state.examples, jax.random.randint(key, (size,), 0, jnp.maximum(filled, 1)))
-        return ctx.augmented(Batch(drawn["inputs"], drawn["labels"], drawn["task"], jnp.ones(size)), key), drawn
+        slots = jax.random.randint(key, (size,), 0, jnp.maximum(filled, 1))
+        stored = tree_row(learner.state.examples, slots)
+        return ctx.augmented(as_batch(stored), key), stored
 
     def rehearsal(self, learner: Learner, key: jax.Array, ctx: Context) -> Rehearsal:
         """Draw a batch for `rehearsals` with `key`. Its weights are 0 while the `learner`'s buffer is empty."""
         sample_key, dropout_key = jax.random.split(key)
         batch, stored = self.sample(learner, sample_key, ctx)
-        return Rehearsal(batch.replace(weight=batch.weight * (learner.state.offered > 0)), dropout_key, stored)
+        weight = jnp.where(learner.state.offered > 0, batch.weight, 0)
+        return Rehearsal(batch.replace(weight=weight), dropout_key, stored)
 
     def replayed_loss(self, learner: Learner, key: jax.Array, ctx: Context, **weights: Params) -> jax.Array:
         """Return the objective's loss on a batch drawn with `key`. It is 0 while the `learner`'s buffer is empty.
 
         Any `weights` are passed on to `ctx.forward`.
         """
-        batch, dropout_key, *_ = self.rehearsal(learner, key, ctx)
-        outputs = ctx.forward(batch.replace(weight=jnp.ones_like(batch.weight)), key=dropout_key, **weights)
+        rehearsal = self.rehearsal(learner, key, ctx)
+        batch = rehearsal.batch
+        # Batch norm needs examples that count, even while the buffer is empty.
+        outputs = ctx.forward(batch.replace(weight=jnp.ones_like(batch.weight)), key=rehearsal.key, **weights)
         return outputs.mean(ctx.problem.objective.loss, batch)
 
-    def _empty(self, capacity: int, ctx: Context) -> Buffer:
+    def _empty_buffer(self, capacity: int, ctx: Context) -> Buffer:
         shapes = jax.eval_shape(lambda: self.stored(ctx.problem.blank_batch(), ctx))
         examples = jax.tree.map(lambda leaf: jnp.zeros((capacity, *leaf.shape[1:]), leaf.dtype), shapes)
-        return Buffer(examples | ({"lot": jnp.full(capacity, 2.0)} if self.balanced else {}), jnp.zeros((), jnp.int32))
+        if self.balanced:
+            examples["lot"] = jnp.full(capacity, NO_EXAMPLE)
+        return Buffer(examples, offered=jnp.zeros((), jnp.int32))
 
-    def _offered(self, buffer: Buffer, batch: Batch, ctx: Context) -> Buffer:
-        real, new, kept = batch.weight > 0, self.stored(batch, ctx), buffer.examples
-        for stored, offered in zip(jax.tree.leaves(kept["inputs"]), jax.tree.leaves(new["inputs"]), strict=True):
+    def _add_to_buffer(self, buffer: Buffer, batch: Batch, ctx: Context) -> Buffer:
+        """Return the `buffer` with those examples of the `batch` that have won a slot."""
+        is_real = batch.weight > 0
+        old = buffer.examples
+        new = self.stored(batch, ctx)
+        for stored, offered in zip(jax.tree.leaves(old["inputs"]), jax.tree.leaves(new["inputs"]), strict=True):
             if stored.shape[1:] != offered.shape[1:]:
                 raise InputError(
                     f"{self.name} stores examples of shape {stored.shape[1:]}, not {offered.shape[1:]}: "
                     "pad all batches to one length"
                 )
         if self.balanced:
-            new["lot"] = jnp.where(real, jax.random.uniform(ctx.key, real.shape), 2)
-            slots = ops.balanced_slots(class_of(kept, ctx), kept["lot"], class_of(new, ctx), new["lot"])
+            new["lot"] = jnp.where(is_real, jax.random.uniform(ctx.key, is_real.shape), NO_EXAMPLE)
+            slots = ops.balanced_slots(class_of(old, ctx), old["lot"], class_of(new, ctx), new["lot"])
         else:
-            slots = ops.reservoir_slots(ctx.key, buffer.offered, real, len(kept["task"]))
-        examples = jax.tree.map(lambda kept, new: kept.at[slots].set(new, mode="drop"), kept, new)
-        return Buffer(examples, buffer.offered + real.sum(dtype=jnp.int32))
+            slots = ops.reservoir_slots(ctx.key, buffer.offered, is_real, capacity=len(old["task"]))
+        examples = jax.tree.map(lambda stored, offered: stored.at[slots].set(offered, mode="drop"), old, new)
+        return Buffer(examples, buffer.offered + is_real.sum(dtype=jnp.int32))
+
+
+def as_batch(examples: dict[str, Any]) -> Batch:
+    """Return stored examples as a batch."""
+    return Batch(examples["inputs"], examples["labels"], examples["task"], weight=jnp.ones(len(examples["task"])))
+
+
+def head_of(task: jax.Array, ctx: Context) -> jax.Array:
+    """Return the head that a `task` uses."""
+    return task if ctx.problem.scenario == "task" else jnp.zeros_like(task)
 
 
 def class_of(examples: dict[str, Any], ctx: Context) -> jax.Array:
     """Return a number for each example's class, which differs between the outputs of different heads."""
-    return examples["labels"] + ctx.problem.outputs * examples["task"] * (ctx.problem.scenario == "task")
+    return examples["labels"] + ctx.problem.outputs * head_of(examples["task"], ctx)
 
 
 def check_classes(name: str, problem: Problem) -> None:

@@ -18,11 +18,6 @@ class DERPP(Replay):
 
     The loss gains `alpha` times the mean squared error to the stored logits of one replayed batch, and `beta` times the
     objective's loss on a second (Buzzega et al., 2020).
-
-    Examples:
-        >>> import cl_jax, optax
-        >>> method = cl_jax.methods.DERPP(capacity=500, alpha=0.2)
-        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
     """
 
     alpha: float = setting(0.1, "weight of the stored logits", AT_LEAST_ZERO)
@@ -37,15 +32,18 @@ class DERPP(Replay):
         return super().stored(batch, ctx) | {"logits": jnp.where(known, logits, 0), "known": known}
 
     def observe(self, learner: Learner, step: Step, ctx: Context) -> Learner:
-        """A stream stores the logits that the step has just computed."""
+        """In a stream, store the logits that the step has just computed, in place of running the network again."""
         return super().observe(learner, step, replace(ctx, forward=lambda batch: step.outputs))
 
     def rehearsals(self, learner: Learner, ctx: Context) -> list[Rehearsal]:
         sample_key, dropout_key, label_key = jax.random.split(ctx.key, 3)
-        labelled, (batch, stored) = self.rehearsal(learner, label_key, ctx), self.sample(learner, sample_key, ctx)
-        return [Rehearsal(batch.replace(weight=labelled.batch.weight), dropout_key, stored), labelled]
+        for_labels = self.rehearsal(learner, label_key, ctx)
+        batch, stored = self.sample(learner, sample_key, ctx)
+        for_logits = Rehearsal(batch.replace(weight=for_labels.batch.weight), dropout_key, stored)
+        return [for_logits, for_labels]
 
     def loss(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
-        dark, labelled = outputs.rehearsed
-        drift = dark.batch.mean(ops.logit_distance(dark.outputs.logits, dark.stored["logits"], dark.stored["known"]))
-        return self.alpha * drift + self.beta * labelled.loss(ctx)
+        for_logits, for_labels = outputs.rehearsed
+        stored = for_logits.stored
+        distances = ops.logit_distance(for_logits.outputs.logits, stored["logits"], stored["known"])
+        return self.alpha * for_logits.batch.mean(distances) + self.beta * for_labels.loss(ctx)

@@ -11,11 +11,6 @@ class ER(Replay):
     """Experience replay also trains on stored examples.
 
     The loss gains `strength` times the objective's loss on a batch drawn from the buffer (Dinu, 2019, section 2.1.6).
-
-    Examples:
-        >>> import cl_jax, optax
-        >>> method = cl_jax.methods.ER(capacity=500)
-        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10)
     """
 
     strength: float = setting(1.0, "weight of the replayed batch", AT_LEAST_ZERO)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from cl_jax.config.setting import setting
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, Rehearsal
-from cl_jax.methods.replay.buffer import Replay, check_classes, class_of
+from cl_jax.methods.replay.buffer import Replay, check_classes, class_of, head_of
 
 
 class ERACE(Replay):
@@ -13,11 +13,6 @@ class ERACE(Replay):
 
     A new example's softmax leaves out the stored classes that are not in its batch. A replayed example's covers all
     classes so far (Caccia et al., 2022).
-
-    Examples:
-        >>> import cl_jax, optax
-        >>> method = cl_jax.methods.ERACE(capacity=500)
-        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10, scenario="class")
     """
 
     only_present: bool = setting(False, "let only the batch's own classes compete, as Avalanche does")
@@ -32,11 +27,16 @@ class ERACE(Replay):
         return [self.rehearsal(learner, ctx.key, ctx)]
 
     def loss(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
-        filled, problem = jnp.arange(self.capacity) < learner.state.offered, ctx.problem
-        stored = jnp.zeros(problem.heads * problem.outputs, bool).at[class_of(learner.state.examples, ctx)].max(filled)
-        known = stored.reshape(problem.heads, -1)[ctx.task * (problem.scenario == "task")]
-        present = batch.mean(jax.nn.one_hot(batch.labels, problem.outputs)) > 0
+        is_present = batch.mean(jax.nn.one_hot(batch.labels, ctx.problem.outputs)) > 0
+        competes = is_present if self.only_present else is_present | ~self._is_stored(learner, ctx)
         # The cross-entropy among some classes is that among all, plus the log of their probability.
-        competing = present if self.only_present else present | ~known
-        share = jax.nn.logsumexp(jax.nn.log_softmax(outputs.logits), axis=1, where=competing)
-        return batch.mean(share) + outputs.rehearsed[0].loss(ctx)
+        log_share = jax.nn.logsumexp(jax.nn.log_softmax(outputs.logits), axis=1, where=competes)
+        return batch.mean(log_share) + outputs.rehearsed[0].loss(ctx)
+
+    def _is_stored(self, learner: Learner, ctx: Context) -> jax.Array:
+        """Return which classes of the current head have an example in the buffer."""
+        heads = ctx.problem.heads
+        is_filled = jnp.arange(self.capacity) < learner.state.offered
+        classes = class_of(learner.state.examples, ctx)
+        is_stored = jnp.zeros(heads * ctx.problem.outputs, bool).at[classes].max(is_filled)
+        return is_stored.reshape(heads, -1)[head_of(ctx.task, ctx)]

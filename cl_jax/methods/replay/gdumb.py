@@ -17,11 +17,6 @@ class GDumb(Replay):
 
     A task's examples only fill the buffer. The network then starts anew, and trains on the stored examples with a
     cosine schedule (Prabhu et al., 2020).
-
-    Examples:
-        >>> import cl_jax, optax
-        >>> method = cl_jax.methods.GDumb(capacity=500)
-        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.05), outputs=10, scenario="class")
     """
 
     balanced: bool = setting(True, "store equally many of each class")
@@ -35,14 +30,17 @@ class GDumb(Replay):
         return Plan(fit=[Sweep(self.offer), Apply(self.restart), Fit(draw=self.stored_batch, steps=steps)])
 
     def restart(self, learner: Learner, ctx: Context) -> Learner:
+        """Return to the weights that the run began with."""
         return ctx.initial(0).replace(own=learner.own, state=learner.state)
 
     def stored_batch(self, learner: Learner, ctx: Context) -> Batch:
-        return self.sample(learner, ctx.key, ctx)[0]
+        batch, _ = self.sample(learner, ctx.key, ctx)
+        return batch
 
     def plasticity(self, learner: Learner, ctx: Context) -> jax.Array:
         """Scale the updates by a cosine schedule."""
         return (1 + jnp.cos(jnp.pi * ctx.progress)) / 2
 
     def observe(self, learner: Learner, step: Step, ctx: Context) -> Learner:
+        """Offer nothing after a step, because its batch came from the buffer."""
         return learner

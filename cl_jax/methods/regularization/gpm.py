@@ -14,7 +14,7 @@ from cl_jax.core.strategy import Rewrite, Step, Strategy
 from cl_jax.core.values import Batch, Context, Learner, Problem
 from cl_jax.errors import InputError
 from cl_jax.models.wiring import Wiring, layer_inputs, trace_wiring
-from cl_jax.ops.trees import Params
+from cl_jax.ops.trees import Params, per_layer
 
 
 class GPM(Strategy):
@@ -23,11 +23,6 @@ class GPM(Strategy):
     After a task, each layer's basis grows until it holds a share of the energy of that layer's inputs. Later updates
     are projected off the basis (Saha et al., 2021). Weights outside any dense or convolutional kernel, such as biases,
     are frozen after the first task. The state has each kernel's basis, by its place among the shared weights.
-
-    Examples:
-        >>> import cl_jax, optax
-        >>> method = cl_jax.methods.GPM(shares=(0.97,))
-        >>> trainer = cl_jax.trainer(method, cl_jax.models.mlp(), optax.sgd(0.01), outputs=10, scenario="domain")
     """
 
     shares: tuple[float, ...] = setting((0.95, 0.99), "energy that each layer keeps; the last repeats", "(0, 1]")
@@ -44,15 +39,18 @@ class GPM(Strategy):
             raise InputError("gpm.shares needs at least one entry")
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
-        leaves, kernels = jax.tree.leaves(learner.shared), _wiring(learner, ctx).products
-        if not kernels:
+        kernel_places = _wiring(learner, ctx).products
+        if not kernel_places:
             raise InputError("gpm found no dense or convolutional layer in the model. Use ewc or si")
-        return learner.replace(state={str(i): ops.gpm_basis(leaves[i][..., 0].size) for i in kernels})
+        leaves = jax.tree.leaves(learner.shared)
+        bases = {str(place): ops.gpm_basis(inputs=leaves[place][..., 0].size) for place in kernel_places}
+        return learner.replace(state=bases)
 
     def plan(self, task: int, problem: Problem) -> Plan:
         return Plan(after=[Average(self.grams, self.extend, batches=self.batches)])
 
     def grams(self, learner: Learner, batch: Batch, ctx: Context) -> dict[int, jax.Array]:
+        """Return the Gram matrix of each kernel's inputs, as a mean over the batch's examples or scored tokens."""
         wiring = _wiring(learner, ctx)
 
         def inputs_of(example: Any) -> dict[int, jax.Array]:
@@ -67,19 +65,30 @@ class GPM(Strategy):
         return jax.tree.map(gram, jax.vmap(inputs_of)(batch.inputs))
 
     def extend(self, learner: Learner, grams: dict[int, jax.Array], ctx: Context) -> Learner:
-        layers = zip(_wiring(learner, ctx).products, (*self.shares, *self.shares[-1:] * len(grams)), strict=False)
-        bases = {str(i): ops.gpm_extend(learner.state[str(i)], grams[i], share) for i, share in layers}
-        return learner.replace(state=learner.state | bases)
+        """Grow each kernel's basis until it holds its share of the energy in the `grams`."""
+        kernel_places = _wiring(learner, ctx).products
+        bases = dict(learner.state)
+        for place, share in zip(kernel_places, per_layer(self.shares, len(kernel_places)), strict=True):
+            bases[str(place)] = ops.gpm_extend(bases[str(place)], grams[place], share)
+        return learner.replace(state=bases)
 
     def plasticity(self, learner: Learner, ctx: Context) -> Params:
+        """Freeze the weights that have no basis, once the first task is over."""
         leaves, structure = jax.tree.flatten(learner.shared)
-        return jax.tree.unflatten(structure, [str(i) in learner.state or ctx.task == 0 for i in range(len(leaves))])
+        factors = [True if str(place) in learner.state else ctx.task == 0 for place in range(len(leaves))]
+        return jax.tree.unflatten(structure, factors)
 
     def grads(self, grads: Learner, learner: Learner, batch: Batch, ctx: Context) -> Learner:
-        """Adam would rescale the forbidden part of a gradient into allowed directions, which need not lead downhill."""
-        return grads.replace(shared=_projected(learner, grads.shared)) if ctx.problem.adaptive else grads
+        """Project the gradients too, if the optimiser is adaptive.
+
+        Adam would rescale the forbidden part of a gradient into allowed directions, which need not lead downhill.
+        """
+        if not ctx.problem.adaptive:
+            return grads
+        return grads.replace(shared=_projected(learner, grads.shared))
 
     def observe(self, learner: Learner, step: Step, ctx: Context) -> Rewrite:
+        """Take back the part of the step that lies in a basis."""
         forbidden = optax.tree.sub(step.update, _projected(learner, step.update))
         return Rewrite(learner.replace(shared=optax.tree.sub(learner.shared, forbidden)))
 
@@ -92,6 +101,7 @@ def _projected(learner: Learner, changes: Params) -> Params:
 
 
 def _wiring(learner: Learner, ctx: Context) -> Wiring:
+    """Trace the network, to find which of the shared weights are kernels and what they multiply."""
     blank = ctx.problem.blank_batch().replace(task=ctx.task)
 
     def logits(shared: Params, inputs: Any) -> jax.Array:

@@ -1,1 +1,0 @@
-"""Methods that turn the updates away from what earlier tasks use."""
