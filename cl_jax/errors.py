@@ -1,4 +1,4 @@
-"""These exceptions are the ways in which a run can end early."""
+"""The ways in which a command can end early, each with its exit status."""
 
 import difflib
 import logging

@@ -18,24 +18,40 @@ examples:
   %(prog)s --method ewc --set ewc.strength=10,100,1000
   %(prog)s --method er+ewc --data photos/ --tasks 5 --scenario class
   %(prog)s --method my_package:MAS+er --set mas.strength=1,10
-  %(prog)s --objective language --backbone HuggingFaceTB/SmolLM2-135M --data intents.jsonl
+  %(prog)s learn router tickets.csv --label team
+  %(prog)s learn bot chats.jsonl --objective language --backbone HuggingFaceTB/SmolLM2-135M-Instruct
 
 other commands:
   %(prog)s list [BENCHMARK]             methods, benchmarks, settings and defaults
-  %(prog)s report RUN_DIR...            tables, figures and report.html
-  %(prog)s learn FOLDER SRC...          begin a classifier, or give it or a run more data
+  %(prog)s report FOLDER...             tables, figures and report.html
+  %(prog)s learn FOLDER SRC...          begin a classifier or a language model, or give any folder more data
   %(prog)s predict FOLDER INPUT...      CSV on standard output
-  %(prog)s evaluate FOLDER SRC          a classifier's accuracy on labelled data
-  %(prog)s edit FOLDER --rename A=B     rename, merge or drop its classes
+  %(prog)s evaluate FOLDER SRC          how well it does on labelled data
+  %(prog)s edit FOLDER --rename A=B     rename, merge or drop a classifier's classes
   %(prog)s forget FOLDER SRC...         remove examples that it has learned
   %(prog)s history FOLDER               list its changes; undo FOLDER takes back the last
   %(prog)s export FOLDER FILE.onnx      the model, to run without cl_jax
 
 The same command resumes a run, or prints its results. More --tasks or --data continues it.
 """
-METAVARS = {"data": "SRC", "data_dir": "DIR", "out": "DIR", "checkpoint_every": "S", "task_order": "I", "seeds": "S"}
-METAVARS |= {"model": "NAME", "backbone": "NAME", "metric": "NAME", "label": "COLUMN", "text": "COLUMN"}
-METAVARS |= {"task_sizes": "N", "augment": "NAME", "slurm": "KEY=VALUE", "encoding": "NAME", "general": "FILE"}
+METAVARS = {
+    "augment": "NAME",
+    "backbone": "NAME",
+    "checkpoint_every": "S",
+    "data": "SRC",
+    "data_dir": "DIR",
+    "encoding": "NAME",
+    "general": "FILE",
+    "label": "COLUMN",
+    "metric": "NAME",
+    "model": "NAME",
+    "out": "DIR",
+    "seeds": "S",
+    "slurm": "KEY=VALUE",
+    "task_order": "I",
+    "task_sizes": "N",
+    "text": "COLUMN",
+}
 NAME_AN_INPUT = ("benchmark", "label", "general", "backbone", "model")  # Who gives two of these means both.
 SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 
@@ -82,10 +98,12 @@ def parse_arguments(argv: list[str], prog: str) -> argparse.Namespace:
     _add_train(commands, prog)
     for add in (_add_list, _add_report, _add_learn, _add_predict, _add_evaluate, _add_changes, _add_export):
         add(commands)
-    name, *rest = argv if argv and not argv[0].startswith("-") else ["train", *argv]
-    if (name := name.lower()) not in commands.choices:
+    if not argv or argv[0].startswith("-"):
+        argv = ["train", *argv]
+    name = argv[0].lower()
+    if name not in commands.choices:
         raise unknown("command", name, commands.choices)
-    options, unrecognized = parser.parse_known_args([name, *rest])
+    options, unrecognized = parser.parse_known_args([name, *argv[1:]])
     if unrecognized:  # The message should point to the help of the command that was chosen.
         commands.choices[name].error(f"unrecognized arguments: {' '.join(unrecognized)}")
     return options
@@ -111,8 +129,10 @@ def _add_train(commands: Commands, prog: str) -> None:
     description = "Train one network on task after task, and measure what it forgets."
     parser = _command(commands, "train", description, prog=prog, epilog=EXAMPLES)
     for key, setting in FLAGS.items():
-        flag, choices = f"--{key.replace('_', '-')}", setting.choices
-        help = setting.help + (f": {', '.join(choices)}" if choices else "")
+        flag = f"--{key.replace('_', '-')}"
+        help = setting.help
+        if setting.choices:
+            help += f": {', '.join(setting.choices)}"
         if setting.default and key not in ("tasks", "epochs", "class_order"):  # Those depend on the benchmark.
             help += f" (default: {typed(setting.default).strip('[]')})"
         if setting.default is False:
@@ -183,7 +203,7 @@ def _add_predict(commands: Commands) -> None:
 
 
 def _add_evaluate(commands: Commands) -> None:
-    description = "Score a classifier on labelled examples. It does not learn them."
+    description = "Score a classifier or a language model on examples, which it does not learn."
     parser = _folder_command(commands, "evaluate", description)
     parser.add_argument("source", metavar="SRC")
     _add_reading(parser)
@@ -205,9 +225,9 @@ def _add_changes(commands: Commands) -> None:
     edit.add_argument("--rename", metavar="OLD=NEW", help="an existing name merges the two", **SEVERAL)
     edit.add_argument("--drop", metavar="CLASS", help="stop predicting it", **SEVERAL)
 
-    _folder_command(commands, "history", "List the changes to a classifier.")
+    _folder_command(commands, "history", "List the changes to a classifier or a language model.")
 
-    undo = _folder_command(commands, "undo", "Take back the last change to a classifier.")
+    undo = _folder_command(commands, "undo", "Take back the last change to a model.")
     undo.add_argument("--past-forget", action="store_true", help="take back the change before a forget")
 
 

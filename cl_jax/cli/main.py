@@ -51,14 +51,16 @@ HANDLERS = {
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, _terminate)
     gc.set_threshold(100_000)  # Importing and tracing make many objects that all stay alive.
-    status = execute(sys.argv[1:], "python run.py" if Path(sys.argv[0]).name == "run.py" else "cl-jax")
+    program = "python run.py" if Path(sys.argv[0]).name == "run.py" else "cl-jax"
+    status = execute(sys.argv[1:], program)
     gc.freeze()  # Python would otherwise spend half a second collecting JAX's objects on its way out.
     sys.exit(status)
 
 
 def execute(argv: list[str], prog: str = "cl-jax") -> int:
     """Run one command line, and return its exit status."""
-    log, handler = logging.getLogger("cl_jax"), _Notes()
+    log = logging.getLogger("cl_jax")
+    handler = _Notes()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
@@ -123,5 +125,7 @@ def _terminate(signal_number: int, frame: Any) -> None:
 
 
 class _Notes(logging.Handler):
+    """A handler that prints the library's messages as notes and warnings."""
+
     def emit(self, record: logging.LogRecord) -> None:
         print(f"{'warning' if record.levelno > logging.INFO else 'note'}: {record.getMessage()}", file=sys.stderr)
