@@ -65,7 +65,7 @@ def head(name: str, experiment: Experiment, method: str, job: dict[str, Any]) ->
     one_task = {"tasks": 1} if method == "ranpac" else {}  # Each task takes a minute, and the result is the same.
     experiment.run(name, method, **job | AS_EXPERIMENT | one_task)
     seconds, predict, source = time.perf_counter() - started, cl_jax.load(experiment.runs / name), features(job)
-    shares = np.asarray(predict._on_values(source.x_test, None).probabilities)
+    shares = np.asarray(predict.predict_encoded(source.x_test).probabilities)
     right = np.array(predict.class_names())[shares.argmax(axis=1)] == np.array(source.classes)[source.y_test]
     return {
         "accuracy": right.mean(),
@@ -87,7 +87,7 @@ def unknown(name: str, method: str, job: dict[str, Any]) -> dict[str, Any]:
     known = {key: array[data[f"y{key[1:]}"] < half] for key, array in data.items()}
     with tempfile.TemporaryDirectory() as out:
         cl_jax.run(method, data=known, backbone=job["backbone"], settings=AS_EXPERIMENT, out=out)
-        novelty, is_new = np.asarray(cl_jax.load(out)._novelty(features(job).x_test, None)), data["y_test"] >= half
+        novelty, is_new = np.asarray(cl_jax.load(out).novelty_encoded(features(job).x_test)), data["y_test"] >= half
     declined = {"known_declined": np.mean(novelty[~is_new] > 0), "unknown_declined": np.mean(novelty[is_new] > 0)}
     return {"auroc": roc_auc_score(is_new, novelty)} | declined
 

@@ -31,7 +31,8 @@ from cl_jax.language.peft import export_adapter
 from cl_jax.language.pretrained import Pretrained
 from cl_jax.language.results import Score, score, write_report
 from cl_jax.language.tasks import encode_source, no_template
-from cl_jax.pretrained.decoder import PADDING, Tokens
+from cl_jax.pretrained.blocks import PADDING
+from cl_jax.pretrained.decoder import Tokens
 from cl_jax.pretrained.generation import generate
 from cl_jax.runtime.devices import Devices
 from cl_jax.storage.checkpoints import Checkpoint
@@ -81,7 +82,7 @@ class Completer:
         given_ids = [ids[:-1] if len(ids) > 1 and ids[-1] in self._open_endings else ids for ids in prompt_ids]
 
         model = self._pretrained.model
-        context = model.sizes.context
+        context = model.architecture.max_positions
         steps = min(self._options.tokens, context)
         completions = [""] * len(records)
         cut_off = 0
@@ -186,7 +187,7 @@ class Completer:
 
     def _encode(self, record: Record) -> list[int]:
         ids = self._tokenizer.encode_prompt(record, datetime.datetime.now())
-        most = self._pretrained.model.sizes.context - 1
+        most = self._pretrained.model.architecture.max_positions - 1
         if len(ids) > most:
             raise InputError(f"{record.place} has {len(ids):,} tokens; the model takes {most:,}")
         return ids
@@ -195,7 +196,7 @@ class Completer:
         """Return the tokens that each completion may begin with, given what was taken off its prompt."""
         if not any(endings):
             return None
-        allowed = np.ones((rows, self._pretrained.model.sizes.vocabulary), bool)
+        allowed = np.ones((rows, self._pretrained.model.architecture.vocab_size), bool)
         for ending in {token for tokens in endings for token in tokens}:
             continues = np.isin(np.arange(allowed.shape[1]), self._tokenizer.tokens_continuing(ending))
             allowed[[row for row, tokens in enumerate(endings) if tokens == [ending]]] = continues

@@ -5,7 +5,7 @@ import hashlib
 import logging
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path, PurePath
@@ -29,7 +29,7 @@ from cl_jax.language.config import (
     task_lengths,
 )
 from cl_jax.language.folder import LanguageFolder, serving_adapters
-from cl_jax.language.loop import Saving, TaskLoop, check_memory, language_trainer
+from cl_jax.language.loop import TaskLoop, check_memory, language_trainer
 from cl_jax.language.pretrained import Pretrained
 from cl_jax.language.results import base_samples, score, write_results
 from cl_jax.language.tasks import TextTask, encode_general, make_task, show_example
@@ -41,6 +41,7 @@ from cl_jax.runtime.signals import deferring_signals
 from cl_jax.storage.checkpoints import Checkpoint
 from cl_jax.storage.files import Content
 from cl_jax.storage.migrations.language import first_fingerprint, is_first_format
+from cl_jax.training.loop import Saver
 
 GENERAL = "general"
 
@@ -179,20 +180,26 @@ class _Learning:
         self.general = self.general or self.folder.kept(GENERAL)
 
         with deferring_signals() as stop, closing(Display()) as display:
-            saving = Saving(self.folder.checkpoints, self.request.command.checkpoint_every, stop)
+            saver = Saver(self.folder.checkpoints, self.request.command.checkpoint_every, stop)
             display.expect(None, len(plans))
             for number, plan in enumerate(plans, first):
                 label = f"{self.request.settings['method']}: task {number} ({number + 1}/{first + len(plans)})"
                 display.show(label)
                 tests.append(plan.task.test)
                 progress = partial(_show_progress, display, label, number - first)
-                self.start = self._learn_task(plan, number, base, tests, saving, progress)
+                self.start = self._learn_task(plan, number, base, tests, saver, progress)
                 self.folder.commit_task(self.start, plan.task.test)
                 loss = self.start.record["record"]["tasks"][-1]["after"][-1]["loss"]
                 display.write_line(f"{label} done: loss {loss:.3f}")
 
     def _learn_task(
-        self, plan: Plan, number: int, base: Params, tests: list[list[Example]], saving: Saving, progress: Any
+        self,
+        plan: Plan,
+        number: int,
+        base: Params,
+        tests: list[list[Example]],
+        saver: Saver,
+        progress: Callable[[int, int], None],
     ) -> Checkpoint:
         """Train on one task, and return the checkpoint that ends it, with every score in its record."""
         task, pretrained, _ = plan
@@ -204,7 +211,7 @@ class _Learning:
             record["base_loss"] = record.get("base_loss") or scored({}, self.general).loss
 
         loop = TaskLoop(language_trainer(self.request.method, pretrained), pretrained, base, task, number, self.start)
-        loop.run(saving, record, progress)
+        loop.run(saver, record, progress)
         adapters = jax.block_until_ready(loop.adapters())
         entry = task.facts() | {"settings": pretrained.config.task_settings(), "training_seconds": loop.seconds}
         entry["before"] = record.pop("before")

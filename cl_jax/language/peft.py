@@ -32,21 +32,21 @@ def export_adapter(run: Path, target: Path) -> None:
     adapters = serving_adapters(checkpoint)
     config = section_of(LanguageConfig, folder.facts["settings"])
     pretrained = Pretrained(config, Devices(), folder.facts["backbone"])
-    sizes = pretrained.model.sizes
+    architecture = pretrained.model.architecture
 
     tensors = {}
-    has_tied_head = HEAD in adapters and sizes.is_tied
+    has_tied_head = HEAD in adapters and architecture.tie_word_embeddings
     if has_tied_head:
         # Merging an adapter into a tied output layer would change the embedding too, so that layer is stored whole.
         head = adapters.pop(HEAD)
         if not adapters:  # PEFT wants at least one adapted layer, and this one changes nothing.
-            name, (inputs, outputs) = next(iter(sizes.linear_layers.items()))
-            adapters[name] = new_adapter(jax.random.key(0), sizes.depth, inputs, 1, outputs)
-        embedding = np.asarray(pretrained.weights()[sizes.embedding], np.float32)
+            name, (inputs, outputs) = next(iter(architecture.linear_layers.items()))
+            adapters[name] = new_adapter(jax.random.key(0), architecture.num_layers, inputs, 1, outputs)
+        embedding = np.asarray(pretrained.weights()[architecture.embedding], np.float32)
         tensors[f"base_model.model.{HEAD}.weight"] = embedding + SCALE * (head["down"][0] @ head["up"][0]).T
     for name, adapter in adapters.items():
         for layer, (down, up) in enumerate(zip(adapter["down"], adapter["up"], strict=True)):
-            path = f"base_model.model.{sizes.path(layer, name)}"
+            path = f"base_model.model.{architecture.path(layer, name)}"
             tensors[f"{path}.lora_A.weight"] = down.T
             tensors[f"{path}.lora_B.weight"] = up.T
     rank = len(up)
@@ -59,7 +59,7 @@ def export_adapter(run: Path, target: Path) -> None:
         "lora_alpha": round(SCALE * rank),
         "target_modules": list(adapters),
         "modules_to_save": [HEAD] if has_tied_head else None,
-        "fan_in_fan_out": sizes.kind == "gpt2" and list(adapters) != [HEAD],
+        "fan_in_fan_out": architecture.model_type == "gpt2" and list(adapters) != [HEAD],
         "inference_mode": True,
     }
     from safetensors.numpy import save

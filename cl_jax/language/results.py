@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from cl_jax.language import compiled
 from cl_jax.language.batching import scoring_groups
 from cl_jax.language.folder import LanguageFolder
+from cl_jax.language.loop import batch_scores
 from cl_jax.language.pretrained import Pretrained
 from cl_jax.ops.trees import Params
 from cl_jax.pretrained.generation import unprompted
@@ -37,7 +37,7 @@ def score(pretrained: Pretrained, base: Params, adapters: Params, examples: list
     sums = []
     for group in scoring_groups(examples, pretrained.config.batch_size):
         batch = pretrained.batch(group)
-        sums.append(np.asarray(compiled.score(pretrained.devices, pretrained.model, base, adapters, batch)))
+        sums.append(np.asarray(batch_scores(pretrained.devices, pretrained.model, base, adapters, batch)))
     loss, tokens, exact = np.sum(sums, axis=0, dtype=float).tolist()
     return Score(loss / tokens, exact / len(examples))
 

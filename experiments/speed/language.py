@@ -19,7 +19,7 @@ import pandas as pd
 import cl_jax
 from cl_jax.data.readers.layouts import Records
 from cl_jax.language.config import language_request
-from cl_jax.language.loop import Saving, TaskLoop, language_trainer
+from cl_jax.language.loop import TaskLoop, language_trainer
 from cl_jax.language.peft import export_adapter
 from cl_jax.language.pretrained import Pretrained
 from cl_jax.language.tasks import TextTask
@@ -29,6 +29,7 @@ from cl_jax.runtime.devices import Devices
 from cl_jax.runtime.process import tune_process
 from cl_jax.runtime.signals import StopRequest
 from cl_jax.storage.checkpoints import Checkpoints
+from cl_jax.training.loop import Saver
 from experiments.language import intents
 
 PEER = Path(__file__).parents[1] / "language_peer.py"
@@ -76,7 +77,7 @@ def our_step(options: argparse.Namespace, folder: Path) -> None:
     ]
     task = TextTask(Records("random", [], "random tokens"), examples, examples, too_long=0, is_held_out=False)
     loop = TaskLoop(language_trainer(request.method, pretrained), pretrained, pretrained.weights(), task, 0, None)
-    loop.run(Saving(Checkpoints(folder), np.inf, StopRequest()), {}, lambda *_: ends.append(time.perf_counter()))
+    loop.run(Saver(Checkpoints(folder), np.inf, StopRequest()), {}, lambda *_: ends.append(time.perf_counter()))
     print(json.dumps([np.median(np.diff(ends[1:])), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3]))
 
 
