@@ -34,7 +34,7 @@ ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, str(ROOT / "run.py")]
 SMALL = {"epochs": 4, "reference": "none", "model.widths": [48, 48], "train.batch_size": 32}
 METHODS = tuple(NAMES)
-CLOSED_FORMS = ("ncm", "slda", "fecam", "ranpac")
+CLOSED_FORMS = ("ridge", "ncm", "slda", "fecam", "ranpac")
 QUICK = ["--epochs", "3", "--reference", "none", "--set", "model.widths=[48,48]"]
 
 

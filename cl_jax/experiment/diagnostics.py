@@ -13,7 +13,6 @@ from cl_jax.core.composition import Combination
 from cl_jax.core.extensions import Reporter, ScoringHead
 from cl_jax.experiment.accuracy import lanes_per_dispatch
 from cl_jax.experiment.batches import index_batches
-from cl_jax.experiment.closed_form import held_out_novelties
 from cl_jax.experiment.compiled import jit_lightly
 from cl_jax.experiment.job import Job
 from cl_jax.ops.calibration import SHARPNESSES, platt_fit, right_and_wrong, sharpened
@@ -137,14 +136,11 @@ def _calibrates(job: Job) -> bool:
 def _calibration(job: Job, state: TrainerState) -> dict[str, Any]:
     """Return the sharpness of the probabilities and the threshold for unknown inputs, from the validation examples."""
     sharpness = 1.0
-    # A closed-form head has learned its validation examples, so it brings novelties from cross-validation.
-    novelties = held_out_novelties(job, state)
-    if not len(novelties):
-        validated = [_answers(job, state, task, "valid", 1.0) for task in range(len(job.tasks))]
-        novelties = np.concatenate([answers["novelty"] for answers in validated])
-        if _calibrates(job):
-            means = sum(answers["fit"] for answers in validated) / len(novelties)
-            sharpness = float(SHARPNESSES[platt_fit(jnp.asarray(means), len(novelties)).argmax()])
+    validated = [_answers(job, state, task, "valid", 1.0) for task in range(len(job.tasks))]
+    novelties = np.concatenate([answers["novelty"] for answers in validated])
+    if _calibrates(job):
+        means = sum(answers["fit"] for answers in validated) / len(novelties)
+        sharpness = float(SHARPNESSES[platt_fit(jnp.asarray(means), len(novelties)).argmax()])
     rank = min(math.ceil(ACCEPTED * (len(novelties) + 1)), len(novelties))
     threshold = np.sort(novelties)[rank - 1]
     return {"sharpness": sharpness, "threshold": float(np.nan_to_num(threshold))}

@@ -68,6 +68,10 @@ class Head(abc.ABC):
     def embed(self, x: np.ndarray) -> np.ndarray:
         """Return the features that are summed."""
 
+    def summed_features(self, width: int) -> int:
+        """Return the number of features that `embed` makes of `width` inputs."""
+        return width
+
     def add(self, x: np.ndarray, members: np.ndarray) -> None:
         """Add rows to the sums. `members[row, class]` is 1 to learn a row, and -1 to remove it."""
         self.sums.add(self.embed(x), members)

@@ -35,6 +35,9 @@ class RanPACHead(TunedHead):
             drawn[row] = self.drawn[old_place] if old_place >= 0 else named_random(name).randn(self.units)
         self.drawn = drawn
 
+    def summed_features(self, width: int) -> int:
+        return self.units
+
     def squares(self) -> np.ndarray:
         """Return the units' mean for every input, because each unit mixes them all."""
         return np.full(len(self.names), super().squares().mean())

@@ -140,6 +140,9 @@ class RidgeHead(Head):
     def embed(self, x: np.ndarray) -> np.ndarray:
         return self.map.features(self._drawn(), x)
 
+    def summed_features(self, width: int) -> int:
+        return self.map.fixed + width
+
     def add(self, x: np.ndarray, members: np.ndarray) -> None:
         features = self.embed(x)
         self.sums.add(features, members)
@@ -210,7 +213,7 @@ class RidgeHead(Head):
         return {"inverse": symmetric(self._inverted())}
 
     def shapes(self, width: int) -> Parameters:
-        features = self.map.fixed + width
+        features = self.summed_features(width)
         solution = {"weights": (features,), "softness": ()}
         spread = {}
         if self.map.kind == "embeddings":

@@ -32,6 +32,7 @@ from cl_jax.methods.closed_form.ncm import NCM as NCM
 from cl_jax.methods.closed_form.slda import SLDA as SLDA
 from cl_jax.methods.closed_form.fecam import FeCAM as FeCAM
 from cl_jax.methods.closed_form.ranpac import RanPAC as RanPAC
+from cl_jax.methods.closed_form.ridge import Ridge as Ridge
 from cl_jax.methods.regularization.mas import MAS as MAS
 from cl_jax.methods.replay.er_ace import ERACE as ERACE
 from cl_jax.methods.replay.icarl import ICaRL as ICaRL

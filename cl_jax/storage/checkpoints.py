@@ -19,6 +19,7 @@ from cl_jax.errors import InputError, RunError, Unreadable
 from cl_jax.runtime.hosts import is_leader, together
 from cl_jax.storage.files import ABSENT, Content, NewerFormat, listed, machine_fault, read_json, rename, write_json
 from cl_jax.storage.migrations import checkpoint as migrations
+from cl_jax.storage.migrations.closed_form import current_head_arrays
 from cl_jax.storage.stored_arrays import Arrays, Checkpoint
 
 RECORD = Path("record", "metadata")
@@ -94,7 +95,8 @@ class Checkpoints:
             try:
                 record = _read_record(path)
                 if record["serves"] or not only_serving:
-                    return Checkpoint(_read_arrays_twice(path, record.pop("arrays")), record)
+                    arrays = _read_arrays_twice(path, record.pop("arrays"))
+                    return Checkpoint(current_head_arrays(arrays, record), record)
             except (NewerFormat, Unreadable):
                 raise
             except Exception as error:  # Orbax and TensorStore raise many kinds, and plain Exception too.

@@ -89,7 +89,8 @@ def test_learns_without_recompiling_and_resumes_inside_every_stage(method, scena
             and (cursor["batch"] or cursor["stage"] not in inside_each_stage)
         ):
             inside_each_stage[cursor["stage"]] = checkpoint
-    assert len(inside_each_stage) == len(job.stages(2))
+    on_the_host = int(method in CLOSED_FORMS)  # A closed-form head learns after its stages.
+    assert len(inside_each_stage) == len(job.stages(2)) + on_the_host
     for checkpoint in inside_each_stage.values():
         resumed = Trained(job, checkpoint)
         assert resumed.record == whole.record

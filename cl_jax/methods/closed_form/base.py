@@ -1,170 +1,187 @@
-"""A head of the classifier inside an experiment: it keeps sums over the examples, and is solved after each task.
+"""A head of `cl_jax.heads` as an experiment's method: how the learner holds it, and how it scores on the device.
 
-The regulariser and the temperature are chosen on the validation examples of all tasks so far, by the classifiers of the
-training examples alone. The one that predicts is then solved from both. A model that is not built in, such as a
-backbone with adapters, trains on the first task alone, before any sum is taken (McDonnell et al., 2023).
+The head itself learns on the host, in `experiment/closed_form.py`. A model that is not built in, such as a backbone
+with adapters, trains on the first task alone, before any sum is taken (McDonnell et al., 2023).
+
+Every array about classes begins with the axes `[heads, outputs]`, so it has a slot for each class that may come.
 """
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
+from flax import struct
 
-from cl_jax import ops
 from cl_jax.config.setting import setting
 from cl_jax.core.extensions import Reporter, ScoringHead
 from cl_jax.core.model import Model
 from cl_jax.core.objectives import CLASSIFICATION
-from cl_jax.core.stages import Apply, Average, Fit, Plan, Stage, Sweep
+from cl_jax.core.stages import Apply, Fit, Plan
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, View
 from cl_jax.errors import InputError
-from cl_jax.methods.closed_form.compiled_heads import Head
-from cl_jax.methods.closed_form.scorer import Scorer
-from cl_jax.ops.calibration import SHARPNESSES, platt_fit, right_and_wrong
-from cl_jax.ops.closed_form import product
-from cl_jax.ops.trees import Params, tree_repeat, tree_row
+from cl_jax.heads import HEADS, Head
+from cl_jax.heads.base import Parameters
+from cl_jax.ops.trees import Params, tree_repeat
 
 ADAPT = "adapt"
-BATCH_SIZE = 512  # Each batch costs a pass over a Gram matrix. Under a model, memory and padding cost more.
-
-
-class State(NamedTuple):
-    sums: Params  # They cover the training and the validation examples.
-    lost: Params  # This is the rounding error of the sums.
-    held_out: jax.Array  # This counts the validation examples.
-    candidates: Params  # There is a solution for each regulariser.
-    choice: jax.Array
-    spread: Params = None
 
 
 class ClosedForm(ScoringHead, Reporter, abstract=True):
-    """A subclass names the head and its settings. Each array about classes begins with the axes `[heads, outputs]`."""
+    """A method that has the name and the settings of one of `HEADS`.
+
+    The body holds the head's parameters. The state holds:
+
+    - "sums" and "lost": the float64 sums rounded to float32, and what that rounding lost;
+    - "spread": the parameters that measure novelty, solved without the validation examples, which set the threshold;
+    - the arrays of `Head.tuning`.
+    """
 
     batch_size: int = setting(0, "batch size of its passes; 0 means 512, or the run's with a model", "[0, 1e5]")
 
     runs_alone = "it takes no gradient steps, and already forgets nothing"
 
-    @property
-    def head(self) -> Head:
-        raise NotImplementedError
+    def new_head(self, width: int) -> Head:
+        """Return the head for `width` features, with nothing learned."""
+        kind = HEADS[self.name]
+        return kind.create("arrays", width, {key: getattr(self, key) for key in kind.settings}, None)
 
-    @property
-    def regularisers(self) -> tuple[float, ...]:
-        return (0.0,)
-
-    def draw(self, key: jax.Array, features: int) -> Params:
-        """Return the head's random matrix, if it has one. It never changes."""
-        return None
-
-    def moments(self, h: jax.Array, members: jax.Array) -> dict[str, jax.Array]:
-        """Return the sums over a batch. `members`, `[examples, heads, outputs]`, is 1 at each real example's class."""
-        moments = {"counts": members.sum(axis=0), "sums": jnp.tensordot(members, h, (0, 0), precision="highest")}
-        if self.head.second_moments == "per class":
-            return moments | {"grams": _class_grams(h, members)}
-        return moments | ({"gram": product(h.T, h)} if self.head.second_moments == "shared" else {})
+    def draw(self, key: jax.Array, width: int) -> Parameters:
+        """Return the parameters that the run's seed decides."""
+        return {}
 
     def check_problem(self, problem: Problem) -> None:
         if problem.objective != CLASSIFICATION:
             raise InputError(f"{self.name} needs classes, which this objective lacks. Use ewc or er")
-        if not self.regularisers:
-            raise InputError(f"{self.name} needs one value or more to choose its regularisation from")
+        self.new_head(width=1)  # The head checks its own settings.
 
     def architecture(self, model: Model, problem: Problem) -> Model:
         return Scorer(self, (problem.heads, problem.outputs), model if problem.own_model else None)
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
-        shapes = jax.eval_shape(lambda: self.batch_moments(learner, ctx.problem.blank_batch(), ctx))
-        zeros, count = optax.tree.zeros_like(shapes), jnp.zeros((), jnp.int32)
-        candidates = tree_repeat(learner.shared["body"]["solution"], len(self.regularisers))
-        spread = optax.tree.zeros_like(jax.eval_shape(self.head.spread, zeros))
-        return self.pass_scores_on(learner.replace(state=State(zeros, zeros, count, candidates, count, spread)), ctx)
-
-    def pass_scores_on(self, learner: Learner, ctx: Context) -> Learner:
-        """Set each head to the identity, because the body gives the scores."""
-        head = {"kernel": jnp.eye(ctx.problem.outputs), "bias": jnp.zeros(ctx.problem.outputs)}
-        if learner.heads is None:
-            return learner.replace(shared=learner.shared | {"head": head})
-        return learner.replace(heads=tree_repeat(head, ctx.problem.heads))
+        slots = (ctx.problem.heads, ctx.problem.outputs)
+        width = learner.shared["body"]["below"].width(learner.stats, ctx.problem.blank_batch().inputs)
+        head = self.new_head(width)
+        sums = _zero_sums(head, width, slots)
+        shapes = head.shapes(width)
+        spread = _zero_parameters({"solution": shapes["solution"]} | shapes["spread"], slots)
+        tuning = jax.tree.map(jnp.asarray, head.tuning())
+        learner = learner.replace(state={"sums": sums, "lost": sums, "spread": spread} | tuning)
+        return self.pass_scores_on(learner, ctx)
 
     def plan(self, task: int, problem: Problem) -> Plan:
-        size = self.batch_size or (problem.batch_size if problem.own_model else BATCH_SIZE)
-        held_out: dict[str, Any] = {"split": "valid", "batch_size": size}
-        add = [Sweep(self.add, batch_size=size), Sweep(self.add_held_out, **held_out)]
-        propose = Average(self.mean_moments, self.propose, all_tasks=True, **held_out)
-        adapt: list[Stage] = [Fit(ADAPT), Apply(self.pass_scores_on)] if task == 0 and problem.own_model else []
-        return Plan(fit=[*adapt, *add, propose, Average(self.judge, self.choose, all_tasks=True, **held_out)])
+        if task == 0 and problem.own_model:
+            return Plan(fit=[Fit(ADAPT), Apply(self.pass_scores_on)])
+        return Plan(fit=[Apply(self.pass_scores_on)])
+
+    def pass_scores_on(self, learner: Learner, ctx: Context) -> Learner:
+        """Set the network's output layers to the identity, because the body gives the scores."""
+        identity = {"kernel": jnp.eye(ctx.problem.outputs), "bias": jnp.zeros(ctx.problem.outputs)}
+        if learner.heads is None:
+            return learner.replace(shared=learner.shared | {"head": identity})
+        return learner.replace(heads=tree_repeat(identity, ctx.problem.heads))
 
     def view(self, view: View, learner: Learner, batch: Batch, ctx: Context) -> View:
-        body = view.shared["body"] | {"head": _head(batch, ctx), "adapting": ctx.stage == ADAPT}
-        return replace(view, shared=view.shared | {"body": body})
+        body = view.shared["body"] | {"head": _head_of_each(batch, ctx), "adapting": ctx.stage == ADAPT}
+        return dataclasses.replace(view, shared=view.shared | {"body": body})
 
     def novelty_scores(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
-        """Score with the classifier that has not seen the validation examples, because those set the threshold."""
-        state, head = learner.state, _head(batch, ctx)
-        solution, h = tree_row(state.candidates, state.choice), self._embedded(learner, batch, ctx)
-        distances = self.head.distances(solution, state.spread, h)[jnp.arange(head.shape[0]), head]
-        return distances.min(axis=1, where=ctx.outputs_through(ctx.task)[head], initial=jnp.inf)
-
-    def batch_moments(self, learner: Learner, batch: Batch, ctx: Context) -> Params:
-        heads = jax.nn.one_hot(_head(batch, ctx), ctx.problem.heads) * batch.weight[:, None]
-        members = heads[:, :, None] * jax.nn.one_hot(batch.labels, ctx.problem.outputs)[:, None]
-        return self.moments(self._embedded(learner, batch, ctx) * batch.weight[:, None], members)
-
-    def add(self, learner: Learner, batch: Batch, ctx: Context) -> Learner:
-        moments = self.batch_moments(learner, batch, ctx)
-        sums, lost = ops.compensated_add(learner.state.sums, learner.state.lost, moments)
-        return learner.with_state(sums=sums, lost=lost)
-
-    def add_held_out(self, learner: Learner, batch: Batch, ctx: Context) -> Learner:
-        held_out = learner.state.held_out + batch.weight.sum(dtype=jnp.int32)
-        return self.add(learner, batch, ctx).with_state(held_out=held_out)
-
-    def mean_moments(self, learner: Learner, batch: Batch, ctx: Context) -> Params:
-        return optax.tree.scale(1 / batch.weight.sum(), self.batch_moments(learner, batch, ctx))
-
-    def propose(self, learner: Learner, held_out: Params, ctx: Context) -> Learner:
-        sums = optax.tree.add_scale(learner.state.sums, -learner.state.held_out, held_out)
-        sums["counts"] = sums["counts"].round()
-        candidates = jax.lax.map(lambda own: self.head.solve(sums, own), jnp.array(self.regularisers))
-        return learner.with_state(candidates=candidates, spread=self.head.spread(sums))
-
-    def judge(self, learner: Learner, batch: Batch, ctx: Context) -> jax.Array:
-        """Return the batch's mean of `right_and_wrong` for each candidate, `[regularisers, sharpnesses, 2]`."""
-        h, rows = self._embedded(learner, batch, ctx), jnp.arange(len(batch.weight))
-        allowed = ctx.outputs_through(ctx.task)[_head(batch, ctx)]
-
-        def of_candidate(solution: Params) -> jax.Array:
-            scores = self.head.scores(solution, h)[rows, _head(batch, ctx)]
-            return batch.mean(right_and_wrong(scores, batch.labels, allowed))
-
-        return jax.lax.map(of_candidate, learner.state.candidates)
-
-    def choose(self, learner: Learner, judged: jax.Array, ctx: Context) -> Learner:
-        fit = platt_fit(judged, learner.state.held_out)
-        choice, level = jnp.unravel_index(fit.argmax(), fit.shape)
-        solution = self.head.solve(learner.state.sums, jnp.array(self.regularisers)[choice])
-        body = learner.shared["body"] | {"solution": solution, "sharpness": jnp.asarray(SHARPNESSES)[level]}
-        return learner.replace(shared=learner.shared | {"body": body}).with_state(choice=choice)
-
-    def describe(self, learner: Learner, batch: Batch, outputs: Any, ctx: Context) -> dict[str, Any]:
-        return {"choice": learner.state.choice}
-
-    def _embedded(self, learner: Learner, batch: Batch, ctx: Context) -> jax.Array:
         body = learner.shared["body"]
         features, _ = body["below"].features(learner.stats, batch.inputs, batch.weight, ctx.key, False)
-        return self.head.embed(body["drawn"], features)
+        head = self.new_head(features.shape[1])
+        distances = _by_slot(head.distances, body | learner.state["spread"], features)
+        heads = _head_of_each(batch, ctx)
+        distances = distances[jnp.arange(heads.shape[0]), heads]
+        return distances.min(axis=1, where=ctx.outputs_through(ctx.task)[heads], initial=jnp.inf)
+
+    def describe(self, learner: Learner, batch: Batch, outputs: Any, ctx: Context) -> dict[str, Any]:
+        return {"choice": learner.state["choice"]} if "choice" in learner.state else {}
 
 
-def _class_grams(h: jax.Array, members: jax.Array) -> jax.Array:
-    def gram(member: jax.Array) -> jax.Array:
-        """Skip the product for a class that is not in the batch, as most are not."""
-        return jax.lax.cond(member.any(), lambda: product(h.T * member, h), lambda: jnp.zeros((h.shape[1],) * 2))
+@struct.dataclass
+class FeatureExtractor:
+    """What makes the head's features: the inputs themselves, or the outputs of the user's model."""
 
-    grams = jax.lax.map(gram, members.reshape(len(h), -1).T)
-    return grams.reshape(*members.shape[1:], *grams.shape[1:])
+    params: Params = None
+    model: Model | None = struct.field(pytree_node=False, default=None)
+
+    def features(
+        self, stats: Params, inputs: jax.Array, weight: jax.Array, key: jax.Array, train: bool
+    ) -> tuple[jax.Array, Params]:
+        """Return the flat features, and the model's new statistics."""
+        if self.model:
+            inputs, stats = self.model.apply(self.params, stats, inputs, weight, key, train)
+        return inputs.reshape(inputs.shape[0], -1), stats
+
+    def width(self, stats: Params, example: jax.Array) -> int:
+        """Return the number of features, for a batch of one `example`."""
+        features, _ = jax.eval_shape(lambda: self.features(stats, example, jnp.ones(1), jax.random.key(0), False))
+        return features.size
 
 
-def _head(batch: Batch, ctx: Context) -> jax.Array:
-    return jnp.broadcast_to(batch.task * (ctx.problem.scenario == "task"), batch.weight.shape)
+@dataclasses.dataclass(frozen=True)
+class Scorer:
+    """A model whose features are the class scores of each example's "head".
+
+    While the model below it is "adapting", a linear probe gives the scores in place of the closed-form solution.
+    """
+
+    method: ClosedForm
+    slots: tuple[int, int]
+    model: Model | None
+
+    @property
+    def runs_in_loops(self) -> bool:
+        return not self.model or self.model.runs_in_loops
+
+    def init(self, key: jax.Array, inputs: jax.Array) -> tuple[Params, Params]:
+        params, stats = self.model.init(jax.random.fold_in(key, 1), inputs) if self.model else (None, None)
+        below = FeatureExtractor(params, self.model)
+        width = below.width(stats, inputs)
+        shapes = self.method.new_head(width).shapes(width)
+        del shapes["spread"]
+        parameters = _zero_parameters(shapes, self.slots) | self.method.draw(key, width)
+        probe = jnp.zeros((*self.slots, width)) if self.model else None
+        return {"below": below, "probe": probe} | parameters, stats
+
+    def apply(
+        self, params: Params, stats: Params, inputs: jax.Array, weight: jax.Array, key: jax.Array, train: bool
+    ) -> tuple[jax.Array, Params]:
+        features, stats = params["below"].features(stats, inputs, weight, key, train)
+        if params.get("adapting"):
+            scores = jnp.einsum("bf,tcf->btc", features, params["probe"])
+        else:
+            scores = _by_slot(self.method.new_head(features.shape[1]).logits, params, features)
+        return scores[jnp.arange(scores.shape[0]), params.get("head", 0)], stats
+
+
+def _head_of_each(batch: Batch, ctx: Context) -> jax.Array:
+    """Return the number of each example's head, which is its task or else 0."""
+    task = batch.task if ctx.problem.scenario == "task" else 0
+    return jnp.broadcast_to(task, batch.weight.shape)
+
+
+def _by_slot(function: Callable[[Parameters, jax.Array], jax.Array], parameters: Parameters, x: jax.Array) -> jax.Array:
+    """Return a head's logits or distances as `[examples, heads, outputs]`, at the precision that they need."""
+    slots = next(iter(parameters["solution"].values())).shape[:2]
+    solution = {key: rows.reshape(math.prod(slots), *rows.shape[2:]) for key, rows in parameters["solution"].items()}
+    with jax.default_matmul_precision("highest"):
+        return function(parameters | {"solution": solution}, x).reshape(x.shape[0], *slots)
+
+
+def _zero_parameters(shapes: Parameters, slots: tuple[int, int]) -> Parameters:
+    """Return zeros in the shapes of `Head.shapes`."""
+    shared = {key: jnp.zeros(shape) for key, shape in shapes.items() if key != "solution"}
+    return shared | {"solution": {key: jnp.zeros((*slots, *shape)) for key, shape in shapes["solution"].items()}}
+
+
+def _zero_sums(head: Head, width: int, slots: tuple[int, int]) -> dict[str, jax.Array]:
+    features = head.summed_features(width)
+    sums = {"counts": jnp.zeros(slots), "sums": jnp.zeros((*slots, features))}
+    if head.sums.kind == "shared":
+        sums["gram"] = jnp.zeros((features, features))
+    if head.sums.kind == "per class":
+        sums["grams"] = jnp.zeros((*slots, features, features))
+    return sums

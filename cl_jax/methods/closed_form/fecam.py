@@ -1,15 +1,14 @@
-"""FeCAM (Goswami et al., 2023): the least Mahalanobis distance, under a correlation matrix for each class."""
+"""FeCAM (Goswami et al., 2023), as a method. Its head is in `heads/fecam.py`."""
 
-from cl_jax.heads.settings import FECAM_SHRINKAGES
+from cl_jax.heads.fecam import SHRINKAGES
 from cl_jax.methods.closed_form.base import ClosedForm
-from cl_jax.methods.closed_form.compiled_heads import ClassCovariances
 
 
 class FeCAM(ClosedForm):
     """FeCAM solves for a mean and a covariance per class.
 
-    It predicts the class of least Mahalanobis distance, as `ops.fecam_whitening` defines it (Goswami et al., 2023). The
-    shrinkage is chosen from `shrinkages` on the validation examples.
+    It predicts the class of least Mahalanobis distance, as `ops.fecam_whitening` defines it (Goswami et al., 2023).
+    Cross-validation chooses the shrinkage from `shrinkages`.
 
     Examples:
         >>> import cl_jax
@@ -19,14 +18,6 @@ class FeCAM(ClosedForm):
         ['b']
     """
 
-    shrinkages: tuple[float, ...] = FECAM_SHRINKAGES
+    shrinkages: tuple[float, ...] = SHRINKAGES
 
     name = "fecam"
-
-    @property
-    def regularisers(self) -> tuple[float, ...]:
-        return self.shrinkages
-
-    @property
-    def head(self) -> ClassCovariances:
-        return ClassCovariances()

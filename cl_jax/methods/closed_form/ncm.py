@@ -1,7 +1,6 @@
-"""Nearest class mean: the class whose mean has the greatest cosine with the features."""
+"""Nearest class mean, as a method. Its head is in `heads/ncm.py`."""
 
 from cl_jax.methods.closed_form.base import ClosedForm
-from cl_jax.methods.closed_form.compiled_heads import NearestMean
 
 
 class NCM(ClosedForm):
@@ -19,7 +18,3 @@ class NCM(ClosedForm):
     """
 
     name = "ncm"
-
-    @property
-    def head(self) -> NearestMean:
-        return NearestMean()

@@ -1,15 +1,14 @@
-"""Streaming Linear Discriminant Analysis (Hayes and Kanan, 2020): class means, and one covariance within classes."""
+"""Streaming Linear Discriminant Analysis (Hayes and Kanan, 2020), as a method. Its head is in `heads/slda.py`."""
 
-from cl_jax.heads.settings import SLDA_SHRINKAGES
+from cl_jax.heads.slda import SHRINKAGES
 from cl_jax.methods.closed_form.base import ClosedForm
-from cl_jax.methods.closed_form.compiled_heads import LinearDiscriminant
 
 
 class SLDA(ClosedForm):
     """SLDA solves linear discriminant analysis from sums.
 
-    It keeps each class's mean, and one covariance within classes, for `ops.lda_weights` (Hayes and Kanan, 2020). The
-    shrinkage is chosen from `shrinkages` on the validation examples.
+    It keeps each class's mean, and one covariance within classes, for `ops.lda_weights` (Hayes and Kanan, 2020).
+    Cross-validation chooses the shrinkage from `shrinkages`.
 
     Examples:
         >>> import cl_jax
@@ -19,14 +18,6 @@ class SLDA(ClosedForm):
         ['b']
     """
 
-    shrinkages: tuple[float, ...] = SLDA_SHRINKAGES
+    shrinkages: tuple[float, ...] = SHRINKAGES
 
     name = "slda"
-
-    @property
-    def regularisers(self) -> tuple[float, ...]:
-        return self.shrinkages
-
-    @property
-    def head(self) -> LinearDiscriminant:
-        return LinearDiscriminant()
