@@ -1,23 +1,25 @@
-"""`cl_jax.run` and `cl_jax.load`, which call one of the three products."""
+"""`cl_jax.run` and `cl_jax.load`, and the choice among the three products that the main command shares with them."""
 
 import os
 from collections.abc import Mapping, Sequence, Sized
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import optax
 
+from cl_jax.classifier.predictor import load_classifier
 from cl_jax.classifier.trial import classifier_folder, run_classifier
+from cl_jax.config.setting import Settings
 from cl_jax.core.objectives import PerExample
 from cl_jax.core.strategy import Strategy
 from cl_jax.data.readers.arrays import is_records
 from cl_jax.data.readers.tables import is_table
 from cl_jax.errors import InputError
 from cl_jax.experiment.custom import Custom
-from cl_jax.experiment.making import make_request
-from cl_jax.experiment.predictor import load_predictor
+from cl_jax.experiment.predictor import load_experiment
 from cl_jax.experiment.prepare import prepare
-from cl_jax.experiment.study import run_study
+from cl_jax.experiment.request import Request, make_request
+from cl_jax.experiment.running import run_experiment
 from cl_jax.language.completing import Completer
 from cl_jax.language.config import METHODS, as_language
 from cl_jax.language.learning import run_language
@@ -28,6 +30,31 @@ Location = str | os.PathLike[str]
 Data = Location | Mapping[str, Any] | Sized
 
 OPTIMIZER_SETTINGS = ("train.optimizer", "train.learning_rate", "train.momentum", "train.weight_decay")
+
+
+class ForLanguage(NamedTuple):
+    settings: Settings
+
+
+class ForClassifier(NamedTuple):
+    request: Request
+    folder: Path
+
+
+class ForExperiment(NamedTuple):
+    request: Request
+
+
+def choose_product(
+    given: Settings, user_code: Custom, file: Path | None = None, is_distributed: bool = False
+) -> ForLanguage | ForClassifier | ForExperiment:
+    """Return the product that these settings, and those of a `--config` file, ask for or continue."""
+    language_settings = as_language(given, file)
+    if language_settings is not None:
+        return ForLanguage(language_settings)
+    request = make_request(given, file)
+    folder = None if is_distributed else classifier_folder(request, user_code)
+    return ForClassifier(request, folder) if folder else ForExperiment(request)
 
 
 def run(
@@ -78,48 +105,30 @@ def run(
         >>> results["runs"][0]["accuracy"]
         [[1.0, None], [1.0, 1.0]]
     """
-    is_language = as_language({**(settings or {}), **flags, "out": out}) is not None
-    known = [*BUILT_IN.items(), *(METHODS.items() if is_language else ())]
-    name, of_objects, strategies = as_name(() if method is None else method, strategies, known)
-    given = {**merged_settings(of_objects, {**(settings or {}), **flags}), "out": out}
-    if method is not None or strategies or not (given.get("backbone") or is_language):
-        given["method"] = name
-    if isinstance(model, str):
-        given["model"], model = model, None
-    augment = given.pop("augment") if callable(given.get("augment")) else None
+    given, strategies = _with_method({**(settings or {}), **flags, "out": out}, method, strategies)
     origins = None
     if data is not None:
-        several = isinstance(data, list | tuple)
-        sources: list[Any] = list(data) if several else [data]  # type: ignore[call-overload]
-        sources = [{"train": source} if is_records(source) else source for source in sources]
-        if not sources or not all(
-            isinstance(source, str | os.PathLike | Mapping | None) or is_table(source) for source in sources
-        ):
-            raise InputError(
-                "data must be a path, a mapping of x_train and y_train, a data frame or source, or a list of these"
-            )
-        origins = [os.fspath(source) if isinstance(source, os.PathLike) else source for source in sources]
+        origins = _origins(data)
         given["data"] = [origin if isinstance(origin, str) else f"data[{i}]" for i, origin in enumerate(origins)]
-    if is_language:
-        if model or optimizer or metrics or augment:
-            raise InputError(
-                "a pretrained language model takes no model, optimizer, metrics or augment: use cl_jax.trainer"
-            )
-        return run_language(given, origins or [], strategies)[0]
-    request = make_request(given)
-    for key in request.common:
-        if (model is not None and key.startswith("model.")) or (optimizer is not None and key in OPTIMIZER_SETTINGS):
-            raise InputError(f"{key} has no effect on your own {'model' if key.startswith('model.') else 'optimizer'}")
-    if len(request.methods) > 1:
-        raise InputError("run takes one method a call; join parts with +")
-    custom = Custom(None, "", optimizer, strategies, tuple((metrics or {}).items()), augment).with_model(model)
-    if folder := classifier_folder(request, custom):
-        return run_classifier(folder, request, origins)
-    study = prepare(request, custom, origins)
-    if request.launch.dry_run:
-        print(study.describe())
-        return {}
-    return run_study(study)[0]
+    if isinstance(model, str):
+        given["model"] = model
+        model = None
+    augment = given.pop("augment") if callable(given.get("augment")) else None
+    named_metrics = tuple((metrics or {}).items())
+    user_code = Custom(optimizer=optimizer, strategies=strategies, metrics=named_metrics, augment=augment)
+    user_code = user_code.with_model(model)
+
+    match choose_product(given, user_code):
+        case ForLanguage(language_settings):
+            if user_code != Custom(strategies=strategies):
+                raise InputError(
+                    "a pretrained language model takes no model, optimizer, metrics or augment: use cl_jax.trainer"
+                )
+            return run_language(language_settings, origins or [], strategies)[0]
+        case ForClassifier(request, folder):
+            return run_classifier(folder, request, origins)
+        case ForExperiment(request):
+            return _run_experiment(request, user_code, origins)
 
 
 def load(
@@ -156,9 +165,70 @@ def load(
         >>> [predict.class_names()[output] for output in predict(x[:4]).probabilities.argmax(axis=1)]
         ['0', '1', '2', '3']
     """
-    if open_folder(path := Path(folder).expanduser()).product == "language":
+    path = Path(folder).expanduser()
+    product = open_folder(path).product
+    if product == "language":
         return Completer(path, settings or {}, seed)
-    named, model = (model, None) if isinstance(model, str) else ("", model)
-    name, _, strategies = as_name(method or (), strategies)
-    custom = Custom(strategies=strategies).with_model(model)
-    return load_predictor(path, custom, seed, settings or {}, name if method else "", named)
+
+    method_name, _, strategies = as_name(method or (), strategies)
+    if product == "classifier":
+        if settings:
+            raise InputError(f"cannot set {min(settings)}: {path} holds a classifier, whose settings cannot change")
+        if seed is not None:
+            raise InputError(f"{path} holds a classifier, which has no seeds")
+        if model or strategies:
+            raise InputError(f"{path} holds a classifier, which takes no model or strategies")
+        return load_classifier(path)
+
+    model_name = model if isinstance(model, str) else ""
+    module = None if isinstance(model, str) else model
+    user_code = Custom(strategies=strategies).with_model(module)
+    return load_experiment(path, user_code, seed, settings or {}, method_name if method else "", model_name)
+
+
+def _with_method(given: Settings, method: Any, strategies: Sequence[Strategy]) -> tuple[Settings, tuple[Strategy, ...]]:
+    """Add the built-in parts of a method to the settings, and return those together with the user's own parts."""
+    is_language = as_language(given) is not None
+    known = list(BUILT_IN.items())
+    if is_language:
+        known += METHODS.items()
+    name, of_objects, user_parts = as_name(() if method is None else method, strategies, known)
+    given = merged_settings(of_objects, given)
+    # A backbone and a language model have default methods of their own.
+    has_default_method = given.get("backbone") or is_language
+    if method is not None or user_parts or not has_default_method:
+        given["method"] = name
+    return given, user_parts
+
+
+def _origins(data: Any) -> list[Any]:
+    """Return each source as a path in a text, a mapping, a table, or None."""
+    sources = data if isinstance(data, list | tuple) else [data]
+    origins: list[Any] = []
+    for source in sources:
+        if is_records(source):
+            origins.append({"train": source})
+        elif isinstance(source, os.PathLike):
+            origins.append(os.fspath(source))
+        else:
+            origins.append(source)
+    if not origins or not all(isinstance(origin, str | Mapping | None) or is_table(origin) for origin in origins):
+        raise InputError(
+            "data must be a path, a mapping of x_train and y_train, a data frame or source, or a list of these"
+        )
+    return origins
+
+
+def _run_experiment(request: Request, user_code: Custom, origins: list[Any] | None) -> dict[str, Any]:
+    for key in request.common:
+        if user_code.model and key.startswith("model."):
+            raise InputError(f"{key} has no effect on your own model")
+        if user_code.optimizer and key in OPTIMIZER_SETTINGS:
+            raise InputError(f"{key} has no effect on your own optimizer")
+    if len(request.methods) > 1:
+        raise InputError("run takes one method a call; join parts with +")
+    experiment = prepare(request, user_code, origins)
+    if request.launch.dry_run:
+        print(experiment.describe())
+        return {}
+    return run_experiment(experiment)[0]

@@ -16,9 +16,9 @@ from cl_jax.experiment.accuracy import deploy
 from cl_jax.experiment.batches import index_batches
 from cl_jax.experiment.build import state_shapes
 from cl_jax.experiment.custom import Custom
-from cl_jax.experiment.defaults import candidates, shared_config
-from cl_jax.experiment.making import make_request
+from cl_jax.experiment.defaults import shared_config
 from cl_jax.experiment.prepare import prepare
+from cl_jax.experiment.request import make_request
 from cl_jax.experiment.sequence import Listener, SequenceLoop
 from cl_jax.experiment.stacking import run_stacked
 from cl_jax.experiment.streams import StreamLoop
@@ -67,7 +67,7 @@ def make_job(method, data=None, *, module=None, optimizer=None, strategies=(), *
     custom = Custom(module and adapt(module), optimizer=optimizer, strategies=tuple(strategies))
     given = SMALL | {"method": method, "out": "unused"} | {key.replace("__", "."): v for key, v in settings.items()}
     study = prepare(make_request(given | ({"data": [f"d{i}" for i in range(len(data))]} if data else {})), custom, data)
-    (chosen,) = candidates(method, study.choices[method])
+    (chosen,) = study.candidates[method]
     return study.job(chosen, chosen.seeds[0])
 
 

@@ -7,6 +7,8 @@ from cl_jax.config.setting import Settings
 
 @dataclass(frozen=True)
 class Benchmark:
+    """A named sequence of tasks."""
+
     summary: str
     sources: dict[str, int]  # Each data set's classes a task. With 0, a task has all classes and permuted pixels.
     defaults: Settings

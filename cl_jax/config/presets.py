@@ -13,7 +13,8 @@ WITH_BACKBONE: Settings = {"method": ("slda",), "scenario": "class", "reference"
 WITH_ADAPTERS: Settings = {"epochs": 10, "train.optimizer": "adam", "train.batch_size": 32, "model.kind": "mlp"}
 IN_STREAM: Settings = {"epochs": 1, "train.schedule": "fixed", "train.batch_size": 10, "train.join_batches": True}
 # A covariance for each class does best, but takes 24 bytes times the square of the features for each.
-NARROW_BACKBONE, FOR_NARROW_BACKBONE = 512, ("fecam",)
+NARROW_BACKBONE = 512
+FOR_NARROW_BACKBONE = ("fecam",)
 
 # A network trained with its batch norm held diverges at the usual rates, so its statistics move, as in the papers.
 _RESNET: Settings = {"model.dropout": (0.0,), "train.join_batches": True, "train.keep_statistics": False}

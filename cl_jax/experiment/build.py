@@ -17,6 +17,7 @@ from cl_jax.errors import InputError
 from cl_jax.experiment.batches import Feed, make_device_data
 from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.job import Job
+from cl_jax.experiment.streams import StreamJob
 from cl_jax.models import built_in
 from cl_jax.models.stack import Stack
 from cl_jax.runtime.devices import Devices
@@ -27,26 +28,30 @@ from cl_jax.training.state import TrainerState
 from cl_jax.training.trainer import Trainer
 
 
-def build_trainer(method: Combination, config: Config, custom: Custom, outputs: int, spec: InputSpec) -> Trainer:
-    objective, shape, train = OBJECTIVES[config.objective], spec.padded_shape, config.train
-    inputs = jax.ShapeDtypeStruct((1, *shape), "int32" if spec.kind == "tokens" else "float32")
-    changes: Any = (*config.augment, *filter(None, [custom.augment]))
+def build_trainer(method: Combination, config: Config, user_code: Custom, outputs: int, spec: InputSpec) -> Trainer:
+    """Return the trainer of a method, and refuse a method that does not fit the problem or the model."""
+    objective = OBJECTIVES[config.objective]
+    train = config.train
+    inputs = jax.ShapeDtypeStruct((1, *spec.padded_shape), "int32" if spec.kind == "tokens" else "float32")
+    augments: Any = config.augment
+    if user_code.augment:
+        augments += (user_code.augment,)
     problem = Problem(
         config.scenario,
         config.tasks,
         outputs,
-        shape,
+        spec.padded_shape,
         train.batch_size,
         objective=objective,
         stream=config.is_stream,
-        augment=augmentation(changes, inputs) if changes else None,
+        augment=augmentation(augments, inputs) if augments else None,
         _layout=Layout.of(inputs, blank_targets(objective, outputs)),
         _init=config.model.init,
     )
-    model = custom.with_named(config).model or built_in(config.model)
+    model = user_code.with_named(config).model or built_in(config.model)
     method.check_problem(problem)
     check_model(method, model)
-    optimizer = Optimizer(train.optimizer, train.momentum, train.weight_decay, custom.optimizer)
+    optimizer = Optimizer(train.optimizer, train.momentum, train.weight_decay, user_code.optimizer)
     # Only what a step reads goes into the trainer, so that a sweep over the rest shares its compiled code.
     return Trainer(method, model, optimizer, dataclasses.replace(problem, tasks=0), train.for_steps())
 
@@ -54,35 +59,43 @@ def build_trainer(method: Combination, config: Config, custom: Custom, outputs: 
 def build_job(
     method: Combination,
     config: Config,
-    custom: Custom,
+    user_code: Custom,
     seed: int,
     curriculum: Curriculum,
     feed: Feed,
     spec: InputSpec,
     devices: Devices,
 ) -> Job:
-    trainer = build_trainer(method, config, custom, curriculum.outputs, spec)
+    """Return all that decides one training run."""
+    trainer = build_trainer(method, config, user_code, curriculum.outputs, spec)
     data = make_device_data(curriculum, spec, devices).replace(hides_task=config.is_stream)
     if method.of_kind(ScoringHead) and isinstance(trainer.model, Stack):
+        # A closed-form head reads the inputs as they are.
         data = data.replace(mean=np.zeros_like(data.mean), deviation=np.ones_like(data.deviation))
     about = {
         "config": config.flat(),
-        "custom": custom.describe(),
+        "custom": user_code.describe(),
         "preprocessing": spec.to_stored(),
         "tasks": [{"classes": task.classes, "outputs": task.outputs} for task in curriculum.tasks],
     }
-    return Job(trainer, config, seed, curriculum.tasks, feed, data, about, len(curriculum.tasks), custom.metrics)
+    job_type = StreamJob if config.is_stream else Job
+    return job_type(
+        trainer, config, seed, curriculum.tasks, feed, data, about, len(curriculum.tasks), user_code.metrics
+    )
 
 
 def state_shapes(trainer: Trainer, capacity: int) -> TrainerState:
+    """Return the shapes of a state with places for so many tasks, without computing it."""
     classes = np.ones((capacity, trainer.problem.outputs), bool)
     return jax.eval_shape(lambda: trainer.init(jax.random.key(0), classes=classes))
 
 
 def check_job(job: Job) -> None:
     """Find, without computing anything, what would otherwise fail in the middle of training."""
-    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state_shapes(job.trainer, job.capacity)))
-    if size > (memory := job.devices.memory()):
+    arrays = jax.tree.leaves(state_shapes(job.trainer, job.capacity))
+    size = sum(array.size * array.dtype.itemsize for array in arrays)
+    memory = job.devices.memory()
+    if size > memory:
         raise InputError(
             f"the model and the method's state need {size / 1e9:,.3g} GB, but the device has {memory / 1e9:.3g} GB: "
             "lower model.widths, --tasks or the buffer's capacity"

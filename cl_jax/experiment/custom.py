@@ -1,10 +1,8 @@
-"""What a Python caller brings that settings cannot name, and how a later call is known to bring the same."""
+"""The user's own model, optimiser, methods and functions, and how a later call is known to bring the same."""
 
 import dataclasses
 import re
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 import jax
@@ -28,6 +26,8 @@ from cl_jax.training.optimizer import Optimizer
 
 @dataclasses.dataclass(frozen=True)
 class Custom:
+    """The objects that settings cannot hold. A plain command has none."""
+
     model: Model | None = None
     model_name: str = ""
     optimizer: optax.GradientTransformation | None = None
@@ -37,19 +37,22 @@ class Custom:
     module: Any = dataclasses.field(default=None, compare=False)  # This is the `model` as the caller gave it.
 
     def with_model(self, module: Any) -> "Custom":
+        """Add a Flax module, unless it is None."""
         if module is None:
             return self
         return dataclasses.replace(self, model=adapt(module), model_name=describe(module), module=module)
 
     def with_named(self, config: Config, metrics: tuple[str, ...] = ()) -> "Custom":
-        """Add the model and the metrics that a command names."""
-        named = [(name.rpartition(":")[2], imported(name)) for name in metrics]
-        if not (name := config.model.code):
-            return dataclasses.replace(self, metrics=(*self.metrics, *named)) if named else self
-        model = named_model(name, **{key.partition(".")[2]: config.parameters[key] for key in model_settings(name)})
-        return dataclasses.replace(self, model=model, metrics=(*self.metrics, *named))
+        """Add the model and the metrics that a command names as `module:Name`."""
+        named_metrics = [(name.rpartition(":")[2], imported(name)) for name in metrics]
+        model = self.model
+        if name := config.model.code:
+            arguments = {key.partition(".")[2]: config.parameters[key] for key in model_settings(name)}
+            model = named_model(name, **arguments)
+        return dataclasses.replace(self, model=model, metrics=(*self.metrics, *named_metrics))
 
     def with_adapters(self, backbone: Backbone | None) -> "Custom":
+        """Make the backbone the model, if it has adapters to train."""
         if not backbone or not backbone.rank:
             return self
         if self.model:
@@ -57,22 +60,22 @@ class Custom:
         return dataclasses.replace(self, model=Adapted(backbone))
 
     def describe(self) -> dict[str, str]:
-        return dict(self._descriptions)
-
-    @cached_property
-    def _descriptions(self) -> dict[str, str]:
-        descriptions = {
-            "model": self.model_name,
-            "optimizer": _first_steps(self.optimizer) if self.optimizer else "",
-            "augment": getattr(self.augment, "__qualname__", "your own") if self.augment else "",
-            "strategies": ", ".join(map(repr, self.strategies)),
-        }
-        return {key: re.sub(r" at 0x\w+", "", text) for key, text in descriptions.items() if text}
+        """Return a short text for each object, which a folder stores and a later call must match."""
+        descriptions = {}
+        if self.model_name:
+            descriptions["model"] = self.model_name
+        if self.optimizer:
+            descriptions["optimizer"] = "your own"
+        if self.augment:
+            descriptions["augment"] = getattr(self.augment, "__qualname__", "your own")
+        if self.strategies:
+            descriptions["strategies"] = ", ".join(map(repr, self.strategies))
+        return {key: re.sub(r" at 0x\w+", "", text) for key, text in descriptions.items()}
 
     def fingerprints(self, methods: Iterable[str], config: Config) -> dict[str, str]:
         """Return a fingerprint for each piece of the user's code, whether it came as an object or as `module:Name`."""
-        names = [*(part for method in methods for part in parts_of(method)), config.model.code, *config.augment]
-        code = {name: imported(name) for name in names if is_code(name)}
+        parts = [part for method in methods for part in parts_of(method)]
+        code = {name: imported(name) for name in (*parts, config.model.code, *config.augment) if is_code(name)}
         code |= {f"the method {strategy.name}": strategy for strategy in self.strategies}
         code |= {f"the metric {name}": metric for name, metric in self.metrics}
         code |= {"the model": self.module, "the optimizer": self.optimizer, "the augmentation": self.augment}
@@ -80,38 +83,29 @@ class Custom:
 
     def measure(self, trained: Learner, inputs: Any) -> dict[str, list[int]]:
         """Return the sizes that no description shows, and refuse an optimiser that cannot take a step."""
-        figures: dict[str, list[int]] = {}
+        sizes: dict[str, list[int]] = {}
         if self.model:
             weights = jax.eval_shape(self.model.init, jax.random.key(0), inputs)[0]
-            figures["the model's weights"] = [leaf.size for leaf in jax.tree.leaves(weights)]
+            sizes["the model's weights"] = [leaf.size for leaf in jax.tree.leaves(weights)]
         if self.optimizer:
             optimizer = Optimizer(custom=self.optimizer)
             _check_optimizer(optimizer, trained)
-            # The sizes grow with the tasks, but the number of axes does not.
-            figures["the optimiser's states"] = [
-                leaf.ndim for leaf in jax.tree.leaves(jax.eval_shape(optimizer.init, trained))
-            ]
-        return figures
+            # The states grow with the tasks, but their number of axes does not.
+            states = jax.eval_shape(optimizer.init, trained)
+            sizes["the optimiser's states"] = [leaf.ndim for leaf in jax.tree.leaves(states)]
+        return sizes
 
 
 def _check_optimizer(optimizer: Optimizer, trained: Learner) -> None:
+    def step(weights: Learner) -> Any:
+        return optimizer.update(weights, optimizer.init(weights), weights, jnp.zeros(()))
+
     try:
-        jax.eval_shape(lambda w: optimizer.update(w, optimizer.init(w), w, jnp.zeros(())), trained)
+        jax.eval_shape(step, trained)
     except Exception as error:  # A user's code may raise anything.
+        first_line = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"your optimizer cannot take a step ({str(error).strip().partition(chr(10))[0][:200]}). "
+            f"your optimizer cannot take a step ({first_line[:200]}). "
             "It gets the gradients, the parameters and value=loss, but no value_fn for a line search. The parameters "
             "are a cl_jax.Learner with your module's under .shared['body'], so make masks with jax.tree.map_with_path"
         ) from error
-
-
-def _first_steps(optimizer: optax.GradientTransformation) -> str:
-    """An optimiser is a pair of closures, so it is recognised by its steps on a toy problem."""
-    params: Any = Learner({"body": jnp.ones((1, 1))})
-    with suppress(Exception):  # It may need the real parameters, or the loss.
-        state, steps = optimizer.init(params), []
-        for gradient in (0.5, -2.0, 30.0):
-            updates, state = optimizer.update(jax.tree.map(lambda p, g=gradient: g * p, params), state, params)
-            steps.append(f"{updates.shared['body'].item():.3g}")
-        return f"first steps {' '.join(steps)}"
-    return "your own"

@@ -5,12 +5,11 @@ import math
 import tomllib
 from functools import cache
 from importlib import resources
-from typing import Any
 
 from cl_jax.config import presets
 from cl_jax.config.parsing import Choices, first_values, parse_choices
 from cl_jax.config.schema import ALEXNET_SMALLEST_SIDE, MAX_TASKS, Config, is_shared, settings_that
-from cl_jax.config.setting import Settings
+from cl_jax.config.setting import Setting, Settings
 from cl_jax.errors import InputError
 from cl_jax.experiment.request import KNOWN, Request
 from cl_jax.methods.names import BUILT_IN, parts_of
@@ -20,74 +19,78 @@ MAX_CANDIDATES = 1000
 
 def shared_config(request: Request, stored: Settings | None = None) -> Config:
     """Return the settings that decide the tasks. `stored` holds the defaults with which a run began."""
-    asked, defaults = request.config, dict[str, Any]()
-    defaults |= asked.chosen_benchmark.defaults if asked.chosen_benchmark else {}
-    defaults |= request.presets | {key: value for key, value in (stored or {}).items() if "." in key}
+    asked = request.config
+    settings: Settings = {}
+    if asked.chosen_benchmark:
+        settings |= asked.chosen_benchmark.defaults
+    settings |= request.presets
+    settings |= {key: value for key, value in (stored or {}).items() if "." in key}
     if asked.task_order or len(asked.data.sources) > 1:
-        defaults["tasks"] = len(asked.task_order or asked.data.sources)
+        settings["tasks"] = len(asked.task_order or asked.data.sources)
     elif asked.task_sizes:  # There are as many as the classes make, once those are known.
-        defaults["tasks"] = MAX_TASKS
-    return Config.of({key: value for key, value in (defaults | first_values(request.common)).items() if is_shared(key)})
+        settings["tasks"] = MAX_TASKS
+    settings |= first_values(request.common)
+    return Config.of({key: value for key, value in settings.items() if is_shared(key)})
 
 
 def method_choices(
     request: Request, method: str, shared: Config, image_shape: tuple[int, ...], stored: Settings | None = None
 ) -> Choices:
-    """Return every setting of one method. `image_shape` is empty for inputs that are not images."""
-    given, declared = request.choices(method), request.own_settings(method)
+    """Return every setting of one method.
+
+    Args:
+        request: what was given.
+        method: one of the request's methods.
+        shared: the settings that decide the tasks.
+        image_shape: the shape of the inputs if they are images, and otherwise empty.
+        stored: the defaults with which the run began.
+    """
+    given = request.choices(method)
     for key in ("model.kind", "train.optimizer"):
         if len(given.get(key, [])) > 1:
             raise InputError(f"{key} cannot be swept, because other defaults depend on it")
-    preset, defaults = (
-        _preset(shared, image_shape),
-        {key: setting.default for key, setting in settings_that("per_method").items()},
-    )
-    usual_kind, usual_optimizer = ((defaults | preset)[key] for key in ("model.kind", "train.optimizer"))
-    (kind,), (optimizer,) = given.get("model.kind", [usual_kind]), given.get("train.optimizer", [usual_optimizer])
-    defaults |= presets.MODELS[kind] | {"train.learning_rate": presets.LEARNING_RATES[optimizer]}
-    defaults |= {key: setting.default_for(kind) for key, setting in declared.items() if key not in given} | preset
-    if kind != usual_kind or shared.backbone.id:
-        defaults |= presets.MODELS[kind]
-    elif shared.chosen_benchmark:
-        defaults |= tuned_settings(shared.benchmark, shared.scenario, parts_of(method))
-    if optimizer != usual_optimizer:
-        defaults["train.learning_rate"] = presets.LEARNING_RATES[optimizer]
-    defaults |= presets.IN_STREAM if shared.is_stream else {}
-    if not shared.data.valid_share and defaults["train.schedule"] == "plateau":
-        defaults["train.schedule"] = "fixed"
-    defaults |= stored or {}
-    own = {key: given.get(key) or [defaults[key]] for key in (*settings_that("per_method"), *declared)}
-    if math.prod(map(len, own.values())) > MAX_CANDIDATES:
+    declared = request.declared_settings(method)
+    defaults = _method_defaults(method, declared, first_values(given), shared, image_shape) | (stored or {})
+    choices = {key: given.get(key) or [defaults[key]] for key in settings_that("per_method") | declared}
+
+    num_candidates = math.prod(map(len, choices.values()))
+    if num_candidates > MAX_CANDIDATES:
         raise InputError(f"the sweep has more than {MAX_CANDIDATES} candidates")
-    if not shared.data.valid_share and any(len(values) > 1 for values in own.values()):
+    if num_candidates > 1 and not shared.data.valid_share:
         raise InputError("a sweep chooses on validation data, and data.valid_share=0 leaves none")
-    return {key: [value] for key, value in shared.shared().items()} | own
+    return {key: [value] for key, value in shared.shared().items()} | choices
 
 
 def candidates(method: str, choices: Choices) -> list[Config]:
-    combinations = itertools.product(*choices.values())
-    return [Config.of({"method": method} | dict(zip(choices, values, strict=True))) for values in combinations]
+    """Return a config for each combination of the swept values. Without a sweep, there is one."""
+    configs = []
+    for values in itertools.product(*choices.values()):
+        settings = dict(zip(choices, values, strict=True))
+        configs.append(Config.of({"method": method} | settings))
+    return configs
 
 
 def tuned_settings(benchmark: str, scenario: str, parts: tuple[str, ...]) -> Settings:
-    """Return the method's own, or else those of its parts. A scenario without any takes the task scenario's."""
-    tables = [_tuned().get(benchmark, {}).get(name, {}) for name in (scenario, "task")]
-    aliases = [(BUILT_IN[name].variant.tuned_as if name in BUILT_IN else ()) or (name,) for name in parts]
-    names = ["+".join(combination) for combination in itertools.product(*aliases)]
-    if entries := [table[name] for table in tables for name in names if name in table]:
-        return first_values(parse_choices(entries[0], KNOWN))
-    each = [tuned_settings(benchmark, scenario, (part,)) for part in parts if len(parts) > 1]
-    return {key: value for settings in each for key, value in settings.items()}
+    """Return what is tuned for a method, or else for its parts. A scenario without any takes the task scenario's."""
+    spellings = ["+".join(names) for names in itertools.product(*map(_tuned_as, parts))]
+    for tuned_scenario in (scenario, "task"):
+        by_method = _tuned().get(benchmark, {}).get(tuned_scenario, {})
+        for name in spellings:
+            if name in by_method:
+                return first_values(parse_choices(by_method[name], KNOWN))
 
-
-def fits_alexnet(input_shape: tuple[int, ...]) -> bool:
-    return len(input_shape) == 3 and min(input_shape[:2]) >= ALEXNET_SMALLEST_SIDE
+    settings: Settings = {}
+    if len(parts) > 1:
+        for part in parts:
+            settings |= tuned_settings(benchmark, scenario, (part,))
+    return settings
 
 
 def check_candidate(config: Config, input_shape: tuple[int, ...]) -> None:
     """Check the rules that span several settings."""
-    kind, train = config.model.kind, config.train
-    if kind == "alexnet" and not fits_alexnet(input_shape):
+    kind = config.model.kind
+    train = config.train
+    if kind == "alexnet" and not _fits_alexnet(input_shape):
         side = ALEXNET_SMALLEST_SIDE
         raise InputError(f"alexnet needs images of {side}x{side} or more, not {input_shape}: set model.kind=mlp")
     if kind.startswith("resnet") and len(input_shape) != 3:
@@ -101,12 +104,56 @@ def check_candidate(config: Config, input_shape: tuple[int, ...]) -> None:
         raise InputError("train.momentum applies only to train.optimizer=sgd")
 
 
-def _preset(shared: Config, image_shape: tuple[int, ...]) -> Settings:
+def _method_defaults(
+    method: str, declared: dict[str, Setting], given: Settings, shared: Config, image_shape: tuple[int, ...]
+) -> Settings:
+    """Return the defaults of one method. Each step below overrides those before it."""
+    defaults = {key: setting.default for key, setting in settings_that("per_method").items()}
+    for_data = _defaults_for_data(shared, image_shape)
+    usual = defaults | for_data
+    kind = given.get("model.kind", usual["model.kind"])
+    optimizer = given.get("train.optimizer", usual["train.optimizer"])
+
+    defaults |= presets.MODELS[kind]
+    defaults["train.learning_rate"] = presets.LEARNING_RATES[optimizer]
+    defaults |= {key: setting.default_for(kind) for key, setting in declared.items() if key not in given}
+    defaults |= for_data
+
+    # What suits the usual network and optimiser of this data says nothing about others.
+    if kind != usual["model.kind"] or shared.backbone.id:
+        defaults |= presets.MODELS[kind]
+    elif shared.chosen_benchmark:
+        defaults |= tuned_settings(shared.benchmark, shared.scenario, parts_of(method))
+    if optimizer != usual["train.optimizer"]:
+        defaults["train.learning_rate"] = presets.LEARNING_RATES[optimizer]
+
+    if shared.is_stream:
+        defaults |= presets.IN_STREAM
+    if not shared.data.valid_share and defaults["train.schedule"] == "plateau":
+        defaults["train.schedule"] = "fixed"
+    return defaults
+
+
+def _defaults_for_data(shared: Config, image_shape: tuple[int, ...]) -> Settings:
     if shared.chosen_benchmark and not shared.backbone.id:
         return shared.chosen_benchmark.defaults
-    preset = presets.OWN_DATA | {"model.kind": "alexnet" if fits_alexnet(image_shape) else "mlp"}
-    preset |= presets.REGRESSION if shared.objective == "regression" else {}
-    return preset | (presets.WITH_ADAPTERS if shared.backbone.rank else {})
+    defaults = presets.OWN_DATA | {"model.kind": "alexnet" if _fits_alexnet(image_shape) else "mlp"}
+    if shared.objective == "regression":
+        defaults |= presets.REGRESSION
+    if shared.backbone.rank:
+        defaults |= presets.WITH_ADAPTERS
+    return defaults
+
+
+def _fits_alexnet(input_shape: tuple[int, ...]) -> bool:
+    return len(input_shape) == 3 and min(input_shape[:2]) >= ALEXNET_SMALLEST_SIDE
+
+
+def _tuned_as(part: str) -> tuple[str, ...]:
+    """Return the names under which a part's tuned settings may stand, in order of preference."""
+    if part in BUILT_IN and BUILT_IN[part].variant.tuned_as:
+        return BUILT_IN[part].variant.tuned_as
+    return (part,)
 
 
 @cache

@@ -1,32 +1,36 @@
-"""A run's folder: what it holds, and whether a request continues that."""
+"""An experiment's folder: its name, what its manifest holds, and whether a request continues the run in it."""
 
 import hashlib
 import itertools
 import logging
+import os
 import re
+import shutil
+from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
-from cl_jax.config.parsing import Choices, parse_choices, plain, typed
-from cl_jax.config.schema import GENERAL, LAUNCH, Config
+from cl_jax.config.parsing import Choices, describe_changes, first_values, parse_choices, plain
+from cl_jax.config.schema import GENERAL, LAUNCH, Config, settings_that
 from cl_jax.config.setting import Settings
+from cl_jax.config.settings_file import SETTINGS_FILE, parse_tables, settings_toml
 from cl_jax.core.fingerprints import was_edited
 from cl_jax.data.preprocessing.input_spec import InputSpec
 from cl_jax.data.tasks.corpus import Corpus
 from cl_jax.data.tasks.curriculum import Curriculum
-from cl_jax.errors import InputError
-from cl_jax.experiment.request import KNOWN, Request
-from cl_jax.experiment.settings_file import parse_settings, settings_toml
+from cl_jax.errors import InputError, RunError
+from cl_jax.experiment.custom import Custom
+from cl_jax.experiment.request import KNOWN, Request, request_from_tables
 from cl_jax.methods.names import parts_of
-from cl_jax.storage.checkpoints import check_place
-from cl_jax.storage.files import Content, replacing
-from cl_jax.storage.folder import MANIFEST, open_folder
+from cl_jax.storage.checkpoints import Checkpoints, check_place
+from cl_jax.storage.files import Content, is_present, listed, rename, replacing
+from cl_jax.storage.folder import MANIFEST, Changed, open_folder
+from cl_jax.storage.migrations import manifest as migrations
 
-SETTINGS = "settings.toml"
-# These may change as long as the earlier tasks stay the same, which their fingerprints tell.
-JUDGED_BY_CONTENT = {"tasks", "task_order", "data", "data.reader", "data.max_gb", "data.resident_gb", "encoding"}
-# A folder's default name comes from these, in this order. Those with a star count only if they differ from their
-# default, like any that is not listed, so that a new setting does not rename the folder of an old command.
+DRAFT_PREFIX = ".learning"
+LOCK_PATIENCE_SECONDS = 60
+# A folder's default name is a digest of settings, and these come first, in this order. Those with a star count only if
+# they differ from their default, like any that is not listed, so that a new setting renames no old command's folder.
 NAMED_BY = (
     "benchmark scenario *objective *model *backbone *label *text class_order *task_sizes *stream *augment seeds "
     "reference data.valid_share data.test_share data.split_seed data.classes_per_task data.train_per_task "
@@ -38,22 +42,19 @@ log = logging.getLogger("cl_jax")
 
 
 class RunFolder:
+    """An experiment's folder, which need not exist yet.
+
+    Attributes:
+        stored: all settings of the run in it, or None if it holds none.
+    """
+
     def __init__(self, path: Path, request: Request | None = None) -> None:
-        """The `request` tells the settings of the user's own code."""
-        self.path, self.request = path, request
+        """Open the folder. Without a `request` that names the user's code, that code's settings are passed over."""
         check_place(path)
+        self.path = path
         self.folder = open_folder(path)
         self.folder.check_can_hold("experiment")
-        known = (
-            {**KNOWN, **{k: s for m in request.methods for k, s in request.own_settings(m).items()}}
-            if request
-            else KNOWN
-        )
-        self.stored = None
-        if self.manifest:
-            written = parse_settings(self.manifest["settings"], path / SETTINGS, known)
-            implied = parse_choices(self.manifest.get("implied", {}), known)
-            self.stored = Request(implied | written.common, written.by_method)
+        self.stored = self._read_settings(request) if self.manifest else None
 
     @property
     def manifest(self) -> Content:
@@ -67,48 +68,50 @@ class RunFolder:
         """Return the defaults with which the run began. A later release may have changed them."""
         if not self.stored:
             return {}
-        name = next(
-            (name for name in self.stored.methods if parts_of(name) == parts_of(method)), self.stored.methods[0]
-        )
+        spellings = [name for name in self.stored.methods if parts_of(name) == parts_of(method)]
+        name = (spellings or self.stored.methods)[0]
         given = self.manifest["given"].get(name, ())
-        return {key: own[0] for key, own in self.stored.choices(name).items() if key not in given and len(own) == 1}
+        choices = self.stored.choices(name)
+        return first_values({key: values for key, values in choices.items() if key not in given and len(values) == 1})
 
-    def in_stored_order(self, choices: Choices) -> Choices:
-        """A sweep numbers its candidates by the order of its settings."""
-        order = self.manifest.get("sweep_order", [])
-        places = {key: -1 if key in GENERAL else _place(key.partition(".")[0], order) for key in choices}
-        return dict(sorted(choices.items(), key=lambda item: places[item[0]]))
+    def as_stored(self, choices_by_method: dict[str, Choices]) -> dict[str, Choices]:
+        """Spell the methods, and order their settings, as the run did. So `ewc+xda` continues `ewc_xda`."""
+        if not self.stored:
+            return choices_by_method
+        ordered = [migrations.in_sweep_order(self.manifest, choices, GENERAL) for choices in choices_by_method.values()]
+        return dict(zip(self.stored.methods, ordered, strict=True))
 
-    def check_settings(self, choices: dict[str, Choices], custom: dict[str, str]) -> None:
+    def check_settings(self, choices_by_method: dict[str, Choices], user_code: Custom) -> None:
+        """Refuse other methods, settings or objects than the run began with."""
         if not self.stored:
             return
-        differences = {}
-        if [parts_of(method) for method in self.stored.methods] != [parts_of(method) for method in choices]:
-            differences["method"] = (" ".join(self.stored.methods), " ".join(choices))
-        for method, stored_method in zip(choices, self.stored.methods, strict=False):
-            old, new = plain(self.stored.choices(stored_method)), plain(choices[method])
-            old["benchmark"], new["benchmark"] = (side.get("benchmark", "own data") for side in (old, new))
-            changed = [key for key in new if key not in JUDGED_BY_CONTENT and old.get(key, new[key]) != new[key]]
-            differences |= {key: (typed(old[key]), typed(new[key])) for key in changed}
-        for key in self.manifest["custom"] | custom:
-            if (sides := (self.manifest["custom"].get(key, "built in"), custom.get(key, "built in")))[0] != sides[1]:
-                differences[key] = sides
-        if differences:
-            listed = "; ".join(f"{key} was {old}, now {new}" for key, (old, new) in differences.items())
+        changes = []
+        if list(map(parts_of, self.stored.methods)) != list(map(parts_of, choices_by_method)):
+            changes.append(f"method was {' '.join(self.stored.methods)}, now {' '.join(choices_by_method)}")
+        for stored_method, choices in zip(self.stored.methods, choices_by_method.values(), strict=False):
+            changes.append(describe_changes(_fixed(self.stored.choices(stored_method)), _fixed(choices)))
+
+        old_objects = self.manifest["custom"]
+        new_objects = user_code.describe() | migrations.optimizer_as_described(self.manifest, user_code.optimizer)
+        built_in = dict.fromkeys(old_objects | new_objects, "built in")
+        changes.append(describe_changes(built_in | old_objects, built_in | new_objects))
+
+        if described := "; ".join(dict.fromkeys(filter(None, changes))):
             raise InputError(
-                f"{self.path} holds a run with other settings: {listed}. "
-                f"Give another --out, or continue it with --config {self.path / SETTINGS}"
+                f"{self.path} holds a run with other settings: {described}. "
+                f"Give another --out, or continue it with --config {self.path / SETTINGS_FILE}"
             )
 
-    def check_measured(self, measured: dict[str, list[int]]) -> None:
-        for key, old in self.manifest.get("measured", {}).items():
-            if measured.get(key, old) != old:
-                raise InputError(f"{self.path} holds a run with other settings: {key} differ. Give another --out")
+    def check_sizes(self, sizes: dict[str, list[int]]) -> None:
+        """Refuse a model or an optimiser of the user's whose arrays differ from the stored ones."""
+        for name, old in self.manifest.get("measured", {}).items():
+            if sizes.get(name, old) != old:
+                raise InputError(f"{self.path} holds a run with other settings: {name} differ. Give another --out")
 
-    def check_code(self, code: dict[str, str]) -> None:
+    def check_code(self, fingerprints: dict[str, str]) -> None:
         """Refuse code that was edited after it trained anything. Until then, a mistake in it may be mended."""
         stored = self.manifest.get("code", {})
-        edited = [name for name in code if name in stored and was_edited(stored[name], code[name])]
+        edited = [name for name in fingerprints if name in stored and was_edited(stored[name], fingerprints[name])]
         saved = itertools.chain(self.path.glob("**/checkpoints/**/seed-*/*"), self.path.glob("references/*"))
         if edited and any(saved):
             raise InputError(
@@ -117,20 +120,23 @@ class RunFolder:
             )
 
     def check_sources(self, corpus: Corpus) -> None:
+        """Refuse a source whose content differs from what the run learned in its place."""
         stored = self.manifest.get("sources", [])
         for source, fingerprint, old in zip(corpus.sources, corpus.fingerprints, stored, strict=False):
-            if fingerprint != old["fingerprint"]:
-                was = "has changed since" if source.name == old["name"] else f"differs from {old['name']}, on which"
-                advice = ", or move it away to go on with what the run kept of it" * (self.path / "kept").exists()
-                raise InputError(
-                    f"the content of {source.name} {was} the run in {self.path} began: give another --out{advice}"
-                )
+            if fingerprint == old["fingerprint"]:
+                continue
+            change = "has changed since" if source.name == old["name"] else f"differs from {old['name']}, on which"
+            advice = "give another --out"
+            if (self.path / "kept").exists():
+                advice += ", or move it away to go on with what the run kept of it"
+            raise InputError(f"the content of {source.name} {change} the run in {self.path} began: {advice}")
 
     def check_tasks(self, curricula: dict[int, Curriculum]) -> None:
+        """Refuse tasks that do not begin with all of the run's."""
         if not self.manifest:
             return
-        for seed, curriculum in curricula.items():
-            old, new = self.manifest["tasks"][str(seed)], [task.fingerprint for task in curriculum.tasks]
+        for seed, new in _task_fingerprints(curricula).items():
+            old = self.manifest["tasks"][seed]
             if len(new) < len(old):
                 raise InputError(f"{self.path} holds a run of {len(old)} tasks, not {len(new)}: give another --out")
             if new[: len(old)] != old:
@@ -139,64 +145,176 @@ class RunFolder:
                     "Only later ones can be added, and none to a stream: give another --out"
                 )
 
-    def record(
+    def next_manifest(
         self,
-        choices: dict[str, Choices],
-        custom: dict[str, str],
-        measured: dict[str, list[int]],
-        code: dict[str, str],
+        request: Request,
+        choices_by_method: dict[str, Choices],
         corpus: Corpus,
         curricula: dict[int, Curriculum],
-    ) -> None:
-        """The manifest decides. The settings file is a copy of its settings, for `--config`."""
-        exact = itertools.chain((entry["exact"] for entry in self.manifest.get("sources", [])), itertools.repeat(True))
-        sources = zip((source.name for source in corpus.sources), corpus.fingerprints, exact, strict=False)
-        manifest: dict[str, Any] = {
-            "settings": settings_toml(choices),
-            "sweep_order": self.manifest.get("sweep_order", []),
-            "custom": custom,
-            "measured": measured,
-            "code": self.manifest.get("code", {}) | code,
+        about_code: Content,
+    ) -> Content:
+        """Return what the manifest must hold once the request begins. `about_code` describes the user's code."""
+        sources = [
+            {"name": source.name, "fingerprint": fingerprint}
+            for source, fingerprint in zip(corpus.sources, corpus.fingerprints, strict=True)
+        ]
+        given = {method: sorted(request.choices(method)) for method in choices_by_method}
+        manifest = about_code | {
+            "settings": settings_toml(choices_by_method),
+            "given": self.manifest.get("given", given),
+            "code": self.manifest.get("code", {}) | about_code["code"],
             "preprocessing": corpus.spec.to_stored(),
-            "sources": [dict(zip(("name", "fingerprint", "exact"), own, strict=True)) for own in sources],
-            "tasks": {str(seed): [task.fingerprint for task in plan.tasks] for seed, plan in curricula.items()},
+            "sources": sources,
+            "tasks": _task_fingerprints(curricula),
         }
-        if self.manifest:
-            manifest["given"] = self.manifest["given"]
-        elif self.request:
-            manifest["given"] = {method: sorted(self.request.choices(method)) for method in choices}
-        changed = any(self.manifest.get(key, {}) != manifest[key] for key in ("sources", "tasks", "code"))
-        if changed:
+        return migrations.carried_over(self.manifest, manifest)
+
+    def record(self, manifest: Content) -> None:
+        """Commit the manifest if it brings anything new, and copy its settings to a file for `--config`."""
+        is_new = any(self.manifest.get(key, {}) != manifest[key] for key in ("sources", "tasks", "code"))
+        if is_new:
             self.folder.commit("experiment", manifest)
-        text, copy = self.manifest["settings"], self.path / SETTINGS
-        if not copy.exists() or copy.read_text("utf-8-sig", "replace") != text:
-            if not changed:
-                log.warning(f"{copy} was changed or damaged: writing it again from {MANIFEST}")
-            with replacing(copy) as file:
-                file.write(text.encode())
+        text = self.manifest["settings"]
+        copy = self.path / SETTINGS_FILE
+        if copy.exists() and copy.read_text("utf-8-sig", "replace") == text:
+            return
+        if not is_new:
+            log.warning(f"{copy} was changed or damaged: writing it again from {MANIFEST}")
+        with replacing(copy) as file:
+            file.write(text.encode())
+
+    def open_draft(self, num_sources: int, purpose: object) -> Path:
+        """Return a copy of the run's first sources inside the folder, in which more can be learned.
+
+        A draft that was begun for the same `purpose` is resumed. The copy's files are links, which cost nothing,
+        since no stored file is ever changed in place. The caller holds the lock.
+        """
+        digest = hashlib.sha256(repr((self.manifest["sources"], purpose)).encode()).hexdigest()[:16]
+        draft = self.path / f"{DRAFT_PREFIX}-{digest}"
+        if is_present(draft):
+            return draft
+        self.discard_drafts()
+        unfinished = self.path / DRAFT_PREFIX
+        try:
+            ignored = shutil.ignore_patterns(f"{DRAFT_PREFIX}*", ".lock*", "tensorboard")
+            shutil.copytree(self.path, unfinished, ignore=ignored, copy_function=_link)
+            _drop_later_sources(unfinished, num_sources)
+            rename(unfinished, draft)
+        except OSError as error:
+            raise RunError(f"cannot write to {self.path}: {error.strerror or error}") from error
+        return draft
+
+    def commit_draft(self, draft: Path) -> None:
+        """Make a draft count, by committing a manifest that names it, and then move its files into place."""
+        try:
+            self.folder.commit("experiment", open_folder(draft).facts | {"draft": draft.name})
+            _move_into_place(draft)
+        except OSError as error:
+            advice = "Fix that, and run the same command"
+            raise RunError(f"cannot write to {self.path}: {error.strerror}. {advice}") from error
+
+    def discard_drafts(self) -> None:
+        for draft in self.path.glob(f"{DRAFT_PREFIX}*"):
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _read_settings(self, request: Request | None) -> Request:
+        known = dict(KNOWN)
+        if request:
+            for method in request.methods:
+                known |= request.declared_settings(method)
+        path = self.path / SETTINGS_FILE
+        written = request_from_tables(parse_tables(self.manifest["settings"], path), path, known)
+        unwritten = parse_choices(migrations.unwritten_settings(self.manifest), known)
+        return Request(unwritten | written.common, written.by_method)
 
 
-def _place(name: str, order: list[str]) -> int:
-    return order.index(name) if name in order else len(order)
+def finish_commit(path: Path) -> None:
+    """Move the files of a committed draft into place, if a kill has left that undone."""
+    folder = open_folder(path)
+    for draft in listed(path):
+        if draft.name in (folder.facts.get("draft"), migrations.COMMITTED_DRAFT):
+            with suppress(Changed), folder.changing(patience=LOCK_PATIENCE_SECONDS):
+                _move_into_place(draft)
 
 
 def default_path(request: Request, config: Config) -> Path:
-    """The name comes from all that may not change, so a command with more tasks finds the run that it continues."""
-    sources, tasks, shared, listed = config.data.sources, config.tasks, config.shared(), NAMED_BY.split()
-    fixed: list[Any] = [
-        sorted(item for item in request.choices(method).items() if item[0] not in {*shared, *LAUNCH})
-        for method in request.methods
-    ]
-    keys = [
-        key for key in shared if key not in JUDGED_BY_CONTENT and (key in listed or shared[key] != GENERAL[key].default)
-    ]
-    keys.sort(key=lambda key: _place(key, NAMED_BY.replace("*", "").split()))
-    fixed += [[(key, shared[key]) for key in keys], config.task_order]
-    if sources:
-        is_cut_evenly = len(sources) == 1 and not (config.data.classes_per_task or config.task_sizes)
-        fixed += [str(PurePath(sources[0])), tasks if is_cut_evenly else 1]
-    words = [*request.methods[:3], PurePath(sources[0]).stem if sources else config.benchmark]
-    digest = hashlib.sha256(repr((request.methods, fixed)).encode()).hexdigest()[:8]
-    path = Path("runs") / re.sub(r"[^\w+-]", "_", "-".join([*words, digest]))
+    """Return the folder of a command with no `--out`.
+
+    The name comes from all that may not change, so a command with more tasks finds the run that it continues.
+    """
+    sources = config.data.sources
+    data_name = PurePath(sources[0]).stem if sources else config.benchmark
+    digest = hashlib.sha256(repr((request.methods, _naming_values(request, config))).encode()).hexdigest()[:8]
+    name = "-".join([*request.methods[:3], data_name, digest])
+    path = Path("runs") / re.sub(r"[^\w+-]", "_", name)
+
     stored = None if open_folder(path).product == "classifier" else RunFolder(path).stored
-    return path.with_name(f"{path.name}-{tasks}-tasks") if stored and stored.config.tasks > tasks else path
+    if stored and stored.config.tasks > config.tasks:  # A longer run cannot be cut short.
+        return path.with_name(f"{path.name}-{config.tasks}-tasks")
+    return path
+
+
+def _naming_values(request: Request, config: Config) -> list[Any]:
+    """Return the values whose digest names a folder. Any change here would rename the folders of old commands."""
+    shared = config.shared()
+    values: list[Any] = []
+    for method in request.methods:
+        given = request.choices(method)
+        values.append([(key, given[key]) for key in sorted(given) if key not in shared and key not in LAUNCH])
+
+    always_named = NAMED_BY.split()
+    order = dict.fromkeys([*NAMED_BY.replace("*", "").split(), *shared])
+    fixed = [key for key in order if key in shared and not GENERAL[key].may_change]
+    values.append([(key, shared[key]) for key in fixed if key in always_named or shared[key] != GENERAL[key].default])
+    values.append(config.task_order)
+
+    if sources := config.data.sources:
+        is_cut_evenly = len(sources) == 1 and not (config.data.classes_per_task or config.task_sizes)
+        values.append(str(PurePath(sources[0])))
+        values.append(config.tasks if is_cut_evenly else 1)
+    return values
+
+
+def _fixed(choices: Choices) -> Settings:
+    """Return the settings that may not change. The others may, as long as the earlier tasks keep their fingerprints."""
+    may_change = settings_that("may_change")
+    fixed = {key: value for key, value in plain(choices).items() if key not in may_change}
+    fixed.setdefault("benchmark", "own data")
+    return fixed
+
+
+def _task_fingerprints(curricula: dict[int, Curriculum]) -> dict[str, list[str]]:
+    return {str(seed): [task.fingerprint for task in curriculum.tasks] for seed, curriculum in curricula.items()}
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Some file systems have no links.
+        shutil.copy2(source, target)
+
+
+def _drop_later_sources(draft: Path, num_sources: int) -> None:
+    """Leave out the sources that another command began and never finished."""
+    folder = open_folder(draft)
+    sources = folder.facts["sources"]
+    if len(sources) == num_sources:
+        return
+    tasks = {seed: fingerprints[:num_sources] for seed, fingerprints in folder.facts["tasks"].items()}
+    folder.commit("experiment", folder.facts | {"sources": sources[:num_sources], "tasks": tasks})
+    for place in draft.glob("checkpoints/**/seed-*"):
+        Checkpoints(place).keep_finished()
+    for index in range(num_sources, len(sources)):
+        (draft / "kept" / f"source-{index}.npz").unlink(missing_ok=True)
+
+
+def _move_into_place(draft: Path) -> None:
+    """Replace the folder's files with the draft's. After a kill at any point, calling it again completes the move."""
+    for path in listed(draft):
+        if path.name.startswith(".") or path.name == MANIFEST:
+            continue
+        target = draft.parent / path.name
+        if path.is_dir() and is_present(target):
+            rename(target, draft / f".old-{path.name}")
+        rename(path, target)
+    shutil.rmtree(draft, ignore_errors=True)

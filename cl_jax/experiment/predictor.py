@@ -32,9 +32,8 @@ from cl_jax.experiment.batches import DeviceData
 from cl_jax.experiment.build import build_trainer, state_shapes
 from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.defaults import check_candidate
-from cl_jax.experiment.folder import RunFolder
+from cl_jax.experiment.folder import RunFolder, finish_commit
 from cl_jax.experiment.request import KNOWN
-from cl_jax.experiment.staging import finish_commit
 from cl_jax.methods.names import build_method, method_name, method_settings, parts_of
 from cl_jax.ops.calibration import sharpened
 from cl_jax.pretrained.encoder import Encoder

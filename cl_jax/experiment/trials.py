@@ -1,7 +1,10 @@
-"""A method's candidate settings, the trial of each on each seed, and the choice between them."""
+"""Trials: training one candidate on one seed, showing its progress, and choosing among a sweep's candidates."""
 
 import dataclasses
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,18 +14,27 @@ import numpy as np
 from cl_jax.config.parsing import typed
 from cl_jax.config.schema import Config
 from cl_jax.config.setting import Settings
-from cl_jax.errors import RunError
-from cl_jax.experiment.defaults import candidates
+from cl_jax.errors import InputError, RunError
+from cl_jax.experiment.compiled import FitFunction
 from cl_jax.experiment.job import Job
-from cl_jax.experiment.prepare import Study
-from cl_jax.experiment.references import training_settings
-from cl_jax.experiment.session import Diverged
+from cl_jax.experiment.prepare import Experiment
+from cl_jax.experiment.sequence import Diverged, Listener, SequenceLoop
+from cl_jax.experiment.stacking import run_stacked
+from cl_jax.experiment.streams import StreamLoop
+from cl_jax.runtime.hosts import is_leader
+from cl_jax.runtime.progress import Display
+from cl_jax.runtime.signals import StopRequest
+from cl_jax.storage.checkpoints import Checkpoints
+from cl_jax.storage.files import Content
+from cl_jax.training.loop import Saver
 
 MAX_LANES = 16
 
+log = logging.getLogger("cl_jax")
+
 
 class TrialId(NamedTuple):
-    """It names a trial within its study, also to another process."""
+    """The name of a trial within its experiment, which another process understands too."""
 
     method: str
     candidate: int
@@ -31,13 +43,21 @@ class TrialId(NamedTuple):
 
 @dataclasses.dataclass
 class Trial:
-    """One candidate on one seed."""
+    """One candidate on one seed.
+
+    Attributes:
+        swept: the candidate's values of the settings that are swept.
+        place: where its checkpoints lie, within the method's folder.
+        record: what training has measured.
+        failure: why training ended early, if it did.
+    """
 
     id: TrialId
     label: str
     job: Job
-    place: Path  # Its checkpoints lie here, within the method's folder.
-    record: dict[str, Any] = dataclasses.field(default_factory=dict)
+    swept: Settings
+    place: Path
+    record: Content = dataclasses.field(default_factory=dict)
     failure: Diverged | None = None
 
     def failure_message(self) -> str:
@@ -53,74 +73,161 @@ class Trial:
         return f"{self.label}: {self.failure}. {advice}. Saved checkpoints are kept"
 
 
-@dataclasses.dataclass(frozen=True)
-class Candidate:
-    """One combination of the swept values. Without a sweep, a method has only one."""
-
-    config: Config
-    swept: Settings
-    trials: list[Trial]
-
-    @property
-    def has_own_references(self) -> bool:
-        """Whether the sweep also changes joint training, so that the references must wait for its choice."""
-        return bool(self.swept.keys() & training_settings(self.config).keys())
-
-    @property
-    def validation_accuracy(self) -> float | None:
-        """The mean over the seeds, or None if one of them diverged."""
-        if any(trial.failure for trial in self.trials):
-            return None
-        return float(np.mean([trial.record["validation_accuracy"] or 0 for trial in self.trials]))
+def trial_ids(experiment: Experiment, method: str) -> list[TrialId]:
+    numbers = range(len(experiment.candidates[method]))
+    return [TrialId(method, number, seed) for number in numbers for seed in experiment.config.seeds]
 
 
-def trial_ids(study: Study, method: str) -> list[TrialId]:
-    count = len(candidates(method, study.choices[method]))
-    return [TrialId(method, number, seed) for number in range(count) for seed in study.config.seeds]
+def make_trials(experiment: Experiment, ids: Sequence[TrialId]) -> list[Trial]:
+    swept_keys = {method: _differing_keys(configs) for method, configs in experiment.candidates.items()}
+    trials = []
+    for trial_id in ids:
+        method, number, seed = trial_id
+        config = experiment.candidates[method][number]
+        settings = config.flat()
+        swept = {key: settings[key] for key in swept_keys[method]}
+        assignments = [f"{key}={typed(value)}" for key, value in swept.items()]
+        label = " ".join([full_name(experiment, method), *assignments, f"seed {seed}"])
+        place = Path("checkpoints", f"candidate-{number}" if swept else "", f"seed-{seed}")
+        trials.append(Trial(trial_id, label, experiment.job(config, seed), swept, place))
+    return trials
 
 
-def make_candidates(study: Study, method: str) -> Iterator[Candidate]:
-    for number, config in enumerate(candidates(method, study.choices[method])):
-        yield _candidate(study, method, number, config, config.seeds)
-
-
-def make_single(study: Study, trial: TrialId) -> Candidate:
-    """Return a trial's candidate, with only that trial."""
-    config = candidates(trial.method, study.choices[trial.method])[trial.candidate]
-    return _candidate(study, trial.method, trial.candidate, config, (trial.seed,))
-
-
-def full_name(study: Study, method: str) -> str:
+def full_name(experiment: Experiment, method: str) -> str:
     """Return the method's name together with those of the user's own strategies."""
-    own = [strategy.name for strategy in study.custom.strategies]
-    return "+".join(own if own and method == "sgd" else [method, *own])
+    names = [strategy.name for strategy in experiment.user_code.strategies]
+    if method != "sgd" or not names:
+        names.insert(0, method)
+    return "+".join(names)
 
 
-def stacked_groups(study: Study, options: list[Candidate]) -> list[list[Trial]]:
+def stacked_groups(experiment: Experiment, trials: list[Trial]) -> list[list[Trial]]:
     """Group the trials that can share one program, where an accelerator would otherwise idle."""
-    wish, is_small = study.request.launch.vectorize, options[0].config.model.kind == "mlp" and not study.custom.model
-    stacks = wish == "on" or (wish == "auto" and is_small and jax.default_backend() != "cpu")
-    width = MAX_LANES if stacks and study.feed.resident is not None else 1  # The lanes share their data on the device.
-    programs: dict[Any, list[Trial]] = {}
-    for trial in (trial for candidate in options for trial in candidate.trials):
-        programs.setdefault(jax.tree.structure(trial.job.trainer), []).append(trial)
-    return [group[start : start + width] for group in programs.values() for start in range(0, len(group), width)]
+    vectorize = experiment.request.launch.vectorize
+    is_small = trials[0].job.config.model.kind == "mlp" and not experiment.user_code.model
+    stacks = vectorize == "on" or (vectorize == "auto" and is_small and jax.default_backend() != "cpu")
+    # The lanes share their data, so it must be on the device.
+    num_lanes = MAX_LANES if stacks and experiment.feed.resident is not None else 1
+
+    by_program: dict[Any, list[Trial]] = {}
+    for trial in trials:
+        by_program.setdefault(jax.tree.structure(trial.job.trainer), []).append(trial)
+    groups = []
+    for alike in by_program.values():
+        groups += [alike[start : start + num_lanes] for start in range(0, len(alike), num_lanes)]
+    return groups
 
 
-def best_candidate(options: list[Candidate]) -> Candidate:
-    """Return the first of those with the highest validation accuracy."""
-    if not (finished := [candidate for candidate in options if candidate.validation_accuracy is not None]):
-        failed = next(trial for trial in options[0].trials if trial.failure)
+def train_together(
+    experiment: Experiment,
+    trials: list[Trial],
+    stop: StopRequest,
+    display: Display,
+    on_opened: Callable[[], None] = lambda: None,
+) -> None:
+    """Train what is left of these trials in one program, and fill in their records and failures.
+
+    `on_opened` is called whenever a trial's checkpoints have proved fit to go on from.
+    """
+    run_stacked([partial(_train, experiment, trial, stop, display, on_opened) for trial in trials])
+
+
+def validation_accuracy(trials: list[Trial]) -> float | None:
+    """Return the mean over one candidate's seeds, or None if one of them diverged."""
+    if any(trial.failure for trial in trials):
+        return None
+    return float(np.mean([trial.record["validation_accuracy"] or 0 for trial in trials]))
+
+
+def best_candidate(sweep: list[list[Trial]]) -> list[Trial]:
+    """Return the trials of the first candidate with the highest validation accuracy."""
+    finished = [trials for trials in sweep if validation_accuracy(trials) is not None]
+    if not finished:
+        failed = next(trial for trial in sweep[0] if trial.failure)
         raise RunError(f"every candidate failed; {failed.failure_message()}")
-    return max(finished, key=lambda candidate: candidate.validation_accuracy or 0)
+    return max(finished, key=lambda trials: validation_accuracy(trials) or 0)
 
 
-def _candidate(study: Study, method: str, number: int, config: Config, seeds: tuple[int, ...]) -> Candidate:
-    swept = {key: config.flat()[key] for key, values in study.choices[method].items() if len(values) > 1}
-    label = " ".join([full_name(study, config.method), *(f"{key}={typed(value)}" for key, value in swept.items())])
-    place = Path("checkpoints", f"candidate-{number}" if swept else "")
-    trials = [
-        Trial(TrialId(method, number, seed), f"{label} seed {seed}", study.job(config, seed), place / f"seed-{seed}")
-        for seed in seeds
-    ]
-    return Candidate(config, swept, trials)
+def _differing_keys(configs: list[Config]) -> list[str]:
+    first, *others = (config.flat() for config in configs)
+    return [key for key, value in first.items() if any(other[key] != value for other in others)]
+
+
+def _train(
+    experiment: Experiment,
+    trial: Trial,
+    stop: StopRequest,
+    display: Display,
+    on_opened: Callable[[], None],
+    fit: FitFunction,
+) -> None:
+    launch = experiment.request.launch
+    folder = experiment.method_folder(trial.id.method)
+    logs = folder / "tensorboard" / trial.place.relative_to("checkpoints") if launch.tensorboard else None
+    listener = _TrialProgress(display, trial, logs) if is_leader() else Listener()
+    with closing(listener):
+        saver = Saver(Checkpoints(folder / trial.place), launch.checkpoint_every, stop)
+        loop_type = StreamLoop if trial.job.config.is_stream else SequenceLoop
+        loop = loop_type(trial.job, saver, listener, fit)
+        cursor = loop.cursor
+        remaining = trial.job.tasks[cursor.task :]
+        if gone := [task.name for task in remaining if not task.has_training_data]:
+            raise InputError(f"{gone[0]} is gone, but {trial.label} has not finished learning it")
+        if remaining and is_leader():
+            if loop.record:
+                log.info(f"{trial.label} resumes at task {cursor.task}, epoch {cursor.epoch + 1}")
+            display.show(trial.label)
+        on_opened()
+        try:
+            loop.learn()
+        except Diverged as failure:
+            trial.failure = failure
+    trial.record = loop.record
+
+
+class _TrialProgress(Listener):
+    """Report a trial's way through its tasks to the display, and to TensorBoard if it has a folder."""
+
+    def __init__(self, display: Display, trial: Trial, tensorboard: Path | None) -> None:
+        self._display = display
+        self._trial = trial
+        self._tensorboard = tensorboard
+        self._writer: Any = None
+        self._share_of_task = 1.0
+
+    def advanced(self, task: int, epoch: int, share_of_task: float) -> None:
+        self._share_of_task = share_of_task
+        self._display.advance(self._trial.id, task + min(share_of_task / self._display.usual_share, 1))
+        self._display.show(f"{self._task_label(task)}, epoch {epoch + 1}")
+
+    def epoch_ended(self, entry: dict[str, Any], epochs_so_far: int) -> None:
+        if self._tensorboard is None:
+            return
+        if self._writer is None:
+            from tensorboardX import SummaryWriter
+
+            self._writer = SummaryWriter(str(self._tensorboard), purge_step=epochs_so_far)
+        for key, value in entry.items():
+            if isinstance(value, list):
+                for site, item in enumerate(value):
+                    self._writer.add_scalar(f"{key}/{site}", item, epochs_so_far)
+            elif key != "stage":
+                self._writer.add_scalar(key, value, epochs_so_far)
+
+    def task_ended(self, task: int, accuracies: list[float]) -> None:
+        counts = [len(learned.test.rows) for learned in self._trial.job.tasks[: task + 1]]
+        line = f"{self._task_label(task)} done: accuracy {accuracies[-1]:.3f} on {counts[-1]:,} examples"
+        if None not in accuracies:
+            line += f", {np.average(accuracies, weights=counts):.3f} on all {sum(counts):,} so far"
+        self._display.write_line(line)
+        self._display.usual_share = self._share_of_task or 1.0
+        self._display.advance(self._trial.id, task + 1)
+        self._display.show(self._task_label(task))
+
+    def close(self) -> None:
+        self._display.finish(self._trial.id)
+        if self._writer is not None:
+            self._writer.close()
+
+    def _task_label(self, task: int) -> str:
+        return f"{self._trial.label}: task {task} ({task + 1}/{len(self._trial.job.tasks)})"

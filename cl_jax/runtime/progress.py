@@ -5,7 +5,6 @@ import math
 import sys
 import threading
 import time
-from collections import Counter
 from collections.abc import Hashable
 
 from rich.console import Console
@@ -41,7 +40,6 @@ class Display:
         self._worked = 0.0  # This leaves out what a checkpoint or a stored reference already had.
         self._started: float | None = None
         self._last_line = time.monotonic()
-        self._trained_references = Counter[int]()
         self._status = ""
         # The plateau schedule ends tasks early. This is the share of its epochs that the latest task took.
         self.usual_share = 1.0
@@ -81,15 +79,6 @@ class Display:
         if not self._is_terminal:
             self._last_line = time.monotonic()
             print(line, file=sys.stderr, flush=True)
-
-    def count_reference(self, seed: int) -> None:
-        with self._lock:
-            self._trained_references[seed] += 1
-
-    def report_references(self, seed: int) -> None:
-        """Write one line for the references that any thread has trained since the last such line."""
-        if count := self._trained_references.pop(seed, 0):
-            self.write_line(f"joint references seed {seed}: {count} trained")
 
     def close(self) -> None:
         if self._is_terminal:

@@ -29,9 +29,12 @@ RESERVED = ("array", "no_requeue", "signal", "wrap")
 
 def sbatch_options(words: Sequence[str]) -> dict[str, Any]:
     """Parse `KEY=VALUE` words, with keys as submitit spells them and the time in minutes."""
-    if bad := [word for word in words if "=" not in word or not word.isprintable()]:
-        raise InputError(f"--slurm takes sbatch's options as KEY=VALUE, as in partition=gpu, not {bad[0]!r}")
-    options = {key.lstrip("-").replace("-", "_"): value for key, value in (word.split("=", 1) for word in words)}
+    options = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if not equals or not word.isprintable():
+            raise InputError(f"--slurm takes sbatch's options as KEY=VALUE, as in partition=gpu, not {word!r}")
+        options[key.lstrip("-").replace("-", "_")] = value
     if reserved := [key for key in RESERVED if key in options]:
         raise InputError(f"--slurm cannot take {reserved[0]}, since cl_jax submits and requeues the jobs itself")
     return options | {"time": _minutes(options.get("time", DEFAULT_TIME))}
@@ -41,9 +44,11 @@ def _minutes(limit: str) -> int:
     """Read a time limit as sbatch does. It rounds up to whole minutes, and 0 means no limit."""
     if limit.upper() in ("UNLIMITED", "INFINITE"):
         return 0
-    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit)):
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit)
+    if not match:
         raise InputError(f"--slurm takes a time as MINUTES, HOURS:MINUTES:SECONDS or DAYS-HOURS, not {limit!r}")
-    days, fields = match[1], match[2].split(":")
+    days = match[1]
+    fields = match[2].split(":")
     units = (3600, 60, 1) if days or len(fields) == 3 else (60, 1)
     seconds = sum(int(field) * unit for field, unit in zip(fields, units, strict=False))
     return int(days or 0) * 24 * 60 + math.ceil(seconds / 60)
@@ -65,7 +70,8 @@ def slurm_jobs(words: Sequence[str], calls: Sequence[Callable[[], None]], folder
     """Submit a job for each call. They are cancelled if this process leaves early, or is killed."""
     options = sbatch_options(words)
     minutes = options.pop("time")
-    notice = min(NOTICE_SECONDS, 15 * minutes or NOTICE_SECONDS)
+    # A short job gets its notice a quarter of its time before the limit.
+    notice = min(NOTICE_SECONDS, minutes * 60 // 4) if minutes else NOTICE_SECONDS
     executor = submitit.SlurmExecutor(folder, max_num_timeout=MAX_TIMEOUTS)
     executor.update_parameters(
         job_name="cl_jax", time=minutes, signal_delay_s=notice, additional_parameters={"requeue": True} | options
@@ -89,14 +95,15 @@ def slurm_jobs(words: Sequence[str], calls: Sequence[Callable[[], None]], folder
 
 
 class _Watcher(SlurmInfoWatcher):
-    """submitit's own takes every state that it does not know, such as SUSPENDED, for the end of a job."""
+    """Tell when a job has ended. submitit's own watcher takes any unknown state, such as SUSPENDED, for the end."""
 
     def __init__(self) -> None:
         super().__init__(delay_s=60)
         self._lost_since: dict[str, float] = {}
 
     def is_done(self, job_id: str, mode: str = "standard") -> bool:
-        state, now = self.get_state(job_id, mode), time.monotonic()
+        state = self.get_state(job_id, mode)
+        now = time.monotonic()
         if state.startswith(LOST):
             return now - self._lost_since.setdefault(job_id, now) >= REQUEUE_SECONDS
         self._lost_since.pop(job_id, None)
@@ -114,7 +121,8 @@ class _Requeued(submitit.helpers.Checkpointable):
         environment = submitit.JobEnvironment()
         if environment.global_rank:  # With ntasks or nodes, srun starts copies that would write the same files.
             return
-        notice, noticed = getattr(signal, f"SIG{environment.USR_SIG}"), []
+        notice = getattr(signal, f"SIG{environment.USR_SIG}")
+        noticed = []
         requeue: Any = signal.getsignal(notice)  # This is submitit's handler, which exits.
 
         def save_first(number: int, frame: Any) -> None:
@@ -133,7 +141,8 @@ class _Requeued(submitit.helpers.Checkpointable):
             self.call()
         except Interrupted:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Requeueing sends another.
-            time.sleep(0 if noticed else SECONDS_AFTER_SIGTERM)
+            if not noticed:
+                time.sleep(SECONDS_AFTER_SIGTERM)
             if noticed:
                 signal.alarm(0)
                 requeue(notice, None)

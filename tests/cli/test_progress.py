@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import cl_jax
-from cl_jax.experiment import runner
+from cl_jax.experiment import running
+from cl_jax.experiment.sequence import SequenceLoop
 from cl_jax.runtime import progress
 from tests.helpers import COMMAND, SMALL, digit_arrays
 
@@ -19,7 +20,7 @@ JOB = ["--method", "sgd", "--tasks", "3", "--epochs", "3", "--set", "model.width
 
 @pytest.mark.parametrize("threads", [0, 2])
 def test_a_pipe_gets_the_same_plain_lines_in_the_same_order_with_any_threads(cli, monkeypatch, threads):
-    monkeypatch.setattr(runner, "spare_cores", lambda job: threads)
+    monkeypatch.setattr(running, "spare_cores", lambda job: threads)
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", np.inf)
     monkeypatch.setenv("FORCE_COLOR", "1")
     status, output, errors = cli(*JOB)
@@ -40,7 +41,7 @@ def test_a_long_silence_gets_a_line_but_never_from_a_background_thread(cli, monk
 
     monkeypatch.setattr(progress.Display, "write_line", noted)
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", -1)
-    monkeypatch.setattr(runner, "spare_cores", lambda job: 2)
+    monkeypatch.setattr(running, "spare_cores", lambda job: 2)
     assert "sgd seed 0: task 1 (2/3), epoch 2" in cli(*JOB)[2]
     assert writers == {threading.main_thread()}
 
@@ -73,15 +74,15 @@ def test_a_terminal_gets_one_bar_that_also_covers_the_references():
 
 
 def test_references_on_spare_cores_change_no_figure_and_are_trained_once(monkeypatch, tmp_path):
-    trained, learn_only, runs = [], runner.learn_only, []
+    trained, learn_only, runs = [], SequenceLoop.learn_only, []
 
-    def noted(session, last):
+    def noted(loop, last):
         trained.append((last, threading.current_thread() is threading.main_thread()))
-        return learn_only(session, last)
+        return learn_only(loop, last)
 
-    monkeypatch.setattr(runner, "learn_only", noted)
+    monkeypatch.setattr(SequenceLoop, "learn_only", noted)
     for spare in (2, 0):
-        monkeypatch.setattr(runner, "spare_cores", lambda job, spare=spare: spare)
+        monkeypatch.setattr(running, "spare_cores", lambda job, spare=spare: spare)
         monkeypatch.setenv("CL_JAX_CACHE", str(tmp_path / f"cache-{spare}"))
         runs.append(cl_jax.run("sgd", tasks=3, out=f"run-{spare}", settings=SMALL | {"reference": "all"})["runs"])
     assert runs[0] == runs[1] and sorted(last for last, _ in trained[:3]) == [0, 1, 2] and len(trained) == 6
@@ -92,8 +93,8 @@ def test_a_method_that_fails_stops_the_references(monkeypatch):
     def fail(*arguments):
         raise cl_jax.RunError("failed")
 
-    monkeypatch.setattr(runner, "spare_cores", lambda job: 1)
-    monkeypatch.setattr(runner, "learn_sequence", fail)
+    monkeypatch.setattr(running, "spare_cores", lambda job: 1)
+    monkeypatch.setattr(SequenceLoop, "learn", fail)
     endless = {"reference": "all", "epochs": 10**6, "train.schedule": "fixed"}
     with pytest.raises(cl_jax.RunError, match="failed"):
         cl_jax.run("sgd", tasks=3, out="run", settings=SMALL | endless)

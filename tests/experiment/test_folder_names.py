@@ -3,10 +3,7 @@
 from pathlib import Path
 
 import pytest
-
-from cl_jax.experiment.folder import default_path
-from cl_jax.experiment.making import make_request
-from tests.helpers import config_of
+import tomli_w
 
 # Release 0.1.0 gave these names.
 RELEASED = {
@@ -59,6 +56,8 @@ RELEASED = {
 
 
 @pytest.mark.parametrize("name", RELEASED)
-def test_a_command_keeps_the_name_that_its_release_gave_it(name):
-    given = RELEASED[name]
-    assert default_path(make_request(given), config_of(**given)) == Path("runs", name)
+def test_a_command_keeps_the_name_that_its_release_gave_it(cli, name):
+    """A file stands where the folder would go, so the command names the folder and trains nothing."""
+    Path("runs").touch()
+    Path("settings.toml").write_text(tomli_w.dumps(RELEASED[name]))
+    assert f"{Path('runs', name)} is a file" in cli("--config", "settings.toml")[2]

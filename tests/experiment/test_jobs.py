@@ -21,7 +21,7 @@ PARENT = """
 import sys, time
 from functools import partial
 from pathlib import Path
-from cl_jax.runtime.processes import local_jobs as start
+from cl_jax.runtime.workers import local_jobs as start
 from tests.fake_slurm import work
 if sys.argv[2:]:
     from cl_jax.runtime.slurm import slurm_jobs

@@ -1,14 +1,14 @@
 """Adding data to an experiment, with nothing else repeated, whole or not at all."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import cl_jax
-from cl_jax.experiment import staging
 from cl_jax.storage.checkpoints import Checkpoints
-from tests.helpers import QUICK, digit_arrays, results_in, snapshot
+from tests.helpers import QUICK, ROOT, digit_arrays, results_in, snapshot
 
 BEGIN = ["--method", "er", "--scenario", "class", *QUICK, "--out", "run", "--data", "jan.npz"]
 
@@ -68,15 +68,26 @@ def test_a_source_that_the_main_command_left_unfinished_is_left_out(cli, monkeyp
     assert cli("learn", "run", "right.npz")[0] == 0 and classes() == ["1", "3", "8"]
 
 
-def test_a_kill_while_the_files_are_moved_is_completed_by_the_next_reader(cli, monkeypatch):
-    def killed(folder):
-        (folder / "checkpoints").rename(folder / staging.DONE / ".old-checkpoints")
-        raise KeyboardInterrupt
+@pytest.mark.parametrize(("file", "learned"), [("cl_jax.json", "18"), ("checkpoints", "138"), ("results.json", "138")])
+def test_a_kill_while_files_are_replaced_leaves_the_old_run_or_the_new(cli, monkeypatch, file, learned):
+    def replace(source, target, replace=Path.replace):
+        if Path(target) == Path("run", file):
+            raise KeyboardInterrupt
+        return replace(source, target)
 
     with monkeypatch.context() as patched:
-        patched.setattr(staging, "_move_up", killed)
+        patched.setattr(Path, "replace", replace)
         assert cli("learn", "run", "right.npz")[0] == 130
-    assert classes() == ["1", "3", "8"] and len(results_in("run")["runs"][0]["accuracy"]) == 2
+    assert classes() == list(learned) and len(results_in("run")["runs"][0]["accuracy"]) == len(learned) - 1
+
+
+def test_a_draft_that_an_earlier_release_had_committed_is_moved_into_place():
+    """The run's own files stand for the older ones that the draft replaces."""
+    stored = ROOT / "tests" / "fixtures" / "format-1" / "run"
+    Path("run/cl_jax.json").unlink()
+    shutil.copytree(stored, "run/.learned")
+    assert cl_jax.load("run").class_names(1) == cl_jax.load(stored).class_names(1)
+    assert results_in("run") == results_in(stored) and not Path("run/.learned").exists()
 
 
 def test_an_experiment_prints_its_true_counts_and_may_hold_out_no_test_data(cli):

@@ -29,7 +29,7 @@ def test_a_run_notices_another_model_or_optimiser():
     first = run()
     for change, message in (
         ({"model": LinenNet(0.5)}, r"model was LinenNet\(rate=0.1\)"),
-        ({"rate": 0.1}, "optimizer was"),
+        ({"rate": 0.1}, "the optimizer changed"),
     ):
         with pytest.raises(cl_jax.InputError, match=message):
             run(**change)

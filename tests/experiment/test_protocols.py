@@ -10,7 +10,7 @@ from scipy import ndimage
 import cl_jax
 from cl_jax import ops
 from cl_jax.data.tasks.curriculum import _rotation
-from cl_jax.experiment.making import make_request
+from cl_jax.experiment.request import make_request
 from tests.helpers import (
     ROOT,
     SMALL,

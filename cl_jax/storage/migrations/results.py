@@ -6,6 +6,7 @@ from cl_jax.storage.files import Content
 from cl_jax.storage.migrations.input_spec import current_input_spec
 from cl_jax.storage.migrations.settings import current_config
 
+CHART_FIELDS = ("name", "kind", "values", "caption")
 # The first release stored no charts, and always drew these.
 XDA_CHARTS = (
     ("distance", "history", {"xda.distance": "mean |φ − μ|"}, "The distance between thresholds and means."),
@@ -21,10 +22,11 @@ CHARTS = {
 
 
 def current_results(stored: Content, folder: Path) -> Content:
-    charts = [chart for key, own in CHARTS.items() if key in stored["config"] for chart in own]
-    results = {
-        "charts": [dict(zip(("name", "kind", "values", "caption"), own, strict=True)) for own in charts]
-    } | stored
+    """Return a folder's results with the keys that their release did not write."""
+    results = stored | {"config": current_config(stored["config"])}
+    if "charts" not in stored:
+        charts = [chart for key in CHARTS if key in stored["config"] for chart in CHARTS[key]]
+        results["charts"] = [dict(zip(CHART_FIELDS, chart, strict=True)) for chart in charts]
     if "preprocessing" in stored:
         results["preprocessing"] = current_input_spec(stored["preprocessing"], folder)
-    return results | {"config": current_config(stored["config"])}
+    return results
