@@ -22,8 +22,9 @@ from cl_jax.data.preprocessing.values import NO_CATEGORY
 from cl_jax.data.readers.images import LUMA
 from cl_jax.errors import InputError
 from cl_jax.export.graph import Graph, described
-from cl_jax.pretrained.images import Preprocessing
-from cl_jax.pretrained.texts import PADDING, Tokeniser
+from cl_jax.pretrained.blocks import PADDING
+from cl_jax.pretrained.image_models import ImageProcessor
+from cl_jax.pretrained.text_models import TextProcessor
 from cl_jax.serving.predictor import Predictor, through_backbone
 
 RESIZE_FILTERS: dict[str, dict[str, Any]] = {
@@ -162,7 +163,7 @@ def _looked_up(graph: Graph, index: int, column: CategoryColumn) -> str:
 # Texts
 
 
-def _token_inputs(graph: Graph, tokenizer: Tokeniser) -> GraphInputs:
+def _token_inputs(graph: Graph, tokenizer: TextProcessor) -> GraphInputs:
     """Take token ids of any length with their mask, and pad or cut them to the backbone's length."""
     padding = np.int64(PADDING)
     ids = graph.add("Where", graph.cast("attention_mask", bool), "input_ids", padding)
@@ -200,8 +201,8 @@ def _image_inputs(graph: Graph, spec: InputSpec) -> GraphInputs:
     )
 
 
-def _backbone_image_inputs(graph: Graph, preprocessing: Preprocessing) -> GraphInputs:
-    """Take RGB images of any size, and fit them to the backbone as `Preprocessing.fitted` does."""
+def _backbone_image_inputs(graph: Graph, preprocessing: ImageProcessor) -> GraphInputs:
+    """Take RGB images of any size, and fit them to the backbone as `ImageProcessor.fitted` does."""
     pixels = graph.cast("images", np.float32)
     if preprocessing.short_side:
         fitted = _resized_and_cropped(graph, pixels, preprocessing)
@@ -215,7 +216,7 @@ def _backbone_image_inputs(graph: Graph, preprocessing: Preprocessing) -> GraphI
     )
 
 
-def _resized_and_cropped(graph: Graph, pixels: str, preprocessing: Preprocessing) -> str:
+def _resized_and_cropped(graph: Graph, pixels: str, preprocessing: ImageProcessor) -> str:
     """Scale the images' shorter side to the backbone's, and cut out their centre."""
     size = list(preprocessing.size)
     sides = graph.add("Shape", pixels, start=1, end=3)

@@ -28,8 +28,14 @@ from cl_jax.pretrained.hub import (
     weight_files,
     with_defaults,
 )
-from cl_jax.pretrained.images import Preprocessing, patch_features, read_preprocessing, resnet_features, vit_features
-from cl_jax.pretrained.texts import Tokeniser, bert_features, read_text_setup
+from cl_jax.pretrained.image_models import (
+    ImageProcessor,
+    patch_features,
+    read_image_processor,
+    resnet_features,
+    vit_features,
+)
+from cl_jax.pretrained.text_models import TextProcessor, bert_features, read_text_setup
 
 
 class Family(NamedTuple):
@@ -128,7 +134,7 @@ class Backbone:
     Attributes:
         weights: the arrays, by their published names. `patches` has none until its filters are drawn.
         config: the model's configuration, as JSON.
-        preprocessing: a `Preprocessing` for images, or a `Tokeniser` for texts.
+        preprocessing: an `ImageProcessor` for images, or a `TextProcessor` for texts.
         revision: the model's revision on Hugging Face.
         checksum: the checksum of all its files.
         precision: the type of its matrix products.
@@ -145,7 +151,7 @@ class Backbone:
 
     @property
     def reads_text(self) -> bool:
-        return isinstance(self.preprocessing, Tokeniser)
+        return isinstance(self.preprocessing, TextProcessor)
 
     @property
     def batch_size(self) -> int:
@@ -206,7 +212,7 @@ def transformer_width(name: str) -> int | None:
 
 
 def _patches_without_filters(crop: bool, size: int) -> Backbone:
-    preprocessing = Preprocessing(
+    preprocessing = ImageProcessor(
         size=(PATCHES_IMAGE_SIDE, PATCHES_IMAGE_SIDE),
         short_side=PATCHES_IMAGE_SIDE if crop else 0,
         filter="bicubic",
@@ -221,13 +227,13 @@ def _read_backbone(model: ModelFolder, crop: bool, stored_checksum: str, size: i
     """Read the small files first, so that an unsupported model is refused before its weights are downloaded."""
     config = _read_config(model)
     reads_text = FAMILIES[config["model_type"]].forward is bert_features
-    preprocessing: Preprocessing | Tokeniser
+    preprocessing: ImageProcessor | TextProcessor
     dense_files: dict[str, str] = {}
     if reads_text:
         preprocessing, readout, dense_files = read_text_setup(model, config, size)
         config["readout"] = readout
     else:
-        preprocessing = read_preprocessing(model, config, crop).resized(size)
+        preprocessing = read_image_processor(model, config, crop).resized(size)
 
     paths = weight_files(model, config)
     dense_paths = {prefix: model.path(file) for prefix, file in dense_files.items()}

@@ -15,11 +15,9 @@ import jax.numpy as jnp
 
 from cl_jax.core.model import AdapterModel
 from cl_jax.ops.trees import Params
-from cl_jax.pretrained.blocks import ACTIVATIONS, PADDING, apply_rope, grouped_attention, matmul, rms_norm
+from cl_jax.pretrained.blocks import ACTIVATIONS, PADDING, apply_rope, grouped_attention, matmul, rms_norm  # noqa: F401
 from cl_jax.pretrained.decoder_config import HEAD, Architecture
 from cl_jax.pretrained.lora import low_rank_update, new_adapter
-
-__all__ = ["PADDING", "LanguageModel", "Tokens", "hidden_states"]
 
 # It maps the layer's number, queries, keys, values and a cache to the attended values and the new cache.
 Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]

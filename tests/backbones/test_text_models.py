@@ -75,12 +75,12 @@ def tokens_of(text, vocabulary=VOCABULARY):
 def test_each_family_matches_numpy_whatever_the_padding(kind):
     weights = write_bert() if kind == "bert" else write_text_model(kind)
     backbone = load_backbone("bert", False)
-    tokeniser, long = backbone.preprocessing, np.random.default_rng(0).choice(VOCABULARY[4:], 200)
-    assert tokeniser.length == (24 if kind == "bert" else 160)
+    processor, long = backbone.preprocessing, np.random.default_rng(0).choice(VOCABULARY[4:], 200)
+    assert processor.length == (24 if kind == "bert" else 160)
     # The unknown token has id 1 here, which all but BERT take for padding when they count positions.
-    for text, words in [("The hoots OWL", "the [UNK] owl"), (" ".join(long), " ".join(long[: tokeniser.length - 2]))]:
-        ids = tokeniser.fitted(text)
-        for form in (ids, tokeniser.padded(ids)):
+    for text, words in [("The hoots OWL", "the [UNK] owl"), (" ".join(long), " ".join(long[: processor.length - 2]))]:
+        ids = processor.fitted(text)
+        for form in (ids, processor.padded(ids)):
             expected = unit(token_vectors(weights, words, kind).mean(0))
             assert_allclose(backbone.features(form[None])[0], expected, atol=1e-5)
 
@@ -250,12 +250,12 @@ def test_the_other_families_take_adapters_and_export_to_onnx(kind, rank, cli):
     options = {"backbone": "bert", "settings": {"backbone.rank": rank, "backbone.size": 32}, "out": "run"}
     results = cl_jax.run("sgd" if rank else "ncm", data="texts.csv", label="team", text="body", **options)
     assert results["runs"][0]["average_accuracy"] > 0.7
-    predict, tokeniser = cl_jax.load("run"), load_backbone("bert", False, size=32).preprocessing
+    predict, processor = cl_jax.load("run"), load_backbone("bert", False, size=32).preprocessing
     if rank:
         adapters = learned_by(predict).shared["body"]
         assert len(adapters) == 4 and all(np.abs(adapter).max() > 0 for adapter in adapters.values())
     assert cli("export", "run", "model.onnx")[0] == 0
-    ids = np.array([tokeniser.padded(tokeniser.fitted(text)) for text in texts], np.int64)
+    ids = np.array([processor.padded(processor.fitted(text)) for text in texts], np.int64)
     inputs = {"input_ids": ids.clip(0), "attention_mask": (ids >= 0).astype(np.int64)}
     assert_allclose(
         runtime.InferenceSession("model.onnx").run(None, inputs)[0], predict(texts).probabilities, atol=1e-3

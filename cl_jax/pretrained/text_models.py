@@ -70,7 +70,7 @@ DENSE_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Tokeniser:
+class TextProcessor:
     """The steps from a text to the token ids that its encoder takes."""
 
     definition: str = dataclasses.field(repr=False)  # It has the form of tokenizer.json.
@@ -79,7 +79,7 @@ class Tokeniser:
     prompt: str = ""  # It goes before every text.
 
     @classmethod
-    def of(cls, definition: Mapping[str, Any], length: int, cuts_start: bool, prompt: str) -> "Tokeniser":
+    def of(cls, definition: Mapping[str, Any], length: int, cuts_start: bool, prompt: str) -> "TextProcessor":
         direction = "Left" if cuts_start else "Right"
         truncation = {"max_length": length, "strategy": "LongestFirst", "stride": 0, "direction": direction}
         return cls(json.dumps({**definition, "truncation": truncation, "padding": None}), length, cuts_start, prompt)
@@ -122,7 +122,7 @@ class Tokeniser:
         return count
 
     @cached_property
-    def _one_token_longer(self) -> "Tokeniser":
+    def _one_token_longer(self) -> "TextProcessor":
         return self.of(json.loads(self.definition), self.length + 1, self.cuts_start, self.prompt)
 
     @cached_property
@@ -227,7 +227,7 @@ def _pool(mode: str, tokens: jax.Array, is_real: jax.Array, skipped: int) -> jax
 class TextSetup(NamedTuple):
     """What the files of sentence-transformers put before and after the transformer."""
 
-    preprocessing: Tokeniser
+    preprocessing: TextProcessor
     readout: dict[str, Any]  # It has the pooling modes, and the steps that follow them.
     dense_files: dict[str, str]  # It has the weight file of each Dense module, by the prefix of its weights.
 
@@ -238,7 +238,7 @@ def read_text_setup(model: ModelFolder, config: Mapping[str, Any], size: int) ->
     options = model.read_optional(MODEL_OPTIONS) if modules else {}
     check_options(MODEL_OPTIONS, options, {"model_type": ("SentenceTransformer",)})
     transformer = _read_transformer_options(model) if modules else {}
-    preprocessing = _read_preprocessing(model, config, transformer, _default_prompt(options), size)
+    preprocessing = _read_text_processor(model, config, transformer, _default_prompt(options), size)
 
     readout: dict[str, Any] = {
         "modes": [_default_pooling_mode(config)],
@@ -301,9 +301,9 @@ def _default_prompt(options: Mapping[str, Any]) -> str:
     return prompts[name] or ""
 
 
-def _read_preprocessing(
+def _read_text_processor(
     model: ModelFolder, config: Mapping[str, Any], transformer: Mapping[str, Any], prompt: str, size: int
-) -> Tokeniser:
+) -> TextProcessor:
     """Read the tokenizer's files. The options of the `transformer` module override them."""
     definition = model.read(TOKENIZER)
     most = _most_tokens(config)
@@ -320,7 +320,7 @@ def _read_preprocessing(
     length = size or int(min(most, stated or most))
     truncation = definition.get("truncation") or {}
     side = options.get("truncation_side") or truncation.get("direction", "right")
-    preprocessing = Tokeniser.of(definition, length, side.lower() == "left", prompt)
+    preprocessing = TextProcessor.of(definition, length, side.lower() == "left", prompt)
     try:
         preprocessing.fitted("")
     except Exception as error:  # The library raises no kind of its own.
@@ -328,7 +328,7 @@ def _read_preprocessing(
     return preprocessing
 
 
-def _pooling(file: str, options: Mapping[str, Any], preprocessing: Tokeniser) -> dict[str, Any]:
+def _pooling(file: str, options: Mapping[str, Any], preprocessing: TextProcessor) -> dict[str, Any]:
     """Return the entries of the readout that a Pooling module decides."""
     flagged = [mode for flag, mode in POOLING_FLAGS.items() if options.get(flag)]
     named = options.get("pooling_mode") or flagged or "mean"

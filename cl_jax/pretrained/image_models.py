@@ -74,7 +74,7 @@ BATCH_NORM_EPSILON = 1e-5
 
 
 @dataclasses.dataclass(frozen=True)
-class Preprocessing:
+class ImageProcessor:
     """The steps from an image to the pixels that its encoder takes."""
 
     size: tuple[int, int]
@@ -88,7 +88,7 @@ class Preprocessing:
     def shape(self) -> tuple[int, ...]:
         return (*self.size, 3)
 
-    def resized(self, side: int) -> "Preprocessing":
+    def resized(self, side: int) -> "ImageProcessor":
         """Return the same steps for another side, unless that is 0. A crop keeps its share of the image."""
         if not side:
             return self
@@ -126,7 +126,7 @@ class Preprocessing:
         return centred(height, self.size[0]), centred(width, self.size[1])
 
 
-def read_preprocessing(model: ModelFolder, config: Mapping[str, Any], crop: bool) -> Preprocessing:
+def read_image_processor(model: ModelFolder, config: Mapping[str, Any], crop: bool) -> ImageProcessor:
     """Read how the model's images are prepared.
 
     Without `crop` the whole image is resized, so the model's way of cropping is neither used nor checked.
@@ -140,7 +140,7 @@ def read_preprocessing(model: ModelFolder, config: Mapping[str, Any], crop: bool
     return _from_transformers(PROCESSOR, model.read(PROCESSOR), config["model_type"], crop)
 
 
-def _from_timm(options: Mapping[str, Any], crop: bool) -> Preprocessing:
+def _from_timm(options: Mapping[str, Any], crop: bool) -> ImageProcessor:
     channels, height, width = options["input_size"]
     check_options(CONFIG, options, {"interpolation": RESIZE_FILTERS})
     if crop:
@@ -149,7 +149,7 @@ def _from_timm(options: Mapping[str, Any], crop: bool) -> Preprocessing:
         raise unsupported(CONFIG, "input_size", options["input_size"])
     if crop and options["crop_pct"] > 1:
         raise unsupported(CONFIG, "crop_pct", options["crop_pct"])
-    return Preprocessing(
+    return ImageProcessor(
         size=(height, width),
         short_side=int(height / options["crop_pct"]) if crop else 0,
         filter=options["interpolation"],
@@ -159,7 +159,7 @@ def _from_timm(options: Mapping[str, Any], crop: bool) -> Preprocessing:
     )
 
 
-def _from_transformers(file: str, published: Mapping[str, Any], model_type: str, crop: bool) -> Preprocessing:
+def _from_transformers(file: str, published: Mapping[str, Any], model_type: str, crop: bool) -> ImageProcessor:
     option = "image_processor_type" if published.get("image_processor_type") else "feature_extractor_type"
     class_name = published.get(option) or USUAL_PROCESSOR[model_type]
     family = re.sub(r"(ImageProcessor(Fast|Pil)?|FeatureExtractor)$", "", class_name)
@@ -173,7 +173,7 @@ def _from_transformers(file: str, published: Mapping[str, Any], model_type: str,
     deviation = options["image_std"] if options["do_normalize"] else 1
     # Pixels are always divided by 255, so any other scale goes into the mean and the deviation.
     scale = 255 * (options["rescale_factor"] if options["do_rescale"] else 1)
-    return Preprocessing(
+    return ImageProcessor(
         size=size,
         short_side=short_side,
         filter=RESIZE_FILTER_BY_CODE[options["resample"]],
