@@ -73,8 +73,9 @@ def training_groups(
         by_length = np.lexsort((random.permutation(len(examples)), lengths))
         ranges = [random.permutation(by_length[start : start + steps]) for start in range(0, len(examples), steps)]
         for step in random.permutation(steps):
-            rows = random.permutation([rows[step] for rows in ranges if step < len(rows)])
-            batches += [[examples[row] for row in part] for part in np.array_split(rows, accumulate)]
+            step_rows = random.permutation([rows[step] for rows in ranges if step < len(rows)])
+            for batch_rows in np.array_split(step_rows, accumulate):
+                batches.append([examples[row] for row in batch_rows])
     return _with_shapes(batches)
 
 
@@ -93,20 +94,23 @@ def _with_shapes(batches: list[list[Example]]) -> list[Group]:
     for number, batch in enumerate(batches):
         if batch:
             lengths = [_input_length(example) for example in batch]
-            needs[number] = Shape(max(lengths), max(int(example.scored.sum()) for example in batch), sum(lengths))
+            most_scored = max(int(example.scored.sum()) for example in batch)
+            needs[number] = Shape(max(lengths), most_scored, sum(lengths))
     tokens = needs[:, -1]
     order = np.argsort(tokens, kind="stable")
     shapes: dict[int, Shape] = {}
     for members in np.split(order, _cuts(tokens[order])):
-        shapes |= dict.fromkeys(members.tolist(), Shape(*needs[members].max(axis=0).tolist()))
+        shape = Shape(*needs[members].max(axis=0).tolist())
+        shapes |= dict.fromkeys(members.tolist(), shape)
     return [Group(batch, shapes[number]) for number, batch in enumerate(batches)]
 
 
 def _cuts(sizes: np.ndarray) -> list[int]:
     """Return where to cut the sorted `sizes`, if each part is padded to its largest, to save the most padding."""
     places = np.arange(len(sizes))
-    lasts = [len(sizes) - 1]
+    lasts = [len(sizes) - 1]  # These are the places at which the parts end.
     while len(lasts) < MOST_SHAPES:
+        # A cut after a place would pad its part, up to there, only to that place's size.
         part = np.searchsorted(lasts, places)
         largest = sizes[np.array(lasts)[part]]
         count_so_far = places - np.array([-1, *lasts])[part]

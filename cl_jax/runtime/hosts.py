@@ -12,9 +12,13 @@ from cl_jax.errors import InputError, Interrupted, RunError
 
 MESSAGE_BYTES = 1024
 
+# A process reports how a block ended by the exit status that it would have.
+DONE, FAILED, BAD_INPUT = range(3)
+SIGNALLED = 128  # The signal's number is added to this.
+
 
 def is_leader() -> bool:
-    """Only the first process writes files and prints."""
+    """Return whether this is the first process, which alone writes files and prints."""
     return jax.process_index() == 0
 
 
@@ -27,7 +31,10 @@ def highest(*values: int) -> list[int]:
 
 @contextmanager
 def together() -> Iterator[None]:
-    """A block that fails in one process fails in all, so none waits in vain. It must agree on nothing itself."""
+    """Make a block that fails in one process fail in all, so that none waits in vain.
+
+    The block itself must not call `highest` or `together`.
+    """
     if jax.process_count() == 1:
         yield
         return
@@ -41,14 +48,23 @@ def together() -> Iterator[None]:
 
 
 def _worst(failure: BaseException | None) -> BaseException | None:
-    status = 0 if failure is None else 2 if isinstance(failure, InputError) else 1
-    if isinstance(failure, KeyboardInterrupt):
-        status = 128 + getattr(failure, "signal_number", signal.SIGINT)
+    """Tell all processes of this one's failure, if any, and return the worst that any of them had."""
     message = str(failure).encode(errors="replace")[:MESSAGE_BYTES].ljust(MESSAGE_BYTES)
-    reports = multihost_utils.process_allgather(np.array([status, *message], np.uint8))
+    reports = multihost_utils.process_allgather(np.array([_status(failure), *message], np.uint8))
     host = int(reports[:, 0].argmax())
-    status, text = (
-        int(reports[host, 0]),
-        f"on host {host}: {reports[host, 1:].tobytes().decode(errors='ignore').strip()}",
-    )
-    return {0: None, 1: RunError(text), 2: InputError(text)}.get(status, Interrupted(status - 128))
+    status = int(reports[host, 0])
+    if status == DONE:
+        return None
+    if status > SIGNALLED:
+        return Interrupted(status - SIGNALLED)
+    text = reports[host, 1:].tobytes().decode(errors="ignore").strip()
+    error_type = InputError if status == BAD_INPUT else RunError
+    return error_type(f"on host {host}: {text}")
+
+
+def _status(failure: BaseException | None) -> int:
+    if failure is None:
+        return DONE
+    if isinstance(failure, KeyboardInterrupt):
+        return SIGNALLED + getattr(failure, "signal_number", signal.SIGINT)
+    return BAD_INPUT if isinstance(failure, InputError) else FAILED

@@ -23,6 +23,8 @@ from cl_jax.storage.migrations.closed_form import current_head_arrays
 from cl_jax.storage.stored_arrays import Arrays, Checkpoint
 
 RECORD = Path("record", "metadata")
+# Orbax misreads a double star, a backslash, a folder that is named like a cloud's scheme, and bytes that are not UTF-8.
+MISREAD = re.compile(r"\*\*|\\|(?<=/)(gs|s3|az):(?=/|$)|[\ud800-\udfff]")
 
 _one_at_a_time = threading.Lock()  # Orbax counts its operations in global state.
 
@@ -39,7 +41,7 @@ class Checkpoints:
         self._damaged: set[Path] = set()
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Every host holds the same arrays, so the first writes them and the others only learn how it went."""
+        """Add a checkpoint. All hosts hold the same arrays, so the first writes, and the others learn how it went."""
         with together():
             if is_leader():
                 self._write(checkpoint)
@@ -54,43 +56,46 @@ class Checkpoints:
         return found
 
     def serving(self) -> Checkpoint | None:
-        """Return that of the last finished task, although another process may be replacing checkpoints meanwhile."""
+        """Return the last finished task's checkpoint, although another process may be replacing it meanwhile."""
         while True:
             paths = self._numbered()
             found = self._first_intact(paths, only_serving=True)
+            # A checkpoint that was removed while it was read looks damaged, so then the search starts again.
             if not self._damaged or self._numbered() == paths:
                 return found
             self._damaged.clear()
 
     def keep_finished(self) -> None:
         """Remove what was saved after the last finished task."""
-        self._remove_all_but([path for path in self._numbered() if _serves(path)][:1])
+        serving = [path for path in self._numbered() if _serves(path)]
+        self._remove_all_but(serving[:1])
 
     def _write(self, checkpoint: Checkpoint) -> None:
-        """A checkpoint gets its number only once it is complete, so a kill at any moment leaves whole checkpoints."""
+        """Write a draft, and give it its number once it is complete, so that a kill leaves only whole checkpoints."""
         paths = self._numbered()
         checksums = [(name, _checksum(array)) for name, array in checkpoint.arrays.items()]
-        target = self.folder / str(int(paths[0].name) + 1 if paths else 1)
+        numbered_arrays = {str(place): array for place, array in enumerate(checkpoint.arrays.values())}
+        last_number = int(paths[0].name) if paths else 0
+        target = self.folder / str(last_number + 1)
         draft = target.with_suffix(".tmp")
         try:
             shutil.rmtree(draft, ignore_errors=True)
             write_json(draft / RECORD, {"arrays": checksums, **checkpoint.record}, migrations.STEPS)
             with _checkpointer() as checkpointer:
-                checkpointer.save(
-                    draft / "arrays", {str(i): array for i, array in enumerate(checkpoint.arrays.values())}
-                )
+                checkpointer.save(draft / "arrays", numbered_arrays)
             rename(draft, target)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
             self._remove_all_but(paths)
             cause = _cause_among(error, errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or error
             raise RunError(f"cannot save in {self.folder}: {cause}. Fix that, and the same command resumes") from error
-        good = [path for path in paths if path not in self._damaged]
+        intact = [path for path in paths if path not in self._damaged]
         # One that cannot be read now may be the finished task's, so all stay until the next save.
         with suppress(Unreadable):
-            serving = [] if checkpoint.record["serves"] else [path for path in good if _serves(path)]
-            self._remove_all_but([target, *good[:1], *serving[:1]])
+            serving = [] if checkpoint.record["serves"] else [path for path in intact if _serves(path)]
+            self._remove_all_but([target, *intact[:1], *serving[:1]])
 
     def _first_intact(self, paths: list[Path], only_serving: bool = False) -> Checkpoint | None:
+        """Read the first checkpoint that is not damaged. A fault of the machine is raised, not taken for damage."""
         for path in paths:
             try:
                 record = _read_record(path)
@@ -100,7 +105,7 @@ class Checkpoints:
             except (NewerFormat, Unreadable):
                 raise
             except Exception as error:  # Orbax and TensorStore raise many kinds, and plain Exception too.
-                if cause := _passing_cause(error):
+                if cause := _machine_cause(error):
                     raise Unreadable(
                         f"cannot read {path}: {cause}. Nothing was changed; fix that, and try again"
                     ) from error
@@ -111,7 +116,8 @@ class Checkpoints:
 
     def _numbered(self) -> list[Path]:
         """Return the checkpoints' folders, the newest first."""
-        return sorted((path for path in listed(self.folder) if path.name.isdecimal()), key=lambda path: -int(path.name))
+        paths = [path for path in listed(self.folder) if path.name.isdecimal()]
+        return sorted(paths, key=lambda path: int(path.name), reverse=True)
 
     def _remove_all_but(self, kept: list[Path]) -> None:
         for path in self.folder.glob("[0-9]*"):
@@ -121,14 +127,14 @@ class Checkpoints:
 
 def check_place(folder: Path) -> None:
     """Refuse the few legal paths that Orbax misreads."""
-    if found := re.search(r"\*\*|\\|(?<=/)(gs|s3|az):(?=/|$)|[\ud800-\udfff]", folder.absolute().as_posix()):
+    if found := MISREAD.search(folder.absolute().as_posix()):
         cause = f"has '{found[0]}' in it" if found[0].isascii() else "is not UTF-8"
         raise InputError(f"checkpoints cannot lie in {str(folder.absolute())!r}, since that path {cause}")
 
 
 @contextmanager
 def _checkpointer() -> Iterator[ocp.Checkpointer]:
-    """Open one for this host alone. It uses no OCDBT store, whose merging fails on a path such as `a[1]`."""
+    """Open a checkpointer for this host alone. It uses no OCDBT store, whose merging fails on a path like `a[1]`."""
     host = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(host, {host}, f"host{host}")
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, multiprocessing_options=alone)
@@ -151,22 +157,24 @@ def _read_arrays_twice(path: Path, checksums: list[tuple[str, int]]) -> Arrays:
     try:
         return _read_arrays(path, checksums)
     except Exception as error:
-        if _passing_cause(error):
+        if _machine_cause(error):
             raise
     return _read_arrays(path, checksums)
 
 
 def _read_arrays(path: Path, checksums: list[tuple[str, int]]) -> Arrays:
-    as_numpy = {str(i): ocp.RestoreArgs(restore_type=np.ndarray) for i in range(len(checksums))}
+    as_numpy = {str(place): ocp.RestoreArgs(restore_type=np.ndarray) for place in range(len(checksums))}
     with _checkpointer() as checkpointer:
-        numbered = checkpointer.restore(path / "arrays", ocp.args.PyTreeRestore(restore_args=as_numpy))
-    arrays = {name: np.asarray(numbered[str(i)]) for i, (name, _) in enumerate(checksums)}
-    if any(_checksum(arrays[name]) != checksum for name, checksum in checksums):
-        raise ValueError("a checksum is wrong")
+        numbered_arrays = checkpointer.restore(path / "arrays", ocp.args.PyTreeRestore(restore_args=as_numpy))
+    arrays = {}
+    for place, (name, checksum) in enumerate(checksums):
+        arrays[name] = np.asarray(numbered_arrays[str(place)])
+        if _checksum(arrays[name]) != checksum:
+            raise ValueError("a checksum is wrong")
     return arrays
 
 
-def _passing_cause(error: BaseException | None) -> str:
+def _machine_cause(error: BaseException | None) -> str:
     """Return what went wrong with the machine, and not with the checkpoint. Orbax wraps such errors in its own."""
     if error is None:
         return ""
@@ -174,14 +182,16 @@ def _passing_cause(error: BaseException | None) -> str:
         return "out of memory"
     # TensorStore gives the system's error only as words in its message.
     codes = errno.errorcode.keys() - ABSENT
-    return machine_fault(error) or _cause_among(error, *codes) or _passing_cause(error.__cause__)
+    return machine_fault(error) or _cause_among(error, *codes) or _machine_cause(error.__cause__)
 
 
 def _cause_among(error: BaseException, *codes: int) -> str:
-    named = (
-        os.strerror(code) for code in codes if getattr(error, "errno", 0) == code or os.strerror(code) in str(error)
-    )
-    return next(named, "")
+    """Return the system's words for the first of these error codes that the error has or quotes, if there is one."""
+    for code in codes:
+        words = os.strerror(code)
+        if getattr(error, "errno", 0) == code or words in str(error):
+            return words
+    return ""
 
 
 def _checksum(array: np.ndarray) -> int:

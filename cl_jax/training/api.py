@@ -86,19 +86,28 @@ def trainer(
             raise InputError(f"{key} must be a whole number of 1 or more, not {count!r}")
     if not isinstance(objective, Objective):
         objective = OBJECTIVES[GENERAL["objective"].parse("objective", objective)]
-    (name, of_objects, own), body = as_name(method, strategies), adapt(model)
-    config = Config.of(_settings(name, merged_settings(of_objects, settings), body) | {"scenario": scenario})
-    combination = build_method(name, config.parameters, own)
+    name, settings_of_objects, custom_strategies = as_name(method, strategies)
+    body = adapt(model)
+    all_settings = _with_defaults(name, merged_settings(settings_of_objects, settings), body)
+    config = Config.of(all_settings | {"scenario": scenario})
+    combination = build_method(name, config.parameters, custom_strategies)
     if outputs is None:
-        _check_own_head(combination, body)
+        _check_works_without_heads(combination, body)
         # All tasks share that output layer, so the task matters only to a method that gates the body.
-        config = (
-            config if any(part.needs_task for part in combination.parts) else config.changed({"scenario": "domain"})
-        )
+        if not any(part.needs_task for part in combination.parts):
+            config = config.changed({"scenario": "domain"})
     elif objective == LANGUAGE:
         raise InputError("a language model has its own output layer: leave out outputs=")
-    sizes = (int(tasks or 0), int(outputs or 0), (), 1)
-    problem = Problem(config.scenario, *sizes, objective=objective, augment=augment)
+
+    problem = Problem(
+        config.scenario,
+        tasks=int(tasks or 0),
+        outputs=int(outputs or 0),
+        input_shape=(),
+        batch_size=1,
+        objective=objective,
+        augment=augment,
+    )
     combination.check(config.scenario)
     combination.check_problem(problem)
     check_model(combination, body)
@@ -106,26 +115,39 @@ def trainer(
         raise InputError(f"{name} learns without steps, so it needs no trainer: use cl_jax.Classifier or cl_jax.run")
     if sgd_rate is not None:
         check_plain_sgd(optimizer, sgd_rate)
-    wrapped, counts = Optimizer(custom=optimizer, custom_sgd_rate=sgd_rate), (problem.tasks, int(epochs or 0))
-    return Trainer(combination, body, wrapped, problem, config.train, *counts, steps_per_epoch, axis_name)
+    return Trainer(
+        combination,
+        body,
+        Optimizer(custom=optimizer, custom_sgd_rate=sgd_rate),
+        problem,
+        config.train,
+        tasks=problem.tasks,
+        epochs=int(epochs or 0),
+        steps_per_epoch=steps_per_epoch,
+        axis_name=axis_name,
+    )
 
 
-def _check_own_head(method: Combination, model: Model) -> None:
+def _check_works_without_heads(method: Combination, model: Model) -> None:
+    """Refuse a model or a method that needs the trainer to add the output layer."""
     if isinstance(model, Stack | ResNet):
         raise InputError("the built-in models return features: give trainer the outputs= of a head")
-    for part in (part for part in method.parts if part.needs_heads):
-        raise InputError(
-            f"{part.name} needs the trainer's own heads: return features from the model, and give outputs="
-        )
+    for part in method.parts:
+        if part.needs_heads:
+            raise InputError(
+                f"{part.name} needs the trainer's own heads: return features from the model, and give outputs="
+            )
 
 
-def _settings(method: str, given: Mapping[str, Any], model: Model) -> Settings:
-    own = method_settings(method) | {key: GENERAL[key] for key in LOOP_SETTINGS}
-    choices = parse_choices(given, GENERAL | METHOD_SETTINGS | own)
-    for key, values in choices.items():
-        if key not in own:
+def _with_defaults(method: str, given: Mapping[str, Any], model: Model) -> Settings:
+    """Return every setting that affects a trainer of the method, and refuse any other that is given."""
+    accepted = method_settings(method) | {key: GENERAL[key] for key in LOOP_SETTINGS}
+    kind = "alexnet" if isinstance(model, Stack) and model.layers[0].kernel else "mlp"
+    settings = {key: setting.default_for(kind) for key, setting in accepted.items()}
+    for key, values in parse_choices(given, GENERAL | METHOD_SETTINGS | accepted).items():
+        if key not in accepted:
             raise InputError(f"{key} has no effect on a trainer of {method}")
         if len(values) > 1:
             raise InputError(f"{key} takes one value")
-    kind = "alexnet" if isinstance(model, Stack) and model.layers[0].kernel else "mlp"
-    return {key: choices[key][0] if key in choices else declared.default_for(kind) for key, declared in own.items()}
+        settings[key] = values[0]
+    return settings

@@ -16,11 +16,12 @@ Change = Callable[[jax.Array, Any], Any]  # It maps a key and one example to the
 def crop(key: jax.Array, image: jax.Array) -> jax.Array:
     """Shift by up to an eighth of the side, which is CIFAR's usual four pixels. The edge has the mean colour."""
     margins = [(side // 8, side // 8) for side in image.shape[:2]]
-    return _library().random_crop(key, jnp.pad(image, [*margins, (0, 0)]), image.shape)
+    return _dm_pix().random_crop(key, jnp.pad(image, [*margins, (0, 0)]), image.shape)
 
 
 def flip(key: jax.Array, image: jax.Array) -> jax.Array:
-    return _library().random_flip_left_right(key, image)
+    """Mirror the image from left to right, half of the time."""
+    return _dm_pix().random_flip_left_right(key, image)
 
 
 BUILT_IN = {"crop": crop, "flip": flip}
@@ -28,6 +29,8 @@ BUILT_IN = {"crop": crop, "flip": flip}
 
 @dataclasses.dataclass(frozen=True)
 class Augmentation:
+    """Several changes in turn, each with a key of its own."""
+
     changes: tuple[Change, ...]
 
     def __call__(self, key: jax.Array, example: Any) -> Any:
@@ -38,25 +41,36 @@ class Augmentation:
 
 def augmentation(given: Sequence[str | Change], inputs: Any) -> Augmentation:
     """Chain the changes that are given as names or functions, and check that each fits a batch like `inputs`."""
-    for name in given:
-        if isinstance(name, str) and not is_code(name) and name.lower() not in BUILT_IN:
-            raise unknown("augmentation", name, BUILT_IN)
-    found = [own if callable(own) else imported(own) if is_code(own) else BUILT_IN[own.lower()] for own in given]
-    for name, change in zip(given, found, strict=True):
-        if change in BUILT_IN.values() and inputs.ndim != 4:
-            raise InputError(f"the augmentation {name} needs images, not inputs of shape {inputs.shape[1:]}")
-        try:
-            result = jax.eval_shape(jax.vmap(change, (None, 0)), jax.random.key(0), inputs)
-        except InputError:
-            raise
-        except Exception as error:  # A user's code may raise anything.
-            raise InputError(f"the augmentation {name} fails on a key and one example: {error}") from error
-        if (getattr(result, "shape", None), getattr(result, "dtype", None)) != (inputs.shape, inputs.dtype):
-            raise InputError(f"the augmentation {name} must keep the example's shape and dtype")
-    return Augmentation(tuple(found))
+    changes = tuple(_find(name) for name in given)
+    for name, change in zip(given, changes, strict=True):
+        _check(name, change, inputs)
+    return Augmentation(changes)
 
 
-def _library() -> Any:
+def _find(name: str | Change) -> Change:
+    if callable(name):
+        return name
+    if is_code(name):
+        return imported(name)
+    if name.lower() not in BUILT_IN:
+        raise unknown("augmentation", name, BUILT_IN)
+    return BUILT_IN[name.lower()]
+
+
+def _check(name: str | Change, change: Change, inputs: Any) -> None:
+    if change in BUILT_IN.values() and inputs.ndim != 4:
+        raise InputError(f"the augmentation {name} needs images, not inputs of shape {inputs.shape[1:]}")
+    try:
+        result = jax.eval_shape(jax.vmap(change, (None, 0)), jax.random.key(0), inputs)
+    except InputError:
+        raise
+    except Exception as error:  # A user's code may raise anything.
+        raise InputError(f"the augmentation {name} fails on a key and one example: {error}") from error
+    if getattr(result, "shape", None) != inputs.shape or result.dtype != inputs.dtype:
+        raise InputError(f"the augmentation {name} must keep the example's shape and dtype")
+
+
+def _dm_pix() -> Any:
     try:
         import dm_pix
     except ImportError as error:

@@ -32,6 +32,7 @@ def narrowed(
 
 
 def with_current_head(method: Combination, learner: Learner, task: int | jax.Array) -> Learner:
+    """Return the learner with only the task's head, unless the method uses the older ones too."""
     if learner.heads is None or method.uses_old_heads:
         return learner
     return learner.replace(heads=jax.tree.map(lambda stack: stack[task][None], learner.heads))
@@ -40,47 +41,76 @@ def with_current_head(method: Combination, learner: Learner, task: int | jax.Arr
 class Cut(NamedTuple):
     """The part of a kernel or a bias that a step gets. By default it is the whole array."""
 
-    outputs: jax.Array | None = None
-    inputs: jax.Array | None = None
+    outputs: jax.Array | None = None  # These are the indices of the layer's open units.
+    inputs: jax.Array | None = None  # These are those of the layer before.
     input_width: int = 1  # After a convolution, a dense kernel has so many rows for each position.
 
     def take(self, array: jax.Array) -> jax.Array:
+        """Return the part of the array."""
         if self.inputs is None:
             return array if self.outputs is None else array[..., self.outputs]
-        taken = array.reshape(-1, self.input_width, array.shape[-1])[self._index()]
-        return taken.reshape(*array.shape[:-2], -1, taken.shape[-1])
+        part = self._by_position(array)[self._index()]
+        return part.reshape(*array.shape[:-2], -1, part.shape[-1])
 
     def put(self, array: jax.Array, part: jax.Array) -> jax.Array:
+        """Return the array with the part in its place."""
         if self.inputs is None:
             return part if self.outputs is None else array.at[..., self.outputs].set(part, unique_indices=True)
-        grid = array.reshape(-1, self.input_width, array.shape[-1]).at[self._index()]
-        return grid.set(part.reshape(-1, len(self.inputs), part.shape[-1]), unique_indices=True).reshape(array.shape)
+        grid = self._by_position(array)
+        part = part.reshape(-1, len(self.inputs), part.shape[-1])
+        return grid.at[self._index()].set(part, unique_indices=True).reshape(array.shape)
+
+    def _by_position(self, kernel: jax.Array) -> jax.Array:
+        """Return any kernel as `[positions, inputs, outputs]`."""
+        return kernel.reshape(-1, self.input_width, kernel.shape[-1])
 
     def _index(self) -> tuple[Any, ...]:
         assert self.inputs is not None
-        return (slice(None), self.inputs) if self.outputs is None else (slice(None), self.inputs[:, None], self.outputs)
+        if self.outputs is None:
+            return slice(None), self.inputs
+        return slice(None), self.inputs[:, None], self.outputs
 
 
 def _cuts(stage: TaskStage, optimizer: Optimizer, method: Combination, state: TrainerState, info: StepInfo) -> Any:
     """Return a `Cut` for each array. Those of the weights also apply to their importances, anchors and momenta."""
-    learner, model, uncut = state.learner, stage.network.model, jax.tree.map(lambda _: Cut(), state)
-    units = method.open_units(learner, stage.context(method, learner, info))
-    if not units or not isinstance(model, Stack):
+    learner = state.learner
+    model = stage.network.model
+    uncut = jax.tree.map(lambda _: Cut(), state)
+    open_units = method.open_units(learner, stage.context(method, learner, info))
+    if not open_units or not isinstance(model, Stack):
         return uncut
-    sources = [(None, 1), *((own, layer.width) for own, layer in zip(units, model.layers, strict=True))]
-    body = {layer_name(i): {"kernel": Cut(own, *sources[i]), "bias": Cut(own)} for i, own in enumerate(units)}
-    head = {"kernel": Cut(None, *sources[-1]), "bias": Cut()}
-    known: list[Any] = [(_shapes(learner.shared), {"body": body} | ({} if learner.heads else {"head": head}))]
-    known += [(_shapes(learner.heads), head)] if learner.heads else []
+
+    body, head = _cuts_of_weights(model, open_units)
+    if learner.heads:
+        patterns = [(_shapes(learner.shared), {"body": body}), (_shapes(learner.heads), head)]
+    else:
+        patterns = [(_shapes(learner.shared), {"body": body, "head": head})]
 
     def cuts_of(node: Any) -> Any:
-        return next((cuts for shapes, cuts in known if isinstance(node, dict) and _shapes(node) == shapes), None)
+        """Return the cuts of a tree that is shaped like the weights, and None for any other."""
+        for shapes, cuts in patterns:
+            if isinstance(node, dict) and _shapes(node) == shapes:
+                return cuts
+        return None
 
-    cuts = jax.tree.map(lambda node: cuts_of(node) or Cut(), state, is_leaf=lambda node: bool(cuts_of(node)))
+    cuts = jax.tree.map(lambda node: cuts_of(node) or Cut(), state, is_leaf=lambda node: cuts_of(node) is not None)
     part = jax.eval_shape(lambda: _taken(cuts, state))
     # An optimiser that keeps anything but trees like the weights, such as Adafactor, needs them whole.
-    fits = _shapes(jax.eval_shape(optimizer.init, part.learner.trained())) == _shapes(part.optimizer)
-    return cuts if fits else uncut
+    optimizer_fits = _shapes(jax.eval_shape(optimizer.init, part.learner.trained())) == _shapes(part.optimizer)
+    return cuts if optimizer_fits else uncut
+
+
+def _cuts_of_weights(model: Stack, open_units: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the cuts of the body and of a head. A layer's open inputs are the open units of the layer before."""
+    body = {}
+    inputs = None
+    input_width = 1
+    for number, (layer, units) in enumerate(zip(model.layers, open_units, strict=True)):
+        body[layer_name(number)] = {"kernel": Cut(units, inputs, input_width), "bias": Cut(units)}
+        inputs = units
+        input_width = layer.width
+    head = {"kernel": Cut(None, inputs, input_width), "bias": Cut()}
+    return body, head
 
 
 def _taken(cuts: Any, state: TrainerState) -> TrainerState:

@@ -33,25 +33,29 @@ class Network:
     @property
     def activations(self) -> int:
         """The rough number of values that one example makes, from which the size of a dispatch is chosen."""
-        return sum(map(math.prod, self.problem.sites)) or 50 * max(self.features, math.prod(self.problem.input_shape))
+        at_sites = sum(math.prod(shape) for shape in self.problem.sites)
+        # A model that marks no activation sites is taken to have 50 layers as wide as its inputs or its features.
+        return at_sites or 50 * max(self.features, math.prod(self.problem.input_shape))
 
     def initial(self, info: StepInfo, index: int | jax.Array) -> Learner:
+        """Return untrained weights. Training starts from those of `index` 0, and each other index gives new ones."""
         body_key, head_key = jax.random.split(jax.random.fold_in(info.seed, index))
         body, stats = self.model.init(body_key, self.problem.blank_batch().inputs)
-        if not self.problem.outputs:
+        outputs = self.problem.outputs
+        if not outputs:
             return Learner({"body": body}, stats=stats)
-        classes, small = jnp.sum(info.classes, axis=1), self.problem._init == "pytorch"
-        if small and isinstance(self.model, Stack):
+        class_counts = jnp.sum(info.classes, axis=1)
+        like_pytorch = self.problem._init == "pytorch"
+        if like_pytorch and isinstance(self.model, Stack):
             body = {name: layer | {"kernel": within_pytorch_bound(layer["kernel"])} for name, layer in body.items()}
 
         def head(task: jax.Array) -> Params:
-            """Each output has its own key, so adding tasks or classes leaves the others alone."""
+            # Each output has its own key, so adding tasks or classes leaves the others alone.
             keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(head_key, task), jnp.arange(outputs))
             uniform = jax.vmap(lambda key: jax.random.uniform(key, (self.features,), minval=-1), out_axes=1)(keys)
-            bound = self.features**-0.5 if small else jnp.sqrt(6 / (self.features + classes[task]))
+            bound = self.features**-0.5 if like_pytorch else jnp.sqrt(6 / (self.features + class_counts[task]))
             return {"kernel": uniform * bound, "bias": jnp.zeros(outputs)}
 
-        outputs = self.problem.outputs
         if self.problem.scenario == "task":
             return Learner({"body": body}, jax.vmap(head)(jnp.arange(self.problem.heads)), stats=stats)
         return Learner({"body": body, "head": head(jnp.int32(0))}, stats=stats)
@@ -66,17 +70,37 @@ class Network:
         freeze_stats: bool = False,
         hold_stats: bool = False,
     ) -> Context:
+        """Return what a method's hooks are given, with the function that runs this network.
+
+        `freeze_stats` runs the model in evaluation mode. `hold_stats` only keeps its running statistics as they are.
+        """
+
         def forward(
             batch: Batch, *, mode: Mode = mode, key: Any = None, activate: Any = None, **fields: Any
         ) -> Outputs:
-            inner = dataclasses.replace(ctx, mode=mode, key=ctx.key if key is None else key)
-            changed, train = learner.replace(**fields), mode == "train" and not freeze_stats
-            passes = dataclasses.replace(inner, forward=partial(forward, **fields))
-            inferred = method.infer(changed, batch, passes) if mode == "predict" and not activate else None
-            return inferred or self._forward(method, changed, batch, inner, train, hold_stats, activate)
+            inner_ctx = dataclasses.replace(ctx, mode=mode, key=ctx.key if key is None else key)
+            changed = learner.replace(**fields)
+            if mode == "predict" and not activate:
+                # A method may predict in a way of its own, such as by trying each task in turn.
+                infer_ctx = dataclasses.replace(inner_ctx, forward=partial(forward, **fields))
+                if inferred := method.infer(changed, batch, infer_ctx):
+                    return inferred
+            train = mode == "train" and not freeze_stats
+            return self._forward(method, changed, batch, inner_ctx, train, hold_stats, activate)
 
-        place = (info.task, info.key, mode, stage, info.progress, info.classes)
-        ctx = Context(self.problem, *place, forward, lambda index: self.initial(info, index), info.ended, self.model)
+        ctx = Context(
+            self.problem,
+            info.task,
+            info.key,
+            mode,
+            stage,
+            info.progress,
+            info.classes,
+            forward,
+            lambda index: self.initial(info, index),
+            info.ended,
+            self.model,
+        )
         return ctx
 
     def _forward(
@@ -89,42 +113,55 @@ class Network:
         hold_stats: bool,
         activate: Activate | None,
     ) -> Outputs:
+        """Run the body as the method's view shows it, and then the head."""
         view = method.view(learner, batch, ctx)
-        activations, notes = list[jax.Array](), list[Any]()
+        activations: list[jax.Array] = []
+        notes: list[Any] = []
 
-        def site(z: jax.Array) -> jax.Array:
-            h, note = (activate or view.activate)(len(notes), z)
+        def site(preactivation: jax.Array) -> jax.Array:
+            number = len(activations)
+            activation, note = (activate or view.activate)(number, preactivation)
             for gates in view.gates:
-                gate = gates[len(notes)]
-                h *= gate.reshape(-1, *[1] * (h.ndim - 2), gate.shape[-1])
-            activations.append(h)
+                gate = gates[number]
+                spatial_axes = [1] * (activation.ndim - 2)
+                activation *= gate.reshape(-1, *spatial_axes, gate.shape[-1])
+            activations.append(activation)
             notes.append(note)
-            return h
+            return activation
 
         key = batch.device_key(ctx.key)
         inputs = batch.inputs if view.inputs is None else view.inputs
         with sites_running(site, hold_stats):
             features, stats = self.model.apply(view.shared["body"], learner.stats, inputs, batch.weight, key, train)
         if not self.problem.outputs:
-            logits = jax.tree.map(lambda own: own.astype(jnp.float32), features)
+            logits = jax.tree.map(lambda array: array.astype(jnp.float32), features)
             return Outputs(logits, logits, batch.task, activations, notes, stats)
         features = features.reshape(features.shape[0], -1).astype(jnp.float32)
+
         layer_tasks, task = view.route(notes) if view.route else (None, batch.task)
         if learner.heads is None:
             head = view.shared["head"]
             allowed = ctx.classes[task] if view.route else ctx.outputs_through(ctx.task)[0]
-        else:  # A step that needs no old head is handed only the current one.
-            head, allowed = tree_row(learner.heads, task if len(learner.heads["bias"]) > 1 else 0), ctx.classes[task]
-        # A closed-form head's scores pass through this product, and an accelerator's default would round them.
-        with jax.default_matmul_precision("highest"):
-            kernel = head["kernel"]
-            product = features @ kernel if kernel.ndim == 2 else jnp.einsum("bf,bfc->bc", features, kernel)
-        logits = jnp.where(allowed, product + head["bias"], self.problem.objective._absent)
+        else:
+            # A step that needs no old head is handed only the current one.
+            has_all_heads = len(learner.heads["bias"]) > 1
+            head = tree_row(learner.heads, task if has_all_heads else 0)
+            allowed = ctx.classes[task]
+        logits = jnp.where(allowed, _apply_head(head, features), self.problem.objective._absent)
         return Outputs(logits, features, task, activations, notes, stats, layer_tasks)
 
 
+def _apply_head(head: Params, features: jax.Array) -> jax.Array:
+    """Return the outputs of one head, or of a head for each example."""
+    kernel = head["kernel"]
+    # A closed-form head's scores pass through this product, and an accelerator's default would round them.
+    with jax.default_matmul_precision("highest"):
+        product = features @ kernel if kernel.ndim == 2 else jnp.einsum("bf,bfc->bc", features, kernel)
+    return product + head["bias"]
+
+
 def with_shapes(problem: Problem, capacity: int, inputs: Any, targets: Any, batch_size: int) -> Problem:
-    """Without `inputs`, the problem must have its shapes already."""
+    """Return the problem for a capacity and a batch's shapes. Without `inputs`, it must have its shapes already."""
     if inputs is None:
         if not problem._layout:
             raise InputError("the trainer needs a batch here, to learn the shapes of the inputs")
@@ -135,13 +172,16 @@ def with_shapes(problem: Problem, capacity: int, inputs: Any, targets: Any, batc
 
 
 def check_model(method: Combination, model: Model) -> None:
-    for part in (part for part in method.parts if part.needs_layers and not isinstance(model, Stack)):
-        raise InputError(
-            f"{part.name} must know the layers, so it needs a built-in model, but no ResNet. Or use packnet"
-        )
+    """Refuse a model that the method cannot work with."""
+    for part in method.parts:
+        if part.needs_layers and not isinstance(model, Stack):
+            raise InputError(
+                f"{part.name} must know the layers, so it needs a built-in model, but no ResNet. Or use packnet"
+            )
 
 
 def make_network(model: Model, method: Combination, problem: Problem) -> Network:
+    """Return the network that the method makes of a model, for a problem that has its shapes."""
     gated = any(part.needs_task or isinstance(part, TaskFinder) for part in method.parts)
     problem = dataclasses.replace(problem, gated=gated, own_model=not isinstance(model, Stack))
     network = _traced(method.architecture(model, problem), problem)
@@ -160,22 +200,25 @@ def _traced(model: Model, problem: Problem) -> Network:
         return Network(model, problem, 0, False)
     sites = []
 
-    def site(z: jax.Array) -> jax.Array:
-        sites.append(z.shape[1:])
-        return z
+    def site(preactivation: jax.Array) -> jax.Array:
+        sites.append(preactivation.shape[1:])
+        return preactivation
 
     def trace() -> tuple[jax.Array, Params, Params]:
         inputs = problem.blank_batch().inputs
         params, stats = model.init(jax.random.key(0), inputs)
         with sites_running(site):
-            return model.apply(params, stats, inputs, jnp.ones(1), jax.random.key(0), False)[0], params, stats
+            features, _ = model.apply(params, stats, inputs, jnp.ones(1), jax.random.key(0), False)
+        return features, params, stats
 
     features, params, stats = jax.eval_shape(trace)
     if not hasattr(features, "shape"):
         raise InputError("the model must return one array of features, [examples, ...]")
-    if (size := sum(leaf.size for leaf in jax.tree.leaves(params))) > MAX_PARAMETERS:
+    size = sum(leaf.size for leaf in jax.tree.leaves(params))
+    if size > MAX_PARAMETERS:
         raise InputError(
             f"the model has {size:.2g} parameters; the limit is {MAX_PARAMETERS:.0e}. "
             "Lower model.widths, or data.image_size"
         )
-    return Network(model, dataclasses.replace(problem, sites=tuple(sites)), features.size, bool(jax.tree.leaves(stats)))
+    has_stats = bool(jax.tree.leaves(stats))
+    return Network(model, dataclasses.replace(problem, sites=tuple(sites)), features.size, has_stats)

@@ -19,6 +19,8 @@ from cl_jax.ops.trees import Params
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
+    """SGD or Adam by its `name`, or else the user's own Optax optimiser."""
+
     name: str = "sgd"
     momentum: float = 0.0
     weight_decay: float = 0.0
@@ -34,11 +36,13 @@ class Optimizer:
         """Return the rate of the quadratic penalties' implicit step, or None if they go through their gradient."""
         if self.is_adaptive:
             return None
+        if self.custom is not None:
+            return rate * self.custom_sgd_rate
         # Momentum lengthens the data's steps; the penalty's must grow alike, or the minimum would move.
-        return rate / (1 - self.momentum) if self.custom is None else rate * self.custom_sgd_rate
+        return rate / (1 - self.momentum)
 
     def init(self, trained: Learner) -> optax.OptState:
-        return self._transformation().init(_weights(trained))
+        return self._transformation().init(_only_weights(trained))
 
     def restart(self, state: optax.OptState, trained: Learner, masks: Learner) -> optax.OptState:
         """Forget the moments of the weights that `masks` marks."""
@@ -57,38 +61,52 @@ class Optimizer:
         """
         transformation = optax.with_extra_args_support(self._transformation())
 
-        def step_from(own: Params) -> tuple[Any, optax.OptState]:
-            update = partial(transformation.update, params=trained.replace(own=own), value=loss)
+        def step_from(parameters: Params) -> tuple[Any, optax.OptState]:
+            update = partial(transformation.update, params=trained.replace(own=parameters), value=loss)
             return update_by_age(update, grads, state, trained.replace(own=None), ages)
 
-        from_zero = step_from(_weights(trained).own)
+        from_zero = step_from(_only_weights(trained).own)
         if not jax.tree.leaves(trained.own) or not _takes_norms(step_from, trained.own):
             return from_zero
-        mirrored = step_from(trained.own), step_from(jax.tree.map(jnp.negative, trained.own))
-        return jax.tree.map(_with_mean_own, from_zero, *mirrored, is_leaf=lambda node: isinstance(node, Learner))
+        from_values = step_from(trained.own)
+        from_negatives = step_from(jax.tree.map(jnp.negative, trained.own))
+        return jax.tree.map(
+            _with_mean_parameters,
+            from_zero,
+            from_values,
+            from_negatives,
+            is_leaf=lambda node: isinstance(node, Learner),
+        )
 
     def _transformation(self) -> optax.GradientTransformation:
         if self.custom is not None:
             return self.custom
-        parts = (
-            [optax.scale_by_adam()] if self.name == "adam" else [optax.trace(self.momentum)] if self.momentum else []
-        )
-        decay = [optax.add_decayed_weights(self.weight_decay)] if self.weight_decay else []
-        return optax.chain(*parts, *decay, optax.scale(-1))
+        parts = []
+        if self.name == "adam":
+            parts.append(optax.scale_by_adam())
+        elif self.momentum:
+            parts.append(optax.trace(self.momentum))
+        if self.weight_decay:
+            parts.append(optax.add_decayed_weights(self.weight_decay))
+        return optax.chain(*parts, optax.scale(-1))
 
 
 def check_plain_sgd(optimizer: optax.GradientTransformation, rate: float) -> None:
-    """Refuse any optimiser but plain SGD, because an implicit step would then lead to another optimum."""
-    own, weights = Optimizer(custom=optimizer), Learner({"body": jnp.zeros(1)})
-    state = own.init(weights)
+    """Refuse any optimiser but plain SGD of this rate, because an implicit step would then lead to another optimum.
+
+    An Optax optimiser does not say what it is, so it takes two steps on a single weight. The second shows momentum.
+    """
+    wrapped = Optimizer(custom=optimizer)
+    weights = Learner({"body": jnp.zeros(1)})
+    state = wrapped.init(weights)
     for gradient in (1e-4, -3e-4):
-        updates, state = own.update(Learner({"body": jnp.full(1, gradient)}), state, weights, jnp.zeros(()))
+        updates, state = wrapped.update(Learner({"body": jnp.full(1, gradient)}), state, weights, jnp.zeros(()))
         if not math.isclose(updates.shared["body"][0], -rate * gradient, rel_tol=1e-3):
             raise InputError(f"sgd_rate is only for optax.sgd({rate}), with no momentum or schedule: leave it out")
 
 
-def _weights(trained: Learner) -> Any:
-    """Thresholds and embeddings are no weights. The optimiser sees them as 0, so that no kind of decay moves them."""
+def _only_weights(trained: Learner) -> Any:
+    """Put 0 in place of a strategy's own parameters, such as thresholds, so that no kind of decay moves them."""
     return trained.replace(own=optax.tree.zeros_like(trained.own))
 
 
@@ -97,10 +115,12 @@ def _takes_norms(function: Callable[[Params], Any], params: Params) -> bool:
     jaxpr = jax.make_jaxpr(function)(params).jaxpr
     dependent: set[Any] = set(jaxpr.invars)
     for equation in jaxpr.eqns:
-        if sizes := [_size(var) for var in equation.invars if isinstance(var, Var) and var in dependent]:
-            if any(_size(var) < max(sizes) for var in equation.outvars):
-                return True
-            dependent.update(equation.outvars)
+        sizes = [_size(var) for var in equation.invars if isinstance(var, Var) and var in dependent]
+        if not sizes:
+            continue
+        if any(_size(var) < max(sizes) for var in equation.outvars):
+            return True
+        dependent.update(equation.outvars)
     return False
 
 
@@ -108,8 +128,8 @@ def _size(var: Any) -> int:
     return var.aval.size
 
 
-def _with_mean_own(node: Any, first: Any, second: Any) -> Any:
-    """The updates, and momenta and the like in an optimiser's state, are trees like the parameters."""
+def _with_mean_parameters(node: Any, first: Any, second: Any) -> Any:
+    """Give the updates, or momenta and the like, the mean of two others at the strategies' own parameters."""
     if not isinstance(node, Learner):
         return node
     return node.replace(own=jax.tree.map(lambda a, b: ((a + b) / 2).astype(a.dtype), first.own, second.own))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from flax import struct
 
 from cl_jax.core.composition import Combination, Hook
-from cl_jax.core.stages import Fit
+from cl_jax.core.stages import Fit, Stage
 from cl_jax.core.values import Context, Learner, Mode
 from cl_jax.training.network import Network
 from cl_jax.training.state import StepInfo
@@ -64,25 +64,41 @@ class AroundMain(NamedTuple):
 def plan_stages(
     method: Combination, network: Network, task: int, epochs: int, keep_statistics: bool
 ) -> list[TaskStage]:
-    """The definitions lose whatever makes no difference to a step, so that stages share their compiled code."""
-    planned, stages = method.plan(task, dataclasses.replace(network.problem, epochs=epochs)), list[TaskStage]()
-    anchored = keep_statistics and task > 0 and any(part.anchors_weights for part in method.parts)
-    for stage in planned:
-        hooks: Any = {name: Hook.of(value) for name, value in vars(stage).items() if callable(value)}
-        if isinstance(stage, Fit):
-            freeze_stats = network.has_stats and (stage.freeze_stats or stage.freeze_body)
-            fit = dataclasses.replace(stage, epoch_share=1, steps=0, freeze_stats=freeze_stats, **hooks)
-            share, own_epochs = float(stage.epoch_share), max(1, math.floor(epochs * stage.epoch_share))
-            new = TaskStage(fit, stage.name, network, network.has_stats and anchored, 0, share, own_epochs, stage.steps)
-        else:
-            new = TaskStage(dataclasses.replace(stage, **hooks), str(next(iter(hooks.values()))), network, False)
-        repeat = sum(earlier.name == new.name for earlier in stages)
-        stages.append(new.replace(repeat=repeat, is_last=len(stages) + 1 == len(planned)))
+    """Return the stages of a task of so many epochs."""
+    definitions = method.plan(task, dataclasses.replace(network.problem, epochs=epochs))
+    anchors_weights = task > 0 and any(part.anchors_weights for part in method.parts)
+    holds_stats = network.has_stats and keep_statistics and anchors_weights
+    stages: list[TaskStage] = []
+    for number, definition in enumerate(definitions, start=1):
+        stage = _task_stage(definition, network, epochs, holds_stats)
+        repeat = sum(earlier.name == stage.name for earlier in stages)
+        stages.append(stage.replace(repeat=repeat, is_last=number == len(definitions)))
     return stages
 
 
+def _task_stage(definition: Stage, network: Network, epochs: int, holds_stats: bool) -> TaskStage:
+    """Return a stage whose definition has lost all that makes no difference to a step, so that stages share code."""
+    hooks: Any = {name: Hook.of(value) for name, value in vars(definition).items() if callable(value)}
+    if not isinstance(definition, Fit):
+        first_hook = next(iter(hooks.values()))
+        return TaskStage(dataclasses.replace(definition, **hooks), str(first_hook), network, holds_stats=False)
+    freeze_stats = network.has_stats and (definition.freeze_stats or definition.freeze_body)
+    return TaskStage(
+        dataclasses.replace(definition, epoch_share=1, steps=0, freeze_stats=freeze_stats, **hooks),
+        definition.name,
+        network,
+        holds_stats,
+        epoch_share=float(definition.epoch_share),
+        epochs=max(1, math.floor(epochs * definition.epoch_share)),
+        steps=definition.steps,
+    )
+
+
 def around_main(stages: Sequence[TaskStage]) -> AroundMain:
-    """The caller's own loop runs the longest `Fit` that takes batches. A method may have none."""
+    """Split the stages at the one that a caller's own loop runs.
+
+    That is the `Fit` of the default name, or else the longest one that takes batches. A method may have none.
+    """
     fits = [index for index, stage in enumerate(stages) if stage.epochs and not stage.steps]
     if not fits:
         return AroundMain((), None, tuple(stages))

@@ -14,6 +14,8 @@ from cl_jax.training.state import StepInfo, TrainerState
 
 
 class Served(NamedTuple):
+    """What a user's inputs gave."""
+
     outputs: jax.Array
     task: jax.Array  # Each example has the task that was given or inferred, or else -1.
     novelty: jax.Array
@@ -25,23 +27,28 @@ def predict_context(network: Network, method: Combination, state: TrainerState) 
 
 def deployed(network: Network, method: Combination, state: TrainerState) -> TrainerState:
     """Return the state that predicts, such as IMM's merge. It has no optimiser."""
-    return state._replace(learner=method.deploy(state.learner, predict_context(network, method, state)), optimizer=())
+    learner = method.deploy(state.learner, predict_context(network, method, state))
+    return state._replace(learner=learner, optimizer=())
 
 
 def serve(network: Network, method: Combination, state: TrainerState, inputs: Any, task: Any, learned: int) -> Served:
     """Predict as a user asks, with or without a task. The `state` must come from `deployed`."""
-    count, problem = jax.tree.leaves(inputs)[0].shape[0], network.problem
-    targets = jax.tree.map(lambda y: jnp.zeros((count, *y.shape[1:]), y.dtype), problem.blank_batch().labels)
+    problem = network.problem
+    count = jax.tree.leaves(inputs)[0].shape[0]
+    targets = jax.tree.map(
+        lambda blank: jnp.zeros((count, *blank.shape[1:]), blank.dtype), problem.blank_batch().labels
+    )
     batch = Batch(inputs, targets, jnp.asarray(0 if task is None else task), jnp.ones(count))
     method = method.for_serving(task is not None)
     ctx = predict_context(network, method, state)
     outputs = ctx.forward(batch)
+    has_task = task is not None or outputs.task.ndim > 0  # A method that infers tasks gives one for each example.
     if task is not None and problem.outputs:
         logits = jnp.where(ctx.classes[batch.task], outputs.logits, problem.objective._absent)
         outputs = outputs.replace(logits=logits, task=batch.task)
-    elif task is None and not outputs.task.ndim and problem.scenario == "task" and learned > 1:
+    elif not has_task and problem.scenario == "task" and learned > 1:
         raise InputError(f"this run has one head per task: give the task, from 0 to {learned - 1}")
-    tasks = jnp.broadcast_to(outputs.task if outputs.task.ndim or task is not None else -1, (count,))
+    tasks = jnp.broadcast_to(outputs.task if has_task else -1, (count,))
     return Served(outputs.logits, tasks, method.novelty(state.learner, batch, outputs, ctx))
 
 

@@ -10,7 +10,7 @@ import optax
 
 from cl_jax.core.values import Learner
 
-NEW, OPEN, ENDED = range(3)
+NEW, OPEN, ENDED = range(3)  # These are the values of a state's `phase`.
 ENDLESS = 2**31 - 1  # An epoch whose length is not known has so many steps.
 
 Tree = TypeVar("Tree")
@@ -41,7 +41,7 @@ class TrainerState(NamedTuple):
 
 
 class StepInfo(NamedTuple):
-    """Where training stands. These are arrays, so no compiled code depends on which task it is."""
+    """The position of a step within training. These are arrays, so no compiled code depends on which task it is."""
 
     seed: jax.Array  # The initial weights come from this key.
     key: jax.Array
@@ -52,13 +52,18 @@ class StepInfo(NamedTuple):
 
     @classmethod
     def of(cls, state: TrainerState, stage: str = "outside", repeat: Any = 0) -> "StepInfo":
-        """The key follows from the stage's name and not from its place, so all methods see the same dropout masks."""
+        """Return where a state stands within a stage.
+
+        The key follows from the stage's name and not from its place, so all methods see the same dropout masks.
+        """
         seed = jax.random.wrap_key_data(jnp.asarray(state.seed)[:2], impl="threefry2x32")
         key = jax.random.fold_in(seed, np.uint32(stage_number(stage)) + jnp.uint32(repeat))
-        task, classes = jnp.asarray(state.task), jnp.asarray(state.classes)
+        task = jnp.asarray(state.task)
+        classes = jnp.asarray(state.classes)
         return cls(seed, jax.random.fold_in(key, task), task, classes, state.phase == ENDED)
 
     def at_step(self, state: TrainerState) -> "StepInfo":
+        """Return this with the key of the state's step, and its progress through the epoch from 0 to 1."""
         last = jnp.where(state.steps_per_epoch == ENDLESS, 0, state.steps_per_epoch - 1)
         progress = jnp.where(last > 0, state.step % state.steps_per_epoch / jnp.maximum(last, 1), 1)
         return self._replace(key=jax.random.fold_in(self.key, state.step), progress=progress)
@@ -66,24 +71,33 @@ class StepInfo(NamedTuple):
 
 def blank_state(key: jax.Array, classes: Any) -> TrainerState:
     """Return the state before the first task, still without its weights."""
-    task, step, steps_per_epoch, phase = map(jnp.int32, (0, 0, ENDLESS, NEW))
-    seed = jnp.resize(jax.random.key_data(key), (4,))
-    return TrainerState(Learner(), (), task, step, steps_per_epoch, phase, jnp.asarray(classes, bool), seed)
+    return TrainerState(
+        learner=Learner(),
+        optimizer=(),
+        task=jnp.int32(0),
+        step=jnp.int32(0),
+        steps_per_epoch=jnp.int32(ENDLESS),
+        phase=jnp.int32(NEW),
+        classes=jnp.asarray(classes, bool),
+        seed=jnp.resize(jax.random.key_data(key), (4,)),
+    )
 
 
 def stage_number(name: str) -> int:
+    """Return the number by which a stage's name seeds its random numbers."""
     return zlib.crc32(name.encode())
 
 
 def capacity_for(tasks: int) -> int:
-    """The capacity doubles, so that a thousand tasks compile the step only 11 times."""
+    """Round up to a power of two, so that a thousand tasks compile the step only 11 times."""
     return 1 << (tasks - 1).bit_length()
 
 
 def strongly_typed(tree: Tree) -> Tree:
-    """A weakly typed leaf would come back from the next step with another type, and the step would compile again."""
+    """Fix each leaf's dtype. A weakly typed one would come back from a step changed, and the step compile again."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.asarray(leaf).dtype), tree)
 
 
 def is_known(value: Any) -> bool:
+    """Return whether a value can be read, which one that is traced by `jit` or `vmap` cannot."""
     return not isinstance(value, jax.core.Tracer)

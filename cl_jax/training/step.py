@@ -1,8 +1,9 @@
 """One training step, for any method. It is pure: it runs under `jit`, and under `pmap` given `Batch.axis_name`."""
 
 import dataclasses
-from functools import reduce
-from itertools import accumulate, pairwise
+from functools import partial, reduce
+from itertools import chain
+from operator import itemgetter
 
 import jax
 import jax.numpy as jnp
@@ -30,51 +31,45 @@ def train_step(
     join_batches: bool,
 ) -> tuple[TrainerState, dict[str, jax.Array]]:
     """Return the new state, and the batch's metrics before the step."""
-    learner, fit, metrics = state.learner, stage.definition, {}
+    learner = state.learner
+    fit = stage.definition
+    metrics = {}
     ctx = stage.context(method, learner, info, "train")
     if ctx.problem.stream and method.finds_boundaries:
         learner, batch = method.place(learner, batch, ctx)
-        ctx, metrics = stage.context(method, learner, info, "train"), {"context": batch.task}
+        ctx = stage.context(method, learner, info, "train")
+        metrics["context"] = batch.task
     batch = method.call(fit.draw, learner, ctx=ctx) if fit.draw else ctx.augmented(batch, batch.device_key(ctx.key))
 
-    def data_loss(trained: Learner) -> tuple[jax.Array, tuple[jax.Array, Outputs]]:
-        if fit.freeze_body:
-            trained = _with_body(trained, jax.lax.stop_gradient(trained.shared["body"]))
-        current = learner.with_trained(trained)
-        ctx = stage.context(method, current, info, "train")
-        outputs = forward_all(method, current, batch, ctx, join_batches)
-        loss = outputs.mean(ctx.problem.objective.loss, batch)
-        return loss + method.loss(current, batch, outputs, ctx), (loss, outputs.replace(rehearsed=None))
-
-    data_grads, (loss, outputs) = jax.grad(data_loss, has_aux=True)(learner.trained())
+    data_grads, loss, outputs = _data_gradients(method, stage, learner, batch, info, join_batches)
     stats = outputs.stats
     if batch.axis_name is not None:
         data_grads, stats = jax.lax.pmean((data_grads, stats), batch.axis_name)
     penalty_grads = jax.grad(lambda trained: method.penalty(learner.with_trained(trained), ctx))(learner.trained())
     grads = method.grads(optax.tree.add(data_grads, penalty_grads), learner, batch, ctx)
 
-    def without_frozen(new: Learner, old: Learner) -> Learner:
-        new = _restore_frozen(new, old, method.plasticities(learner, ctx), ctx)
-        return _with_body(new, old.shared["body"]) if fit.freeze_body else new
-
     quadratics = method.quadratics(learner, ctx)
     ages = method.steps_since_reset(learner, ctx)
     trained, optimizer_state = _descend(
         optimizer, state.optimizer, learner.trained(), grads, quadratics, rate, loss, ages
     )
-    trained = without_frozen(trained, learner)
+    trained = _restore_frozen(trained, learner, method.plasticities(learner, ctx), fit.freeze_body, ctx)
 
+    # The method observes the step, and may rewrite weights in turn.
     update = optax.tree.sub(trained.shared, learner.shared)
     step = Step(batch, outputs, data_grads.shared, update, method.view(learner, batch, ctx))
     moved = learner.with_trained(trained).replace(stats=stats)
     moved, rewrites = method.observe(moved, step, stage.context(method, moved, info, "train"))
-    moved = without_frozen(moved, trained) if rewrites else moved
-    for masks in (rewrite.reset for rewrite in rewrites if rewrite.reset):
-        optimizer_state = optimizer.restart(optimizer_state, moved.trained(), masks)
+    if rewrites:
+        moved = _restore_frozen(moved, trained, method.plasticities(learner, ctx), fit.freeze_body, ctx)
+    for rewrite in rewrites:
+        if rewrite.reset:
+            optimizer_state = optimizer.restart(optimizer_state, moved.trained(), rewrite.reset)
     return state._replace(learner=moved, optimizer=optimizer_state), metrics | batch_metrics(outputs, batch, ctx)
 
 
 def batch_metrics(outputs: Outputs, batch: Batch, ctx: Context) -> dict[str, jax.Array]:
+    """Return the batch's means of the objective's loss, and of its metric if it has one."""
     objective = ctx.problem.objective
     functions = {"loss": objective.loss, objective.metric_name: objective.metric}
     return {name: outputs.mean(function, batch) for name, function in functions.items() if function}
@@ -86,35 +81,64 @@ def forward_all(method: Combination, learner: Learner, batch: Batch, ctx: Contex
     If `joined`, they take one pass, so that batch norm sees old and new examples together, as it will at test time.
     """
     rehearsals = method.rehearsals(learner, dataclasses.replace(ctx, batch=batch))
-    others = [rehearsal for own in rehearsals.values() for rehearsal in own]
-    if joined and others:
-        outputs, *rest = _in_one_pass([batch, *(other.batch for other in others)], ctx)
+    all_rehearsals = list(chain.from_iterable(rehearsals.values()))
+    if joined and all_rehearsals:
+        outputs, *rehearsed_outputs = _in_one_pass([batch, *(rehearsal.batch for rehearsal in all_rehearsals)], ctx)
     else:
-        # An empty buffer gives a batch that is all padding, which batch norm could not take.
         outputs = ctx.forward(batch)
-        rest = [ctx.forward(own.replace(weight=jnp.ones_like(own.weight)), key=key) for own, key, *_ in others]
-    found = iter(rest)
-    return outputs.replace(
-        rehearsed={name: [one._replace(outputs=next(found)) for one in own] for name, own in rehearsals.items()}
-    )
+        rehearsed_outputs = []
+        for rehearsal in all_rehearsals:
+            # An empty buffer gives a batch that is all padding, which batch norm could not take.
+            unpadded = rehearsal.batch.replace(weight=jnp.ones_like(rehearsal.batch.weight))
+            rehearsed_outputs.append(ctx.forward(unpadded, key=rehearsal.key))
+
+    in_order = iter(rehearsed_outputs)
+    rehearsed = {}
+    for name, of_part in rehearsals.items():
+        rehearsed[name] = [rehearsal._replace(outputs=next(in_order)) for rehearsal in of_part]
+    return outputs.replace(rehearsed=rehearsed)
 
 
 def _in_one_pass(batches: list[Batch], ctx: Context) -> list[Outputs]:
+    """Run the batches together, and return the outputs of each."""
     if isinstance(ctx.model, AdapterModel):
         whole = ctx.forward(batches[0].replace(inputs=[batch.inputs for batch in batches]))
-        return [whole.replace(logits=own, features=own) for own in whole.logits]
-    spread = (
-        batch.replace(task=jnp.broadcast_to(batch.task, batch.weight.shape), originals=None, token_count=None)
-        for batch in batches
-    )
-    whole = ctx.forward(jax.tree.map(lambda *parts: jnp.concatenate(parts), *spread))
+        return [whole.replace(logits=logits, features=logits) for logits in whole.logits]
 
-    def part(batch: Batch, rows: slice) -> Outputs:
-        own = jax.tree.map(lambda x: x[rows], whole.replace(stats=None, layer_tasks=None))
-        return own.replace(task=batch.task, stats=whole.stats)
+    joinable = []
+    for batch in batches:
+        tasks = jnp.broadcast_to(batch.task, batch.weight.shape)
+        joinable.append(batch.replace(task=tasks, originals=None, token_count=None))
+    whole = ctx.forward(jax.tree.map(lambda *parts: jnp.concatenate(parts), *joinable))
 
-    edges = accumulate((len(batch.weight) for batch in batches), initial=0)
-    return [part(batch, slice(*ends)) for batch, ends in zip(batches, pairwise(edges), strict=True)]
+    by_example = whole.replace(stats=None, layer_tasks=None)
+    outputs = []
+    start = 0
+    for batch in batches:
+        stop = start + len(batch.weight)
+        of_batch = jax.tree.map(itemgetter(slice(start, stop)), by_example)
+        outputs.append(of_batch.replace(task=batch.task, stats=whole.stats))
+        start = stop
+    return outputs
+
+
+def _data_gradients(
+    method: Combination, stage: TaskStage, learner: Learner, batch: Batch, info: StepInfo, join_batches: bool
+) -> tuple[Learner, jax.Array, Outputs]:
+    """Return the gradients of all terms that need data, with the objective's own loss and the batch's outputs."""
+
+    def data_loss(trained: Learner) -> tuple[jax.Array, tuple[jax.Array, Outputs]]:
+        if stage.definition.freeze_body:
+            trained = _with_body(trained, jax.lax.stop_gradient(trained.shared["body"]))
+        current = learner.with_trained(trained)
+        ctx = stage.context(method, current, info, "train")
+        outputs = forward_all(method, current, batch, ctx, join_batches)
+        loss = outputs.mean(ctx.problem.objective.loss, batch)
+        total = loss + method.loss(current, batch, outputs, ctx)
+        return total, (loss, outputs.replace(rehearsed=None))
+
+    grads, (loss, outputs) = jax.grad(data_loss, has_aux=True)(learner.trained())
+    return grads, loss, outputs
 
 
 def _descend(
@@ -127,22 +151,31 @@ def _descend(
     loss: jax.Array,
     ages: list[Learner],
 ) -> tuple[Learner, optax.OptState]:
+    """Take the optimiser's step, together with that of the quadratic penalties.
+
+    Under SGD those take an implicit step, which is stable at any strength. Otherwise they add to the gradient.
+    """
     quadratic = reduce(lambda a, b: Quadratic(*ops.ewc_merge(*a, *b)), quadratics) if quadratics else None
     implicit_rate = optimizer.implicit_rate(rate)
     if quadratic and implicit_rate is None:
-        pull = jax.tree.map(lambda k, anchor, w: k * (w - anchor), *quadratic, trained.shared)
+        pull = jax.tree.map(lambda stiffness, anchor, weight: stiffness * (weight - anchor), *quadratic, trained.shared)
         grads = grads.replace(shared=optax.tree.add(grads.shared, pull))
     updates, state = optimizer.update(grads, state, trained, loss, ages)
-    trained = jax.tree.map(lambda w, update: (w + rate * update).astype(w.dtype), trained, updates)
+    trained = jax.tree.map(lambda weight, update: (weight + rate * update).astype(weight.dtype), trained, updates)
     if quadratic and implicit_rate is not None:
         shared = ops.implicit_step(trained.shared, quadratic.anchor, quadratic.stiffness, implicit_rate)
         trained = trained.replace(shared=shared)
     return trained, state
 
 
-def _restore_frozen(new: Learner, old: Learner, plasticities: list[Params], ctx: Context) -> Learner:
-    """This comes after the optimiser, so that neither momentum nor weight decay moves a frozen weight."""
-    shared, heads = new.shared, new.heads
+def _restore_frozen(new: Learner, old: Learner, plasticities: list[Params], freeze_body: bool, ctx: Context) -> Learner:
+    """Scale each weight's change by its plasticity, so that a weight of plasticity 0 keeps its old value.
+
+    The outputs that no task has brought yet stay frozen too. This runs after the optimiser, because momentum and weight
+    decay would move a weight that has no gradient.
+    """
+    shared = new.shared
+    heads = new.heads
     seen = ctx.outputs_through(ctx.task)
     if "head" in shared:
         plasticities = [*plasticities, {"body": 1, "head": seen[0]}]
@@ -150,14 +183,20 @@ def _restore_frozen(new: Learner, old: Learner, plasticities: list[Params], ctx:
         heads = _scale_change({"kernel": seen[:, None], "bias": seen}, heads, old.heads)
     for factors in plasticities:
         shared = _scale_change(factors, shared, old.shared)
-    return new.replace(shared=shared, heads=heads)
+    new = new.replace(shared=shared, heads=heads)
+    return _with_body(new, old.shared["body"]) if freeze_body else new
 
 
 def _scale_change(factors: Params, new: Params, old: Params) -> Params:
-    def scale(factor: jax.Array, new: Params, old: Params) -> Params:
-        return jax.tree.map(lambda n, o: jnp.where(factor == 1, n, o + factor * (n - o)).astype(o.dtype), new, old)
+    """Move from `old` towards `new` by the factors, each of which may stand for a whole subtree."""
 
-    return jax.tree.map(scale, factors, new, old)
+    def scale_array(factor: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+        return jnp.where(factor == 1, new, old + factor * (new - old)).astype(old.dtype)
+
+    def scale_subtree(factor: jax.Array, new: Params, old: Params) -> Params:
+        return jax.tree.map(partial(scale_array, factor), new, old)
+
+    return jax.tree.map(scale_subtree, factors, new, old)
 
 
 def _with_body(learner: Learner, body: Params) -> Learner:

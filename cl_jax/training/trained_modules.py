@@ -27,7 +27,7 @@ def trained_module(model: Model, learner: Learner, predict: Predict) -> Any:
 
 
 class TrainedLinen(nn.Module):
-    """It predicts from the variables that it is bound to, or that `apply` is given."""
+    """A Linen module that predicts from the variables that it is bound to, or that `apply` is given."""
 
     predict: Predict
 
@@ -41,7 +41,7 @@ class TrainedLinen(nn.Module):
 
 
 class TrainedNnx(nnx.Module):
-    """It predicts from its own variables. Its `body` is the user's module, with the trained weights."""
+    """An NNX module that predicts from its own variables. Its `body` is the user's module, with the trained weights."""
 
     def __init__(self, model: NnxModel, learner: Learner, predict: Predict) -> None:
         self.body = model.with_variables(learner.shared["body"], learner.stats)

@@ -14,12 +14,11 @@ from cl_jax.config.schema import Config, TrainConfig
 from cl_jax.core.composition import Combination
 from cl_jax.core.model import Model
 from cl_jax.core.stages import Apply, Average, Fit, Sweep
-from cl_jax.core.values import Batch, Learner, Problem
+from cl_jax.core.values import Batch, Context, Learner, Problem
 from cl_jax.errors import InputError
 from cl_jax.ops.trees import Scalar, laid_over
 from cl_jax.training import initialisation, predicting
-from cl_jax.training.arguments import as_batch, output_mask, repeatable
-from cl_jax.training.meshes import with_automatic_axes
+from cl_jax.training.arguments import as_batch, output_mask, repeatable, with_automatic_axes
 from cl_jax.training.narrowing import narrowed
 from cl_jax.training.network import Network, make_network, with_shapes
 from cl_jax.training.optimizer import Optimizer
@@ -48,7 +47,7 @@ class Trainer(struct.PyTreeNode):
 
     A loop needs five of them: `init`, `begin_task`, `step`, `end_task` and `predict`. Your steps are the method's main
     stage of training, and `begin_task` and `end_task` run any other. A loop that wants to run every stage itself, as
-    `run` does, calls `open_task`, `stages`, `begin_stage`, `step` and `end_stage`.
+    `run` does, calls `open_task`, `stages`, `begin_stage`, `step` and `end_stage`, and `seek` when it resumes.
 
     A batch is `(inputs, targets)`, or `(inputs, targets, weights)` with a weight of 0 for padding. Where it mixes
     tasks, as `joint` needs, it is a `Batch` with each example's task.
@@ -99,9 +98,10 @@ class Trainer(struct.PyTreeNode):
             The state to pass to `begin_task`.
         """
         if classes is None:
-            classes = jnp.ones((self.tasks or capacity_for(tasks), self.problem.outputs or 1), bool)
+            classes = self._all_outputs(self.tasks or capacity_for(tasks))
         state = blank_state(key, classes)._replace(steps_per_epoch=jnp.int32(self.steps_per_epoch or ENDLESS))
-        return initialisation.untrained(self.network(len(classes), inputs, targets), self.optimizer, self.method, state)
+        network = self.network(len(classes), inputs, targets)
+        return initialisation.untrained(network, self.optimizer, self.method, state)
 
     def begin_task(
         self,
@@ -135,21 +135,29 @@ class Trainer(struct.PyTreeNode):
         steps = self.steps_per_epoch if steps_per_epoch is None else steps_per_epoch
         if isinstance(steps, int) and steps < 1:
             raise InputError(f"steps_per_epoch must be 1 or more, not {steps}")
-        for part in (part for part in self.method.parts if part.uses_progress and steps is None):
-            raise InputError(f"{part.name} anneals within each epoch: give trainer or begin_task steps_per_epoch=")
-        state, train, valid = self.open_task(state, batch, classes=classes), repeatable(train), repeatable(valid)
+        for part in self.method.parts:
+            if part.uses_progress and steps is None:
+                raise InputError(f"{part.name} anneals within each epoch: give trainer or begin_task steps_per_epoch=")
+        state = self.open_task(state, batch, classes=classes)
+        train = repeatable(train)
+        valid = repeatable(valid)
+
+        def stages_up_to_main(task: int) -> tuple[Hashable, ...]:
+            before, main, _ = self._around_main(state, task, batch)
+            return before, main
 
         def begin(state: TrainerState, before: Sequence[TaskStage], main: TaskStage | None) -> TrainerState:
-            for stage in (stage for stage in before if stage.epochs and not (self.epochs and train)):
-                raise InputError(
-                    f"this method trains in the stage '{stage.name}' before your steps: give trainer the epochs= that "
-                    "your loop takes, and begin_task all the task's batches as train="
-                )
+            for stage in before:
+                if stage.epochs and not (self.epochs and train):
+                    raise InputError(
+                        f"this method trains in the stage '{stage.name}' before your steps: give trainer the epochs= "
+                        "that your loop takes, and begin_task all the task's batches as train="
+                    )
             loop = SideStageLoop(self, state, train or [batch], valid)
             loop.run_stages(before)
             return self.begin_stage(loop.state, main, steps) if main else loop.state
 
-        return _by_task(state, lambda task: self._around_main(state, task, batch)[:2], begin)
+        return _by_task(state, stages_up_to_main, begin)
 
     def step(self, state: TrainerState, batch: Any, stage: TaskStage | None = None) -> tuple[TrainerState, Any]:
         """Take one optimiser step. It works under `jit`, `vmap`, `lax.scan`, and `pmap` with the trainer's `axis_name`.
@@ -165,7 +173,10 @@ class Trainer(struct.PyTreeNode):
         """
         state = jax.tree.map(jnp.asarray, state)
         examples = as_batch(batch, state.task, self.problem).replace(axis_name=self.axis_name)
-        rate = jnp.where(state.phase == NEW, jnp.nan, 1.0) if self._around_main(state, 0, examples).before else 1.0
+        rate: Scalar = 1.0
+        if self._around_main(state, 0, examples).before:
+            # Traced code cannot raise an error if `begin_task` was left out, so it spoils the weights.
+            rate = jnp.where(state.phase == NEW, jnp.nan, 1.0)
         # As constants, XLA would fold the method's settings into other arithmetic than it does in `run`.
         trainer = jax.lax.optimization_barrier(jax.tree.map(jnp.asarray, self))
 
@@ -199,8 +210,10 @@ class Trainer(struct.PyTreeNode):
         """
         if is_known(state.phase) and state.phase != OPEN:
             raise InputError("no task is open: call begin_task first")
-        batches, valid = repeatable(batches), repeatable(valid)
-        if (first := next(iter(batches), None)) is None:
+        batches = repeatable(batches)
+        valid = repeatable(valid)
+        first = next(iter(batches), None)
+        if first is None:
             raise InputError("end_task needs one batch of the task or more")
 
         def end(begun: TrainerState, after: Sequence[TaskStage]) -> TrainerState:
@@ -275,7 +288,7 @@ class Trainer(struct.PyTreeNode):
         if is_known(task) and task >= len(state.classes):
             if self.tasks:
                 raise InputError(f"this trainer has a capacity of {self.tasks} tasks: give it a larger tasks=")
-            larger = laid_over(jnp.ones((capacity_for(int(task) + 1), self.problem.outputs or 1), bool), state.classes)
+            larger = laid_over(self._all_outputs(capacity_for(int(task) + 1)), state.classes)
             state = self.grow(state, larger, examples)
         state = state._replace(task=jnp.int32(task), step=jnp.int32(0), phase=jnp.int32(OPEN))
         if classes is not None:
@@ -292,7 +305,8 @@ class Trainer(struct.PyTreeNode):
         if is_known(task):
             return state
         # Traced code cannot raise an error, but must not go on as if all were well.
-        shared = jax.tree.map(lambda w: jnp.where(task >= len(state.classes), jnp.nan, w), state.learner.shared)
+        is_over_capacity = task >= len(state.classes)
+        shared = jax.tree.map(lambda weight: jnp.where(is_over_capacity, jnp.nan, weight), state.learner.shared)
         return state._replace(learner=state.learner.replace(shared=shared))
 
     def seek(self, state: TrainerState, task: int, *, ended: bool = False) -> TrainerState:
@@ -367,14 +381,18 @@ class Trainer(struct.PyTreeNode):
         Returns:
             What `loop` returned, with the whole state.
         """
-        info, method, definition = StepInfo.of(state, stage.name, stage.repeat), self.method, stage.definition
+        method = self.method
+        definition = stage.definition
+        stage_info = StepInfo.of(state, stage.name, stage.repeat)
 
         def step(state: TrainerState, batch: Any) -> tuple[TrainerState, Any]:
-            batch, now = as_batch(batch, state.task, self.problem), info.at_step(state)
-            state, learner = state._replace(step=state.step + 1), state.learner
+            batch = as_batch(batch, state.task, self.problem)
+            info = stage_info.at_step(state)
+            state = state._replace(step=state.step + 1)
             if isinstance(definition, Fit):
-                return train_step(method, self.optimizer, stage, state, batch, now, rate, self.config.join_batches)
-            ctx = stage.context(method, learner, now)
+                return train_step(method, self.optimizer, stage, state, batch, info, rate, self.config.join_batches)
+            learner = state.learner
+            ctx = stage.context(method, learner, info)
             if isinstance(definition, Sweep):
                 learner = method.update(definition.visit, learner, batch, ctx=ctx)
                 return state._replace(learner=strongly_typed(learner)), {}
@@ -384,7 +402,7 @@ class Trainer(struct.PyTreeNode):
 
         if not isinstance(definition, Fit):
             return loop(step, state)
-        part, widen = narrowed(stage, self.optimizer, method, state, info)
+        part, widen = narrowed(stage, self.optimizer, method, state, stage_info)
         part, result = loop(step, part)
         return widen(part), result
 
@@ -400,13 +418,15 @@ class Trainer(struct.PyTreeNode):
         Returns:
             The state to pass to `begin_stage`, or after the last stage to `open_task` or `predict`.
         """
-        learner, definition = state.learner, stage.definition
-        ctx = stage.context(self.method, learner, StepInfo.of(state, stage.name, stage.repeat))
+        learner = state.learner
+        definition = stage.definition
+        ctx = self._context(state, stage)
         if isinstance(definition, Apply):
             learner = self.method.update(definition.change, learner, ctx=ctx)
         elif isinstance(definition, Average):
             learner = self.method.update(definition.use, learner, mean, ctx=ctx)
-        return state._replace(learner=strongly_typed(learner), phase=jnp.int32(jnp.where(stage.is_last, ENDED, OPEN)))
+        phase = jnp.int32(jnp.where(stage.is_last, ENDED, OPEN))
+        return state._replace(learner=strongly_typed(learner), phase=phase)
 
     def validate(self, state: TrainerState, batch: Any, stage: TaskStage) -> dict[str, jax.Array]:
         """Measure a batch with dropout off, and learn nothing.
@@ -419,8 +439,9 @@ class Trainer(struct.PyTreeNode):
         Returns:
             The metrics of `step`. Here the `"loss"` includes the method's terms that need data, but not its `penalty`.
         """
-        learner, batch = state.learner, as_batch(batch, state.task, self.problem)
-        ctx = stage.context(self.method, learner, StepInfo.of(state, stage.name, stage.repeat))
+        learner = state.learner
+        batch = as_batch(batch, state.task, self.problem)
+        ctx = self._context(state, stage)
         outputs = forward_all(self.method, learner, batch, ctx, joined=False)
         metrics = batch_metrics(outputs, batch, ctx)
         return metrics | {"loss": metrics["loss"] + self.method.loss(learner, batch, outputs, ctx)}
@@ -428,7 +449,7 @@ class Trainer(struct.PyTreeNode):
     def penalty(self, state: TrainerState, stage: TaskStage) -> jax.Array:
         """Return the sum of the method's terms that need no data, for a `state` within a `stage`."""
         learner = state.learner
-        ctx = stage.context(self.method, learner, StepInfo.of(state, stage.name, stage.repeat))
+        ctx = self._context(state, stage)
         quadratics = self.method.quadratics(learner, ctx)
         return self.method.penalty(learner, ctx) + sum(
             ops.ewc_penalty(learner.shared, term.anchor, term.stiffness, 1.0) for term in quadratics
@@ -449,6 +470,13 @@ class Trainer(struct.PyTreeNode):
         epochs = epochs or self.epochs or Config.epochs
         return plan_stages(self.method, network, task, epochs, self.config.keep_statistics)
 
+    def _all_outputs(self, capacity: int) -> jax.Array:
+        """Return the `classes` in which each of so many tasks uses every output."""
+        return jnp.ones((capacity, self.problem.outputs or 1), bool)
+
+    def _context(self, state: TrainerState, stage: TaskStage) -> Context:
+        return stage.context(self.method, state.learner, StepInfo.of(state, stage.name, stage.repeat))
+
     def _heads_to_choose_from(self, state: TrainerState, task: Any) -> int:
         """Return how many heads could answer for a `task` that may be None, and refuse one that was never learned."""
         learned = int(state.task) + 1 if is_known(state.task) else len(state.classes)
@@ -467,13 +495,17 @@ class Trainer(struct.PyTreeNode):
         return around_main(self.plan(task, self._network_for(len(state.classes), batch)))
 
 
-def _by_task(state: TrainerState, kind: Callable[[int], tuple[Hashable, ...]], run: Callable[..., Any]) -> Any:
-    """Call `run(state, *kind(task))`, although the task may be traced. No method has many kinds of task."""
+def _by_task(state: TrainerState, arguments_for: Callable[[int], tuple[Hashable, ...]], run: Callable[..., Any]) -> Any:
+    """Call `run(state, *arguments_for(task))`, although the state's task may be traced.
+
+    Each distinct set of arguments then becomes a branch, and no method has many of them.
+    """
     if is_known(state.task):
-        return run(state, *kind(int(state.task)))
-    each = [kind(task) for task in range(len(state.classes))]
-    kinds = list(dict.fromkeys(each))
-    branches = [lambda state, own=own: run(state, *own) for own in kinds]
-    if len(kinds) == 1:
-        return branches[0](state)
-    return jax.lax.switch(jnp.array([kinds.index(own) for own in each])[state.task], branches, state)
+        return run(state, *arguments_for(int(state.task)))
+    by_task = [arguments_for(task) for task in range(len(state.classes))]
+    distinct = list(dict.fromkeys(by_task))
+    if len(distinct) == 1:
+        return run(state, *distinct[0])
+    branches = [lambda state, arguments=arguments: run(state, *arguments) for arguments in distinct]
+    branch_of_task = jnp.array([distinct.index(arguments) for arguments in by_task])
+    return jax.lax.switch(branch_of_task[state.task], branches, state)
