@@ -25,7 +25,7 @@ from cl_jax.experiment.streams import StreamLoop
 from cl_jax.methods.names import NAMES
 from cl_jax.models.adapters import adapt
 from cl_jax.runtime.signals import StopRequest
-from cl_jax.storage.checkpoints import Checkpoint
+from cl_jax.storage.stored_arrays import Checkpoint
 from cl_jax.training.loop import Saver
 from cl_jax.training.predicting import predict_context
 from cl_jax.training.state import StepInfo, blank_state, stage_number

@@ -86,7 +86,6 @@ class StreamLoop(SequenceLoop):
     def __init__(self, job: Job, saver: Saver, listener: Listener, fit: compiled.FitFunction = compiled.fit) -> None:
         self.visit = 0
         self._due: list[int] = []
-        job = StreamJob(**{field.name: getattr(job, field.name) for field in dataclasses.fields(job)})
         super().__init__(job, saver, listener, fit)
 
     def learn(self) -> None:
@@ -108,7 +107,7 @@ class StreamLoop(SequenceLoop):
         self.stages = self.job.stages(task, self.visit)
         self._due = self.job.due_batches(task, self.visit)
         skip_forward_transfer(self.record, task)
-        self.learn_task()
+        self.run_stages(self.stages)
         length = self.job.stretch_lengths()[task]
         if length in self._due:
             self._test(length)

@@ -39,8 +39,6 @@ from cl_jax.training.predicting import deployed
 from cl_jax.training.state import StepInfo, TrainerState
 from cl_jax.training.trainer import Trainer
 
-Saving = Saver
-
 WARM_UP_STEPS = 5
 LEAST_STEPS = 80  # Unless its epochs are given, a small task gets enough of them for so many steps.
 MOST_EPOCHS = 10
@@ -72,7 +70,7 @@ def check_memory(trainer: Trainer, pretrained: Pretrained, task: TextTask, numbe
 
     state, inputs = jax.eval_shape(largest_step)
     state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
-    pretrained.check_memory(pretrained.model.sizes, inputs, state_bytes)
+    pretrained.check_memory(pretrained.model.architecture, inputs, state_bytes)
 
 
 class TaskLoop(StageLoop):

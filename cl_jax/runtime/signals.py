@@ -11,17 +11,17 @@ from contextlib import contextmanager
 class StopRequest:
     """A flag that asks training to stop. It is also raised whenever the request that it `follows` is."""
 
-    own_number: int = 0
+    received: int = 0
     follows: "StopRequest | None" = None
 
     def request(self, signal_number: int) -> None:
-        self.own_number = signal_number
+        self.received = signal_number
 
     @property
     def signal_number(self) -> int:
         """The signal that asked to stop, or 0 while none has."""
-        if self.own_number or self.follows is None:
-            return self.own_number
+        if self.received or self.follows is None:
+            return self.received
         return self.follows.signal_number
 
 
@@ -33,7 +33,7 @@ def deferring_signals() -> Iterator[StopRequest]:
     # Python lets only the main thread handle signals.
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGINT, signal.SIGTERM):
-            previous_handlers[number] = signal.signal(number, lambda received, frame: stop.request(received))
+            previous_handlers[number] = signal.signal(number, lambda signal_number, frame: stop.request(signal_number))
     try:
         yield stop
     finally:
