@@ -247,13 +247,13 @@ class Combination(struct.PyTreeNode):
         return readouts
 
     def monitor(self, learner: Learner, ctx: Context) -> dict[str, jax.Array]:
-        figures = {}
+        figures: dict[str, jax.Array] = {}
         for part, share, part_ctx in self._each(learner, ctx, Reporter):
             figures |= _prefixed(part.name, part.monitor(share, part_ctx))
         return figures
 
     def describe(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> dict[str, Any]:
-        figures = {}
+        figures: dict[str, Any] = {}
         for part, share, part_ctx in self._each(learner, ctx, Reporter):
             figures |= _prefixed(part.name, part.describe(share, batch, outputs, part_ctx))
         return figures

@@ -111,7 +111,7 @@ def parts_of(method: str) -> tuple[str, ...]:
 
 def method_settings(method: str) -> dict[str, Setting]:
     """Return the settings of all of a method's parts, by their keys."""
-    settings = {}
+    settings: dict[str, Setting] = {}
     for name in parts_of(method):
         settings |= entry_of(name).settings
     return settings

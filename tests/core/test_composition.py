@@ -1,45 +1,42 @@
 """Which methods combine, and what a combination must leave alone."""
 
+import jax
+import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 from cl_jax import InputError, Strategy
-from cl_jax.experiment.batches import index_batches
-from tests.helpers import (
-    Trained,
-    flat,
-    make_job,
-    unequal_tasks,
-)
-from tests.methods.helpers import train
+from tests.helpers import flat
+from tests.loops import TASKS, X, learn, make
+
+SHORT_TASKS = [batches[:3] for batches in TASKS[:2]]
 
 
-@pytest.fixture(scope="module")
-def sgd():
-    return train("sgd")
+def padded(batch, filler):
+    """Return the batch with its last examples replaced by padding that holds the `filler`."""
+    inputs, labels = batch
+    is_real = np.arange(len(labels)) < 25
+    return np.where(is_real[:, None], inputs, np.float32(filler)), np.where(is_real, labels, filler), is_real
 
 
 @pytest.mark.parametrize("method", ["er+ewc+xda", "derpp+si"])
-def test_padding_reaches_no_statistic(method, monkeypatch):
-    job = make_job(method, unequal_tasks()[:2], epochs=2)
-    clean = Trained(job)
+def test_padding_reaches_no_statistic(method):
+    trainer = make(method)
 
-    def other_padding(*arguments):
-        batches = index_batches(*arguments)
-        batches[batches[..., 3] == 0, :2] = (5, 1)
-        return batches
+    def learned_with(filler):
+        tasks = [[padded(batch, filler) for batch in batches] for batches in SHORT_TASKS]
+        return flat(learn(trainer, tasks).learner)
 
-    monkeypatch.setattr("cl_jax.experiment.job.index_batches", other_padding)
-    assert_array_equal(flat(Trained(job).learners[1]), flat(clean.learners[1]))
+    assert_array_equal(learned_with(0), learned_with(5))
 
 
 @pytest.mark.parametrize("scenario", ["domain", "class"])
 @pytest.mark.parametrize("method", ["pnn", "pathnet", "packnet", "hat", "xdg", "xda", "er+si_xdg"])
 def test_methods_that_need_the_task_name_one_that_fits(method, scenario):
     with pytest.raises(InputError, match="needs the task at test time") as refusal:
-        make_job(method, scenario=scenario)
+        make(method, scenario=scenario)
     suggested = str(refusal.value).split("Use ")[1].split(",")[0]
-    make_job(suggested, scenario=scenario)
+    make(suggested, scenario=scenario)
 
 
 @pytest.mark.parametrize(
@@ -47,15 +44,20 @@ def test_methods_that_need_the_task_name_one_that_fits(method, scenario):
 )
 def test_combinations_that_cannot_work_are_refused_with_the_reason(method):
     with pytest.raises(InputError, match=r"cannot be combined with \w+: .+\. Use \w+"):
-        make_job(method)
+        make(method)
 
 
 def test_compound_names_are_compositions():
-    assert make_job("ewc_xda").method == make_job("xda+ewc").method
+    by_pair = make("ewc_xda").init(jax.random.key(0), X[:1])
+    by_sum = make("xda+ewc").init(jax.random.key(0), X[:1])
+    assert sorted(by_pair.learner.state) == ["ewc", "xda"]
+    jax.tree.map(assert_array_equal, by_pair.learner, by_sum.learner)
 
 
-def test_a_part_that_does_nothing_changes_nothing(sgd):
+def test_a_part_that_does_nothing_changes_nothing():
     class Idle(Strategy):
         pass
 
-    assert train("sgd", strategies=[Idle()]).record == sgd.record
+    plain = learn(make("sgd"), SHORT_TASKS)
+    beside_idle = learn(make(["sgd", Idle()]), SHORT_TASKS)
+    assert_array_equal(flat(beside_idle.learner), flat(plain.learner))

@@ -12,15 +12,14 @@ from cl_jax.core.stages import Apply, Average, Plan
 from cl_jax.core.values import Context, Learner, Problem
 from cl_jax.methods.language.base import AdapterMethod, language_model, text_batch
 from cl_jax.ops.trees import Params, tree_repeat, tree_row, tree_set_row
-from cl_jax.pretrained.decoder import Tokens
 from cl_jax.pretrained.generation import unprompted
 from cl_jax.pretrained.lora import SCALE, blank_fisher
 
-ROWS = 8  # So many samples pass through the model at once.
+SAMPLES_PER_BATCH = 8
 
 
-class State(NamedTuple):
-    """Both are stacked: first for the base model, and then for each task."""
+class AdapterEWCState(NamedTuple):
+    """Stacks of Fishers and of the adapters that they anchor: first for the base model, and then for each task."""
 
     fisher: Params
     anchor: Params
@@ -32,11 +31,6 @@ class AdapterEWC(AdapterMethod):
     The penalty is `strength / 2 * sum F (W - W_anchor)^2` on the whole weights `W`, and so on the adapters' products. A
     Fisher of the factors would say nothing about the base model, since one of them starts at 0. `F` is stored as the
     outer product of its row and column sums over its total, as Adafactor stores its moments (Shazeer and Stern, 2018).
-
-    Examples:
-        >>> from cl_jax.methods.language import AdapterEWC
-        >>> AdapterEWC(strength=10).name
-        'ewc'
     """
 
     strength: float = setting(3000.0, "weight of the penalty", AT_LEAST_ZERO)
@@ -48,45 +42,55 @@ class AdapterEWC(AdapterMethod):
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
         adapters = learner.shared["body"]
-        return learner.replace(state=tree_repeat(State(blank_fisher(adapters), adapters), ctx.problem.tasks + 1))
+        blank = AdapterEWCState(blank_fisher(adapters), adapters)
+        return learner.replace(state=tree_repeat(blank, ctx.problem.tasks + 1))
 
     def plan(self, task: int, problem: Problem) -> Plan:
         before = [Apply(self.protect_base)] if task == 0 else []
-        return Plan(before, after=[Average(self.fisher, self.protect_task, batches=self.batches)])
+        return Plan(before=before, after=[Average(self.fisher, self.protect_task, batches=self.batches)])
 
     def protect_base(self, learner: Learner, ctx: Context) -> Learner:
-        model, adapters, keys = language_model(ctx), learner.shared["body"], jax.random.split(ctx.key, self.batches + 1)
-        ids, _ = unprompted(
-            model, adapters, learner.stats, keys[0], self.batches * ROWS, min(self.length, model.sizes.context)
-        )
+        """Take the base model's Fisher on texts that it samples, and store it in the first row."""
+        model = language_model(ctx)
+        adapters = learner.shared["body"]
+        keys = jax.random.split(ctx.key, self.batches + 1)
+        length = min(self.length, model.architecture.max_positions)
+        ids, _ = unprompted(model, adapters, learner.stats, keys[0], self.batches * SAMPLES_PER_BATCH, length)
 
-        def fisher(part: tuple[jax.Array, jax.Array]) -> Params:
-            return self.fisher(learner, text_batch(Tokens.whole(part[0]), part[0], ctx), replace(ctx, key=part[1]))
+        def batch_fisher(ids_and_key: tuple[jax.Array, jax.Array]) -> Params:
+            ids, key = ids_and_key
+            return self.fisher(learner, text_batch(ids, ids, ctx), replace(ctx, key=key))
 
-        each = jax.lax.map(fisher, (ids.reshape(self.batches, ROWS, -1), keys[1:]))
-        mean = jax.tree.map(lambda margins: margins.mean(axis=0), each)
-        return learner.replace(state=tree_set_row(learner.state, 0, State(mean, adapters)))
+        fishers = jax.lax.map(batch_fisher, (ids.reshape(self.batches, SAMPLES_PER_BATCH, -1), keys[1:]))
+        fisher = jax.tree.map(lambda margins: margins.mean(axis=0), fishers)
+        return learner.replace(state=tree_set_row(learner.state, 0, AdapterEWCState(fisher, adapters)))
 
     def protect_task(self, learner: Learner, fisher: Params, ctx: Context) -> Learner:
-        """With an anchor of its own, the base model's term would pull the weights back, and undo the ended task."""
+        """Store the finished task's `fisher` and adapters."""
         adapters = learner.shared["body"]
-        learner = learner.replace(state=tree_set_row(learner.state, ctx.task + 1, State(fisher, adapters)))
-        return learner.with_state(anchor=tree_repeat(adapters, ctx.problem.tasks + 1)) if self.online else learner
+        state = tree_set_row(learner.state, ctx.task + 1, AdapterEWCState(fisher, adapters))
+        if self.online:
+            # With an anchor of its own, the base model's term would pull the weights back, and undo the task.
+            state = state._replace(anchor=tree_repeat(adapters, ctx.problem.tasks + 1))
+        return learner.replace(state=state)
 
     def penalty(self, learner: Learner, ctx: Context) -> jax.Array:
         """A task that has not ended has a Fisher of 0, and the last place never belongs to one that has."""
-        terms = [
-            _distance(adapter, anchor[name], fisher[name])
-            for fisher, anchor in (tree_row(learner.state, place) for place in range(ctx.problem.tasks))
-            for name, adapter in learner.shared["body"].items()
-        ]
+        terms = []
+        # A task that has not ended has a Fisher of 0, and the last row never belongs to one that has.
+        for row in range(ctx.problem.tasks):
+            fisher, anchor = tree_row(learner.state, row)
+            for name, adapter in learner.shared["body"].items():
+                terms.append(_weighted_distance(adapter, anchor[name], fisher[name]))
         return self.strength / 2 * optax.tree.sum(terms)
 
 
-def _distance(adapter: Params, anchor: Params, fisher: Params) -> jax.Array:
+def _weighted_distance(adapter: Params, anchor: Params, fisher: Params) -> jax.Array:
     """Return `sum F (W - W_anchor)^2` for each block, from matrices of twice the rank. `W` is never formed."""
+    # The product of these two is the difference between the adapter's product and the anchor's.
     down = jnp.concatenate([adapter["down"] - anchor["down"], anchor["down"]], axis=2)
     up = jnp.concatenate([adapter["up"], adapter["up"] - anchor["up"]], axis=1)
-    shares = fisher["inputs"] / fisher["inputs"].sum(axis=1, keepdims=True).clip(1e-30)
-    by_inputs, by_outputs = down.mT @ (shares[..., None] * down), (up * fisher["outputs"][:, None]) @ up.mT
+    input_shares = fisher["inputs"] / fisher["inputs"].sum(axis=1, keepdims=True).clip(1e-30)
+    by_inputs = down.mT @ (input_shares[..., None] * down)
+    by_outputs = (up * fisher["outputs"][:, None]) @ up.mT
     return SCALE**2 * jnp.sum(by_inputs * by_outputs, axis=(1, 2))

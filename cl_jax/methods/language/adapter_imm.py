@@ -15,8 +15,8 @@ from cl_jax.ops.trees import Params, tree_repeat, tree_set_row
 from cl_jax.pretrained.lora import blank_fisher
 
 
-class State(NamedTuple):
-    """Both are stacked over the tasks."""
+class AdapterIMMState(NamedTuple):
+    """Each task's adapters and their Fisher, in stacks."""
 
     adapters: Params
     fisher: Params
@@ -28,16 +28,11 @@ class AdapterIMM(AdapterMethod):
     A mean of the factors would not be the mean of the products. So the factors are set side by side, and the merged
     adapter's rank is the sum of the tasks' ranks. Mode-IMM weights each output unit by the Fisher of all its weights,
     which keeps that rank.
-
-    Examples:
-        >>> from cl_jax.methods.language import AdapterIMM
-        >>> AdapterIMM(mode=True).name
-        'imm'
     """
 
     decay: float = setting(1.0, "the mixing ratio of each task, relative to that of the next", POSITIVE)
     batches: int = setting(8, "batches that each task's Fisher is estimated on", COUNT)
-    mode: bool = False
+    mode: bool = False  # If true, the merge is weighted by the Fisher information.
 
     name = "imm"
     variants: ClassVar = {
@@ -48,27 +43,34 @@ class AdapterIMM(AdapterMethod):
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
         adapters = learner.shared["body"]
-        return learner.replace(state=tree_repeat(State(adapters, blank_fisher(adapters)), ctx.problem.tasks))
+        blank = AdapterIMMState(adapters, blank_fisher(adapters))
+        return learner.replace(state=tree_repeat(blank, ctx.problem.tasks))
 
     def plan(self, task: int, problem: Problem) -> Plan:
-        return Plan(
-            after=[Average(self.fisher, self.record, batches=self.batches) if self.mode else Apply(self.record_mean)]
-        )
+        record = Average(self.fisher, self.record, batches=self.batches) if self.mode else Apply(self.record_mean)
+        return Plan(after=[record])
 
     def record_mean(self, learner: Learner, ctx: Context) -> Learner:
-        return self.record(learner, optax.tree.ones_like(blank_fisher(learner.shared["body"])), ctx)
+        """Store the finished task's adapters with a Fisher of 1, which makes the merge a plain mean."""
+        fisher = optax.tree.ones_like(blank_fisher(learner.shared["body"]))
+        return self.record(learner, fisher, ctx)
 
     def record(self, learner: Learner, fisher: Params, ctx: Context) -> Learner:
-        return learner.replace(state=tree_set_row(learner.state, ctx.task, State(learner.shared["body"], fisher)))
+        row = AdapterIMMState(learner.shared["body"], fisher)
+        return learner.replace(state=tree_set_row(learner.state, ctx.task, row))
 
     def deploy(self, learner: Learner, ctx: Context) -> Learner:
         age = ctx.task - jnp.arange(ctx.problem.tasks)
         ratios = jax.nn.softmax(age * jnp.log(self.decay), where=age >= 0)
 
-        def merged(adapter: Params, fisher: Params) -> Params:
+        def merged(adapters: Params, fisher: Params) -> Params:
+            """Join one layer's adapters of all tasks, with each output unit weighted by the tasks' shares in it."""
             weights = ratios[:, None, None] * (fisher["outputs"] + 1e-20)
-            up = adapter["up"] * (weights / weights.sum(axis=0))[:, :, None]
-            return {"down": jnp.concatenate(list(adapter["down"]), axis=2), "up": jnp.concatenate(list(up), axis=1)}
+            shares = weights / weights.sum(axis=0)
+            downs = list(adapters["down"])
+            ups = list(adapters["up"] * shares[:, :, None])
+            return {"down": jnp.concatenate(downs, axis=2), "up": jnp.concatenate(ups, axis=1)}
 
-        body = {name: merged(own, learner.state.fisher[name]) for name, own in learner.state.adapters.items()}
+        state = learner.state
+        body = {name: merged(adapters, state.fisher[name]) for name, adapters in state.adapters.items()}
         return learner.replace(shared={"body": body})

@@ -12,13 +12,14 @@ from cl_jax.core.strategy import Strategy
 from cl_jax.core.values import Batch, Context, Learner, Problem
 from cl_jax.errors import InputError
 from cl_jax.ops.trees import Params
-from cl_jax.pretrained.decoder import PADDING, LanguageModel
+from cl_jax.pretrained.blocks import PADDING
+from cl_jax.pretrained.decoder import LanguageModel, Tokens
 from cl_jax.pretrained.generation import draw_tokens
 from cl_jax.pretrained.lora import fisher_margins
 
 
 class AdapterMethod(Strategy, abstract=True):
-    """A method that needs a pretrained language model, whose shared weights are adapters."""
+    """A base for methods that need a pretrained language model, whose shared weights are adapters."""
 
     def architecture(self, model: Model, problem: Problem) -> Model:
         if not isinstance(model, LanguageModel):
@@ -36,12 +37,14 @@ class AdapterMethod(Strategy, abstract=True):
             drawn = draw_tokens(ctx.key, jax.lax.stop_gradient(logits))
             return -token_cross_entropy(logits, jnp.where(is_scored, drawn, PADDING)).sum()
 
-        return optax.tree.scale(1 / is_scored.sum().clip(1), fisher_margins(log_likelihood, learner.shared["body"]))
+        margins = fisher_margins(log_likelihood, learner.shared["body"])
+        return optax.tree.scale(1 / is_scored.sum().clip(1), margins)
 
 
 def language_model(ctx: Context) -> LanguageModel:
     return cast(LanguageModel, ctx.model)
 
 
-def text_batch(inputs: Params, labels: jax.Array, ctx: Context) -> Batch:
-    return Batch(inputs, labels, ctx.task, jnp.ones(len(labels)))
+def text_batch(ids: jax.Array, labels: jax.Array, ctx: Context) -> Batch:
+    """Return a batch of the current task, in which the output layer runs at every token."""
+    return Batch(Tokens.whole(ids), labels, ctx.task, weight=jnp.ones(len(labels)))

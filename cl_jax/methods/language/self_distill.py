@@ -11,9 +11,12 @@ from cl_jax.core.stages import Apply, Plan
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, Rehearsal
 from cl_jax.methods.language.base import AdapterMethod, language_model, text_batch
 from cl_jax.ops.trees import Params, tree_repeat, tree_row, tree_set_row
-from cl_jax.pretrained.decoder import PADDING, Tokens
+from cl_jax.pretrained.blocks import PADDING
+from cl_jax.pretrained.decoder import Tokens
 from cl_jax.pretrained.decoder_config import HEAD
 from cl_jax.pretrained.generation import sample, unprompted
+
+MARKER_LENGTH = 2  # The model writes a whole example after this many start tokens.
 
 
 class Samples(NamedTuple):
@@ -21,12 +24,12 @@ class Samples(NamedTuple):
 
     ids: jax.Array  # [texts, length]
     hidden: jax.Array  # [texts, length, width]
-    head: Params  # The teacher's adapter of the output layer, if that has one.
+    head: Params  # The teacher's adapter of the output layer is here, if it had one.
 
 
-class State(NamedTuple):
+class SelfDistillState(NamedTuple):
     general: Samples
-    tasks: Samples  # These are stacked over the earlier tasks.
+    tasks: Samples  # Each earlier task has a row.
 
 
 class SelfDistill(AdapterMethod):
@@ -35,11 +38,6 @@ class SelfDistill(AdapterMethod):
     Each step adds `strength * KL(teacher, model)` on a text that the base model sampled, and `task_strength` times the
     same on texts like an earlier task's. So that it can sample those, the model also learns to write whole examples
     after a doubled start token, as in LAMOL (Sun et al., 2020).
-
-    Examples:
-        >>> from cl_jax.methods.language import SelfDistill
-        >>> SelfDistill(strength=2).strength
-        2.0
     """
 
     strength: float = setting(1.0, "weight of the divergence on general samples", AT_LEAST_ZERO)
@@ -55,12 +53,16 @@ class SelfDistill(AdapterMethod):
     name = "self_distill"
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
-        def blank(length: int) -> Samples:
-            shape = (self.samples, min(length, sizes.context - 2))
-            return Samples(jnp.zeros(shape, jnp.int32), jnp.zeros((*shape, sizes.width)), _head(learner))
+        hidden_size = language_model(ctx).architecture.hidden_size
 
-        sizes, earlier = language_model(ctx).sizes, (ctx.problem.tasks - 1) * bool(self.written_rows)
-        return learner.replace(state=State(blank(self.length), tree_repeat(blank(self.task_length), earlier)))
+        def blank(length: int) -> Samples:
+            shape = (self.samples, _fitting_length(length, ctx))
+            return Samples(jnp.zeros(shape, jnp.int32), jnp.zeros((*shape, hidden_size)), _head_adapter(learner))
+
+        # A model that has not learned to write examples cannot sample any.
+        earlier_tasks = ctx.problem.tasks - 1 if self.written_rows else 0
+        state = SelfDistillState(general=blank(self.length), tasks=tree_repeat(blank(self.task_length), earlier_tasks))
+        return learner.replace(state=state)
 
     def plan(self, task: int, problem: Problem) -> Plan:
         if task == 0:
@@ -68,66 +70,88 @@ class SelfDistill(AdapterMethod):
         return Plan(before=[Apply(self.sample_task)] if self.written_rows else [])
 
     def sample_general(self, learner: Learner, ctx: Context) -> Learner:
-        shape = learner.state.general.ids.shape
-        ids, following = unprompted(language_model(ctx), learner.shared["body"], learner.stats, ctx.key, *shape)
-        return learner.with_state(general=Samples(ids, following.hidden, _head(learner)))
+        """Sample the base model's general texts, before the first task changes it."""
+        count, length = learner.state.general.ids.shape
+        adapters = learner.shared["body"]
+        ids, following = unprompted(language_model(ctx), adapters, learner.stats, ctx.key, count, length)
+        return learner.with_state(general=Samples(ids, following.hidden, _head_adapter(learner)))
 
     def sample_task(self, learner: Learner, ctx: Context) -> Learner:
-        """The teacher reads each sample again without the doubled start token, as it will meet real prompts."""
-        model, adapters, length = language_model(ctx), learner.shared["body"], learner.state.tasks.ids.shape[-1]
-        markers = jnp.full((self.samples, 2), model.start)
+        """Sample examples like those that the model has learned so far.
+
+        The teacher reads each sample again without the doubled start token, as it will meet real prompts.
+        """
+        model = language_model(ctx)
+        adapters = learner.shared["body"]
+        length = learner.state.tasks.ids.shape[-1]
+        markers = jnp.full((self.samples, MARKER_LENGTH), model.start)
         ids = sample(model, adapters, learner.stats, markers, length, ctx.key, self.task_temperature).ids
 
         def read(text: jax.Array) -> jax.Array:
-            return model.hidden(adapters, learner.stats, [Tokens.whole(text[None])])[0][0]
+            (hidden,) = model.hidden(adapters, learner.stats, [Tokens.whole(text[None])])
+            return hidden[0]
 
-        samples = Samples(ids, jax.lax.map(read, ids, batch_size=8), _head(learner))
+        samples = Samples(ids, jax.lax.map(read, ids, batch_size=8), _head_adapter(learner))
         return learner.with_state(tasks=tree_set_row(learner.state.tasks, ctx.task - 1, samples))
 
     def rehearsals(self, learner: Learner, ctx: Context) -> list[Rehearsal]:
-        state, keys = learner.state, jax.random.split(ctx.key, 3)
-        rehearsals = [_drawn(state.general, 1, keys[0], ctx)]
+        """Return a general sample, then any samples of one earlier task, and last any examples to be written whole."""
+        state = learner.state
+        general_key, task_key, rows_key = jax.random.split(ctx.key, 3)
+        rehearsals = [_draw_rehearsal(state.general, 1, general_key, ctx)]
         if len(state.tasks.ids):
-            task = jax.random.randint(keys[1], (), 0, ctx.task)
-            rehearsals.append(_drawn(tree_row(state.tasks, task), self.task_rows, keys[2], ctx))
-        return [*rehearsals, self._written(ctx)] if self.written_rows and ctx.batch else rehearsals
+            task = jax.random.randint(task_key, (), 0, ctx.task)
+            rehearsals.append(_draw_rehearsal(tree_row(state.tasks, task), self.task_rows, rows_key, ctx))
+        if self.written_rows and ctx.batch:
+            rehearsals.append(self._writing_rehearsal(ctx.batch, ctx))
+        return rehearsals
 
     def loss(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
-        total, strengths = jnp.zeros(()), iter([self.strength, self.task_strength * (ctx.task > 0)])
-        for own in outputs.rehearsed:
-            if own.stored is None:
-                total += self.written_strength * own.loss(ctx)
-                continue
-            taught = language_model(ctx).logits(own.stored.head, learner.stats, own.stored.hidden)
-            divergence = optax.losses.kl_divergence_with_log_targets(
-                *map(jax.nn.log_softmax, (own.outputs.logits, taught))
-            )
-            total += next(strengths) * divergence.mean()
+        general, *others = outputs.rehearsed
+        total = self.strength * _divergence(general, learner, ctx)
+        for rehearsal in others:
+            if rehearsal.stored is None:
+                total += self.written_strength * rehearsal.loss(ctx)
+            else:
+                total += jnp.where(ctx.task > 0, self.task_strength, 0) * _divergence(rehearsal, learner, ctx)
         return total
 
-    def _written(self, ctx: Context) -> Rehearsal:
+    def _writing_rehearsal(self, batch: Batch, ctx: Context) -> Rehearsal:
         """Return the batch's first examples after the doubled start token, with every token scored."""
-        assert ctx.batch
-        model = language_model(ctx)
-        length = min(self.task_length, model.sizes.context - 2)  # No sample is longer.
-        ids = ctx.batch.inputs.ids[: self.written_rows, :length]
-        places = ctx.batch.inputs.places[: self.written_rows]
-        marked = jnp.pad(ids, ((0, 0), (2, 0)), constant_values=model.start)
-        following = jnp.pad(ids, ((0, 0), (1, 1)), constant_values=PADDING)
+        length = _fitting_length(self.task_length, ctx)  # No sample is longer.
+        ids = batch.inputs.ids[: self.written_rows, :length]
+        places = batch.inputs.places[: self.written_rows]
+        marked = jnp.pad(ids, ((0, 0), (MARKER_LENGTH, 0)), constant_values=language_model(ctx).start)
+        labels = jnp.pad(ids, ((0, 0), (MARKER_LENGTH - 1, 1)), constant_values=PADDING)
         # An example's last token stands only among its labels.
         rows = jnp.arange(len(ids))[:, None]
-        following = following.at[rows, places + 2].max(ctx.batch.labels[: self.written_rows], mode="drop")
+        labels = labels.at[rows, places + MARKER_LENGTH].max(batch.labels[: self.written_rows], mode="drop")
         # A mean over so few examples' own tokens would favour the short ones.
-        usual_length = ctx.batch.mean(jnp.sum(ctx.batch.inputs.ids[:, :length] != PADDING, axis=1)) + 1
-        batch = text_batch(Tokens.whole(marked), following, ctx).replace(token_count=len(ids) * usual_length)
-        return Rehearsal(batch, ctx.key)
+        usual_length = batch.mean(jnp.sum(batch.inputs.ids[:, :length] != PADDING, axis=1)) + 1
+        written = text_batch(marked, labels, ctx).replace(token_count=len(ids) * usual_length)
+        return Rehearsal(written, ctx.key)
 
 
-def _drawn(samples: Samples, count: int, key: jax.Array, ctx: Context) -> Rehearsal:
+def _draw_rehearsal(samples: Samples, count: int, key: jax.Array, ctx: Context) -> Rehearsal:
     rows = jax.random.randint(key, (count,), 0, len(samples.ids))
     drawn = Samples(samples.ids[rows], samples.hidden[rows], samples.head)
-    return Rehearsal(text_batch(Tokens.whole(drawn.ids), drawn.ids, ctx), key, drawn)
+    return Rehearsal(text_batch(drawn.ids, drawn.ids, ctx), key, stored=drawn)
 
 
-def _head(learner: Learner) -> Params:
-    return {name: own for name, own in learner.shared["body"].items() if name == HEAD}
+def _divergence(rehearsal: Rehearsal, learner: Learner, ctx: Context) -> jax.Array:
+    """Return the mean of `KL(teacher, model)` over the tokens of rehearsed samples."""
+    samples = rehearsal.stored
+    teacher_logits = language_model(ctx).logits(samples.head, learner.stats, samples.hidden)
+    log_predictions = jax.nn.log_softmax(rehearsal.outputs.logits)
+    log_targets = jax.nn.log_softmax(teacher_logits)
+    return optax.losses.kl_divergence_with_log_targets(log_predictions, log_targets).mean()
+
+
+def _fitting_length(length: int, ctx: Context) -> int:
+    """Return the `length`, or less if a text so long would not fit the model after the doubled start token."""
+    return min(length, language_model(ctx).architecture.max_positions - MARKER_LENGTH)
+
+
+def _head_adapter(learner: Learner) -> Params:
+    adapters = learner.shared["body"]
+    return {HEAD: adapters[HEAD]} if HEAD in adapters else {}
