@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cl_jax.config.parsing import first_values
-from cl_jax.experiment.making import make_request
+from cl_jax.experiment.request import make_request
 from cl_jax.report.tables import Table
 from experiments.harness import Experiment, parser, percent
 

@@ -20,10 +20,9 @@ from matplotlib.figure import Figure
 
 import cl_jax
 from cl_jax.experiment.custom import Custom
-from cl_jax.experiment.defaults import candidates
 from cl_jax.experiment.job import Job
-from cl_jax.experiment.making import make_request
 from cl_jax.experiment.prepare import prepare
+from cl_jax.experiment.request import make_request
 from cl_jax.report.style import styled
 from cl_jax.report.tables import Number, number
 from cl_jax.runtime.process import tune_process
@@ -141,7 +140,7 @@ def make_job(method: str, settings: dict[str, Any], arrays: dict[str, Any] | Non
     """Return the job that `cl_jax.run` would train, for experiments that look inside it. Nothing is written."""
     given = settings | {"method": method, "out": "runs/unused"} | ({"data": "arrays"} if arrays else {})
     study = prepare(make_request(given), Custom(), [arrays] if arrays else None)
-    (config,) = candidates(method, study.choices[method])
+    (config,) = study.candidates[method]
     return study.job(config, config.seeds[0])
 
 

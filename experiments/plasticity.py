@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from cl_jax.experiment.settings_file import read_flat
+from cl_jax.config.settings_file import read_flat
 from cl_jax.methods import XdA
 from cl_jax.report.figures import draw_curves
 from cl_jax.report.page import PLASTICITY

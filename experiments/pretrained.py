@@ -17,8 +17,8 @@ from sklearn.metrics import roc_auc_score
 import cl_jax
 from cl_jax.data.readers.benchmarks import read_cifar
 from cl_jax.experiment.custom import Custom
-from cl_jax.experiment.making import make_request
 from cl_jax.experiment.prepare import prepare
+from cl_jax.experiment.request import make_request
 from cl_jax.report.tables import Number, Table
 from cl_jax.storage.files import cache_folder
 from experiments.harness import Experiment, parser, percent
