@@ -1,15 +1,29 @@
-"""An ONNX graph under construction."""
+"""An ONNX graph under construction, and the JAX operations that are added to it."""
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 # A value is the name of a tensor in the graph, or a constant: an array, a scalar or a list of whole numbers.
 Value = Any
+
+# ONNX Runtime has few kernels for the types on the left. The graph holds their values in the wider type on the right.
+WIDER: dict[Any, Any] = {
+    np.dtype(jnp.bfloat16): np.dtype(np.float32),
+    np.dtype(np.float16): np.dtype(np.float32),
+    np.dtype(np.int8): np.dtype(np.int32),
+    np.dtype(np.uint8): np.dtype(np.int32),
+    np.dtype(np.int16): np.dtype(np.int32),
+    np.dtype(np.uint16): np.dtype(np.int32),
+    np.dtype(np.uint32): np.dtype(np.int64),
+}
+WRITABLE = {*WIDER, *WIDER.values(), np.dtype(bool)}
 
 
 class Graph:
@@ -81,3 +95,52 @@ class Graph:
 def described(name: str, dtype: Any, shape: Sequence[int | str]) -> onnx.ValueInfoProto:
     """Declare an input or an output of a graph. An axis that is named, such as "N", may have any length."""
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
+
+
+class Operation(NamedTuple):
+    """One equation of a traced function, in the types that the graph holds.
+
+    Attributes:
+        primitive: JAX's primitive.
+        options: its parameters.
+        operands: its inputs.
+        types: the shape and type of each operand.
+        result: those of its result, or of the first if it has several.
+    """
+
+    primitive: Any
+    options: dict[str, Any]
+    operands: list[Value]
+    types: list[jax.ShapeDtypeStruct]
+    result: jax.ShapeDtypeStruct
+
+    @classmethod
+    def of(cls, equation: Any, operands: list[Value]) -> "Operation":
+        types = [_wide_type(variable.aval) for variable in equation.invars]
+        operands = [widened(operand, wide.dtype) for operand, wide in zip(operands, types, strict=True)]
+        return cls(equation.primitive, equation.params, operands, types, _wide_type(equation.outvars[0].aval))
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [operand_type.shape for operand_type in self.types]
+
+    @property
+    def is_boolean(self) -> bool:
+        """Whether the first operand holds booleans."""
+        return self.types[0].dtype == bool
+
+
+def widened(value: Value, dtype: Any) -> Value:
+    """Return a value in the type that the graph holds for `dtype`. A tensor has that type already."""
+    wide = WIDER.get(dtype, dtype)
+    if isinstance(value, str) or getattr(value, "dtype", None) is wide:
+        return value
+    return np.asarray(value, wide)
+
+
+def _wide_type(aval: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(aval.shape, WIDER.get(aval.dtype, aval.dtype))

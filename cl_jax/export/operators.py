@@ -1,149 +1,231 @@
 """JAX's primitives as ONNX operators, for fixed shapes."""
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 
 from cl_jax.errors import InputError
 from cl_jax.export import indexing
-from cl_jax.export.graph import Graph
-from cl_jax.export.operation import Operation
+from cl_jax.export.graph import Graph, Operation, Value
 
+# ONNX has an operator of the same name for each of these.
 ARITHMETIC = ("add", "sub", "mul", "div", "max", "min", "neg", "abs", "sign", "floor", "ceil", "pow", "sqrt")
 ANALYTIC = ("exp", "log", "erf", "sin", "cos", "tan", "asin", "acos", "atan")
 HYPERBOLIC = ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
-ELEMENTWISE = {name: name.title() for name in ARITHMETIC + ANALYTIC + HYPERBOLIC}
-ELEMENTWISE |= {"add_any": "Add", "logistic": "Sigmoid"}
-ELEMENTWISE |= {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
-REDUCTIONS = {f"reduce_{name}": f"Reduce{name.title()}" for name in ("sum", "prod", "max", "min")}
-LOGICAL_REDUCTIONS = {"reduce_or": "ReduceMax", "reduce_and": "ReduceMin"}
+
+ELEMENTWISE = {
+    **{name: name.title() for name in ARITHMETIC + ANALYTIC + HYPERBOLIC},
+    "add_any": "Add",
+    "logistic": "Sigmoid",
+    "eq": "Equal",
+    "lt": "Less",
+    "le": "LessOrEqual",
+    "gt": "Greater",
+    "ge": "GreaterOrEqual",
+}
+REDUCTIONS = {
+    "reduce_sum": "ReduceSum",
+    "reduce_prod": "ReduceProd",
+    "reduce_max": "ReduceMax",
+    "reduce_min": "ReduceMin",
+}
+BOOLEAN_REDUCTIONS = REDUCTIONS | {"reduce_or": "ReduceMax", "reduce_and": "ReduceMin"}
+
+Translation = str | list[str] | None
 
 
-def translated(graph: Graph, operation: Operation) -> Any:
-    """Return the result's name, or a list of names, or None where no operator matches."""
-    name, options, operands, add = operation.primitive.name, operation.options, operation.operands, graph.add
-    (x, *rest), shapes, result = operands, operation.shapes, operation.result
-    is_bool = operation.types[0].dtype == bool
-    constant = [not isinstance(operand, str) for operand in operands]
-
-    def number(value: Any) -> Any:
-        return graph.cast(value, np.int32) if is_bool else value
-
-    if name in ELEMENTWISE:
-        value = add(ELEMENTWISE[name], *map(number, operands))
-        return graph.cast(value, result.dtype) if is_bool else value
-    if reduction := (REDUCTIONS | LOGICAL_REDUCTIONS if is_bool else REDUCTIONS).get(name):
-        return graph.cast(add(reduction, number(x), options["axes"], keepdims=0, noop_with_empty_axes=1), result.dtype)
-    if name in indexing.SCATTERS and (name != "scatter" or options["update_jaxpr"] is None):
-        return indexing.scatter(graph, operation)
-    match name:
-        case "and" | "or" | "xor" | "not":
-            return add(name.title() if is_bool else f"Bitwise{name.title()}", *operands)
-        case "rem":
-            return add("Mod", *operands, fmod=1)
-        case "round" if options["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN:
-            return add("Round", x)
-        case "rsqrt":
-            return add("Reciprocal", add("Sqrt", x))
-        case "integer_pow":
-            return add("Pow", x, np.array(options["y"], result.dtype))
-        case "convert_element_type":
-            return graph.cast(x, result.dtype)
-        case "select_n" if is_bool and len(rest) == 2:
-            return graph.where(x, rest[1], rest[0], result.dtype)
-        case "argmax" | "argmin":
-            found = add(f"Arg{name[3:].title()}", number(x), axis=options["axes"][0], keepdims=0)
-            return graph.cast(found, result.dtype)
-        case "top_k":
-            values, places = graph.add_several("TopK", 2, number(x), [options["k"]], axis=options["axis"])
-            return [graph.cast(values, result.dtype), graph.cast(places, np.int32)]
-        case "cumsum":
-            return add("CumSum", x, np.int64(options["axis"]), reverse=int(options["reverse"]))
-        case "reshape" | "squeeze":
-            order = options["dimensions"] if name == "reshape" else None
-            return graph.reshape(graph.transpose(x, order or ()), result.shape)
-        case "transpose":
-            return graph.transpose(x, options["permutation"])
-        case "broadcast_in_dim":
-            lengths = dict(zip(options["broadcast_dimensions"], shapes[0], strict=True))
-            return add("Expand", graph.reshape(x, [lengths.get(axis, 1) for axis in range(result.ndim)]), result.shape)
-        case "concatenate":
-            return add("Concat", *operands, axis=options["dimension"])
-        case "stack":
-            return add("Concat", *(add("Unsqueeze", own, [options["axis"]]) for own in operands), axis=options["axis"])
-        case "tile":
-            return add("Tile", x, options["reps"])
-        case "split":
-            edges = np.cumsum([0, *options["sizes"]]).tolist()
-            return [add("Slice", x, [start], [end], [options["axis"]]) for start, end in pairwise(edges)]
-        case "slice":
-            steps = options["strides"] or (1,) * result.ndim
-            return add("Slice", x, options["start_indices"], options["limit_indices"], [*range(result.ndim)], steps)
-        case "pad" if all(min(before, after) >= 0 == inner for before, after, inner in options["padding_config"]):
-            before, after, _ = zip(*options["padding_config"], strict=True)
-            return add("Pad", x, before + after, rest[0])
-        case "pad" | "dynamic_update_slice" if all(constant[2:]):
-            return indexing.rearranged(graph, operation, moved=2)
-        case "gather" | "rev" if all(constant[1:]):
-            return indexing.rearranged(graph, operation)
-        case "gather":
-            return indexing.gather(graph, operation)
-        case "dynamic_slice":
-            return indexing.dynamic_slice(graph, operation)
-        case "dynamic_update_slice":
-            return indexing.dynamic_update_slice(graph, operation)
-        case "dot_general":
-            return _product(graph, operation)
-        case "conv_general_dilated":
-            return _convolution(graph, operation)
-        case "reduce_window_max" | "reduce_window_sum" if result.dtype == np.float32:
-            return _pool(graph, x, name.endswith("max"), options)
+def translate(graph: Graph, operation: Operation) -> Translation:
+    """Add an operation to the graph. Return its result's name, a list of names, or None if no operator matches."""
+    for translate_family in (_elementwise, _reduction, _reshaping, indexing.translate, _linear):
+        result = translate_family(graph, operation)
+        if result is not None:
+            return result
     return None
 
 
-def _product(graph: Graph, operation: Operation) -> str:
-    result, matrices = operation.result, []
+def _as_number(graph: Graph, operation: Operation, value: Value) -> Value:
+    """Cast an operand to integers if the operation is on booleans, which most operators do not take."""
+    return graph.cast(value, np.int32) if operation.is_boolean else value
+
+
+def _elementwise(graph: Graph, operation: Operation) -> Translation:
+    name = operation.name
+    operands = operation.operands
+    dtype = operation.result.dtype
+    match name:
+        case _ if name in ELEMENTWISE:
+            numbers = [_as_number(graph, operation, operand) for operand in operands]
+            result = graph.add(ELEMENTWISE[name], *numbers)
+            return graph.cast(result, dtype) if operation.is_boolean else result
+        case "and" | "or" | "xor" | "not":
+            prefix = "" if operation.is_boolean else "Bitwise"
+            return graph.add(prefix + name.title(), *operands)
+        case "rem":
+            return graph.add("Mod", *operands, fmod=1)
+        case "round" if operation.options["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN:
+            return graph.add("Round", operands[0])
+        case "rsqrt":
+            return graph.add("Reciprocal", graph.add("Sqrt", operands[0]))
+        case "integer_pow":
+            return graph.add("Pow", operands[0], np.array(operation.options["y"], dtype))
+        case "convert_element_type":
+            return graph.cast(operands[0], dtype)
+        case "select_n" if operation.is_boolean and len(operands) == 3:
+            condition, if_false, if_true = operands
+            return graph.where(condition, if_true, if_false, dtype)
+    return None
+
+
+def _reduction(graph: Graph, operation: Operation) -> Translation:
+    x = operation.operands[0]
+    options = operation.options
+    dtype = operation.result.dtype
+    reductions = BOOLEAN_REDUCTIONS if operation.is_boolean else REDUCTIONS
+    match operation.name:
+        case name if name in reductions:
+            numbers = _as_number(graph, operation, x)
+            reduced = graph.add(reductions[name], numbers, options["axes"], keepdims=0, noop_with_empty_axes=1)
+            return graph.cast(reduced, dtype)
+        case "argmax" | "argmin":
+            operator = "ArgMax" if operation.name == "argmax" else "ArgMin"
+            indices = graph.add(operator, _as_number(graph, operation, x), axis=options["axes"][0], keepdims=0)
+            return graph.cast(indices, dtype)
+        case "top_k":
+            numbers = _as_number(graph, operation, x)
+            values, indices = graph.add_several("TopK", 2, numbers, [options["k"]], axis=options["axis"])
+            return [graph.cast(values, dtype), graph.cast(indices, np.int32)]
+        case "cumsum":
+            return graph.add("CumSum", x, np.int64(options["axis"]), reverse=int(options["reverse"]))
+        case "reduce_window_max" | "reduce_window_sum" if dtype == np.float32:
+            return _pool(graph, operation)
+    return None
+
+
+def _pool(graph: Graph, operation: Operation) -> str | None:
+    """Pool over the axes between the examples and the channels, with less padding than a window."""
+    options = operation.options
+    window = options["window_dimensions"]
+    strides = options["window_strides"]
+    padding = options["padding"]
+    is_dilated = {*options["base_dilation"], *options["window_dilation"]} != {1}
+    if not 3 <= len(window) <= 5 or is_dilated:
+        return None
+    pools_outer_axes = {window[0], window[-1], strides[0], strides[-1]} != {1}
+    padding_fits = all(min(edges) >= 0 and max(edges) < length for edges, length in zip(padding, window, strict=True))
+    if pools_outer_axes or not padding_fits:
+        return None
+
+    channels_first = [0, len(window) - 1, *range(1, len(window) - 1)]
+    x = graph.transpose(operation.operands[0], channels_first)
+    before, after = zip(*padding[1:-1], strict=True)
+    attributes = {"kernel_shape": window[1:-1], "strides": strides[1:-1], "pads": before + after}
+    if operation.name == "reduce_window_max":
+        pooled = graph.add("MaxPool", x, **attributes)
+    else:
+        means = graph.add("AveragePool", x, count_include_pad=1, **attributes)
+        pooled = graph.add("Mul", means, np.float32(math.prod(window)))
+    return graph.transpose(pooled, np.argsort(channels_first).tolist())
+
+
+def _reshaping(graph: Graph, operation: Operation) -> Translation:
+    x = operation.operands[0]
+    options = operation.options
+    shape = operation.result.shape
+    match operation.name:
+        case "reshape":
+            return graph.reshape(graph.transpose(x, options["dimensions"] or ()), shape)
+        case "squeeze":
+            return graph.reshape(x, shape)
+        case "transpose":
+            return graph.transpose(x, options["permutation"])
+        case "broadcast_in_dim":
+            lengths = dict(zip(options["broadcast_dimensions"], operation.shapes[0], strict=True))
+            aligned = graph.reshape(x, [lengths.get(axis, 1) for axis in range(len(shape))])
+            return graph.add("Expand", aligned, shape)
+        case "concatenate":
+            return graph.add("Concat", *operation.operands, axis=options["dimension"])
+        case "stack":
+            parts = [graph.add("Unsqueeze", operand, [options["axis"]]) for operand in operation.operands]
+            return graph.add("Concat", *parts, axis=options["axis"])
+        case "tile":
+            return graph.add("Tile", x, options["reps"])
+        case "split":
+            edges = np.cumsum([0, *options["sizes"]]).tolist()
+            return [graph.add("Slice", x, [start], [end], [options["axis"]]) for start, end in pairwise(edges)]
+        case "slice":
+            axes = list(range(len(shape)))
+            steps = options["strides"] or (1,) * len(shape)
+            return graph.add("Slice", x, options["start_indices"], options["limit_indices"], axes, steps)
+        case "pad" if _only_adds_edges(options["padding_config"]):
+            before, after, _ = zip(*options["padding_config"], strict=True)
+            return graph.add("Pad", x, before + after, operation.operands[1])
+    return None
+
+
+def _only_adds_edges(padding: Sequence[tuple[int, int, int]]) -> bool:
+    """Return whether a padding neither crops nor puts anything between the values, which `Pad` cannot do."""
+    return all(before >= 0 and after >= 0 and interior == 0 for before, after, interior in padding)
+
+
+def _linear(graph: Graph, operation: Operation) -> Translation:
+    match operation.name:
+        case "dot_general":
+            return _matmul(graph, operation)
+        case "conv_general_dilated":
+            return _convolution(graph, operation)
+    return None
+
+
+def _matmul(graph: Graph, operation: Operation) -> str:
+    """Write a general contraction as `[batch, rows, summed] @ [batch, summed, columns]`."""
+    left, right = operation.operands
+    left_type, right_type = operation.types
+    (left_summed, right_summed), (left_batch, right_batch) = operation.options["dimension_numbers"]
+    rows = [axis for axis in range(left_type.ndim) if axis not in (*left_summed, *left_batch)]
+    columns = [axis for axis in range(right_type.ndim) if axis not in (*right_summed, *right_batch)]
+
+    result = operation.result
     dtype = np.dtype(np.int32) if result.dtype == bool else result.dtype
-    sides = zip(operation.operands, operation.types, *operation.options["dimension_numbers"], strict=True)
-    for side, (x, own, summed, batch) in enumerate(sides):
-        free = [axis for axis in range(own.ndim) if axis not in (*summed, *batch)]
-        groups = (batch, summed, free) if side else (batch, free, summed)
-        ordered = graph.transpose(x, [axis for group in groups for axis in group])
-        shape = [math.prod(own.shape[axis] for axis in group) for group in groups][not batch :]
-        matrix = graph.reshape(ordered, shape) if isinstance(x, str) else np.reshape(ordered, shape)
-        matrices.append(matrix if own.dtype == dtype else graph.cast(matrix, dtype))
-    product = graph.reshape(graph.add("MatMul", *matrices), result.shape)
+    left = _as_matrices(graph, left, left_type, (left_batch, rows, left_summed), dtype)
+    right = _as_matrices(graph, right, right_type, (right_batch, right_summed, columns), dtype)
+    product = graph.reshape(graph.add("MatMul", left, right), result.shape)
     return product if result.dtype == dtype else graph.cast(product, result.dtype)
 
 
+def _as_matrices(
+    graph: Graph, x: Value, x_type: jax.ShapeDtypeStruct, groups: Sequence[Sequence[int]], dtype: Any
+) -> Value:
+    """Merge each of three groups of axes into one axis. The first group is the batch, which is left out if empty."""
+    if not groups[0]:
+        groups = groups[1:]
+    ordered = graph.transpose(x, [axis for group in groups for axis in group])
+    shape = [math.prod(x_type.shape[axis] for axis in group) for group in groups]
+    matrices = graph.reshape(ordered, shape) if isinstance(x, str) else np.reshape(ordered, shape)
+    return matrices if x_type.dtype == dtype else graph.cast(matrices, dtype)
+
+
 def _convolution(graph: Graph, operation: Operation) -> str | None:
-    options, operands = operation.options, operation.operands
+    options = operation.options
     if options["batch_group_count"] > 1 or not options["padding"] or operation.types[0].dtype != np.float32:
         raise InputError("export writes only convolutions of floats, without batch groups. Use cl_jax.load")
-    *orders, order = options["dimension_numbers"]
     before, after = zip(*options["padding"], strict=True)
     if min(before + after) < 0 or max(options["lhs_dilation"]) > 1:
-        return None
-    shape = {"strides": options["window_strides"], "pads": before + after, "dilations": options["rhs_dilation"]}
-    z = graph.add("Conv", *map(graph.transpose, operands, orders), group=options["feature_group_count"], **shape)
-    return graph.transpose(z, np.argsort(order).tolist())
+        return None  # A decomposition pads and dilates the input first.
 
-
-def _pool(graph: Graph, x: str, largest: bool, options: Any) -> str | None:
-    """Pool over the axes between the examples and the channels, with less padding than a window."""
-    window, strides, padding = (options[key] for key in ("window_dimensions", "window_strides", "padding"))
-    steps = {window[0], window[-1], strides[0], strides[-1], *options["base_dilation"], *options["window_dilation"]}
-    fits = all(0 <= edge < length for edges, length in zip(padding, window, strict=True) for edge in edges)
-    if not 3 <= len(window) <= 5 or steps != {1} or not fits:
-        return None
-    order, (before, after) = [0, len(window) - 1, *range(1, len(window) - 1)], zip(*padding[1:-1], strict=True)
-    shape = {"kernel_shape": window[1:-1], "strides": strides[1:-1], "pads": before + after}
-    if largest:
-        pooled = graph.add("MaxPool", graph.transpose(x, order), **shape)
-    else:
-        means = graph.add("AveragePool", graph.transpose(x, order), count_include_pad=1, **shape)
-        pooled = graph.add("Mul", means, np.float32(math.prod(window)))
-    return graph.transpose(pooled, np.argsort(order).tolist())
+    x, kernel = operation.operands
+    input_order, kernel_order, output_order = options["dimension_numbers"]
+    convolved = graph.add(
+        "Conv",
+        graph.transpose(x, input_order),
+        graph.transpose(kernel, kernel_order),
+        group=options["feature_group_count"],
+        strides=options["window_strides"],
+        pads=before + after,
+        dilations=options["rhs_dilation"],
+    )
+    return graph.transpose(convolved, np.argsort(output_order).tolist())
