@@ -11,8 +11,7 @@ from matplotlib.figure import Figure
 
 from cl_jax.config.settings_file import read_flat
 from cl_jax.methods import XdA
-from cl_jax.report.figures import draw_curves
-from cl_jax.report.page import PLASTICITY
+from cl_jax.report.figures import PLASTICITY, draw_curves
 from cl_jax.report.style import add_legend, line_style, new_figure
 from cl_jax.report.tables import Number, Table
 from experiments.harness import TUNING_SEED, Experiment, parser, percent, save_figure

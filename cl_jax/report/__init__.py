@@ -1,1 +1,1 @@
-"""Tables and figures, from results files alone."""
+"""Tables, figures and pages, made from stored results alone."""

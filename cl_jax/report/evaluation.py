@@ -1,75 +1,84 @@
-"""A classifier's figures on labelled examples, as text and as a page."""
+"""A classifier's scores on labelled examples, as text and as a page."""
 
-import base64
 import io
 from pathlib import Path
 
 import numpy as np
 
-from cl_jax.errors import RunError
-from cl_jax.report.tables import Number, Table
-from cl_jax.storage.files import Content, replacing
+from cl_jax.report.page import Picture, write_page
+from cl_jax.report.tables import Cell, Number, Table
+from cl_jax.storage.files import Content
 
 
-def evaluation_text(figures: Content) -> str:
-    return "\n\n".join([_headline(figures), *(f"{title}\n{table.text()}" for title, table in _tables(figures).items())])
+def evaluation_text(scores: Content) -> str:
+    """Return the scores as a headline and tables, for a terminal."""
+    tables = [f"{title}\n{table.text()}" for title, table in _tables(scores).items()]
+    return "\n\n".join([_headline(scores), *tables])
 
 
-def write_evaluation(path: Path, title: str, figures: Content, mistakes: list[Content]) -> None:
-    from cl_jax.report.page import rendered
-
-    content = {"headline": _headline(figures), "tables": _tables(figures), "figures": [_reliability(figures)]}
-    try:
-        with replacing(path) as file:
-            file.write(rendered("evaluation.html.jinja", title=title, mistakes=mistakes, **content))
-    except OSError as error:
-        raise RunError(f"cannot write {path}: {error.strerror}") from error
+def write_evaluation(path: Path, title: str, scores: Content, mistakes: list[Content]) -> None:
+    """Write the scores as a page, with a reliability diagram and the `mistakes`."""
+    diagram = _reliability_diagram(scores["calibration"])
+    write_page(path, title, _headline(scores), _tables(scores), [diagram], mistakes)
 
 
-def _headline(figures: Content) -> str:
+def _headline(scores: Content) -> str:
     return (
-        f"Accuracy: {figures['accuracy']:.1%} of {figures['examples']:,} examples. "
-        f"Calibration error: {figures['calibration_error']:.3f}."
+        f"Accuracy: {scores['accuracy']:.1%} of {scores['examples']:,} examples. "
+        f"Calibration error: {scores['calibration_error']:.3f}."
     )
 
 
-def _tables(figures: Content) -> dict[str, Table]:
-    def percent(share: float | None) -> Number:
-        return Number(np.nan if share is None else 100 * share)
-
-    classes = sorted(figures["classes"], key=lambda own: 1 if own["recall"] is None else own["recall"])
+def _tables(scores: Content) -> dict[str, Table]:
     tables = {
-        "Classes, the lowest recall first": Table(
-            ["class", "examples", "precision (%)", "recall (%)"],
-            [
-                [c["class"], Number(c["examples"], digits=0), percent(c["precision"]), percent(c["recall"])]
-                for c in classes
-            ],
-        ),
-        "Commonest confusions": Table(
-            ["class", "taken for", "examples"],
-            [[own["true"], own["predicted"], Number(own["count"], digits=0)] for own in figures["confusions"]],
-        ),
-        "Calibration": Table(
-            ["confidence (%)", "accuracy (%)", "examples"],
-            [
-                [percent(b["confidence"]), percent(b["accuracy"]), Number(b["examples"], digits=0)]
-                for b in figures["calibration"]
-            ],
-        ),
+        "Classes, the lowest recall first": _recall_table(scores["classes"]),
+        "Commonest confusions": _confusion_table(scores["confusions"]),
+        "Calibration": _calibration_table(scores["calibration"]),
     }
     return {title: table for title, table in tables.items() if table.rows}
 
 
-def _reliability(figures: Content) -> dict[str, str]:
-    from cl_jax.report.style import new_figure, styled
+def _recall_table(classes: list[Content]) -> Table:
+    def recall(entry: Content) -> float:
+        return 1 if entry["recall"] is None else entry["recall"]  # A class with no example has none, and comes last.
 
-    confidence, accuracy, counts = np.array([[*own.values()] for own in figures["calibration"]]).T
+    rows: list[list[Cell]] = []
+    for entry in sorted(classes, key=recall):
+        examples = Number(entry["examples"], digits=0)
+        rows.append([entry["class"], examples, _percent(entry["precision"]), _percent(entry["recall"])])
+    return Table(["class", "examples", "precision (%)", "recall (%)"], rows)
+
+
+def _confusion_table(confusions: list[Content]) -> Table:
+    rows = [[pair["true"], pair["predicted"], Number(pair["count"], digits=0)] for pair in confusions]
+    return Table(["class", "taken for", "examples"], rows)
+
+
+def _calibration_table(bins: list[Content]) -> Table:
+    rows: list[list[Cell]] = []
+    for entry in bins:
+        rows.append([_percent(entry["confidence"]), _percent(entry["accuracy"]), Number(entry["examples"], digits=0)])
+    return Table(["confidence (%)", "accuracy (%)", "examples"], rows)
+
+
+def _percent(share: float | None) -> Number:
+    return Number(np.nan if share is None else 100 * share)
+
+
+def _reliability_diagram(bins: list[Content]) -> Picture:
+    """Plot the accuracy in each bin of confidence."""
+    from cl_jax.report.style import new_figure, styled  # Matplotlib is slow to import, and only the page needs it.
+
+    confidence = np.array([entry["confidence"] for entry in bins])
+    accuracy = np.array([entry["accuracy"] for entry in bins])
+    counts = np.array([entry["examples"] for entry in bins])
+    areas = 10 + 200 * counts / counts.max()
+    file = io.BytesIO()
     with styled():
-        axes = (figure := new_figure(4.2, 3.6)).subplots()
+        figure = new_figure(4.2, 3.6)
+        axes = figure.subplots()
         axes.plot([0, 100], [0, 100], color="0.6", linewidth=1)
-        axes.scatter(100 * confidence, 100 * accuracy, 10 + 200 * counts / counts.max(), alpha=0.7, clip_on=False)
+        axes.scatter(100 * confidence, 100 * accuracy, areas, alpha=0.7, clip_on=False)
         axes.set(xlabel="confidence (%)", ylabel="accuracy (%)", xlim=(0, 100), ylim=(0, 100))
-        figure.savefig(file := io.BytesIO(), format="png")
-    caption = "A calibrated model lies on the line. Larger points hold more examples."
-    return {"caption": caption, "png": base64.b64encode(file.getvalue()).decode()}
+        figure.savefig(file, format="png")
+    return Picture("A calibrated model lies on the line. Larger points hold more examples.", file.getvalue())

@@ -1,159 +1,233 @@
-"""Tables as text, Markdown, CSV and LaTeX. In each, users' names stay text."""
+"""Tables as text, Markdown, CSV and LaTeX, and the tables of an experiment. In each, users' names stay text."""
 
 import csv
 import dataclasses
 import io
 import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from cl_jax.report.series import Series, estimate
 from cl_jax.runtime.terminal import aligned
+from cl_jax.storage.files import Content
 
-LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
-LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
-LATEX |= {character: "\\" + character for character in "&%$#_{}"}
+LATEX_ESCAPES = str.maketrans(
+    {
+        **{character: "\\" + character for character in "&%$#_{}"},
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "±": r"$\pm$",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "[": "{[}",
+        "*": "{*}",
+    }
+)
+# An underscore is markup only at the edge of a word.
+MARKDOWN_MARKUP = re.compile(r"([\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_]))")
 
 
 @dataclasses.dataclass(frozen=True)
 class Number:
+    """A cell that holds a number, and perhaps the margin of its interval. NaN stands for a missing value.
+
+    Examples:
+        >>> print(Number(97.26, 0.5), Number(3, digits=0), Number(np.nan), sep=" | ")
+        97.3 ± 0.5 | 3 | -
+    """
+
     mean: float
     margin: float = np.nan
     digits: int = 1
 
     def parts(self) -> list[str]:
+        """Return the mean and the margin as texts, each of which is empty if it is missing."""
         return ["" if np.isnan(value) else f"{value:z.{self.digits}f}" for value in (self.mean, self.margin)]
 
     def __str__(self) -> str:
-        return " ± ".join(filter(None, self.parts())) or "-"
+        return " ± ".join(part for part in self.parts() if part) or "-"
+
+
+Cell = str | Number
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
+    """A table for people to read."""
+
     header: list[str]
-    rows: list[list[str | Number]]
+    rows: list[list[Cell]]
 
     def without_empty_columns(self) -> "Table":
-        kept = [i for i in range(len(self.header)) if any(str(row[i]) not in ("", "-") for row in self.rows)]
-        return Table([self.header[i] for i in kept], [[row[i] for i in kept] for row in self.rows])
+        kept = []
+        for column in range(len(self.header)):
+            if any(str(row[column]) not in ("", "-") for row in self.rows):
+                kept.append(column)
+        header = [self.header[column] for column in kept]
+        rows = [[row[column] for column in kept] for row in self.rows]
+        return Table(header, rows)
 
     def numeric(self) -> list[bool]:
-        return [isinstance(cell, Number) for cell in (self.rows[0] if self.rows else self.header)]
+        """Return for each column whether it holds numbers."""
+        first_row = self.rows[0] if self.rows else self.header
+        return [isinstance(cell, Number) for cell in first_row]
 
     def text(self) -> str:
-        return aligned(self._lines(str), self.numeric())
+        return aligned(self._lines(escape=str), self.numeric())
 
     def markdown(self) -> str:
-        header, *rows = self._lines(lambda text: re.sub(r"([\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", text))
-        rule = ["---:" if numeric else "---" for numeric in self.numeric()]
-        return "".join(f"| {' | '.join(line)} |\n" for line in (header, rule, *rows))
+        header, *rows = self._lines(escape=lambda text: MARKDOWN_MARKUP.sub(r"\\\1", text))
+        rule = ["---:" if is_numeric else "---" for is_numeric in self.numeric()]
+        return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, rule, *rows))
 
     def latex(self) -> str:
-        lines = [" & ".join(line) + r" \\" for line in self._lines(str, str.maketrans(LATEX))]
-        columns = "".join("r" if numeric else "l" for numeric in self.numeric())
-        return "\n".join([rf"\begin{{tabular}}{{{columns}}}", lines[0], r"\hline", *lines[1:], r"\end{tabular}", ""])
+        lines = self._lines(escape=lambda text: text.translate(LATEX_ESCAPES))
+        header, *rows = [" & ".join(cells) + r" \\" for cells in lines]
+        alignment = "".join("r" if is_numeric else "l" for is_numeric in self.numeric())
+        return "\n".join([rf"\begin{{tabular}}{{{alignment}}}", header, r"\hline", *rows, r"\end{tabular}", ""])
 
     def csv(self) -> str:
-        """A number and its margin get a column each, so that both stay numbers."""
-        names: list[list[str]] = [
-            [name, f"{name} 95% margin"][: 1 + numeric]
-            for name, numeric in zip(self.header, self.numeric(), strict=True)
-        ]
+        """Return CSV in which a number and its margin have a column each, so that both stay numbers."""
+        header = []
+        for name, is_numeric in zip(self.header, self.numeric(), strict=True):
+            header.append(spreadsheet_text(name))
+            if is_numeric:
+                header.append(spreadsheet_text(f"{name} 95% margin"))
         file = io.StringIO()
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(spreadsheet_text(name) for pair in names for name in pair)
+        writer.writerow(header)
         for row in self.rows:
-            cells: list[list[str]] = [c.parts() if isinstance(c, Number) else [spreadsheet_text(c)] for c in row]
-            writer.writerow(part for parts in cells for part in parts)
+            fields = []
+            for cell in row:
+                fields += cell.parts() if isinstance(cell, Number) else [spreadsheet_text(cell)]
+            writer.writerow(fields)
         return file.getvalue()
 
-    def _lines(self, escape: Callable[[str], str], characters: dict[int, str] | None = None) -> list[list[str]]:
-        lines: list[Sequence[str | Number]] = [self.header, *self.rows]
-        return [[escape(" ".join(str(cell).split())).translate(characters or {}) for cell in line] for line in lines]
+    def _lines(self, escape: Callable[[str], str]) -> list[list[str]]:
+        """Return the header and the rows as escaped texts."""
+        lines: list[Sequence[Cell]] = [self.header, *self.rows]
+        return [[escape(_on_one_line(cell)) for cell in line] for line in lines]
+
+
+def _on_one_line(cell: Cell) -> str:
+    return " ".join(str(cell).split())
 
 
 def spreadsheet_text(text: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
+    """Put an apostrophe before a text that a spreadsheet would run as a formula.
+
+    Examples:
+        >>> spreadsheet_text("=1+1"), spreadsheet_text("-3")
+        ("'=1+1", '-3')
+    """
     is_formula = re.match(r"\s*[=+\-@]|[\t\r]", text) and not re.fullmatch(r"-\d+", text)
     return f"'{text}" if is_formula else text
 
 
 def number(values: np.ndarray, scale: float = 100, digits: int = 1) -> Number:
-    return Number(*estimate(values * scale), digits)
+    """Return the cell for one value of each seed. By default the values are shares, and the cell is a percentage."""
+    mean, margin = estimate(values * scale)
+    return Number(mean, margin, digits)
 
 
 def _significant(values: np.ndarray) -> Number:
-    """Return the estimate with four significant digits, at any scale."""
+    """Return the cell for one value of each seed, with four significant digits at any scale."""
     size = np.nan_to_num(np.abs(values.mean())) or 1
-    return number(values, 1, max(0, 3 - int(np.floor(np.log10(size)))))
+    exponent = int(np.floor(np.log10(size)))
+    return number(values, scale=1, digits=max(0, 3 - exponent))
 
 
 def summary_table(all_series: list[Series]) -> Table:
-    own = list(dict.fromkeys(name for series in all_series for name in series.runs[0].get("metrics", {})))
-    # Papers on these two settings use other means. Elsewhere the table stays narrow.
-    config = all_series[0].results["config"]
-    in_papers = config["scenario"] == "class" or config.get("stream", "none") != "none"
-    papers = {
-        "pooled": "pooled_accuracy",
-        "average incremental": "average_incremental_accuracy",
-        "anytime": "anytime_accuracy",
-    }
-    papers = papers if in_papers else {}
-    header = [
-        "method",
-        "seeds",
-        f"average {all_series[0].measure}",
-        *papers,
-        "mean squared error",
-        *own,
-        "forgetting ratio",
-    ]
-    header += ["forgetting", "backward transfer", "forward transfer", "task identified", "note"]
-    rows: list[list[str | Number]] = []
-    for series in all_series:
-        identified = series.values("task_identification").reshape(len(series.runs), -1)[:, -1]
-        stuck = series.seeds_at_chance()
-        rows.append(
-            [
-                series.label,
-                str(len(series.seeds)),
-                number(series.values("average_accuracy")),
-                *(number(series.values(key)) for key in papers.values()),
-                *(_significant(series.final_mean(*keys)) for keys in [["error"], *(["metrics", name] for name in own)]),
-                number(series.values("forgetting_ratio")[:, -1], 1, 3),
-                *(number(series.values(key)) for key in ("forgetting", "backward_transfer", "forward_transfer")),
-                number(identified),
-                f"at chance: seed {', '.join(map(str, stuck))}" if stuck else "",
-            ]
-        )
+    """Tabulate each method's final scores. A score that no method has gets no column."""
+    metrics = [name for series in all_series for name in series.runs[0].get("metrics", {})]
+    metrics = list(dict.fromkeys(metrics))
+    summaries = [_summary(series, metrics) for series in all_series]
+    header = [name for name, _ in summaries[0]]
+    rows = [[cell for _, cell in summary] for summary in summaries]
     return Table(header, rows).without_empty_columns()
+
+
+def _summary(series: Series, metrics: list[str]) -> list[tuple[str, Cell]]:
+    """Return one row of the summary, as each column's name and cell. `metrics` names the user's own scores."""
+    cells: list[tuple[str, Cell]] = [
+        ("method", series.label),
+        ("seeds", str(len(series.seeds))),
+        (f"average {series.measure}", number(series.values("average_accuracy"))),
+    ]
+    config = series.results["config"]
+    # Papers on these two settings use other means. Elsewhere the table stays narrow.
+    if config["scenario"] == "class" or config.get("stream", "none") != "none":
+        cells += [
+            ("pooled", number(series.values("pooled_accuracy"))),
+            ("average incremental", number(series.values("average_incremental_accuracy"))),
+            ("anytime", number(series.values("anytime_accuracy"))),
+        ]
+    cells.append(("mean squared error", _significant(series.final_mean("error"))))
+    for metric in metrics:
+        cells.append((metric, _significant(series.final_mean("metrics", metric))))
+
+    identified = series.values("task_identification").reshape(len(series.runs), -1)
+    stuck_seeds = ", ".join(map(str, series.seeds_at_chance()))
+    cells += [
+        ("forgetting ratio", number(series.values("forgetting_ratio")[:, -1], scale=1, digits=3)),
+        ("forgetting", number(series.values("forgetting"))),
+        ("backward transfer", number(series.values("backward_transfer"))),
+        ("forward transfer", number(series.values("forward_transfer"))),
+        ("task identified", number(identified[:, -1])),
+        ("note", f"at chance: seed {stuck_seeds}" if stuck_seeds else ""),
+    ]
+    return cells
 
 
 def task_table(all_series: list[Series]) -> Table:
     """Tabulate the final accuracy on each task, with its name and classes where all seeds agree on them."""
-    rows: list[list[str | Number]] = []
-    for position in range(len(all_series[0].runs[0]["tasks"])):
-        tasks = [run["tasks"][position] for series in all_series for run in series.runs]
-        name, classes = ({task["name"] for task in tasks}, {", ".join(sorted(task["classes"])) for task in tasks})
-        described = [texts.pop() if len(texts) == 1 else "varies by seed" for texts in (name, classes)]
-        rows.append([str(position), *described, *(number(s.values("accuracy")[:, -1, position]) for s in all_series)])
-    return Table(["task", "name", "classes", *(series.label for series in all_series)], rows)
+    runs = [run for series in all_series for run in series.runs]
+    rows: list[list[Cell]] = []
+    for position in range(all_series[0].num_tasks):
+        tasks = [run["tasks"][position] for run in runs]
+        name = _if_agreed([task["name"] for task in tasks])
+        classes = _if_agreed([", ".join(sorted(task["classes"])) for task in tasks])
+        accuracies = [number(series.values("accuracy")[:, -1, position]) for series in all_series]
+        rows.append([str(position), name, classes, *accuracies])
+    labels = [series.label for series in all_series]
+    return Table(["task", "name", "classes", *labels], rows)
+
+
+def _if_agreed(texts: list[str]) -> str:
+    return texts[0] if len(set(texts)) == 1 else "varies by seed"
 
 
 def cost_table(all_series: list[Series]) -> Table:
-    def cost(series: Series, key: str, scale: float) -> Number:
-        return Number(float(np.mean([entry.get(key, np.nan) for entry in series.results["cost"]])) * scale)
-
-    rows: list[list[str | Number]] = [
-        [
-            series.label,
-            Number(series.values("parameters").mean() / 1e6, digits=3),
-            cost(series, "training_seconds", 1),
-            cost(series, "state_bytes", 1e-6),
-            cost(series, "peak_process_bytes", 1e-6),
-        ]
-        for series in all_series
-        if not series.is_readout
-    ]
+    """Tabulate each method's size, training time and memory."""
+    rows: list[list[Cell]] = []
+    for series in all_series:
+        if series.is_readout:
+            continue
+        parameters = Number(series.values("parameters").mean() / 1e6, digits=3)
+        seconds = Number(series.mean_cost("training_seconds"))
+        state = Number(series.mean_cost("state_bytes") * 1e-6)
+        peak = Number(series.mean_cost("peak_process_bytes") * 1e-6)
+        rows.append([series.label, parameters, seconds, state, peak])
     return Table(["method", "parameters (millions)", "training (s)", "state (MB)", "process peak (MB)"], rows)
+
+
+def class_table(classes: Content) -> Table:
+    """Tabulate each class's accuracy and its commonest mistake, with the least accurate class first."""
+    predictions: dict[int, Counter[int]] = defaultdict(Counter)
+    for true, predicted, count in classes["confusions"]:
+        predictions[true][predicted] = count
+
+    def accuracy(true: int) -> float:
+        return predictions[true][true] / predictions[true].total()
+
+    names = classes["names"]
+    rows: list[list[Cell]] = []
+    for true in sorted(predictions, key=accuracy):
+        mistakes = [names[predicted] for predicted, _ in predictions[true].most_common() if predicted != true]
+        examples = Number(predictions[true].total(), digits=0)
+        rows.append([names[true], examples, Number(100 * accuracy(true)), mistakes[0] if mistakes else ""])
+    return Table(["class", "test examples", "accuracy", "most often taken for"], rows)

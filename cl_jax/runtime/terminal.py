@@ -3,7 +3,7 @@
 import io
 from collections.abc import Sequence
 
-UNLIMITED = 10**6  # No line is so wide, so that nothing is wrapped or cut off.
+UNLIMITED_WIDTH = 10**6  # No line is this wide, so nothing is wrapped or cut off.
 
 
 def aligned(rows: Sequence[Sequence[str]], right: Sequence[bool] = (), gap: int = 3) -> str:
@@ -14,15 +14,20 @@ def aligned(rows: Sequence[Sequence[str]], right: Sequence[bool] = (), gap: int 
         class    examples
         [bold]          7
     """
-    from rich.console import Console  # The commands that print no table should not wait for it.
-    from rich.table import Column, Table
+    # The commands that print no table should not wait for these imports.
+    from rich.console import Console
+    from rich.table import Column
+    from rich.table import Table as RichTable
     from rich.text import Text
 
-    table = Table.grid(*(Column(justify="right" if own else "left") for own in right), padding=(0, gap))
+    columns = [Column(justify="right" if is_right else "left") for is_right in right]
+    grid = RichTable.grid(*columns, padding=(0, gap))
     for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+        cells = [Text(printable(cell)) for cell in row]
+        grid.add_row(*cells)
     file = io.StringIO()
-    Console(file=file, width=UNLIMITED, color_system=None, force_terminal=False, force_jupyter=False).print(table)
+    console = Console(file=file, width=UNLIMITED_WIDTH, color_system=None, force_terminal=False, force_jupyter=False)
+    console.print(grid)
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
 
 

@@ -7,76 +7,99 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import cl_jax
-from cl_jax.report.protocols import read_protocols
-from cl_jax.report.series import estimate, series_of
-from cl_jax.report.tables import Number, Table, summary_table
 from tests.helpers import ROOT, SMALL, digit_arrays, results_in
 
 STORED = results_in(ROOT / "tests" / "fixtures" / "format-1" / "run")
 NAMES = np.array(["<script>a</script>", "=1+1", r"$\bad{ 50% & a_b", "a|b\n*c*"])
 
 
-def store(folder, seed=0, **settings):
+def store(folder, settings=None, **scores):
+    """Store a copy of a real run's results, with other settings and scores."""
     results = copy.deepcopy(STORED)
-    results["config"] |= settings
-    results["runs"][0]["seed"] = seed
+    results["config"] |= settings or {}
+    results["runs"][0] |= scores
     Path(folder).mkdir()
     Path(folder, "results.json").write_text(json.dumps(results))
-    return Path(folder)
+    return folder
 
 
-def test_interval_is_students():
-    mean, margin = estimate(np.array([1.0, 2.0, 3.0]))
-    assert (mean, margin) == pytest.approx((2, 4.3027 / 3**0.5), rel=1e-4)
-    assert np.isnan(estimate(np.array([1.0])).margin)
+def read_csv(name):
+    with Path(f"report/tables/{name}.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
 
 
-def test_one_seed_of_five_at_chance_is_flagged_and_stays_in_the_mean():
-    runs = [
-        STORED["runs"][0] | {"seed": seed, "average_accuracy": a} for seed, a in enumerate([0.9, 0.9, 0.9, 0.42, 0.9])
-    ]
-    row = summary_table(series_of(STORED | {"runs": runs})).rows[0]
-    assert row[2].mean == pytest.approx(80.4) and row[-1] == "at chance: seed 3"
+def class_lines(cli, names):
+    """Return the table of classes that `evaluate` prints for a classifier with these names."""
+    rows = pd.DataFrame({"x": np.repeat(np.arange(len(names)), 4) + 0.5, "name": np.repeat(names, 4)})
+    rows.to_csv("rows.csv", index=False)
+    assert cli("learn", "model", "rows.csv", "--label", "name", "--head", "ncm")[0] == 0
+    output = cli("evaluate", "model", "rows.csv")[1]
+    return output.split("\n\n")[1].splitlines()[1:]
+
+
+@pytest.mark.slow
+def test_the_interval_is_students_and_a_seed_at_chance_is_flagged_but_stays_in_the_mean(cli):
+    accuracies = [0.9, 0.9, 0.9, 0.42, 0.9]
+    folders = [store(f"seed-{seed}", seed=seed, average_accuracy=share) for seed, share in enumerate(accuracies)]
+    assert cli("report", *folders, "--out", "report")[0] == 0
+    (row,) = read_csv("summary")
+    margin = 2.7764 * 100 * np.std(accuracies, ddof=1) / 5**0.5
+    assert (row["average accuracy"], row["average accuracy 95% margin"]) == ("80.4", f"{margin:.1f}")
+    assert row["note"] == "at chance: seed 3"
 
 
 @pytest.mark.slow
 def test_only_runs_that_differ_in_their_seeds_are_pooled(cli):
-    folders = [store("a"), store("b", seed=1), store("c"), store("d", **{"si.strength": 9.0}), store("e", epochs=99)]
-    usual, longer = read_protocols(folders)
-    assert [(series.label.split()[-1], series.seeds) for series in usual.series] == [
-        (f"si.strength={STORED['config']['si.strength']}", [0, 1]),
-        ("si.strength=9", [0]),
+    folders = [store("a"), store("b", seed=1), store("c"), store("d", {"si.strength": 9.0}), store("e", {"epochs": 99})]
+    assert "they differ in epochs" in cli("report", *folders, "--out", "report")[2]
+    pooled, single = read_csv("protocol1-summary")
+    assert pooled["method"].endswith(f" si.strength={STORED['config']['si.strength']}") and pooled["seeds"] == "2"
+    assert single["method"].endswith(" si.strength=9") and single["seeds"] == "1"
+    assert single["average accuracy 95% margin"] == ""
+    page = Path("report/report.html").read_text()
+    assert "2 different protocols" in page and "epochs = 99" in page
+
+
+@pytest.mark.slow
+def test_names_stay_text_in_every_table(cli):
+    mistakes = [[0, 0, 1], [0, 1, 2], [0, 2, 1]]
+    classes = {"names": NAMES.tolist(), "confusions": [*mistakes, [1, 1, 1], [2, 2, 1], [3, 3, 1]]}
+    folders = [store("a", classes=classes, forgetting=-0.01), store("b", seed=1, forgetting=-0.01)]
+    assert cli("report", *folders, "--out", "report")[0] == 0
+    (table,) = Path("report/tables").glob("*-classes.csv")
+    assert [row["class"] for row in read_csv(table.stem)] == [NAMES[0], "'=1+1", NAMES[2], NAMES[3]]
+    assert table.with_suffix(".md").read_text().splitlines()[2::3] == [
+        r"| \<script\>a\</script\> | 4 | 25.0 | =1+1 |",
+        r"| a\|b \*c\* | 1 | 100.0 |  |",
     ]
-    assert longer.settings["epochs"] == 99
-    assert "they differ in epochs" in cli("report", "a", "e", "--out", "report")[2]
-    assert "2 different protocols" in Path("report/report.html").read_text()
+    assert r"\$\textbackslash{}bad\{ 50\% \& a\_b & 1 & 100.0 &  \\" in table.with_suffix(".tex").read_text()
+    assert read_csv("summary")[0]["forgetting"] == "-1.0"
+    assert r"-1.0 $\pm$ 0.0" in Path("report/tables/summary.tex").read_text()
 
 
-def test_names_stay_text_in_every_table():
-    table = Table(["name", "value"], [[name, Number(-1.0, 0.5)] for name in NAMES.tolist()])
-    assert list(csv.reader(table.csv().splitlines(keepends=True)))[2] == ["'=1+1", "-1.0", "0.5"]
-    assert table.markdown().splitlines()[2::3] == [
-        r"| \<script\>a\</script\> | -1.0 ± 0.5 |",
-        r"| a\|b \*c\* | -1.0 ± 0.5 |",
-    ]
-    assert r"\$\textbackslash{}bad\{ 50\% \& a\_b & -1.0 $\pm$ 0.5 \\" in table.latex()
+def test_a_language_models_results_join_no_comparison(cli):
+    Path("bot").mkdir()
+    Path("bot/results.json").write_text(json.dumps({"format": STORED["format"], "general": {}}))
+    status, _, error = cli("report", store("run"), "bot")
+    assert status == 2 and "report its folder alone" in error
 
 
-@pytest.mark.parametrize("variable", ["FORCE_COLOR", "COLUMNS"])
-def test_a_text_table_keeps_names_whole_and_plain(monkeypatch, variable):
-    monkeypatch.setenv(variable, "20")
-    names = ["[bold]a[/bold] :smile:", "[/]", "long " * 99 + "end", "\x1b[31mred"]
-    lines = Table(["name", "value"], [[name, Number(1.0)] for name in names]).text().splitlines()
-    assert [line.removesuffix("1.0").rstrip() for line in lines[1:]] == [*names[:3], r"\x1b[31mred"]
+def test_a_text_table_keeps_names_whole_and_plain(cli, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("COLUMNS", "20")
+    names = ["[bold]a[/bold] :smile:", "[/]b", "long " * 30 + "end", "\x1b[31mred"]
+    lines = class_lines(cli, names)
+    assert {re.split(" {3,}", line)[0] for line in lines[1:]} == {*names[:3], r"\x1b[31mred"}
     assert len(set(map(len, lines))) == 1
 
 
-def test_wide_characters_keep_a_text_tables_columns_aligned():
-    table = Table(["name", "n"], [["日本", Number(1, digits=0)], ["abcd", Number(20, digits=0)]])
-    assert table.text().splitlines() == ["name    n", "日本    1", "abcd   20"]
+def test_wide_characters_keep_a_text_tables_columns_aligned(cli):
+    narrow, wide = sorted(class_lines(cli, ["日本", "abcd"])[1:])
+    assert wide.replace("日本", "abcd") == narrow
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Declining unknown inputs, calibrated confidences, and what the report says of each class."""
+"""Declining unknown inputs, calibrated confidences, and what the results say of each class."""
 
 import csv
 import io
@@ -12,7 +12,6 @@ from sklearn.metrics import confusion_matrix, log_loss, roc_auc_score
 import cl_jax
 from cl_jax.data.tasks.curriculum import SPLIT_STREAM
 from cl_jax.data.tasks.source import held_out
-from cl_jax.report.classes import class_table
 from tests.helpers import ROOT, SMALL, digit_arrays
 
 KNOWN, UNKNOWN = digit_arrays(range(5)), digit_arrays(range(5, 10))
@@ -61,8 +60,6 @@ def test_a_trained_network_is_calibrated_on_request_and_its_confusions_are_those
 
     classes, expected = results["runs"][0]["classes"], confusion_matrix(truth, shares.argmax(1))
     assert classes["confusions"] == [[*place, expected[*place]] for place in np.argwhere(expected).tolist()]
-    accuracies = {row[0]: row[2].mean for row in class_table(classes).rows}
-    assert_allclose([accuracies[name] for name in "01234"], 100 * expected.diagonal() / expected.sum(1))
     worst = np.where(shares.argmax(1) != truth, shares.max(1), 0).argmax()
     assert (results["mistakes"][0]["true"], results["mistakes"][0]["confidence"]) == (
         str(truth[worst]),
@@ -73,4 +70,4 @@ def test_a_trained_network_is_calibrated_on_request_and_its_confusions_are_those
 def test_a_run_without_a_threshold_says_so():
     predict = cl_jax.load(ROOT / "tests" / "fixtures" / "format-1" / "run")
     with pytest.raises(cl_jax.InputError, match="no threshold"):
-        predict.novelty(np.zeros((1, *predict._spec.shape)), 0)
+        predict.novelty(np.zeros((1, *predict.spec.shape)), 0)
