@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cl_jax.classifier.predictor import load_classifier  # SHIM
 from cl_jax.config.code import is_code, model_settings
 from cl_jax.config.parsing import first_values, parse_choices
 from cl_jax.config.schema import LAUNCH, Config
@@ -80,7 +79,6 @@ class ExperimentPredictor(Predictor):
     _network: Network = dataclasses.field(metadata=STATIC)
     _names: tuple[tuple[str, ...], ...] = dataclasses.field(metadata=STATIC)  # Each task names its outputs.
     _calibration: Calibration = dataclasses.field(metadata=STATIC)
-    _config: Any = dataclasses.field(default=None, metadata=STATIC)  # SHIM
 
     @property
     def num_tasks(self) -> int:
@@ -164,22 +162,7 @@ class ExperimentPredictor(Predictor):
     def with_text(self, columns: str) -> Self:
         """Return the same predictor, which takes a table's texts from these columns."""
         config = self.config.changed({"text": columns})
-        return dataclasses.replace(self, config=config, _config=None)  # SHIM
-
-    @property
-    def _spec(self) -> InputSpec:  # SHIM
-        return self.spec
-
-    @property
-    def _backbone(self) -> Any:  # SHIM
-        return self.backbone
-
-    def __post_init__(self) -> None:  # SHIM
-        object.__setattr__(self, "config", self._config or self.config)
-        object.__setattr__(self, "_config", self.config)
-
-    def _values_of_table(self, table: Table, notes: list[str]) -> np.ndarray:  # SHIM
-        return self._encode_table(table, notes)
+        return dataclasses.replace(self, config=config)
 
     def _encode_table(self, table: Table, notes: list[str]) -> np.ndarray:
         if self.config.text:
@@ -225,20 +208,6 @@ def _predict_with_novelty(
     prediction = predictor.predict_encoded(encoded, task)
     novelty = predictor.novelty_encoded(encoded, task) if with_novelty else None
     return prediction, novelty
-
-
-def load_predictor(  # SHIM
-    folder: Path, custom: Custom, seed: int | None, changes: Mapping[str, Any], method: str = "", model: str = ""
-) -> Predictor:
-    if open_folder(folder).product != "classifier":
-        return load_experiment(folder, custom, seed, changes, method, model)
-    if changes:
-        raise InputError(f"cannot set {min(changes)}: {folder} holds a classifier, whose settings cannot change")
-    if seed is not None:
-        raise InputError(f"{folder} holds a classifier, which has no seeds")
-    if model or custom != Custom():
-        raise InputError(f"{folder} holds a classifier, which takes no model or strategies")
-    return load_classifier(folder)
 
 
 def load_experiment(

@@ -98,12 +98,6 @@ class Predictor(abc.ABC):
         backbone = dataclasses.replace(self.backbone, precision="float32")
         return dataclasses.replace(self, backbone=backbone)
 
-    def _on_values(self, values: Any, task: TaskId) -> Prediction:  # SHIM
-        return self.predict_encoded(values, task)
-
-    def _novelty(self, values: Any, task: TaskId) -> jax.Array:  # SHIM
-        return self.novelty_encoded(values, task)
-
 
 def through_backbone(backbone: Backbone, fitted: jax.Array) -> jax.Array:
     """Return a frozen backbone's features. A backbone with adapters is itself the model, and takes its inputs later."""
