@@ -27,7 +27,6 @@ from cl_jax.data.sources import read_input_table
 from cl_jax.errors import InputError, logged_notes
 from cl_jax.experiment.accuracy import deploy
 from cl_jax.experiment.backbone import backbone_of, check_filters
-from cl_jax.experiment.batches import DeviceData
 from cl_jax.experiment.build import build_trainer, state_shapes
 from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.defaults import check_candidate
@@ -42,9 +41,10 @@ from cl_jax.storage.checkpoints import Checkpoint, Checkpoints, check_place
 from cl_jax.storage.files import Content, NewerFormat, is_present, read_json
 from cl_jax.storage.folder import open_folder
 from cl_jax.storage.stored_arrays import restored
+from cl_jax.training.device_data import DeviceData
 from cl_jax.training.network import Network
 from cl_jax.training.predicting import Served, serve
-from cl_jax.training.state import ENDED, TrainerState, blank_state
+from cl_jax.training.state import TrainerState, blank_state
 
 TABLE_CHUNK = 4096
 STATIC = {"static": True}
@@ -249,8 +249,8 @@ def load_experiment(
 
     template = {"run": {"learner": state_shapes(trainer, capacity).learner}}
     learner = restored(template, checkpoint.arrays)["run"]["learner"]
-    stored_fields = {"learner": learner, "task": np.int32(num_tasks - 1), "phase": np.int32(ENDED)}
-    state = blank_state(jax.random.key(0), data.class_ids >= 0)._replace(**jax.device_put(stored_fields))
+    state = blank_state(jax.random.key(0), data.class_ids >= 0)._replace(learner=learner)
+    state = jax.device_put(trainer.seek(state, num_tasks - 1, ended=True))
 
     # The calibration was measured with the run's own settings, so it does not hold for others.
     calibration = {} if changes else checkpoint.record["record"].get("calibration", {})

@@ -106,7 +106,7 @@ def test_wide_characters_keep_a_text_tables_columns_aligned(cli):
 def test_the_page_is_self_contained_and_shows_the_diagnostics(cli):
     arrays = digit_arrays(range(4), 100)
     data = {key: NAMES[value] if key[0] == "y" else value.repeat(3, 1).repeat(3, 2) for key, value in arrays.items()}
-    settings = SMALL | {"model.widths": [4, 4, 4, 16], "epochs": 2, "tasks": 2}
+    settings = SMALL | {"model.widths": [4, 4, 4, 16], "epochs": 2, "tasks": 2, "data.show_examples": True}
     for method in ("cos_axda", "hat"):
         cl_jax.run(method, data=data, out=f"runs/{method}", settings=settings)
     assert cli("report", "runs")[:2] == (0, "runs/report.html\n")
