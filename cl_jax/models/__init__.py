@@ -35,7 +35,7 @@ def mlp(
         >>> [layer["kernel"].shape for layer in params.values()]
         [(64, 32), (32, 16)]
     """
-    return _checked("mlp", widths, dropout, precision)
+    return _from_arguments("mlp", widths, dropout, precision)
 
 
 def alexnet(
@@ -62,7 +62,9 @@ def alexnet(
         >>> [layer["kernel"].shape for layer in params.values()]
         [(4, 4, 3, 64), (3, 3, 64, 128), (2, 2, 128, 256), (1024, 2048), (2048, 2048)]
     """
-    return _checked("alexnet", widths, MODELS["alexnet"]["model.dropout"] if dropout is None else dropout, precision)
+    if dropout is None:
+        dropout = MODELS["alexnet"]["model.dropout"]
+    return _from_arguments("alexnet", widths, dropout, precision)
 
 
 def resnet18(
@@ -85,10 +87,11 @@ def resnet18(
         >>> params["stem"]["kernel"].shape, len(params)  # There are 17 convolutions and 3 shortcuts.
         ((3, 3, 3, 20), 20)
     """
-    return _checked("resnet18", widths, 0.0, precision)
+    return _from_arguments("resnet18", widths, 0.0, precision)
 
 
 def built_in(config: ModelConfig) -> Stack | ResNet:
+    """Return the built-in network that these settings describe."""
     config.check_layers()
     if config.kind.startswith("resnet"):
         return ResNet(config.widths, config.precision)
@@ -96,5 +99,6 @@ def built_in(config: ModelConfig) -> Stack | ResNet:
     return make_stack(config.widths, config.dropout, kernels, config.precision)
 
 
-def _checked(kind: Any, widths: Any, dropout: Any, precision: Any) -> Any:
+def _from_arguments(kind: Any, widths: Any, dropout: Any, precision: Any) -> Any:
+    """Build a network from a user's arguments, which are checked like the settings of the same names."""
     return built_in(ModelConfig(kind=kind, widths=widths, dropout=dropout, precision=precision))

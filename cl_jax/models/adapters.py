@@ -1,4 +1,4 @@
-"""These adapters run users' Flax modules as models. A module returns features, and the trainer adds the heads."""
+"""Running users' Flax modules as models. A module returns features, and the trainer adds the heads."""
 
 import dataclasses
 import inspect
@@ -19,10 +19,12 @@ from cl_jax.models.resnet import ResNet
 from cl_jax.models.stack import Stack
 from cl_jax.ops.trees import Params
 
+# NNX cannot intercept a layer's call as Linen can, so its batch norm finds the examples' weights here.
 _example_weights: ContextVar[jax.Array] = ContextVar("example_weights")
 
 
 def adapt(module: Any) -> Model:
+    """Return a built-in network or a Flax module as a model. A bound Linen module starts from its variables."""
     if isinstance(module, Stack | ResNet):
         return module
     if isinstance(module, nn.Module):
@@ -53,25 +55,33 @@ def describe(module: Any) -> str:
     if isinstance(module, ResNet):
         return repr(module)
     fields = dataclasses.fields(module) if isinstance(module, nn.Module) else ()
-    values = {field.name: getattr(module, field.name) for field in fields if field.name not in ("parent", "name")}
-    simple = [f"{name}={value!r}" for name, value in values.items() if isinstance(value, int | float | str)]
-    return f"{type(module).__name__}({', '.join(simple)})"
+    arguments = []
+    for field in fields:
+        if field.name in ("parent", "name"):
+            continue
+        value = getattr(module, field.name)
+        if isinstance(value, int | float | str):
+            arguments.append(f"{field.name}={value!r}")
+    return f"{type(module).__name__}({', '.join(arguments)})"
 
 
-class _Adapter:
+class _FlaxModel:
     @property
     def runs_in_loops(self) -> bool:
-        return jax.default_backend() != "cpu"
+        return jax.default_backend() != "cpu"  # The module may have convolutions, which a CPU runs slowly in a loop.
 
 
 @dataclasses.dataclass(eq=False)
-class LinenModel(_Adapter):
+class LinenModel(_FlaxModel):
+    """A Linen module as a model."""
+
     module: nn.Module
-    pretrained: Any
+    pretrained: Any  # The model starts from these variables, unless they are None.
 
     def init(self, key: jax.Array, inputs: jax.Array) -> tuple[Params, Params]:
         variables = dict(self.pretrained or self.module.init(key, inputs, **_mode_flags(self.module, False)))
-        return variables.pop("params", {}), variables
+        params = variables.pop("params", {})
+        return params, variables
 
     def apply(
         self, params: Params, stats: Params, inputs: jax.Array, weight: jax.Array, key: jax.Array, train: bool
@@ -91,11 +101,13 @@ class LinenModel(_Adapter):
                 mutable=list(stats),
                 **_mode_flags(self.module, train),
             )
-        return features, _updated(stats, changed) if train else stats
+        if train:
+            stats = _updated(stats, changed)
+        return features, stats
 
 
-class NnxModel(_Adapter):
-    """It starts from a copy of the module's own weights, unless it can `make` the module from a key."""
+class NnxModel(_FlaxModel):
+    """An NNX module as a model. It starts from a copy of the module's weights, unless it can `make` one from a key."""
 
     def __init__(self, module: nnx.Module, make: Callable[[jax.Array], nnx.Module] | None = None) -> None:
         self._make = make
@@ -108,26 +120,26 @@ class NnxModel(_Adapter):
         self._graph, self._params, self._streams, self._stats = _split(module)
 
     def init(self, key: jax.Array, inputs: jax.Array) -> tuple[Params, Params]:
-        params = _split(self._make(key))[1] if self._make else self._params
+        params = self._params
+        if self._make:
+            _, params, _, _ = _split(self._make(key))
         return nnx.to_pure_dict(params), nnx.to_pure_dict(self._stats)
 
     def with_variables(self, params: Params, stats: Params) -> nnx.Module:
         """Return a copy of the user's module that holds these weights and statistics."""
-        states = _refill(self._params, params), self._streams, _refill(self._stats, stats)
-        return nnx.merge(self._users_graph, *states, copy=True)
+        param_state = _refill(self._params, params)
+        stats_state = _refill(self._stats, stats)
+        return nnx.merge(self._users_graph, param_state, self._streams, stats_state, copy=True)
 
     def apply(
         self, params: Params, stats: Params, inputs: jax.Array, weight: jax.Array, key: jax.Array, train: bool
     ) -> tuple[jax.Array, Params]:
-        streams = [
-            _keys_like(leaf, jax.random.fold_in(key, index))
-            if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-            else leaf
-            for index, leaf in enumerate(jax.tree.leaves(self._streams))
-        ]
-        states = [(self._params, params), (self._streams, streams), (self._stats, stats)]
-        module = nnx.merge(self._graph, *(_refill(state, values) for state, values in states))
-        module.train() if train else module.eval()
+        streams = _reseeded(self._streams, key)
+        module = nnx.merge(self._graph, _refill(self._params, params), streams, _refill(self._stats, stats))
+        if train:
+            module.train()
+        else:
+            module.eval()
         for path, layer in nnx.iter_graph(module):
             for flag in self._frozen.get(path, ()):
                 setattr(layer, flag, True)
@@ -137,7 +149,10 @@ class NnxModel(_Adapter):
             features: Any = nnx.capture(module)(inputs, **_mode_flags(module, train))
         finally:
             _example_weights.reset(token)
-        return features, _updated(stats, nnx_variables(module)[1]) if train else stats
+        if train:
+            _, changed = nnx_variables(module)
+            stats = _updated(stats, changed)
+        return features, stats
 
 
 def nnx_variables(module: nnx.Module) -> tuple[Params, Params]:
@@ -151,14 +166,16 @@ def _frozen_layers(module: nnx.Module) -> dict[Any, list[str]]:
 
     `SpectralNorm` is left out, because it starts that way.
     """
-    return {
-        path: [flag for flag in ("use_running_average", "deterministic") if vars(layer).get(flag) is True]
-        for path, layer in nnx.iter_graph(module)
-        if isinstance(layer, nnx.Module) and not isinstance(layer, nnx.SpectralNorm)
-    }
+    frozen = {}
+    for path, layer in nnx.iter_graph(module):
+        if isinstance(layer, nnx.Module) and not isinstance(layer, nnx.SpectralNorm):
+            frozen[path] = [flag for flag in ("use_running_average", "deterministic") if vars(layer).get(flag) is True]
+    return frozen
 
 
 class _PaddedBatchNorm(nnx.BatchNorm):
+    """A batch norm that keeps the padding out of its statistics."""
+
     def __call__(self, x: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:  # type: ignore[override]
         args, kwargs = _batch_norm_arguments(_example_weights.get(), x, *args, **kwargs)
         return super().__call__(*args, **kwargs)
@@ -169,33 +186,53 @@ def _batch_norm_arguments(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Return batch norm's arguments, with a mask that keeps the padding out of its statistics."""
     if mask is None and x.shape[0] == weight.shape[0]:
-        mask = jnp.broadcast_to((weight > 0).reshape(-1, *[1] * (x.ndim - 1)), x.shape)
+        other_axes = [1] * (x.ndim - 1)
+        mask = jnp.broadcast_to((weight > 0).reshape(-1, *other_axes), x.shape)
     return (x, statistics_held() or use_running_average), {"mask": mask}
 
 
 def _updated(stats: Params, changed: Params) -> Params:
     """Return the new statistics in their old structure. What a module sows grows with each call, so it is dropped."""
-    new = dict(jax.tree.leaves_with_path({} if statistics_held() else dict(changed)))
-    return jax.tree.map_with_path(
-        lambda path, old: new[path] if path in new and jnp.shape(new[path]) == jnp.shape(old) else old, stats
-    )
+    if statistics_held():
+        return stats
+    new_leaves = dict(jax.tree.leaves_with_path(dict(changed)))
+
+    def newest(path: Any, old: jax.Array) -> jax.Array:
+        new = new_leaves.get(path, old)
+        return new if jnp.shape(new) == jnp.shape(old) else old
+
+    return jax.tree.map_with_path(newest, stats)
 
 
-def _keys_like(stream: jax.Array, key: jax.Array) -> jax.Array:
-    """Under `nnx.scan` or `nnx.vmap`, a stream has one key for each layer."""
-    return jax.random.split(key, stream.shape) if stream.shape else key
+def _reseeded(streams: Params, key: jax.Array) -> Params:
+    """Return a module's random streams with keys that derive from `key`. Their counters stay as they are."""
+    leaves = jax.tree.leaves(streams)
+    for index, leaf in enumerate(leaves):
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            stream_key = jax.random.fold_in(key, index)
+            # Under `nnx.scan` or `nnx.vmap`, a stream has one key for each layer.
+            leaves[index] = jax.random.split(stream_key, leaf.shape) if leaf.shape else stream_key
+    return _refill(streams, leaves)
 
 
 def _mode_flags(module: Any, train: bool) -> dict[str, Any]:
-    flags = {"train": train, "training": train, "is_training": train}
-    flags |= {"deterministic": not train, "use_running_average": not train}
+    """Return the keyword arguments by which the module's call is told whether it trains."""
+    flags = {
+        "train": train,
+        "training": train,
+        "is_training": train,
+        "deterministic": not train,
+        "use_running_average": not train,
+    }
     accepted = inspect.signature(module.__call__).parameters
     return {name: value for name, value in flags.items() if name in accepted}
 
 
 def _split(module: nnx.Module) -> Any:
+    """Return a module's graph, parameters, random streams and statistics."""
     return nnx.split(module, nnx.Param, nnx.RngState, ...)
 
 
 def _refill(state: Params, values: Params) -> Params:
+    """Return the leaves of `values` in the structure of `state`."""
     return jax.tree.unflatten(jax.tree.structure(state), jax.tree.leaves(values))

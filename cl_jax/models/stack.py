@@ -1,6 +1,7 @@
-"""The AlexNet and the MLP are both a stack of layers."""
+"""Networks that are a stack of layers, such as the MLP and the AlexNet."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import jax
@@ -22,32 +23,38 @@ def within_pytorch_bound(kernel: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """A layer is either dense, or a convolution with 2x2 max-pooling."""
+    """A dense layer, or a convolution with 2x2 max-pooling."""
 
     width: int
     dropout: float = 0.0
-    kernel: int = 0  # This is the side of a convolution's kernel, or 0 for a dense layer.
+    kernel: int = 0  # A convolution's kernel has this side. A dense layer has 0.
     precision: str = "float32"  # The products have this type while training.
 
     def init(self, key: jax.Array, input_shape: Sequence[int]) -> Params:
         """Draw the parameters for a batch of the given shape."""
-        x = jax.ShapeDtypeStruct(input_shape[1:], jnp.float32)
-        fan_in = (self.kernel, self.kernel, x.shape[-1]) if self.kernel else (x.size,)
+        fan_in = (self.kernel, self.kernel, input_shape[-1]) if self.kernel else (math.prod(input_shape[1:]),)
         return {"kernel": xavier(key, (*fan_in, self.width)), "bias": jnp.zeros(self.width)}
 
     def output_shape(self, input_shape: Sequence[int]) -> tuple[int, ...]:
-        sides = [(side - self.kernel + 1) // 2 for side in input_shape[1:3]] if self.kernel else []
+        if not self.kernel:
+            return (input_shape[0], self.width)
+        sides = [(side - self.kernel + 1) // 2 for side in input_shape[1:3]]
         return (input_shape[0], *sides, self.width)
 
     def project(self, x: jax.Array, kernel: jax.Array, train: bool) -> jax.Array:
+        """Apply what precedes the activation, but for the bias."""
         if train:
-            x, kernel = x.astype(self.precision), kernel.astype(self.precision)
-        return (convolve(x, kernel) if self.kernel else x.reshape(x.shape[0], -1) @ kernel).astype(jnp.float32)
+            x = x.astype(self.precision)
+            kernel = kernel.astype(self.precision)
+        z = convolve(x, kernel) if self.kernel else x.reshape(x.shape[0], -1) @ kernel
+        return z.astype(jnp.float32)
 
     def finish(self, h: jax.Array, key: jax.Array, train: bool) -> jax.Array:
         """Apply what follows the activation: dropout, and after a convolution also pooling."""
-        rate = self.dropout * train
-        return dropout_and_pool(key, h, rate) if self.kernel else dropout(key, h, rate) if rate else h
+        rate = self.dropout if train else 0.0
+        if self.kernel:
+            return dropout_and_pool(key, h, rate)
+        return dropout(key, h, rate) if rate else h
 
 
 def layer_name(index: int) -> str:
@@ -55,20 +62,27 @@ def layer_name(index: int) -> str:
 
 
 class StackModule(nn.Module):
+    """A stack's forward pass. Linen derives the key of each layer's first weights."""
+
     layers: tuple[Layer, ...]
 
     @nn.compact
     def __call__(self, x: jax.Array, key: jax.Array, train: bool) -> jax.Array:
         for index, layer in enumerate(self.layers):
-            name = layer_name(index)
-            params = self.variable("params", name, lambda x=x, layer=layer: layer.init(self.make_rng(), x.shape)).value
+            params = self.variable("params", layer_name(index), self._draw_params, layer, x.shape).value
             h = activation(layer.project(x, params["kernel"], train) + params["bias"])
             x = layer.finish(h, jax.random.fold_in(key, index), train)
         return x
 
+    @nn.nowrap
+    def _draw_params(self, layer: Layer, input_shape: Sequence[int]) -> Params:
+        return layer.init(self.make_rng(), input_shape)
+
 
 @dataclasses.dataclass(frozen=True)
 class Stack:
+    """A model of layers that follow each other, each with an activation site."""
+
     layers: tuple[Layer, ...]
     runs_in_loops = True
 
@@ -81,10 +95,11 @@ class Stack:
         return jnp.asarray(self._module().apply({"params": params}, inputs, key, train)), None
 
     def narrowed(self, share: float) -> tuple[Layer, ...]:
+        """Return the layers with this share of their width."""
         return tuple(dataclasses.replace(layer, width=max(1, round(layer.width * share))) for layer in self.layers)
 
     def _module(self) -> StackModule:
-        """Without `parent=None`, a Linen module that is predicting with this model would adopt it."""
+        # Without `parent=None`, a Linen module that is predicting with this model would adopt the new one.
         return StackModule(self.layers, parent=None)
 
 
@@ -92,6 +107,9 @@ def make_stack(
     widths: Sequence[int], dropouts: Sequence[float], kernels: Sequence[int] = (), precision: str = "float32"
 ) -> Stack:
     """Stack convolutions with the given kernel sides, and then dense layers. The last dropout rate repeats."""
-    sides = [*kernels, *[0] * len(widths)]
-    rates = [*dropouts, *[dropouts[-1]] * len(widths)]
-    return Stack(tuple(Layer(width, rates[i], sides[i], precision) for i, width in enumerate(widths)))
+    layers = []
+    for index, width in enumerate(widths):
+        rate = dropouts[min(index, len(dropouts) - 1)]
+        kernel = kernels[index] if index < len(kernels) else 0
+        layers.append(Layer(width, rate, kernel, precision))
+    return Stack(tuple(layers))

@@ -1,10 +1,11 @@
 """Finding a model's dense and convolutional layers, and the weights into and out of its units, by tracing it.
 
-The trace is of one example, for which the built-in convolutions are plain products of patches.
+The trace is of one example, for which the built-in convolutions are plain products of patches. A parameter is known by
+its place among the leaves of all parameters.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,74 +18,133 @@ from cl_jax.ops.resets import Units
 from cl_jax.ops.trees import Params
 
 SITE = "activation site"
-REORDERING, CUTTING = ("transpose", "rev"), ("slice", "dynamic_slice", "split", "gather", "pad")
+REORDERING_PRIMITIVES = ("transpose", "rev")
+CUTTING_PRIMITIVES = ("slice", "dynamic_slice", "split", "gather", "pad")
 
 
 class Node(NamedTuple):
     """Something that values come from or go to."""
 
     kind: str  # It is "input", "kernel", "vector", "product", "site", "output" or "reordered".
-    number: int = 0  # A site has its number, and a kernel, vector or product its parameter's place among the leaves.
+    number: int = 0  # A site has its number, and a kernel, vector or product has its parameter's place.
 
 
 class Wiring(NamedTuple):
+    """How a model's layers connect.
+
+    Attributes:
+        traced: the model's jaxpr.
+        products: each plain layer's product, by its kernel's place, in the order in which they run.
+        sources: for each product, site and the output, what reaches it with no other product or site between.
+        biases: by a kernel's place, that of the vector which is added straight to its product.
+    """
+
     traced: core.ClosedJaxpr
-    products: dict[int, core.JaxprEqn]  # They are in the order in which they run, by their kernel's place.
-    sources: dict[Node, set[Node]]  # It has what reaches each product, site and output with no other between.
-    biases: dict[int, int]  # By a kernel's place, it has that of the vector which is added straight to its product.
+    products: dict[int, core.JaxprEqn]
+    sources: dict[Node, set[Node]]
+    biases: dict[int, int]
 
 
 def trace_wiring(function: Callable[[Params, Any], jax.Array], params: Params, example: Any) -> Wiring:
     """Follow each value of `function(params, example)` back to the nearest products and sites."""
-    traced, leaves = jax.make_jaxpr(function)(params, example), jax.tree.leaves(params)
-    kinds = [Node("kernel" if leaf.ndim > 1 else "vector", place) for place, leaf in enumerate(leaves)]
-    origins = {id(var): {Node("input")} for var in traced.jaxpr.invars}
-    origins |= {id(var): {kind} for var, kind in zip(traced.jaxpr.invars, kinds, strict=False)}
-    products, sources, uses = {}, dict[Node, set[Node]](), Counter[int]()
-    biases: dict[int, int] = {}
+    traced = jax.make_jaxpr(function)(params, example)
+    walk = _Walk(traced.jaxpr, jax.tree.leaves(params))
     for equation in traced.jaxpr.eqns:
-        operands = [origins.get(id(var), set()) for var in equation.invars]
-        found, node = set[Node]().union(*operands), None
-        if equation.params.get("name") == SITE:
-            node = Node("site", sum(own.kind == "site" for own in sources))
-        elif _is_product(equation) and [own.kind for own in operands[1]] == ["kernel"]:
-            ((_, place),), found, kernel = operands[1], operands[0], equation.invars[1].aval
-            if (kernel.size, kernel.shape[-1]) == (leaves[place].size, leaves[place].shape[-1]):  # type: ignore[attr-defined]
-                node, products[place] = Node("product", place), equation
-                uses[place] += 1
-            else:
-                found = found | operands[1]
-        elif equation.primitive.name == "add" and sorted(origin.kind for origin in found) == ["product", "vector"]:
-            product, vector = sorted(found)
-            if all(len(operand) == 1 for operand in operands):
-                biases.setdefault(product.number, vector.number)
-        elif found and _reorders(equation):
-            found.add(Node("reordered"))
-        if node:
-            sources.setdefault(node, set()).update(found)
-        origins |= {id(var): {node} if node else found for var in equation.outvars}
-    sources[Node("output")] = set[Node]().union(*(origins.get(id(var), ()) for var in traced.jaxpr.outvars))
+        walk.follow(equation)
+    sources = walk.sources | {Node("output"): walk.origins_of(traced.jaxpr.outvars)}
+
     # A kernel that is tied, or that is used in any other way too, is no plain layer.
-    elsewhere = {own.number for found in sources.values() for own in found if own.kind == "kernel"}
-    plain = {place: own for place, own in products.items() if uses[place] == 1 and place not in elsewhere}
-    return Wiring(traced, plain, sources, biases)
+    all_origins = set[Node]().union(*sources.values())
+    plain = {}
+    for place, product in walk.products.items():
+        if walk.uses[place] == 1 and Node("kernel", place) not in all_origins:
+            plain[place] = product
+    return Wiring(traced, plain, sources, walk.biases)
+
+
+class _Walk:
+    """A walk through a jaxpr's equations, which knows for each variable the nodes that its value comes from."""
+
+    def __init__(self, jaxpr: core.Jaxpr, leaves: list[jax.Array]) -> None:
+        self.products: dict[int, core.JaxprEqn] = {}
+        self.sources: dict[Node, set[Node]] = {}
+        self.biases: dict[int, int] = {}
+        self.uses = Counter[int]()
+        self._leaves = leaves
+        self._origins = {id(variable): {Node("input")} for variable in jaxpr.invars}
+        for place, leaf in enumerate(leaves):
+            self._origins[id(jaxpr.invars[place])] = {Node("kernel" if leaf.ndim > 1 else "vector", place)}
+
+    def origins_of(self, variables: Iterable[Any]) -> set[Node]:
+        origins: set[Node] = set()
+        for variable in variables:
+            origins |= self._origins.get(id(variable), set())
+        return origins
+
+    def follow(self, equation: core.JaxprEqn) -> None:
+        """Note where the results of an equation come from."""
+        origins = self.origins_of(equation.invars)
+        place = self._kernel_place(equation)
+        if equation.params.get("name") == SITE:
+            sites_so_far = sum(node.kind == "site" for node in self.sources)
+            origins = self._add_node(Node("site", sites_so_far), origins)
+        elif place is not None:
+            self.products[place] = equation
+            self.uses[place] += 1
+            origins = self._add_node(Node("product", place), self.origins_of(equation.invars[:1]))
+        elif self._adds_bias(equation):
+            product, vector = sorted(origins)
+            self.biases.setdefault(product.number, vector.number)
+        elif origins and _reorders(equation):
+            origins.add(Node("reordered"))
+        for variable in equation.outvars:
+            self._origins[id(variable)] = origins
+
+    def _add_node(self, node: Node, sources: set[Node]) -> set[Node]:
+        """Note what reaches a node, and return the origins of what leaves it."""
+        self.sources.setdefault(node, set()).update(sources)
+        return {node}
+
+    def _kernel_place(self, equation: Any) -> int | None:
+        """Return the place of the kernel by which an equation multiplies, if it takes one whole and nothing else."""
+        if not _is_product(equation):
+            return None
+        origins = list(self.origins_of(equation.invars[1:2]))
+        if len(origins) != 1 or origins[0].kind != "kernel":
+            return None
+        place = origins[0].number
+        operand = equation.invars[1].aval
+        kernel = self._leaves[place]
+        return place if operand.size == kernel.size and operand.shape[-1] == kernel.shape[-1] else None
+
+    def _adds_bias(self, equation: core.JaxprEqn) -> bool:
+        """Return whether an equation adds nothing but a vector to nothing but a product."""
+        if equation.primitive.name != "add":
+            return False
+        kinds = [[node.kind for node in self.origins_of([variable])] for variable in equation.invars]
+        return sorted(kinds) == [["product"], ["vector"]]
 
 
 def layer_inputs(wiring: Wiring, params: Params, example: Any) -> dict[int, jax.Array]:
     """Return the rows that each kernel multiplies, `[positions, inputs]`. A convolution's are its patches."""
     jaxpr = wiring.traced.jaxpr.replace(outvars=[product.invars[0] for product in wiring.products.values()])
-    values = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, wiring.traced.consts))(*jax.tree.leaves((params, example)))
+    run = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, wiring.traced.consts))
+    values = run(*jax.tree.leaves((params, example)))
+    return {place: _as_rows(product, x) for (place, product), x in zip(wiring.products.items(), values, strict=True)}
 
-    def rows(product: Any, x: jax.Array) -> jax.Array:
-        kernel = product.invars[1].aval
-        inputs = kernel.size // kernel.shape[-1]
-        if product.primitive.name == "conv_general_dilated":
-            x = product.primitive.bind(
-                x, jnp.eye(inputs, dtype=x.dtype).reshape(*kernel.shape[:-1], -1), **product.params
-            )
-        return x.reshape(-1, inputs).astype(jnp.float32)
 
-    return {place: rows(product, x) for (place, product), x in zip(wiring.products.items(), values, strict=True)}
+def _as_rows(product: Any, x: jax.Array) -> jax.Array:
+    kernel = product.invars[1].aval
+    num_inputs = kernel.size // kernel.shape[-1]
+    if product.primitive.name == "conv_general_dilated":  # The same convolution with an identity gives its patches.
+        identity = jnp.eye(num_inputs, dtype=x.dtype).reshape(*kernel.shape[:-1], -1)
+        x = product.primitive.bind(x, identity, **product.params)
+    return x.reshape(-1, num_inputs).astype(jnp.float32)
+
+
+class _LayerKernel(NamedTuple):
+    place: int
+    num_inputs: int
 
 
 def hidden_units(model: Model, body: Params, stats: Params, example: Any, head: int | None) -> dict[int, Units]:
@@ -98,49 +158,76 @@ def hidden_units(model: Model, body: Params, stats: Params, example: Any, head: 
         with sites_running(lambda z: checkpoint_name(z, SITE)):
             return model.apply(body, stats, example, jnp.ones(1), jax.random.key(0), False)[0]
 
-    traced, products, sources, biases = trace_wiring(features, body, example)
-    leaves = jax.tree.leaves(body)
-    biases = {kernel: bias for kernel, bias in biases.items() if leaves[bias].shape == leaves[kernel].shape[-1:]}
+    wiring = trace_wiring(features, body, example)
+    shapes = [leaf.shape for leaf in jax.tree.leaves(body)]
+    kernels = {Node("product", place): _LayerKernel(place, shapes[place][-2]) for place in wiring.products}
+    biases = {kernel: bias for kernel, bias in wiring.biases.items() if shapes[bias] == shapes[kernel][-1:]}
     if head is not None:
+        kernels[Node("output")] = _LayerKernel(head, wiring.traced.out_avals[0].size)
         biases[head] = head - 1
-    # Each layer has its kernel's place, and its number of inputs.
-    layers = {Node("product", place): (place, leaves[place].shape[-2]) for place in products}
-    layers |= {} if head is None else {Node("output"): (head, traced.out_avals[0].size)}
-    feeding = {node: {own for own in origins if own.kind != "vector"} for node, origins in sources.items()}
+
+    units_by_site = {}
+    for node in wiring.sources:
+        units = _units_of_site(node, wiring.sources, kernels, biases, shapes) if node.kind == "site" else None
+        if units is not None:
+            units_by_site[node.number] = units
+    return units_by_site
+
+
+def _units_of_site(
+    site: Node,
+    sources: dict[Node, set[Node]],
+    kernels: dict[Node, _LayerKernel],
+    biases: dict[int, int],
+    shapes: list[tuple[int, ...]],
+) -> Units | None:
+    """Return the weights into and out of a site's units, or None if those cannot be reset by themselves."""
+
+    def feeders(node: Node) -> set[Node]:
+        return {origin for origin in sources[node] if origin.kind != "vector"}
 
     def readers(source: Node) -> list[Node]:
-        return [node for node, origins in feeding.items() if source in origins]
+        return [node for node, origins in sources.items() if source in origins]
 
-    found = {}
-    for site in (node for node in sources if node.kind == "site" and len(feeding[node]) == 1):
-        (layer,), outgoing = feeding[site], readers(site)
-        if not outgoing or not {layer, *outgoing} <= layers.keys() or readers(layer) != [site]:
-            continue
-        count = leaves[layer.number].shape[-1]
-        if all(feeding[node] == {site} and layers[node][1] % count == 0 for node in outgoing):
-            vectors = sorted(place for _, place in sources[site] - {layer} if leaves[place].shape == (count,))
-            kernels = tuple(layers[node][0] for node in outgoing)
-            # Behind a norm, a layer does not get the activations as they are, so they tell nothing about its bias.
-            direct = [layers[node][0] for node in outgoing if sources[node] == {site}]
-            with_bias = tuple((kernel, biases[kernel]) for kernel in direct if kernel in biases)
-            found[site.number] = Units(count, (layer.number, *vectors), kernels, with_bias)
-    return found
+    if len(feeders(site)) != 1:
+        return None
+    (layer,) = feeders(site)
+    if layer not in kernels or readers(layer) != [site] or not readers(site):
+        return None
+
+    count = shapes[layer.number][-1]
+    outgoing = []
+    outgoing_with_bias = []
+    for reader in readers(site):
+        if reader not in kernels or feeders(reader) != {site} or kernels[reader].num_inputs % count:
+            return None
+        place = kernels[reader].place
+        outgoing.append(place)
+        # Behind a norm, a layer does not get the activations as they are, so they tell nothing about its bias.
+        if sources[reader] == {site} and place in biases:
+            outgoing_with_bias.append((place, biases[place]))
+
+    vectors = sorted(vector.number for vector in sources[site] - {layer} if shapes[vector.number] == (count,))
+    return Units(count, (layer.number, *vectors), tuple(outgoing), tuple(outgoing_with_bias))
 
 
 def _is_product(equation: Any) -> bool:
-    """Return whether it multiplies inputs on their last axis by a kernel `[..., inputs, outputs]`, as Flax does."""
+    """Return whether an equation multiplies inputs on their last axis by a kernel `[..., inputs, outputs]`."""
     layout = equation.params.get("dimension_numbers")
     if equation.primitive.name == "dot_general":
-        rows, kernel = (var.aval for var in equation.invars)
-        return kernel.ndim == 2 and layout == (((rows.ndim - 1,), (0,)), ((), ()))
+        rows, kernel = (variable.aval for variable in equation.invars)
+        contracted_axes, batch_axes = layout
+        return kernel.ndim == 2 and contracted_axes == ((rows.ndim - 1,), (0,)) and batch_axes == ((), ())
     if equation.primitive.name == "conv_general_dilated" and equation.params["feature_group_count"] == 1:
         last = len(layout.rhs_spec) - 1
-        return (*layout.rhs_spec[:2], layout.lhs_spec[1], layout.out_spec[1]) == (last, last - 1, last, last)
+        has_flax_kernel = tuple(layout.rhs_spec[:2]) == (last, last - 1)
+        has_channels_last = layout.lhs_spec[1] == last and layout.out_spec[1] == last
+        return has_flax_kernel and has_channels_last
     return False
 
 
 def _reorders(equation: Any) -> bool:
     """Return whether the units may no longer follow each other along the last axis."""
-    if equation.primitive.name in CUTTING:
+    if equation.primitive.name in CUTTING_PRIMITIVES:
         return equation.invars[0].aval.shape[-1:] != equation.outvars[0].aval.shape[-1:]
-    return equation.primitive.name in REORDERING
+    return equation.primitive.name in REORDERING_PRIMITIVES

@@ -16,7 +16,7 @@ from scipy.special import erf, softmax
 
 import cl_jax
 from cl_jax.experiment.backbone import with_default_head
-from cl_jax.experiment.making import make_request
+from cl_jax.experiment.request import make_request
 from cl_jax.pretrained.backbone import Backbone, load_backbone
 from cl_jax.pretrained.image_models import draw_patch_filters
 from cl_jax.storage.files import cache_folder

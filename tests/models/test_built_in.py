@@ -8,10 +8,16 @@ from numpy.testing import assert_allclose
 
 from cl_jax.experiment.record import _count_parameters
 from cl_jax.methods.names import parts_of
-from cl_jax.models import winograd
 from cl_jax.models.columns import Columns
 from cl_jax.models.paths import Paths
-from cl_jax.models.primitives import convolve, convolve_as_product, dropout, dropout_and_pool
+from cl_jax.models.primitives import (
+    convolve,
+    convolve_as_product,
+    convolve_by_winograd,
+    dropout,
+    dropout_and_pool,
+    suits_winograd,
+)
 from cl_jax.models.stack import Layer
 from tests.helpers import (
     CLOSED_FORMS,
@@ -56,9 +62,9 @@ def test_winograds_convolution_matches_the_direct_one(height, width, margin):
         return convolve_as_product(jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0))), kernel)
 
     x, kernel = normal(4, height, width, 16), normal(3, 3, 16, 17)[::-1]
-    assert winograd.suits(x, kernel, margin) and not winograd.suits(x[:1], kernel, margin)
+    assert suits_winograd(x, kernel, margin) and not suits_winograd(x[:1], kernel, margin)
     direct = with_gradients(padded_and_direct, x, kernel)
-    fast = with_gradients(lambda x, kernel: winograd.convolve(x, kernel, margin), x, kernel)
+    fast = with_gradients(lambda x, kernel: convolve_by_winograd(x, kernel, margin), x, kernel)
     assert_allclose(fast, direct, atol=1e-5 * np.abs(direct).max())
 
 
