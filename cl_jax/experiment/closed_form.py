@@ -116,7 +116,8 @@ class HostHead:
         by_class = {"counts": sums.counts, "sums": sums.totals}
         if sums.kind == "per class":
             by_class["grams"] = sums.grams
-        rounded, lost = {}, {}
+        rounded: dict[str, np.ndarray] = {}
+        lost: dict[str, np.ndarray] = {}
         for key, rows in by_class.items():
             rounded[key], lost[key] = map(self._in_slots, _split_precision(rows))
         if sums.kind == "shared":

@@ -12,10 +12,12 @@ def right_and_wrong(logits: jax.Array, labels: jax.Array, allowed: jax.Array) ->
 
     The result has the shape `[examples, sharpnesses, 2]`.
     """
-    others = allowed & (jnp.arange(logits.shape[1]) != labels[:, None])
-    leads = (logits - jnp.take_along_axis(logits, labels[:, None], axis=1))[:, None] * SHARPNESSES[:, None]
-    odds = jnp.where(others.any(axis=1)[:, None], -jax.nn.logsumexp(jnp.where(others[:, None], leads, -1e30), -1), 0)
-    return jax.nn.log_sigmoid(jnp.stack([odds, -odds], axis=-1))
+    is_rival = allowed & (jnp.arange(logits.shape[1]) != labels[:, None])
+    leads = logits - jnp.take_along_axis(logits, labels[:, None], axis=1)
+    sharpened_leads = leads[:, None] * SHARPNESSES[:, None]
+    log_odds = -jax.nn.logsumexp(jnp.where(is_rival[:, None], sharpened_leads, -1e30), axis=-1)
+    log_odds = jnp.where(is_rival.any(axis=1)[:, None], log_odds, 0)
+    return jax.nn.log_sigmoid(jnp.stack([log_odds, -log_odds], axis=-1))
 
 
 def platt_fit(means: jax.Array, count: int | jax.Array) -> jax.Array:
@@ -24,9 +26,13 @@ def platt_fit(means: jax.Array, count: int | jax.Array) -> jax.Array:
     As in Platt's scaling, no label is taken as certain, or examples without a mistake would ask for certainty.
     """
     doubt = 1 / (count + 2)
-    return jnp.nan_to_num(jnp.matmul(means, jnp.array([1 - doubt, doubt]), precision="highest"), nan=-jnp.inf)
+    likelihoods = jnp.matmul(means, jnp.array([1 - doubt, doubt]), precision="highest")
+    return jnp.nan_to_num(likelihoods, nan=-jnp.inf)
 
 
 def sharpened(logits: jax.Array, sharpness: float) -> jax.Array:
     """Multiply the logits by `sharpness`, except for the masked ones, which would overflow."""
-    return logits if sharpness == 1 else jnp.where(logits > jnp.finfo(logits.dtype).min, logits * sharpness, logits)
+    if sharpness == 1:
+        return logits
+    is_allowed = logits > jnp.finfo(logits.dtype).min
+    return jnp.where(is_allowed, logits * sharpness, logits)

@@ -1,6 +1,6 @@
 """Classifiers that follow from sums over the examples, so that neither their order nor their grouping can matter.
 
-NumPy arrays are computed on by NumPy, in their own precision, so float64 sums stay float64.
+Given NumPy's arrays, the functions compute with NumPy and SciPy, so float64 sums stay float64.
 """
 
 from typing import Any
@@ -46,7 +46,8 @@ def compensated_add(total: Params, lost: Params, addend: Params) -> tuple[Params
     """
     owed = jax.tree.map(jnp.add, addend, lost)
     new = jax.tree.map(jnp.add, total, owed)
-    return new, jax.tree.map(lambda owed, new, old: owed - (new - old), owed, new, total)
+    added = jax.tree.map(jnp.subtract, new, total)
+    return new, jax.tree.map(jnp.subtract, owed, added)
 
 
 def unit_length(features: jax.Array) -> jax.Array:
@@ -94,14 +95,16 @@ def lda_weights(counts: jax.Array, sums: jax.Array, gram: jax.Array, shrinkage: 
         >>> weights.tolist(), biases.tolist()
         ([[-2.0], [2.0]], [-2.0, -2.0])
     """
-    means, centre = sums / counts.clip(1)[:, None], sums.sum(axis=0) / counts.sum()
+    means = sums / counts.clip(1)[:, None]
+    centre = sums.sum(axis=0) / counts.sum()
     return discriminants(means, centre, within_classes(counts, sums, gram, shrinkage))
 
 
 def discriminants(means: jax.Array, centre: jax.Array, covariance: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Return each Gaussian's log-density as weights and a bias, relative to that of a Gaussian at the `centre`."""
-    weights = _solved(covariance, (means - centre).T).T
-    return weights, -(weights * (means + centre)).sum(axis=1) / 2
+    weights = _solve(covariance, (means - centre).T).T
+    biases = -(weights * (means + centre)).sum(axis=1) / 2
+    return weights, biases
 
 
 def within_classes(counts: jax.Array, sums: jax.Array, gram: jax.Array, shrinkage: Scalar) -> jax.Array:
@@ -129,7 +132,7 @@ def ridge_weights(sums: jax.Array, gram: jax.Array, ridge: Scalar) -> jax.Array:
         >>> ops.ridge_weights(features, features.T @ features, ridge=3.0).tolist()
         [[0.25, 0.0], [0.0, 0.25]]
     """
-    return _solved(gram + ridge * _mean_variance(gram, gram) * _identity(gram), sums.T).T
+    return _solve(gram + ridge * _mean_variance(gram, gram) * _identity(gram), sums.T).T
 
 
 def fecam_whitening(count: jax.Array, total: jax.Array, gram: jax.Array, shrinkage: Scalar) -> jax.Array:
@@ -155,12 +158,15 @@ def fecam_whitening(count: jax.Array, total: jax.Array, gram: jax.Array, shrinka
         >>> np.linalg.inv(w.T @ w).round(3).tolist()
         [[1.0, 0.5], [0.5, 1.0]]
     """
-    xp, linalg = gram.__array_namespace__(), linalg_for(gram)
-    mean, second = total / xp.maximum(count, 1), gram / xp.maximum(count, 1)
-    covariance = second - xp.outer(mean, mean)
-    covariance += shrinkage * _mean_variance(covariance, second) * _identity(gram)
+    xp = gram.__array_namespace__()
+    linalg = linalg_for(gram)
+    mean = total / xp.maximum(count, 1)
+    second_moment = gram / xp.maximum(count, 1)
+    covariance = second_moment - xp.outer(mean, mean)
+    covariance += shrinkage * _mean_variance(covariance, second_moment) * _identity(gram)
     scale = covariance.diagonal() ** -0.5
-    factor = linalg.cholesky(covariance * xp.outer(scale, scale), lower=True)
+    correlation = covariance * xp.outer(scale, scale)
+    factor = linalg.cholesky(correlation, lower=True)
     return linalg.solve_triangular(factor, _identity(gram), lower=True)
 
 
@@ -170,7 +176,8 @@ def _mean_variance(covariance: jax.Array, second_moment: jax.Array) -> jax.Array
     return covariance.__array_namespace__().maximum(covariance.diagonal().mean(), floor)
 
 
-def _solved(matrix: jax.Array, columns: jax.Array) -> jax.Array:
+def _solve(matrix: jax.Array, columns: jax.Array) -> jax.Array:
+    """Return `matrix^-1 columns`, for a positive definite matrix."""
     linalg = linalg_for(matrix)
     return linalg.cho_solve(linalg.cho_factor(matrix), columns)
 

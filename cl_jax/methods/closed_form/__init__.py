@@ -1,1 +1,1 @@
-"""These methods solve for a head from sums over fixed features."""
+"""The closed-form heads of `cl_jax.heads`, as methods."""
