@@ -1,8 +1,8 @@
-"""`cl_jax.Classifier`: the model behind scikit-learn's interface."""
+"""`cl_jax.Classifier`: the classifier behind scikit-learn's interface."""
 
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -14,27 +14,38 @@ from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
-from cl_jax.classifier import folder as folders
+from cl_jax.classifier import store
 from cl_jax.classifier.classes import Label
-from cl_jax.classifier.inputs.arrays import ArrayInputs, are_images
-from cl_jax.classifier.inputs.table import TableInputs
-from cl_jax.classifier.model import DECLINED, Model
-from cl_jax.classifier.options import check_options, config_of, new_model
+from cl_jax.classifier.config import ClassifierConfig, check_probability_settings
+from cl_jax.classifier.editing import edit_classes, forget_sources
+from cl_jax.classifier.evaluation import evaluate_examples, read_test_examples
+from cl_jax.classifier.learning import learn_examples, learn_source
+from cl_jax.classifier.model import DECLINED, ClassifierModel, new_model
+from cl_jax.classifier.summary import page_path, write_summary
+from cl_jax.config.setting import column_names
 from cl_jax.data.names import column_key
 from cl_jax.data.preprocessing.labels import encode_labels
+from cl_jax.data.preprocessing.plain_arrays import are_images
 from cl_jax.data.readers.images import image_source, is_image
-from cl_jax.data.readers.tables import read_table
+from cl_jax.data.readers.tables import is_table, read_table
+from cl_jax.data.sources import Labelled
 from cl_jax.errors import InputError, logged_notes
-from cl_jax.storage.folder import open_folder
+
+Location = str | os.PathLike[str]
 
 log = logging.getLogger("cl_jax")
 
 
 class _Visit(NamedTuple):
-    """What a folder held when a classifier was last loaded from it or saved to it."""
+    """How things stood when a classifier was last loaded from a folder or saved to it.
 
-    file: str  # This was the latest version's file.
-    forgets: int  # The classifier had forgotten examples so many times by then.
+    Attributes:
+        file: the file of the folder's latest version.
+        forgets: how often the classifier had forgotten examples.
+    """
+
+    file: str
+    forgets: int
 
 
 class Classifier(ClassifierMixin, BaseEstimator):
@@ -45,7 +56,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
     short digest of each, and no copy of one. Sums are not anonymous, so keep it as confidential as its data.
 
     `X` is a list of texts or images, an array, or a data frame. An image is a path, a file's bytes, an open file or a
-    Pillow image. The methods that change the model do so in place, and return it.
+    Pillow image. `learn` and `evaluate` also read files, as the commands do. The methods that change the model do so
+    in place, and return it; a folder changes only by `save` and `undo`.
 
     Args:
         backbone: a Hugging Face id, a folder, or `"patches"`. Tables and plain features need none; for texts and image
@@ -65,8 +77,10 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     # scikit-learn lets `__init__` set only the parameters, so these have their first values here.
     _visits: Mapping[Path, _Visit] = {}
+    _folder: Path | None = None  # The model was last loaded from here, or saved here.
+    _has_unsaved_changes = False
     _forgets = 0
-    _first_columns: tuple[Any, ...] | None = None  # They are as the first data frame named them.
+    _first_columns: tuple[Any, ...] = ()  # They are spelled as in the first data frame.
 
     def __init__(
         self,
@@ -91,6 +105,11 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return self._model().classes.values
 
     @property
+    def class_count_(self) -> np.ndarray:
+        """The number of examples that the model holds of each of the `classes_`."""
+        return self._model().class_sizes.round().astype(int)
+
+    @property
     def n_features_in_(self) -> int:
         """The number of a table's columns, or of an example's features."""
         return len(self._columns() or self._model().inputs.names)
@@ -99,7 +118,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def feature_names_in_(self) -> np.ndarray:
         """The names of the columns. It exists only if the model learned from a table whose columns have names."""
         columns = self._columns()
-        if not columns or not all(isinstance(name, str) for name in self._first_columns or ()):
+        if not columns or not all(isinstance(name, str) for name in self._first_columns):
             raise AttributeError("feature_names_in_ exists only after learning from a table with named columns")
         return np.array(columns, object)
 
@@ -111,8 +130,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
             >>> model.predict([[0.1], [4.9]]).tolist()
             [0, 1]
         """
-        self.__dict__.pop("label_", None)
-        return self._learn(X, y, None)
+        vars(self).pop("label_", None)
+        return self._fit(X, y, model=None)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
         """Learn more examples `X` with the labels `y`, down to one. `classes` is not needed, and is ignored.
@@ -125,10 +144,39 @@ class Classifier(ClassifierMixin, BaseEstimator):
             >>> model.partial_fit([[-9.0]], ["negative"]).classes_.tolist()
             ['high', 'low', 'negative']
         """
-        return self._learn(X, y, getattr(self, "model_", None))
+        return self._fit(X, y, getattr(self, "model_", None))
+
+    def learn(self, *sources: Any, label: str | None = None, encoding: str | None = None) -> Self:
+        """Learn labelled sources in turn, as the command `learn` does. Like `partial_fit`, it keeps what was learned.
+
+        Args:
+            *sources: each is a table's file, a data frame, a folder of images by class, or an `.npz` file.
+            label: a table's column of classes. It is remembered among the `settings`.
+            encoding: that of a table's file, if it is neither Unicode nor Windows-1252.
+
+        Examples:
+            >>> frame = pd.DataFrame({"weight": [1.0, 1.2, 30.0, 32.5], "animal": ["cat", "cat", "dog", "dog"]})
+            >>> Classifier().learn(frame, label="animal").classes_.tolist()
+            ['cat', 'dog']
+        """
+        if not sources:
+            raise InputError("learn needs a source, such as a table's file")
+        config = self._config().for_source(label, encoding)
+        for source in sources:
+            model = self._model_for(config) if hasattr(self, "model_") else None
+            name, origin = _name_and_origin(source)
+            with logged_notes() as notes:
+                stored, _, lines = learn_source(model, config, name, origin, notes, self._folder)
+            log.info("\n".join(lines))
+            self._keep(stored.model)
+        if label:
+            self.settings = {**(self.settings or {}), "label": label}
+        return self
 
     def forget(self, X: Any, y: Any) -> Self:
         """Remove examples `X` that were learned with the labels `y`. If one of them was not, nothing changes.
+
+        Examples of a dropped class count as learned while a folder that the model came from or went to holds them.
 
         Examples:
             >>> model = Classifier().fit([[0.0], [0.2], [5.0], [5.2]], ["low", "low", "high", "high"])
@@ -136,10 +184,23 @@ class Classifier(ClassifierMixin, BaseEstimator):
             ['low']
         """
         model = self._model()
+        source = Labelled("X", self._checked_inputs(X, model), _checked_labels(y))
         with logged_notes() as notes:
-            folders.forget_examples(model, "X", self._inputs(X, model), _labels(y), notes)
+            forget_sources(model, [source], notes, self._stored_models)
         self._forgets += 1
-        return self
+        return self._keep(model)
+
+    def edit(self, rename: Mapping[Label, Label] | None = None, drop: Iterable[Label] = ()) -> Self:
+        """Do what `rename` and `drop` do, in one step, as the command `edit` does.
+
+        Examples:
+            >>> model = Classifier().fit([[0.0], [5.0], [9.0]], ["cat", "dog", "wolf"])
+            >>> model.edit(rename={"dog": "hound"}, drop=["wolf"]).classes_.tolist()
+            ['cat', 'hound']
+        """
+        model = self._model()
+        edit_classes(model, rename or {}, [drop] if isinstance(drop, str | int) else list(drop))
+        return self._keep(model)
 
     def rename(self, names: Mapping[Label, Label]) -> Self:
         """Give classes new `names`, by their old ones. Classes that end with one name are merged.
@@ -149,8 +210,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             >>> model.rename({"wolf": "dog"}).classes_.tolist()
             ['cat', 'dog']
         """
-        self._model().rename(names)
-        return self
+        return self.edit(rename=names)
 
     def drop(self, classes: Iterable[Label]) -> Self:
         """Stop predicting these `classes`. Their rows stay in a shared matrix until you `forget` them.
@@ -160,11 +220,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             >>> model.drop(["wolf"]).predict([[9.0]]).tolist()
             ['dog']
         """
-        model = self._model()
-        digests = model.ledger.digests
-        model.drop([classes] if isinstance(classes, str | int) else list(classes))
-        folders.uncache_removed(digests, model)
-        return self
+        return self.edit(drop=classes)
 
     def merge(self, other: "Classifier") -> Self:
         """Learn all that the `other` classifier has learned. Models of tables must be `shard`s of one model.
@@ -175,14 +231,11 @@ class Classifier(ClassifierMixin, BaseEstimator):
             >>> low.merge(high).predict([[0.1], [4.9]]).tolist()
             ['low', 'high']
         """
-        if hasattr(self, "model_"):
-            self.model_.merge(other._model())
-        else:
-            (model := other._model().emptied()).merge(other._model())
-            self.model_: Model = model
+        model = self._model() if hasattr(self, "model_") else other._model().emptied()
+        model.merge(other._model())
         self._visits = {**other._visits, **self._visits}
         self._forgets += other._forgets
-        return self
+        return self._keep(model)
 
     def shard(self) -> "Classifier":
         """Return an empty classifier that reads and scales its inputs like this one, so that the two can `merge`.
@@ -195,9 +248,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             >>> shard.classes_.tolist(), model.merge(shard).classes_.tolist()
             (['negative'], ['high', 'low', 'negative'])
         """
-        shard = clone(self)
-        shard.model_ = self._model().emptied()
-        return shard
+        return clone(self)._keep(self._model().emptied())
 
     def predict(self, X: Any) -> np.ndarray:
         """Return the likeliest class of each example in `X`.
@@ -207,19 +258,20 @@ class Classifier(ClassifierMixin, BaseEstimator):
             >>> model.predict([[0.1], [4.9]]).tolist()
             ['low', 'high']
         """
-        shares = self.predict_proba(X)
-        return self.classes_[shares.argmax(axis=1)]
+        probabilities = self.predict_proba(X)
+        return self.classes_[probabilities.argmax(axis=1)]
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return the probabilities of the examples `X`, as `[examples, classes]` in the order of `classes_`.
 
         Examples:
             >>> model = Classifier().fit([[0.0], [0.2], [5.0], [5.2]], ["low", "low", "high", "high"])
-            >>> shares = model.predict_proba([[4.9]])
-            >>> shares.shape, round(float(shares.sum()), 6), model.classes_[shares.argmax()]
-            ((1, 2), 1.0, 'high')
+            >>> probabilities = model.predict_proba([[4.9]])
+            >>> probabilities.shape, model.classes_[probabilities.argmax()]
+            ((1, 2), 'high')
         """
-        return self._predict(X, with_novelty=False)[0]
+        probabilities, _ = self._predict(X, with_novelty=False)
+        return probabilities
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy on the examples `X`, each with its `sample_weight`. `y` may spell a class in any way.
@@ -230,8 +282,47 @@ class Classifier(ClassifierMixin, BaseEstimator):
             1.0
         """
         model = self._model()
-        _, truth = encode_labels("y", _labels(y), model.classes.names, model.merges_names, [])
-        return float(accuracy_score(truth, self.predict_proba(X).argmax(axis=1), sample_weight=sample_weight))
+        _, truth = encode_labels("y", _checked_labels(y), model.classes.names, model.merges_names, [])
+        predicted = self.predict_proba(X).argmax(axis=1)
+        return float(accuracy_score(truth, predicted, sample_weight=sample_weight))
+
+    def evaluate(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        label: str | None = None,
+        encoding: str | None = None,
+        report: Location | None = None,
+    ) -> dict[str, Any]:
+        """Score the model on labelled examples, as the command `evaluate` does. It does not learn them.
+
+        Args:
+            X: the examples; or without `y`, a source as `learn` takes it.
+            y: their labels.
+            label: the source's column of classes, if it is not the remembered one.
+            encoding: that of a table's file.
+            report: an HTML file or a folder, for a page that also shows the worst mistakes.
+
+        Returns:
+            What `evaluate --json` prints: the `accuracy`, the number of `examples`, the precision and recall of all
+            `classes`, the commonest `confusions`, and the `calibration_error`.
+
+        Examples:
+            >>> model = Classifier().fit([[0.0], [0.2], [5.0], [5.2]], ["low", "low", "high", "high"])
+            >>> figures = model.evaluate([[0.1], [4.9]], ["low", "low"])
+            >>> figures["accuracy"], figures["confusions"]
+            (0.5, [{'true': 'low', 'predicted': 'high', 'count': 1}])
+        """
+        config = self._config().for_source(label, encoding)
+        stored = store.Stored(self._model_for(config), config)
+        page = page_path(Path(report).expanduser(), "report") if report else None
+        with logged_notes() as notes:
+            if y is None:
+                source = read_test_examples(stored, *_name_and_origin(X), notes)
+            else:
+                source = Labelled("X", self._checked_inputs(X, stored.model), _checked_labels(y))
+            return evaluate_examples(stored, source, notes, page, self._title())
 
     def novelty(self, X: Any, decline: float = DECLINED) -> np.ndarray:
         """Return a score for each example in `X`. It is above 0 for about the share `decline` of known inputs.
@@ -243,9 +334,10 @@ class Classifier(ClassifierMixin, BaseEstimator):
             [False, True]
         """
         threshold = self._model().threshold(decline)
-        return self._predict(X, with_novelty=True)[1] - threshold
+        _, novelty = self._predict(X, with_novelty=True)
+        return novelty - threshold
 
-    def save(self, folder: str | os.PathLike[str]) -> Self:
+    def save(self, folder: Location) -> Self:
         """Store the model as the latest version in the `folder`, which the command can use too.
 
         It refuses a folder that has changed since the model was loaded from it or saved to it. After a `forget`, each
@@ -259,120 +351,231 @@ class Classifier(ClassifierMixin, BaseEstimator):
             ...     Classifier.load(folder).predict([[4.9]]).tolist()
             ['high']
         """
-        path, options = Path(folder).expanduser(), self.get_params()
-        if open_folder(path).product == "experiment":
-            folders.load(path)  # It refuses an experiment that is no classifier.
-        options["backbone"] = options["backbone"] and os.fspath(options["backbone"])
-        options["settings"] = (
-            {"label": self.label_} | dict(options["settings"] or {}) if hasattr(self, "label_") else options["settings"]
-        )
-        if isinstance(weights := options["class_weight"], dict):
-            options["class_weight"] = {str(label): float(weight) for label, weight in weights.items()}
+        path = Path(folder).expanduser()
+        stored = store.Stored(self._model(), self._config())
         visit = self._visits.get(path.resolve())
-        erases = self._forgets > (visit.forgets if visit else 0)
-        stored = folders.Stored(self._model(), options)
-        facts = {"has_forgotten": True} if erases else {}
-        change = folders.Change(stored, "save", "saved from Python", facts, erases_history=erases)
-        self._note_visit(path, folders.replace(path, change, visit.file if visit else None))
+        has_forgotten = self._forgets > (visit.forgets if visit else 0)
+        facts = {"has_forgotten": True} if has_forgotten else {}
+        change = store.Change(stored, "save", "saved from Python", facts, removes_older=has_forgotten)
+        file = store.replace(path, change, based_on=visit.file if visit else None)
+        self._note_visit(path, file)
         return self
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str]) -> "Classifier":
+    def load(cls, folder: Location) -> Self:
         """Return the latest version in the `folder`. Loading runs no code. `save` has an example."""
-        path = Path(folder).expanduser()
-        stored, history = folders.load_with_history(path)
-        classifier = cls(**stored.options)
-        classifier.model_ = stored.model
-        classifier._forgets = int(folders.has_forgotten(history))
-        classifier._note_visit(path, folders.latest_file(history))
-        return classifier
+        return cls()._take_latest_version(Path(folder).expanduser())
+
+    def history(self) -> list[dict[str, Any]]:
+        """Return the changes to the folder that the model was last loaded from or saved to, oldest first.
+
+        Each has its `number`, `time`, `action` and `summary`, the `examples` and `classes` after it, and whether that
+        version `is_kept`. All that was done between two calls of `save` is one change. `undo` has an example.
+        """
+        keys = ("number", "time", "action", "summary", "examples", "classes")
+        return [{key: entry.get(key) for key in keys} | {"is_kept": bool(entry["file"])} for entry in self._history()]
+
+    def undo(self, past_forget: bool = False) -> Self:
+        """Take back the last change in the model's folder, as the command `undo` does, and go back to that version.
+
+        If the model has changes that are not saved, these count as the last change, and the folder stays as it is.
+
+        Args:
+            past_forget: whether to take back the change before a `forget`, which cannot be undone itself.
+
+        Examples:
+            >>> import tempfile
+            >>> model = Classifier().fit([[0.0], [0.2], [5.0], [5.2]], ["low", "low", "high", "high"])
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     _ = model.save(folder).partial_fit([[-9.0]], ["negative"]).save(folder)
+            ...     [change["classes"] for change in model.history()]
+            ...     model.undo().classes_.tolist()
+            [2, 3]
+            ['high', 'low']
+        """
+        if self._folder is None:
+            raise InputError("there is nothing to undo: only a model that was loaded or saved has older versions")
+        visit = self._visits[self._folder]
+        if self._forgets > visit.forgets:
+            raise InputError("forget cannot be undone: learn the examples again")
+        if not self._has_unsaved_changes:
+            store.undo(self._folder, past_forget, based_on=visit.file)
+        return self._take_latest_version(self._folder)
+
+    def report(self, out: Location | None = None) -> Path:
+        """Write a page with the classes, inputs, accuracy and history, as the command `report` does.
+
+        Args:
+            out: an HTML file, or a folder for `report.html`. By default it is the model's folder, or the working one.
+
+        Returns:
+            The page's path.
+
+        Examples:
+            >>> import tempfile
+            >>> model = Classifier().fit([[0.0], [0.2], [5.0], [5.2]], ["low", "low", "high", "high"])
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     "holds 4 example(s) of 2 class(es)" in model.report(folder).read_text()
+            True
+        """
+        page = page_path(Path(out or self._folder or ".").expanduser(), "out")
+        write_summary(page, self._title(), self._model(), self._history())
+        return page
+
+    def export(self, file: Location) -> Path:
+        """Write the model as an ONNX `file` that runs without cl_jax, as the command `export` does. Return its path."""
+        # These import JAX, which a table's model does not need for anything else.
+        from cl_jax.classifier.predictor import classifier_predictor
+        from cl_jax.export.writing import export_onnx
+
+        path = Path(file).expanduser()
+        export_onnx(classifier_predictor(self._model(), self._config()), path)
+        return path
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
 
-    def _model(self) -> Model:
+    def _config(self) -> ClassifierConfig:
+        """Return the parameters as a config, with the column of labels that the model has met."""
+        config = ClassifierConfig.from_parameters(self.get_params())
+        if not config.label and hasattr(self, "label_"):
+            return config.changed({"label": self.label_})
+        return config
+
+    def _model(self) -> ClassifierModel:
         check_is_fitted(self, "model_")
         return self.model_
 
+    def _model_for(self, config: ClassifierConfig) -> ClassifierModel:
+        """Return the model, set to take a table's texts from the column that the config names."""
+        model = self._model()
+        if config.text:
+            model.inputs = model.inputs.with_text(config.text)
+        return model
+
+    def _keep(self, model: ClassifierModel) -> Self:
+        """Keep a model that is new or has changed."""
+        self.model_ = model
+        self._has_unsaved_changes = True
+        return self
+
+    def _take_latest_version(self, folder: Path) -> Self:
+        """Replace the model and the parameters by those that a folder holds."""
+        stored, history = store.load_with_history(folder)
+        self.set_params(**stored.config.parameters())
+        self.model_ = stored.model
+        vars(self).pop("label_", None)
+        self._forgets = max(self._forgets, int(store.has_forgotten(history)))
+        self._note_visit(folder, store.latest_file(history))
+        return self
+
     def _note_visit(self, folder: Path, file: str) -> None:
-        self._visits = {**self._visits, folder.resolve(): _Visit(file, self._forgets)}
+        self._folder = folder.resolve()
+        self._visits = {**self._visits, self._folder: _Visit(file, self._forgets)}
+        self._has_unsaved_changes = False
+
+    def _history(self) -> list[dict[str, Any]]:
+        return store.read_history(self._folder) if self._folder else []
+
+    def _stored_models(self) -> Iterator[ClassifierModel]:
+        """Yield the versions in each folder that the model has come from or gone to."""
+        for folder in self._visits:
+            yield from store.kept_models(folder, self._config().text)
+
+    def _title(self) -> str:
+        return self._folder.name if self._folder else type(self).__name__
 
     def _columns(self) -> list[str]:
         """Return the columns that the model learned from, in their first spelling, or none if it took no table."""
         inputs = self._model().inputs
-        spelled = {column_key(str(name)): str(name) for name in self._first_columns or ()}
-        if isinstance(inputs, TableInputs):
-            return [spelled.get(column_key(field.name), field.name) for field in inputs.schema]
+        spellings = {column_key(str(name)): str(name) for name in self._first_columns}
+        if inputs.kind == "table":
+            return [spellings.get(column_key(field.name), field.name) for field in inputs.schema]
         if inputs.kind == "backbone":
-            return [*spelled.values()] or config_of(self.get_params()).text_columns
+            return list(spellings.values()) or column_names(self._config().text)
         return []
 
-    def _learn(self, X: Any, y: Any, model: Model | None) -> Self:
-        check_options(self.get_params())
-        labels, label = _labels(y), getattr(y, "name", None)
-        x = self._inputs(X, model, label)
+    def _fit(self, X: Any, y: Any, model: ClassifierModel | None) -> Self:
+        """Learn the examples with this model, or with a new one."""
+        check_probability_settings(self.class_weight, self.temperature)
+        labels = _checked_labels(y)
+        label_column = getattr(y, "name", None)
+        source = Labelled("X", self._checked_inputs(X, model, label_column), labels)
         is_first = model is None
         with logged_notes() as notes:
-            model = model or new_model("X", x, self.get_params(), notes)
-            learned = model.learn("X", x, labels, notes, is_event=len(labels) == 1)
+            model = model or new_model("X", source.x, self._config(), notes)
+            learned = learn_examples(model, source, notes, is_event=len(labels) == 1)
             if learned.skipped and not model.inputs.are_unique:
                 notes.append(f"{learned.skipped:,} row(s) are skipped, since they repeat an earlier table")
         log.info("; ".join([learned.summary(), *learned.details()]))
-        self.model_ = model
         if is_first:
             self._first_columns = tuple(getattr(X, "column_names", getattr(X, "columns", ())))
-        if isinstance(label, str) and not hasattr(self, "label_"):
-            self.label_ = label
-        return self
+        if isinstance(label_column, str) and not hasattr(self, "label_"):
+            self.label_ = label_column
+        return self._keep(model)
 
     def _predict(self, X: Any, with_novelty: bool) -> tuple[np.ndarray, np.ndarray]:
         model = self._model()
-        check_options(self.get_params())
+        check_probability_settings(self.class_weight, self.temperature)
+        x = self._checked_inputs(X, model)
         with logged_notes() as notes:
-            return model.predict("X", self._inputs(X, model), notes, model.biases(self.class_weight), with_novelty)
+            return model.predict("X", x, notes, model.biases(self.class_weight), with_novelty)
 
-    def _inputs(self, X: Any, model: Model | None, label: Any = None) -> Any:
-        """Check plain features as scikit-learn does, and keep the labels' column out of a table."""
-        inputs = model and model.inputs
-        takes_array = isinstance(inputs, ArrayInputs) and not inputs.spec.columns
-        if hasattr(X, "columns") and not takes_array:
-            table = read_table("X", X, [field.name for field in getattr(inputs, "schema", ()) if field.inputs])
-            names = (label, getattr(self, "label_", None), (self.settings or {}).get("label"))
-            return table.without(*(name for name in names if isinstance(name, str)))
+    def _checked_inputs(self, X: Any, model: ClassifierModel | None, label_column: Any = None) -> Any:
+        """Return `X` as the model reads it: a table without its labels, a list of texts or images, or an array."""
+        schema = model.inputs.schema if model else ()
+        has_learned_arrays = model is not None and model.inputs.kind == "arrays" and not schema
+        if hasattr(X, "columns") and not has_learned_arrays:
+            table = read_table("X", X, [field.name for field in schema if field.inputs])
+            label_columns = (label_column, getattr(self, "label_", None), (self.settings or {}).get("label"))
+            return table.without(*(name for name in label_columns if isinstance(name, str)))
         if isinstance(X, str):
             raise InputError("X must be a list of examples, even if there is one")
         if is_image(X):
             X = [X]
         if isinstance(X, list | tuple):
-            # A stream can be read only once, so it is read here.
+            # An open file can be read only once, so it is read here.
             X = [image_source(example) if hasattr(example, "read") else example for example in X]
-        if (inputs and not takes_array) or (self.backbone and not inputs) or are_images(X):
+        takes_arrays = has_learned_arrays if model else not self.backbone
+        if not takes_arrays or are_images(X):
             return X
-        x = check_array(X, accept_sparse=True, allow_nd=True, estimator=self, input_name="X")
-        if takes_array and x.ndim == 2 and x.shape[1] != self.n_features_in_:
-            name = type(self).__name__
+
+        array = check_array(X, accept_sparse=True, allow_nd=True, estimator=self, input_name="X")
+        if has_learned_arrays and array.ndim == 2 and array.shape[1] != self.n_features_in_:
             raise InputError(
-                f"X has {x.shape[1]} features, but {name} is expecting {self.n_features_in_} features as input"
+                f"X has {array.shape[1]} features, but {type(self).__name__} is expecting {self.n_features_in_} "
+                "features as input"
             )
-        return x
+        return array
 
 
-def _labels(y: Any) -> np.ndarray:
+def _name_and_origin(source: Any) -> tuple[str, Any]:
+    """Return what messages call a source, and the source as the readers take it."""
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source), os.fspath(source)
+    if is_table(source) or isinstance(source, Mapping):
+        return "the data", source
+    raise InputError(
+        "a source is a path or a data frame, and holds its own labels. "
+        "For examples X with labels y, call partial_fit(X, y) or evaluate(X, y)"
+    )
+
+
+def _checked_labels(y: Any) -> np.ndarray:
+    """Return the labels as a vector of names or whole numbers. scikit-learn's checks expect some of these messages."""
     if y is None:
         raise InputError("Classifier requires y to be passed, but the target y is None")
-    labels = column_or_1d(np.array(y, object) if isinstance(y, list) and len({*map(type, y)}) > 1 else y, warn=True)
+    if isinstance(y, list) and len({type(label) for label in y}) > 1:
+        y = np.array(y, object)  # NumPy would turn the numbers among texts into texts.
+    labels = column_or_1d(y, warn=True)
     if labels.dtype.kind in "fc":
         check_classification_targets(check_array(labels, ensure_2d=False, input_name="y"))
-    elif labels.dtype == object and not all(
-        isinstance(label, str | bytes) or label % 1 == 0 for label in _present(labels)
-    ):
-        raise InputError("Unknown label type: each label must be a name or a whole number")
-    return labels
-
-
-def _present(labels: np.ndarray) -> np.ndarray:
-    if (missing := pd.isna(labels)).any():
-        raise InputError(f"example {missing.argmax() + 1} has no label")
+    elif labels.dtype == object:
+        is_missing = pd.isna(labels)
+        if is_missing.any():
+            raise InputError(f"example {is_missing.argmax() + 1} has no label")
+        if not all(isinstance(label, str | bytes) or label % 1 == 0 for label in labels):
+            raise InputError("Unknown label type: each label must be a name or a whole number")
     return labels

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cl_jax.classifier import folder as folders
-from cl_jax.classifier.model import DECLINED, Model
-from cl_jax.classifier.options import config_of
+from cl_jax.classifier import store
+from cl_jax.classifier.config import ClassifierConfig
+from cl_jax.classifier.model import DECLINED, ClassifierModel
 from cl_jax.data.preprocessing.input_spec import InputSpec
 from cl_jax.data.preprocessing.plain_arrays import are_images
 from cl_jax.data.preprocessing.table_features import TableFeatures
@@ -18,14 +18,13 @@ from cl_jax.data.readers.tables import is_table
 from cl_jax.data.sources import read_input_table
 from cl_jax.errors import InputError, logged_notes
 from cl_jax.serving.predictor import BATCH, Prediction, Predictor, TaskId
-from cl_jax.storage.files import Content
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Static:
     """A holder that is compared by identity, so that `jit` can take the model as static."""
 
-    model: Model
+    model: ClassifierModel
 
 
 @jax.tree_util.register_dataclass
@@ -76,21 +75,23 @@ class ClassifierPredictor(Predictor):
 
 def load_classifier(folder: Path) -> Predictor:
     """Return the predictor of the latest version in a classifier's folder."""
-    model, options = folders.load(folder)
+    model, config = store.load(folder)
     if not model.examples:
         raise InputError(f"{folder} has forgotten all its examples")
-    return classifier_predictor(model, options)
+    return classifier_predictor(model, config)
 
 
-def classifier_predictor(model: Model, options: Content) -> Predictor:
+def classifier_predictor(model: ClassifierModel, config: ClassifierConfig) -> Predictor:
     """Return the predictor of a classifier's model."""
+    if not model.examples:
+        raise InputError("this model has no example: it has not learned any, or has forgotten them all")
     inputs = model.inputs
     return ClassifierPredictor(
         backbone=getattr(inputs, "backbone", None),
         spec=getattr(inputs, "spec", InputSpec("features", (len(inputs.names),))),
-        config=config_of(options),
+        config=config.reading,
         _parameters=jax.tree.map(_as_float32, model.head.solved()),
-        _biases=_as_float32(model.biases(options["class_weight"])),
+        _biases=_as_float32(model.biases(config.class_weight)),
         _static=_Static(model),
     )
 

@@ -17,9 +17,8 @@ from sklearn.metrics import precision_score, recall_score
 
 import cl_jax
 from cl_jax import Classifier
-from cl_jax.classifier import folder
 from cl_jax.heads.feature_maps import MAPS
-from cl_jax.storage.folder import open_folder
+from cl_jax.storage.folder import Folder, open_folder
 from tests.classifier.helpers import content_of, done, normals, predicted, saved, xy
 from tests.helpers import COMMAND, ROOT, python, results_in, snapshot
 
@@ -105,6 +104,48 @@ def test_edits_are_listed_and_taken_back_in_turn(cli, model):
     assert "nothing to undo" in cli("undo", model)[2] and len([*Path(model, "versions").iterdir()]) == 1
 
 
+def test_report_says_what_the_classifier_holds_and_shows_no_example(cli, model):
+    done(cli, "learn", model, saved(FEB.replace({"y": {"c": "<c>"}}), "feb.csv"))
+    output = done(cli, "report", model)
+    assert "holds 290 example(s) of 3 class(es)" in output and "a (130), b (130), <c> (30)" in output
+    assert re.search(r"cross-validation: 9\d\.\d% of the latest 290 ", output)
+    page = Path(model, "report.html").read_text()
+    assert all(text in page for text in ("ridge", "&lt;c&gt;", "jan.csv", "feb.csv")) and "<c>" not in page
+    assert Classifier.load(model).report("python.html").read_text() == page
+    done(cli, "undo", model)
+    assert "of the latest 200 " in done(cli, "report", model, "--out", "pages") and Path("pages/report.html").exists()
+
+
+def test_the_python_object_does_what_the_commands_do(cli, model):
+    done(cli, "learn", model, "feb.csv")
+    done(cli, "edit", model, "--rename", "a=first", "--drop", "b")
+    mine = Classifier().learn(Path("jan.csv"), label="y").save("mine").learn(FEB).save("mine")
+    mine.edit(rename={"a": "first"}, drop=["b"]).save("mine")
+    assert_allclose(mine.predict_proba(NEW), shares(), atol=1e-9)
+    figures = json.loads(done(cli, "evaluate", model, "new.csv", "--json"))
+    for scored in (mine.evaluate("new.csv"), mine.evaluate(NEW), mine.evaluate(*xy(NEW), report="pages")):
+        assert scored["classes"] == figures["classes"] and scored["accuracy"] == figures["accuracy"]
+    assert "<q>x: " in Path("pages/report.html").read_text()
+
+    assert [change["examples"] for change in mine.history()] == [200, 290, 160]
+    assert [change["action"] for change in Classifier.load(model).history()] == ["learn", "learn", "edit"]
+    done(cli, "undo", model)
+    assert_allclose(mine.undo().predict_proba(NEW), shares(), atol=1e-9)
+    assert_allclose(shares("mine"), shares(), atol=1e-9)
+
+
+def test_undo_in_python_takes_back_only_what_this_model_knows_of(cli, model):
+    done(cli, "learn", model, "feb.csv")
+    mine = Classifier.load(model)
+    before = snapshot(model)
+    assert mine.partial_fit(*xy(NEW)).undo().class_count_.sum() == 290 and snapshot(model) == before
+    with pytest.raises(cl_jax.InputError, match="forget cannot be undone"):
+        Classifier.load(model).forget(*xy(JAN[:3])).undo()
+    done(cli, "learn", model, "new.csv")
+    with pytest.raises(cl_jax.InputError, match="has changed since"):
+        mine.undo()
+
+
 def test_forget_reaches_the_older_versions(cli):
     saved(first := JAN.assign(shop=["secret shop"] * 3 + ["north"] * 197), "jan.csv")
     done(cli, "learn", "model", "jan.csv", "--label", "y")
@@ -151,6 +192,7 @@ def test_no_example_and_no_path_is_stored(cli, begin, tiny):
     )
     if "--out" in begin:
         done(cli, "report", "model")
+        assert "class scenario" in Path("model/report.html").read_text() and Path("model/classifier.html").exists()
     stored = content_of("model") + content_of("texts")
     private = ["example.org", str(Path.cwd()), *map(str, people.salary[:20]), *(text[:25] for text, _ in texts)]
     assert [text for text in private if text.encode() in stored] == []
@@ -180,7 +222,7 @@ def test_the_column_of_texts_may_get_its_name_later_and_change_it(cli, tiny):
     assert_allclose([float(row["confidence"]) for row in rows], confidences, atol=2e-4)
     done(cli, "forget", "model", saved(later[:2], "gone.csv"))
     done(cli, "undo", "model", "--past-forget")
-    assert Classifier.load("model").model_.examples == 10 and len(predicted(cli, "model", "a.csv")) == 6
+    assert Classifier.load("model").class_count_.sum() == 10 and len(predicted(cli, "model", "a.csv")) == 6
 
 
 @pytest.mark.parametrize(
@@ -202,6 +244,7 @@ def test_the_column_of_texts_may_get_its_name_later_and_change_it(cli, tiny):
         ("predict model new.csv --decline 5", "between 0 and 1"),
         ("predict model new.csv --keep ticket", "no column 'ticket'"),
         ("evaluate model new.csv --report jan.csv", "ends in .html"),
+        ("report model model", "takes no other folder"),
         ("history other", "holds no classifier"),
         ("--method sgd --data jan.csv --label y --out model", "holds a classifier"),
     ],
@@ -234,14 +277,14 @@ def test_a_change_that_fails_at_any_write_leaves_the_folder_as_it_was(cli, model
 
 
 def test_a_change_by_another_process_in_the_meantime_is_kept(cli, model, monkeypatch):
-    commit = folder._commit
+    changing = Folder.changing
 
-    def overtaken(*arguments):
-        monkeypatch.setattr(folder, "_commit", commit)
+    def overtaken(*arguments, **options):
+        monkeypatch.setattr(Folder, "changing", changing)
         Classifier.load(model).partial_fit(*xy(NEW)).save(model)
-        commit(*arguments)
+        return changing(*arguments, **options)
 
-    monkeypatch.setattr(folder, "_commit", overtaken)
+    monkeypatch.setattr(Folder, "changing", overtaken)
     assert "holds 440 example(s)" in done(cli, "learn", model, "feb.csv")
 
 
@@ -251,7 +294,7 @@ def test_processes_that_learn_at_once_or_are_killed_lose_nothing(model):
     assert python("-c", kill % COMMAND[1], "learn", model, "new.csv").returncode == -9
     learners = [subprocess.Popen([*COMMAND, "learn", model, saved(FEB[n::3], f"{n}.csv")]) for n in range(3)]
     assert [learner.wait() for learner in learners] == [0] * 3
-    assert Classifier.load(model).model_.examples == 290 and len([*Path(model, "versions").iterdir()]) == 4
+    assert Classifier.load(model).class_count_.sum() == 290 and len([*Path(model, "versions").iterdir()]) == 4
 
 
 def test_damage_and_newer_formats_are_named(cli, model):
@@ -281,7 +324,7 @@ def test_the_main_command_leaves_a_classifier_that_has_every_row(cli):
     assert "160 training, 0 validation and 40 test" in cli(*begin)[2]
     (run,) = results_in("run")["runs"]
     assert run["average_accuracy"] > 0.9 and run["forgetting_ratio"] == [0] and not Path("run/references").exists()
-    assert Classifier.load("run").model_.examples == 200 and len(predicted(cli, "run", "new.csv")) == 150
+    assert Classifier.load("run").class_count_.sum() == 200 and len(predicted(cli, "run", "new.csv")) == 150
     done(cli, "edit", "run", "--rename", "a=first")
     before = snapshot("run")
     assert cli("--config", "run/settings.toml", "--out", "run")[::2] == (0, "") and snapshot("run") == before
@@ -292,7 +335,7 @@ def test_the_main_command_leaves_a_classifier_that_has_every_row(cli):
     Path("feb.csv").unlink()
     assert "only the new ones are tested" in cli(*begin, "feb.csv", "new.csv")[2]
     served, model = cl_jax.load("run"), Classifier.load("run")
-    assert model.model_.examples == 440 and served.class_names() == model.classes_.tolist()
+    assert model.class_count_.sum() == 440 and served.class_names() == model.classes_.tolist()
     assert_allclose(served(NEW).probabilities, model.predict_proba(NEW), atol=1e-4)
     assert_allclose(served.novelty(NEW), model.novelty(NEW), atol=1e-3)
 
@@ -304,7 +347,10 @@ def test_an_exported_table_takes_the_raw_values(cli, head):
         time=1.7e9 + 60 * JAN.x, z=JAN.z.mask(JAN.z > 1), kind=np.resize(["iPhone", "Straße", None], 200)
     )
     done(cli, "learn", "model", saved(frame, "jan.csv"), "--label", "y", "--head", head, "--class-weight", "balanced")
-    done(cli, "export", "model", "model.onnx")
+    if head == "ridge":
+        done(cli, "export", "model", "model.onnx")
+    else:
+        Classifier.load("model").export("model.onnx")
     session = onnxruntime.InferenceSession("model.onnx")
     columns = {key: json.loads(session.get_modelmeta().custom_metadata_map[key]) for key in ("features", "categories")}
     inputs = {

@@ -1,8 +1,11 @@
 """`Classifier` as scikit-learn's users meet it, and on data that changes month by month."""
 
 import doctest
+import logging
 import pickle
+import re
 import sqlite3
+import sys
 import tracemalloc
 from contextlib import closing
 from pathlib import Path
@@ -20,8 +23,6 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import cl_jax
 from cl_jax import Classifier, InputError
-from cl_jax.classifier import estimator
-from cl_jax.classifier.evaluation import calibration
 from cl_jax.storage.files import cache_folder
 from tests.classifier.helpers import normals, xy
 from tests.helpers import digits
@@ -49,7 +50,7 @@ def test_it_passes_scikit_learns_checks():
 
 
 def test_the_docstrings_examples_run():
-    failed, attempted = doctest.testmod(estimator)
+    failed, attempted = doctest.testmod(sys.modules[Classifier.__module__])
     assert attempted and not failed
 
 
@@ -82,7 +83,7 @@ def test_probabilities_follow_the_classes_frequencies(head):
     model, (new, truth) = fitted(payments(0), head=head), xy(payments(2))
     shares = model.predict_proba(new)
     assert np.sum(shares[:, 1] > 0.5) < 10 and shares[:, 1].mean() == pytest.approx(0.03, abs=0.015)
-    assert calibration(shares.max(1), model.predict(new) == truth.to_numpy())["calibration_error"] < 0.03
+    assert model.evaluate(new, truth)["calibration_error"] < 0.03
     assert 200 < np.sum(model.set_params(class_weight="balanced").predict(new) == "fraud") < 500
 
 
@@ -138,7 +139,7 @@ def test_the_first_table_does_not_limit_the_later_ones(case, head):
 
 @pytest.mark.parametrize("factor", [1e-3, 1e3])
 def test_a_column_in_other_units_is_named(caplog, factor):
-    estimator.log.addHandler(caplog.handler)
+    logging.getLogger("cl_jax").addHandler(caplog.handler)
     model, new = fitted(normals(200, 0, 5)), normals(50, 0, 5, seed=1)
     model.predict(new)
     assert "other units" not in caplog.text
@@ -149,15 +150,15 @@ def test_a_column_in_other_units_is_named(caplog, factor):
 def test_equal_rows_are_events_but_a_repeated_table_is_skipped():
     frame = pd.concat([normals(20, 0, 3)] * 2).assign(id=range(40))
     model = fitted(frame, frame.sample(frac=1, random_state=0).iloc[:, ::-1])
-    assert model.model_.examples == 40
-    assert fitted(frame, frame.assign(id=frame.id + 40), frame[:1], frame[:1]).model_.examples == 82
-    assert model.forget(*xy(frame[:5])).partial_fit(*xy(frame)).model_.examples == 40
+    assert model.class_count_.sum() == 40
+    assert fitted(frame, frame.assign(id=frame.id + 40), frame[:1], frame[:1]).class_count_.sum() == 82
+    assert model.forget(*xy(frame[:5])).partial_fit(*xy(frame)).class_count_.sum() == 40
 
 
 def test_copies_do_not_raise_the_cross_validated_accuracy():
     noise = pd.concat([normals(100, 0, 0).assign(**{f"c{n}": normals(100, 0, seed=n + 1).x for n in range(8)})] * 4)
-    learned = fitted(noise).model_.emptied().learn("noise", *xy(noise.reset_index(drop=True)), [])
-    assert learned.tested == 400 and learned.right < 0.62 * 400
+    accuracy = re.search(r"cross-validation: (.*)% of the latest 400 ", fitted(noise).report().read_text())
+    assert float(accuracy[1]) < 62
 
 
 def test_a_mistake_changes_nothing():
@@ -169,6 +170,10 @@ def test_a_mistake_changes_nothing():
         (lambda: model.forget(*xy(frame.iloc[[0, 0]])), "more often than it was learned"),
         (lambda: model.rename({"a": "c", "bb": "d"}), "no class 'bb'; the nearest is 'b'"),
         (lambda: model.drop(["a", "b"]), "every class"),
+        (lambda: model.edit(rename={"a": " "}, drop=["b"]), "not empty"),
+        (lambda: model.learn(frame.x.to_numpy(), frame.y), "holds its own labels"),
+        (lambda: model.evaluate(frame, report="page.csv"), "ends in .html"),
+        (model.undo, "nothing to undo"),
         (lambda: model.partial_fit(frame[["x"]].assign(x="high"), frame.y), "among the numbers of the column 'x'"),
         (lambda: model.partial_fit(frame[["x", "z"]], ["new"] * 3), "40 examples and 3 labels"),
         (lambda: model.partial_fit(frame[["x", "z"]][:2], ["new", None]), "example 2 has no label"),
@@ -194,11 +199,11 @@ def test_texts_are_skipped_or_moved_and_only_learned_ones_are_cached(tiny):
     tiny.write_bert()
     texts, labels = zip(*dict(tiny.write_texts("texts.csv", ["fruit", "tool"], 20)).items(), strict=True)
     model = Classifier("bert").fit(texts, labels).partial_fit([f" {texts[0]}"], labels[:1])
-    assert model.model_.examples == cached() == len(texts)
+    assert model.class_count_.sum() == cached() == len(texts)
     model.predict(["the owl"])
     model.partial_fit(texts[1::2], ["hardware"] * (len(texts) // 2))
     assert model.classes_.tolist() == ["fruit", "hardware"] and model.predict_proba(texts[1:2])[0, 1] > 0.9
-    assert model.forget(texts[:1], labels[:1]).model_.examples == cached() == len(texts) - 1
+    assert model.forget(texts[:1], labels[:1]).class_count_.sum() == cached() == len(texts) - 1
     frame = pd.DataFrame({"id": 1, "body": texts})
     assert_allclose(Classifier("bert", text="body").fit(frame, labels).predict_proba(frame)[::2, 0], 1, atol=0.1)
 
@@ -218,7 +223,7 @@ def test_an_image_is_the_same_example_as_a_file_a_pillow_image_or_an_array(tiny)
     for image, path in zip(images, paths, strict=True):
         image.save(path)
     model = Classifier("tiny").fit(paths, y).partial_fit(images, y).partial_fit(x, y)
-    assert model.model_.examples == 12
+    assert model.class_count_.sum() == 12
     for same in (images, [*map(Path, paths)], list(x)):
         assert_allclose(model.predict_proba(same), model.predict_proba(x), atol=1e-5)
     served = cl_jax.load(model.save("model") and "model")
@@ -226,7 +231,7 @@ def test_an_image_is_the_same_example_as_a_file_a_pillow_image_or_an_array(tiny)
     Path("0.png").write_bytes(b"damaged")
     with pytest.raises(InputError, match=r"cannot read the image 0\.png"):
         model.partial_fit(paths[::-1], ["new"] * 12)
-    assert model.forget(images[:2], y[:2]).model_.examples == 10
+    assert model.forget(images[:2], y[:2]).class_count_.sum() == 10
 
 
 def test_memory_stays_flat_over_many_calls():

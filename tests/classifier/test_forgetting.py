@@ -81,6 +81,25 @@ def test_rows_forgotten_in_python_leave_every_folder_that_is_saved_to(cli, model
     assert Classifier.load(model).classes_.tolist() == ["a", "b"]
 
 
+@pytest.mark.parametrize("head", ["ncm", "fecam"])
+@pytest.mark.parametrize("in_python", [False, True])
+def test_forget_erases_a_dropped_class_from_the_older_versions(cli, head, in_python):
+    for name, frame in {"jan": JAN, "secret": SECRET, "feb": FEB}.items():
+        done(cli, "learn", "model", saved(frame, f"{name}.csv"), "--label", "y", "--head", head)
+    done(cli, "edit", "model", "--drop", "secret")
+    assert holds_secret("model")
+    assert "example 1 was never learned" in cli("forget", "model", "secret.csv", "secret.csv")[2]
+
+    rows = pd.concat([SECRET, FEB[:2]])
+    if in_python:
+        Classifier.load("model").forget(*xy(rows)).save("model")
+    else:
+        assert "Forgot 12 example(s)" in done(cli, "forget", "model", saved(rows, "rows.csv"))
+        done(cli, "undo", "model", "--past-forget")
+    assert not holds_secret("model") and Classifier.load("model").class_count_.tolist() == [34, 34]
+    assert "never learned" in cli("forget", "model", "secret.csv")[2]
+
+
 @pytest.mark.parametrize("command", ["history model", "predict model jan.csv", "forget model secret.csv"])
 def test_the_next_command_removes_the_versions_that_a_killed_forget_left(cli, model, command):
     shutil.copytree("model/versions", "old")
@@ -122,6 +141,13 @@ def test_texts_that_leave_the_model_leave_the_feature_cache(cli, texts, removal)
     assert cached_count() == 6
     done(cli, *removal.split())
     assert cached_count() == 4
+
+
+def test_forget_erases_dropped_texts_from_the_older_versions(cli, texts):
+    done(cli, "learn", "model", "birds.csv")
+    done(cli, "edit", "model", "--drop", "bird")
+    assert "Forgot 2 example(s)" in done(cli, "forget", "model", "birds.csv") and cached_count() == 4
+    assert Classifier.load("model").undo(past_forget=True).classes_.tolist() == ["fruit", "tool"]
 
 
 def test_forget_erases_cached_features_even_of_texts_that_the_model_lacks(cli, texts):
