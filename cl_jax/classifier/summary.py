@@ -8,6 +8,7 @@ from cl_jax.classifier.learning import first_of, model_lines
 from cl_jax.classifier.model import ClassifierModel
 from cl_jax.errors import InputError
 from cl_jax.report.history import history_table
+from cl_jax.report.page import write_page
 from cl_jax.report.tables import Number, Table
 from cl_jax.storage.files import Content
 
@@ -42,8 +43,6 @@ def summary_lines(name: str, model: ClassifierModel, history: list[Content]) -> 
 
 def write_summary(page: Path, name: str, model: ClassifierModel, history: list[Content]) -> None:
     """Write the same as a page, with every class and every change. It shows no example."""
-    from cl_jax.report.page import write_page  # It imports Matplotlib, which the other commands need not wait for.
-
     class_rows: list[list[str | Number]] = []
     for label, size in _largest_classes_first(model):
         class_rows.append([label, Number(size, digits=0), Number(100 * size / model.examples)])

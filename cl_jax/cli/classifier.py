@@ -14,6 +14,7 @@ from cl_jax.classifier.model import DECLINED
 from cl_jax.classifier.summary import HISTORY_COUNTS, PAGE, page_path, summary_lines, write_summary
 from cl_jax.cli import predictions
 from cl_jax.cli.arguments import refuse_flags, with_settings
+from cl_jax.cli.report import report as report_results
 from cl_jax.config.parsing import check_local
 from cl_jax.config.setting import Settings
 from cl_jax.errors import InputError
@@ -83,8 +84,6 @@ def report(options: argparse.Namespace) -> None:
 
     The main command's folder also has results, which are reported as an experiment's, alone or beside other folders.
     """
-    from cl_jax.cli.report import report as report_results
-
     path, *other_paths = options.runs
     has_results = is_present(path / "results.json")
     if other_paths and not has_results:
