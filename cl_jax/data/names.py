@@ -1,4 +1,4 @@
-"""These rules say when two spellings name the same column, category or class."""
+"""The rules for when two spellings name the same column, category or class."""
 
 import re
 import unicodedata
@@ -34,26 +34,37 @@ def class_names(
     both `a` and `A`. Where either side does, the case of that letter counts.
     """
     tidy = {name: _whole(unicodedata.normalize("NFC", name).strip()) for name in (*known, *spellings)}
-    sides = [{tidy[name] for name in side} for side in (spellings, known)]
-    letters = [Counter(name.casefold() for name in side if len(name) == 1) for side in sides]
+    cased = _letters_in_both_cases({tidy[name] for name in spellings})
+    cased |= _letters_in_both_cases({tidy[name] for name in known})
 
     def key(name: str) -> str:
-        has_both_cases = any(side[tidy[name].casefold()] > 1 for side in letters)
-        return tidy[name] if has_both_cases or not merge else value_key(tidy[name])
+        is_exact = not merge or tidy[name].casefold() in cased
+        return tidy[name] if is_exact else value_key(tidy[name])
 
     first: dict[str, str] = {}
     for name in known:
         first.setdefault(key(name), name)
     for name in spellings:
         first.setdefault(key(name), name if as_given else tidy[name])
-    exact = {tidy[name]: name for name in known} | {name: name for name in known}
-    return {name: exact.get(name, exact.get(tidy[name], first[key(name)])) for name in spellings}
+
+    known_by_tidy = {tidy[name]: name for name in known}
+    known_names = set(known)
+    classes = {}
+    for name in spellings:
+        classes[name] = name if name in known_names else known_by_tidy.get(tidy[name], first[key(name)])
+    return classes
 
 
 def natural_key(name: str) -> list[tuple[int, str]]:
     """Sort `class2` before `class10`, and ignore letter case."""
-    pieces = re.split(r"(^-\d+$|\d+)", name.casefold())
-    return [(int(piece), "") if i % 2 else (0, piece) for i, piece in enumerate(pieces)] + [(0, name)]
+    pieces = re.split(r"(^-\d+$|\d+)", name.casefold())  # Texts and numbers alternate.
+    key = [(int(piece), "") if index % 2 else (0, piece) for index, piece in enumerate(pieces)]
+    return [*key, (0, name)]
+
+
+def _letters_in_both_cases(names: set[str]) -> set[str]:
+    counts = Counter(name.casefold() for name in names if len(name) == 1)
+    return {letter for letter, count in counts.items() if count > 1}
 
 
 def _whole(text: str) -> str:

@@ -15,12 +15,12 @@ BATCH_SIZE = 3
 
 @dataclasses.dataclass(frozen=True)
 class Probe:
-    """A probe answers questions about a user's model, for examples of a given shape."""
+    """The answers to the questions of `data.preprocessing.fitting.ModelNeeds`, for a user's model."""
 
     model: Model
 
     def takes_ids(self, shape: tuple[int, ...]) -> bool:
-        """A model takes token ids if it runs on integers, and its output has no derivative in floats.
+        """Return whether the model runs on integers, and its output has no derivative in floats.
 
         An embedding either refuses floats or casts them to integers, and a cast has no derivative.
         """
@@ -35,14 +35,18 @@ class Probe:
             derivatives.append(tangents)
             return primals[0], tangents[0]
 
-        self._trace(shape, jnp.float32, lambda apply, x: jax.jvp(lambda x: mark(apply(x)), (x,), (x,))[0])
+        def differentiate(apply: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+            features, _ = jax.jvp(lambda x: mark(apply(x)), (x,), (x,))
+            return features
+
+        self._trace(shape, jnp.float32, differentiate)
         return not derivatives and self._trace(shape, jnp.int32) is not None
 
     def takes_channel_axis(self, shape: tuple[int, ...]) -> bool:
-        """A model gets a channel axis if it keeps examples apart only with one, or if it reads only `x[..., 0]`."""
+        """Return whether the model keeps examples apart only with a channel axis, or reads only `x[..., 0]`."""
         traced = self._trace(shape, jnp.float32)
-        lacks_one = not self._keeps_examples_apart(shape) or _picks_first_channel(traced.jaxpr, shape)
-        return lacks_one and self._keeps_examples_apart((*shape, 1))
+        lacks_axis = not self._keeps_examples_apart(shape) or _picks_first_channel(traced.jaxpr, shape)
+        return lacks_axis and self._keeps_examples_apart((*shape, 1))
 
     def _keeps_examples_apart(self, shape: tuple[int, ...]) -> bool:
         """Return whether the model gives a row for each example, and never takes the batch for one image."""
@@ -55,7 +59,10 @@ class Probe:
         """Return the jaxpr of `call(model, batch)`, or None if the model refuses such a batch."""
 
         def run(params: Any, stats: Any, x: jax.Array) -> Any:
-            return call(lambda x: self.model.apply(params, stats, x, jnp.ones(len(x)), jax.random.key(0), False)[0], x)
+            def apply(x: jax.Array) -> jax.Array:
+                return self.model.apply(params, stats, x, jnp.ones(len(x)), jax.random.key(0), False)[0]
+
+            return call(apply, x)
 
         try:
             variables = jax.eval_shape(self.model.init, jax.random.key(0), jax.ShapeDtypeStruct((1, *shape), dtype))
@@ -69,18 +76,21 @@ def _picks_first_channel(jaxpr: Any, shape: tuple[int, ...]) -> bool:
     x = jaxpr.invars[-1]
     for _ in jaxpr.eqns:
         uses = [equation for equation in jaxpr.eqns if any(var is x for var in equation.invars)]
-        if len(uses) != 1 or uses[0].outvars[0].aval.shape != x.aval.shape:
-            found = [(use.primitive.name.endswith("slice"), use.outvars[0].aval.shape) for use in uses]
-            return found == [(True, (BATCH_SIZE, *shape[:-1], 1))]
-        x = uses[0].outvars[0]  # This was only a scaling or the like.
+        if len(uses) != 1:
+            return False
+        result = uses[0].outvars[0]
+        if result.aval.shape != x.aval.shape:
+            return uses[0].primitive.name.endswith("slice") and result.aval.shape == (BATCH_SIZE, *shape[:-1], 1)
+        x = result  # This was only a scaling or the like.
     return False
 
 
 def _slides_over_batch(jaxpr: Any) -> bool:
-    """Flax's convolution and pooling need no batch axis, so they read `[examples, height, width]` as one image."""
+    """Return whether a convolution or a pooling reads the whole batch as one image, as Flax's do without channels."""
     for equation in jaxpr.eqns:
         if equation.primitive.name.startswith(("conv_general_dilated", "reduce_window")):
             layout = equation.params.get("dimension_numbers")
-            if equation.invars[0].aval.shape[layout.lhs_spec[0] if layout else 0] == 1:
+            batch_axis = layout.lhs_spec[0] if layout else 0
+            if equation.invars[0].aval.shape[batch_axis] == 1:
                 return True
     return any(map(_slides_over_batch, core.subjaxprs(jaxpr)))

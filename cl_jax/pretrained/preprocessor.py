@@ -1,4 +1,4 @@
-"""Texts and images, as the features of a frozen network."""
+"""The preprocessor of texts and images, whose features are those of a frozen backbone."""
 
 import dataclasses
 import unicodedata
@@ -28,12 +28,22 @@ SETTINGS = ("backbone.crop", "backbone.size", "backbone.precision", "data.channe
 
 
 def stored_settings(config: Config) -> Settings:
+    """Return the settings that a classifier stores with its backbone."""
     return {key: value for key, value in config.flat().items() if key in SETTINGS}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class BackbonePreprocessor(Preprocessor):
-    """A backbone's name and checksum. The weights are loaded by name, and shared within a process."""
+    """A backbone, known by its name and checksum. The weights are loaded by name, and shared within a process.
+
+    Attributes:
+        name: the backbone's name or folder.
+        identity: its revision and checksum.
+        width: the number of its features.
+        settings: the `SETTINGS` that decide how inputs reach it.
+        decoder: how image files are decoded.
+        filters: the weights of `patches`, which are drawn from the first images. Other backbones have none here.
+    """
 
     kind = "backbone"
 
@@ -42,22 +52,27 @@ class BackbonePreprocessor(Preprocessor):
     width: int
     settings: Settings
     decoder: Decoder = Decoder()
-    filters: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # Only `patches` has them.
+    filters: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, name: str, x: Any, config: Config) -> "BackbonePreprocessor":
-        own, backbone = stored_settings(config), config.backbone.id
-        inputs, filters = cls(backbone, (), 0, own), {}
-        items, encoder = inputs._items(name, x, []), Encoder(inputs.backbone)
-        decoder = inputs._decoder(items)
+        """Load the backbone that the settings name. `patches` draws its filters from these first examples."""
+        unchecked = cls(config.backbone.id, identity=(), width=0, settings=stored_settings(config))
+        items = unchecked._items(name, x, [])
+        decoder = unchecked._decoder(items)
+        encoder = Encoder(unchecked.backbone)
+        filters = {}
         if not encoder.is_drawn:
             encoder.draw(items, np.arange(len(items)), decoder)
             filters = jax.device_get(dict(encoder.backbone.weights))
-        inputs = cls(backbone, encoder.spec().backbone, encoder.backbone.width, own, decoder, filters)
-        vars(inputs)["backbone"] = encoder.backbone
-        return inputs
+        preprocessor = dataclasses.replace(
+            unchecked, identity=encoder.spec().backbone, width=encoder.backbone.width, decoder=decoder, filters=filters
+        )
+        vars(preprocessor)["backbone"] = encoder.backbone  # This fills the cached property, and so saves loading again.
+        return preprocessor
 
     def __getstate__(self) -> dict[str, Any]:
+        """Leave the cached weights out of a pickle or a copy."""
         return {key: value for key, value in vars(self).items() if key not in ("backbone", "config")}
 
     @cached_property
@@ -66,22 +81,25 @@ class BackbonePreprocessor(Preprocessor):
 
     @cached_property
     def backbone(self) -> Backbone:
-        crop, size, precision = self.config.backbone.crop, self.config.backbone.size, self.config.backbone.precision
+        settings = self.config.backbone
         files = tuple((path.resolve(), path.stat().st_mtime_ns) for path in Path(self.name).expanduser().glob("*"))
-        backbone = _loaded(self.name, crop, self.identity, size, files)
-        backbone = backbone.with_filters(jax.device_put(self.filters)) if self.filters else backbone
-        return backbone if precision == backbone.precision else dataclasses.replace(backbone, precision=precision)
+        backbone = _loaded(self.name, settings.crop, self.identity, settings.size, files)
+        if self.filters:
+            backbone = backbone.with_filters(jax.device_put(self.filters))
+        if backbone.precision != settings.precision:
+            backbone = dataclasses.replace(backbone, precision=settings.precision)
+        return backbone
 
     @cached_property
     def names(self) -> list[str]:  # type: ignore[override]
-        return [*map(str, range(self.width))]
+        return [str(place) for place in range(self.width)]
 
     @property
     def are_unique(self) -> bool:
         return True
 
     def read(self, name: str, x: Any, notes: list[str], purpose: str) -> CheckedInputs:
-        """Only what is learned goes into the feature cache."""
+        """Check the examples. Only the features of those that are learned go into the cache."""
         if isinstance(x, Encoded):
             return CheckedInputs(len(x.digests), lambda: x.digests, lambda rows: x.features[rows].astype(float))
         items = self._items(name, x, notes)
@@ -94,9 +112,8 @@ class BackbonePreprocessor(Preprocessor):
             return np.array([_digest(items[row], decoder) for row in range(len(items))], np.uint64)
 
         def features(rows: np.ndarray) -> np.ndarray:
-            keys = None if purpose == "predict" else _keys(digests()[rows])
-            some = items[rows]
-            return Encoder(self.backbone).features(name, some, decoder, keys, purpose == "learn").astype(float)
+            keys = None if purpose == "predict" else _cache_keys(digests()[rows])
+            return Encoder(self.backbone).features(name, items[rows], decoder, keys, purpose == "learn").astype(float)
 
         return CheckedInputs(len(items), digests, features)
 
@@ -104,16 +121,17 @@ class BackbonePreprocessor(Preprocessor):
         return dataclasses.replace(self, settings=self.settings | {"text": column})
 
     def encoded(self, name: str, x: Any, notes: list[str], purpose: str) -> Encoded:
+        """Pass all the examples through the backbone at once."""
         examples = self.read(name, x, notes, purpose)
         return Encoded(examples.digests(), examples.features(np.arange(examples.size)).astype(np.float32))
 
     def from_cache(self, digests: np.ndarray) -> np.ndarray | None:
-        return cached_features(Encoder(self.backbone).recipe(self.decoder), _keys(digests))
+        return cached_features(Encoder(self.backbone).recipe(self.decoder), _cache_keys(digests))
 
     def uncache(self, name: str, x: Any, digests: np.ndarray) -> None:
         """Erase cached features. Experiments cache the examples `x` under their files' checksums, so those go too."""
         items = [] if x is None or isinstance(x, Encoded) else self._items(name, x, [])
-        remove_from_caches([*_keys(digests), *(content_key(items[row]) for row in range(len(items)))])
+        remove_from_caches([*_cache_keys(digests), *(content_key(items[row]) for row in range(len(items)))])
 
     def describe(self) -> list[str]:
         columns = " and ".join(f"'{name}'" for name in self.config.text_columns)
@@ -121,12 +139,11 @@ class BackbonePreprocessor(Preprocessor):
         return [f"{what}, as {self.width} features of {self.name}"]
 
     def merged(self, other: Preprocessor) -> "BackbonePreprocessor":
-        def facts(inputs: Any) -> Any:
-            return inputs.identity[1], inputs.config.backbone
-
-        return (
-            self if isinstance(other, BackbonePreprocessor) and facts(self) == facts(other) else super().merged(other)
-        )
+        """Accept the same weights with the same settings, whichever revision or column of texts they came with."""
+        if not isinstance(other, BackbonePreprocessor):
+            return super().merged(other)
+        is_same = self.identity[1] == other.identity[1] and self.config.backbone == other.config.backbone
+        return self if is_same else super().merged(other)
 
     def stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         facts = {key: getattr(self, key) for key in ("name", "identity", "width", "settings")}
@@ -138,15 +155,17 @@ class BackbonePreprocessor(Preprocessor):
         return cls(facts["name"], tuple(facts["identity"]), facts["width"], facts["settings"], decoder, arrays)
 
     def _decoder(self, items: Any) -> Decoder:
-        is_files = items.dtype == object and not self.backbone.reads_text
-        return self.decoder.for_source(own for own in items if isinstance(own, Path)) if is_files else self.decoder
+        """Return the decoder, with ranges that hold any image files among the items."""
+        if items.dtype != object or self.backbone.reads_text:
+            return self.decoder
+        return self.decoder.for_source(item for item in items if isinstance(item, Path))
 
     def _items(self, name: str, x: Any, notes: list[str]) -> Any:
         """Return an array of texts, of paths and pictures, or of bytes `[N, H, W, C]`."""
-        is_table = isinstance(x, Table) or hasattr(x, "columns")
+        is_frame = hasattr(x, "columns")
         if self.backbone.reads_text:
-            return self._texts(name, read_table(name, x) if hasattr(x, "columns") else x)
-        if is_table:
+            return self._texts(name, read_table(name, x) if is_frame else x)
+        if is_frame or isinstance(x, Table):
             raise InputError(f"the backbone {self.name} reads images, but {name} is a table")
         if is_image(x) or not hasattr(x, "__len__"):
             raise InputError(f"{name} must be a list of images, even if there is one")
@@ -175,7 +194,8 @@ class BackbonePreprocessor(Preprocessor):
                 raise InputError(f"{name} has several columns: name the one that holds the texts, with --text or text=")
             return table_texts(x, self.config.text or x.frame.columns[0])
         texts = np.asarray(x, object)
-        texts = texts[:, 0] if texts.shape[1:] == (1,) else texts
+        if texts.shape[1:] == (1,):
+            texts = texts[:, 0]
         if texts.ndim != 1 or not all(isinstance(text, str) for text in texts):
             raise InputError(
                 f"the backbone {self.name} reads texts, so {name} must be a list of them, with none missing"
@@ -185,17 +205,17 @@ class BackbonePreprocessor(Preprocessor):
 
 @lru_cache(2)
 def _loaded(name: str, crop: bool, identity: tuple[str, ...], size: int, files: Any) -> Backbone:
-    """`files` is only part of the key, since a folder of that name may change."""
+    """Load a backbone once. `files` is only part of the cache's key, since a folder of that name may change."""
     return load_backbone(name, crop, identity, size)
 
 
 def _digest(item: Any, decoder: Decoder) -> int:
-    """An image is known by its pixels, so a file and a Pillow image of it are the same example."""
+    """Return a digest of a text or of an image's pixels, so that a file and a Pillow image of it are one example."""
     if isinstance(item, str):
         return digest_of(item.encode(errors="surrogatepass"))
     pixels = decoder.read(item) if isinstance(item, Path) else np.broadcast_to(item, (*item.shape[:2], 3))
     return digest_of(repr(pixels.shape).encode() + pixels.tobytes())
 
 
-def _keys(digests: np.ndarray) -> list[bytes]:
+def _cache_keys(digests: np.ndarray) -> list[bytes]:
     return [digest.to_bytes(8, "little") for digest in digests.tolist()]

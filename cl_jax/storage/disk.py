@@ -24,11 +24,13 @@ from cl_jax.storage.files import cache_folder, replacing
 CHUNK_VALUES = 2**22
 ALIGNMENT = 64  # XLA takes an array that is so aligned on a CPU without copying it.
 
-_reading = threading.Lock()
+Rows = Any  # This is a NumPy array or a DiskArray.
+
+_reading = threading.Lock()  # A seek and its read must not be parted.
 
 
-class _Lazy:
-    """It has as much of an array's interface as the readers use. Indexing it reads from the disk."""
+class _LazyArray:
+    """As much of an array's interface as the readers use, for rows that are read when they are indexed."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -61,7 +63,7 @@ class _Lazy:
 
 
 class _File:
-    """The file stays open while any array reads it."""
+    """A file that stays open while any array reads it."""
 
     def __init__(self, raw: Any) -> None:
         self.raw = raw
@@ -69,7 +71,9 @@ class _File:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class DiskArray(_Lazy):
+class DiskArray(_LazyArray):
+    """An array whose rows lie one after another in a file, from `offset` on."""
+
     file: _File
     offset: int
     shape: tuple[int, ...]
@@ -80,49 +84,57 @@ class DiskArray(_Lazy):
     def of(cls, path: Any, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> "DiskArray":
         return cls(_File(io.FileIO(path)), offset, shape, dtype)
 
+    def file_rows(self, rows: np.ndarray) -> np.ndarray:
+        """Return the rows of the file that these rows of the array stand for."""
+        return rows if self.chosen is None else self.chosen[rows]
+
     def read(self, rows: np.ndarray, into: np.ndarray | None = None) -> np.ndarray:
+        """Read the rows, `into` an array if one is given. Each run of neighbouring rows takes one read."""
         out = np.empty((len(rows), *self.shape[1:]), self.dtype) if into is None else into
-        rows, width = rows if self.chosen is None else self.chosen[rows], self.itemsize * math.prod(self.shape[1:])
-        firsts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)  # Neighbouring rows take one read.
-        places = self.offset + rows[firsts].astype(np.int64) * width
-        edges, view = (np.append(firsts, len(rows)) * width).tolist(), out.reshape(-1).view(np.uint8).data
-        seek, read_into = self.file.raw.seek, self.file.raw.readinto
+        out_bytes = out.reshape(-1).view(np.uint8).data
+        row_bytes = self.itemsize * math.prod(self.shape[1:])
+        rows = self.file_rows(rows)
+        run_starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)
+        positions = self.offset + rows[run_starts].astype(np.int64) * row_bytes
+        edges = (np.append(run_starts, len(rows)) * row_bytes).tolist()
+        file = self.file.raw
         with _reading:
-            for place, start, end in zip(places.tolist(), edges, edges[1:], strict=False):
-                seek(place)
+            for position, start, end in zip(positions.tolist(), edges, edges[1:], strict=False):
+                file.seek(position)
                 while start < end:
-                    if not (count := read_into(view[start:end])):
-                        raise RunError(f"{self.file.raw.name} has become shorter while the run reads it")
+                    count = file.readinto(out_bytes[start:end])
+                    if not count:
+                        raise RunError(f"{file.name} has become shorter while the run reads it")
                     start += count
         return out
 
 
-class Joined(_Lazy):
-    """It joins arrays of one shape end to end, whether they are in memory or on disk."""
+class Joined(_LazyArray):
+    """Arrays of one shape, end to end, whether they are in memory or on disk."""
 
     def __init__(self, parts: Sequence[Any]) -> None:
-        self._parts, self._edges = parts, np.cumsum([0, *map(len, parts)])
-        self.shape, self.dtype = (int(self._edges[-1]), *parts[0].shape[1:]), np.result_type(*(x.dtype for x in parts))
+        self._parts = parts
+        self._edges = np.cumsum([0, *map(len, parts)])
+        self.shape = (int(self._edges[-1]), *parts[0].shape[1:])
+        self.dtype = np.result_type(*(part.dtype for part in parts))
 
     def read(self, rows: np.ndarray, capacity: int = 0) -> np.ndarray:
         """Read the rows into an array that has at least `capacity` rows. The spare ones are left undefined."""
-        shape = (max(capacity, len(rows)), *self.shape[1:])
-        raw = np.empty(math.prod(shape) * self.itemsize + ALIGNMENT, np.uint8)
-        out = raw[-raw.ctypes.data % ALIGNMENT :][: len(raw) - ALIGNMENT].view(self.dtype).reshape(shape)
-        homes = np.searchsorted(self._edges, rows, "right") - 1
-        for home in np.unique(homes):
-            part, places = self._parts[home], np.flatnonzero(homes == home)
+        out = _aligned_empty((max(capacity, len(rows)), *self.shape[1:]), self.dtype)
+        part_of_row = np.searchsorted(self._edges, rows, "right") - 1
+        for index in np.unique(part_of_row):
+            part = self._parts[index]
+            places = np.flatnonzero(part_of_row == index)
+            part_rows = rows[places] - self._edges[index]
             if isinstance(part, DiskArray) and len(places) == len(rows) and part.dtype == self.dtype:
-                part.read(rows - self._edges[home], out[: len(rows)])
+                part.read(part_rows, into=out[: len(rows)])
             else:
-                out[places] = part[rows[places] - self._edges[home]]
+                out[places] = part[part_rows]
         return out
 
 
-Rows = Any  # This is a NumPy array or a DiskArray.
-
-
 def chunks(x: Rows) -> Iterator[np.ndarray]:
+    """Yield the rows in parts of about `CHUNK_VALUES` values."""
     step = max(1, CHUNK_VALUES // max(1, math.prod(x.shape[1:])))
     return (np.asarray(x[start : start + step]) for start in range(0, len(x), step))
 
@@ -131,24 +143,29 @@ def selected(x: Rows, rows: np.ndarray) -> Rows:
     """Return `x[rows]`, which stays on disk if `x` does."""
     if not isinstance(x, DiskArray):
         return x[rows]
-    return dataclasses.replace(x, shape=(len(rows), *x.shape[1:]), chosen=rows if x.chosen is None else x.chosen[rows])
+    return dataclasses.replace(x, shape=(len(rows), *x.shape[1:]), chosen=x.file_rows(rows))
 
 
 def mapped_file(x: Any) -> tuple[str, int] | None:
-    """Return the file behind a memory-mapped array, and where its first value lies."""
+    """Return the file behind a memory-mapped array, and where its first value lies, or None for any other array.
+
+    The path is empty if the file is gone, or may differ from the array.
+    """
     root = x
     while isinstance(getattr(root, "base", None), np.ndarray):
         root = root.base
     if not isinstance(root, np.memmap) or not isinstance(root.base, mmap.mmap):
         return None
     is_current = root.mode != "c" and root.filename and os.access(root.filename, os.R_OK)
-    return (str(root.filename) if is_current else ""), root.offset + x.ctypes.data - root.ctypes.data
+    path = str(root.filename) if is_current else ""
+    return path, root.offset + x.ctypes.data - root.ctypes.data
 
 
 def left_on_disk(name: str, x: Any) -> DiskArray:
     """Use a memory-mapped array's own file if its rows lie one after another, and otherwise make a copy."""
-    if (place := mapped_file(x)) and place[0] and x.flags.c_contiguous:
-        return DiskArray.of(*place, x.shape, x.dtype)
+    path, offset = mapped_file(x) or ("", 0)
+    if path and x.flags.c_contiguous:
+        return DiskArray.of(path, offset, x.shape, x.dtype)
     return gathered(name, lambda: chunks(x), len(x), on_disk=True)
 
 
@@ -162,7 +179,8 @@ def gathered(name: str, parts: Callable[[], Iterable[np.ndarray]], count: int, o
     while True:
         file.raw.seek(0)
         for part in parts():
-            if (wider := np.result_type(dtype, part)) != dtype:
+            wider = np.result_type(dtype, part)
+            if wider != dtype:  # All parts are then written again.
                 dtype = wider
                 break
             if not file.raw.tell():
@@ -194,7 +212,8 @@ def write_npz(path: Path, arrays: dict[str, Rows]) -> None:
             with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
                 header = {"descr": npy.dtype_to_descr(x.dtype), "fortran_order": False, "shape": x.shape}
                 npy.write_array_header_1_0(member, header)
-                for part in chunks(x) if x.ndim else [x]:
+                parts = chunks(x) if x.ndim else [x]
+                for part in parts:
                     member.write(part.tobytes())
 
 
@@ -202,8 +221,16 @@ def is_on_disk(x: Rows) -> bool:
     return isinstance(x, DiskArray)
 
 
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
 def _check_space(name: str, size: int) -> None:
-    if size > (free := shutil.disk_usage(cache_folder()).free):
+    free = shutil.disk_usage(cache_folder()).free
+    if size > free:
         raise InputError(
             f"{name} needs {size / 1e9:,.3g} GB in {cache_folder()} while the run lasts, but {free / 1e9:,.3g} GB "
             "are free: point CL_JAX_CACHE to a larger disk"

@@ -21,7 +21,7 @@ from cl_jax.data.readers import benchmarks as cifar
 from cl_jax.data.readers import benchmarks as mnist
 from cl_jax.data.readers.benchmarks import Remote, read_digits
 from cl_jax.data.tasks.curriculum import make_curriculum
-from cl_jax.experiment.sources import benchmark_corpus
+from cl_jax.experiment.reading import read_corpus
 from tests.helpers import (
     config_of,
     digits,
@@ -61,7 +61,7 @@ def write_cifar(folder, pickled=False):
 
 def curriculum(seed=0, **given):
     settings = config_of(**given)
-    return make_curriculum(benchmark_corpus(settings, "data", Path("unused")), settings, seed)
+    return make_curriculum(read_corpus(settings, data_dir="data"), settings, seed)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from PIL import Image
 from cl_jax import InputError
 from cl_jax.data.readers.images import Decoder
 from cl_jax.data.tasks.curriculum import make_curriculum
-from cl_jax.experiment.sources import own_corpus
+from cl_jax.experiment.reading import read_corpus
 from tests.helpers import (
     QUICK,
     config_of,
@@ -30,7 +30,7 @@ Y = np.arange(60) % 4
 
 def load(*paths, **given):
     settings = config_of(data=[str(path) for path in paths], **given)
-    corpus = own_corpus(settings.data.sources, settings, "")
+    corpus = read_corpus(settings)
     return corpus, make_curriculum(corpus, settings, 0).tasks
 
 

@@ -19,7 +19,8 @@ from cl_jax.data.preprocessing.schema import infer_schema
 from cl_jax.data.preprocessing.values import table_texts, table_values
 from cl_jax.data.readers.limits import Limits
 from cl_jax.data.readers.tables import read_table
-from cl_jax.experiment.sources import read_inputs, table_source
+from cl_jax.data.sources import read_input_table as read_inputs
+from cl_jax.experiment.reading import read_corpus
 from tests.helpers import (
     config_of,
     results_in,
@@ -40,9 +41,10 @@ def tickets(teams=("billing", "repairs"), count=80):
 
 
 def read(origin, stored=None, **settings):
-    return table_source(
-        str(origin) if isinstance(origin, str | Path) else "table", origin, CONFIG.changed(settings), stored
-    )
+    origin = str(origin) if isinstance(origin, Path) else origin
+    name = origin if isinstance(origin, str) else "table"
+    corpus = read_corpus(CONFIG.changed(settings | {"data": (name,)}), [origin], spec=stored)
+    return corpus.sources[0], corpus.spec
 
 
 def written(text, name="t.csv", encoding="utf-8"):

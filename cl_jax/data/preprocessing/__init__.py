@@ -1,1 +1,1 @@
-"""What the values mean is decided on the first source, stored, and applied to all later inputs."""
+"""Preprocessing: what the values mean is decided on a model's sources, stored, and applied to all later inputs."""

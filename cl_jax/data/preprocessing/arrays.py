@@ -1,7 +1,4 @@
-"""Checking users' arrays, and deciding the range of their pixels.
-
-The functions that take an `Array` work on NumPy and on traced JAX arrays alike, so training and predicting share them.
-"""
+"""Checking the arrays that users give."""
 
 import math
 from collections.abc import Mapping
@@ -16,85 +13,28 @@ from cl_jax.data.readers.limits import Limits
 from cl_jax.errors import InputError
 from cl_jax.storage.disk import Rows, chunks, is_on_disk, left_on_disk, mapped_file
 
-Array = Any
-
-BYTE, DEEP = 255, 65535
-ABOVE_ONE = 1.5  # Bicubic resizing overshoots by up to a quarter.
-FAR_ABOVE_ONE = 32
-
-
-def infer_range(images: np.ndarray) -> int:
-    """Return the value of white in a run's first images, or 0 if they are not pixels."""
-    x = images.reshape(len(images), -1).astype(np.float32)
-    if _is_16_bit(images) and np.mean(x > BYTE) > 0.001:
-        return DEEP
-    white, fractions = BYTE if _many(x > ABOVE_ONE, x) else 1, x != x.round()
-    # Dim floats could be taken for the range 0 to 1 when they come alone, so they are never rescaled.
-    if white == BYTE and np.any(fractions.any(axis=1) & (x.max(axis=1) <= ABOVE_ONE)):
-        return 0
-    near = x.clip(-white, 2 * white)
-    is_faint = white == BYTE and _many(fractions, x) and not _many(x > FAR_ABOVE_ONE, x)
-    is_centred = -near.clip(max=0).sum() > 0.1 * near.clip(min=0).sum()
-    return 0 if is_faint or is_centred or np.sum(np.abs(near / white - 0.5) > 0.75) > 1 + 0.01 * x.size else white
-
-
-def source_range(images: Array, stored: int, binary: bool) -> Array:
-    """Return the `stored` value of white, unless these images as a whole are plainly in another range.
-
-    Floats that are all 0 or 1 are nearly black, unless the run's own images were `binary`.
-    """
-    xp = images.__array_namespace__()
-    x = images.astype(xp.float32)
-    fractional, bright = _many(x != x.round(), x), _many(x > FAR_ABOVE_ONE, x)
-    if stored == 1:
-        unit = ~bright & (fractional | ~_many(x > ABOVE_ONE, x))
-    else:
-        unit = ~bright & ~_many(x > ABOVE_ONE, x, 0.1) & (fractional | (binary and images.dtype.kind not in "iu"))
-    beyond = _many(x > BYTE, x)
-    deep = (beyond | (stored == DEEP)) if _is_16_bit(images) else beyond & (stored == DEEP)
-    return xp.where(deep, DEEP, xp.where(unit, 1, BYTE))
-
-
-def as_bytes(x: Array, white: Array) -> Array:
-    """Return float32 on the scale of bytes. What was a byte before it was divided by 255 is that byte again."""
-    xp = x.__array_namespace__()
-    scaled = x.astype(xp.float32) * (BYTE / xp.asarray(white, xp.float32)).astype(xp.float32)
-    rounding = 1e-3 if x.dtype.kind == "f" and x.dtype.itemsize == 2 else 4e-7
-    return xp.where(abs(scaled - scaled.round()) <= rounding * abs(scaled), scaled.round(), scaled)
-
-
-def _many(marked: Array, x: Array, share: float = 0.01) -> Array:
-    """Return whether many values are marked. A black background does not count, so sparse images are judged fairly."""
-    count, shown = marked.sum(dtype="float32"), (x != 0).sum(dtype="float32")
-    return (count > 1 + share * shown) | (2 * count > shown)
-
-
-def _is_16_bit(x: Array) -> bool:
-    return x.dtype.kind == "u" and x.dtype.itemsize == 2
+LARGEST_VALUE = 1e30
 
 
 def checked_arrays(name: str, given: Mapping[str, Any], objective: str, limits: Limits) -> dict[str, Rows]:
     """Return `x_train` and `y_train`, and `x_test` and `y_test` if they are given."""
-    arrays = {key.lower(): dense(f"{name}: {key}", own, limits) for key, own in given.items() if key.lower() in KEYS}
-    splits = ["train", "test"] if arrays.keys() & {"x_test", "y_test"} else ["train"]
+    arrays = {}
+    for key, value in given.items():
+        if key.lower() in KEYS:
+            arrays[key.lower()] = dense(f"{name}: {key}", value, limits)
+    has_test = "x_test" in arrays or "y_test" in arrays
+    splits = ["train", "test"] if has_test else ["train"]
     for split in splits:
-        if missing := [key for key in (f"x_{split}", f"y_{split}") if key not in arrays]:
-            raise InputError(f"{name} has no {missing[0]}; it needs x_train and y_train, and may add x_test and y_test")
-        x, y = arrays[f"x_{split}"], np.atleast_1d(arrays[f"y_{split}"])
-        if x.shape[:1] != y.shape[:1] or not x.size:
-            raise InputError(f"{name}: x_{split} has shape {x.shape}, but y_{split} has {len(y)} labels")
-    large = sum(x.nbytes for x in arrays.values()) > 1e9 * min(limits)
-    mapped = [key for key in arrays if large and key.startswith("x_") and mapped_file(arrays[key])]
-    held = sum(x.nbytes for key, x in arrays.items() if key not in mapped and not is_on_disk(x))
-    limits.check(name, len(arrays["x_train"]), held)
-    arrays |= {key: left_on_disk(name, arrays[key]) for key in mapped}
-    inputs = [checked_numbers(f"{name}: x_{split}", arrays[f"x_{split}"]) for split in splits]
-    for key in (f"y_{split}" for split in splits):
-        arrays[key] = checked_targets(f"{name}: {key}", arrays[key], objective, key == "y_train")
-    if (first := arrays["y_train"].shape[1:]) != (last := arrays[key].shape[1:]):
-        raise InputError(f"{name}: y_train has {first[0]} columns, y_test {last[0]}")
-    if len({tuple(sorted(side for side in x.shape[1:] if side > 1)) for x in inputs}) > 1:
-        raise InputError(f"{name}: x_train has examples of shape {inputs[0].shape[1:]}, x_test {inputs[-1].shape[1:]}")
+        _check_split(name, arrays, split)
+    arrays = _within_limits(name, arrays, limits)
+
+    for split in splits:
+        checked_numbers(f"{name}: x_{split}", arrays[f"x_{split}"])
+    for split in splits:
+        key = f"y_{split}"
+        arrays[key] = checked_targets(f"{name}: {key}", arrays[key], objective, training=split == "train")
+    if has_test:
+        _check_splits_agree(name, arrays)
     return arrays
 
 
@@ -112,18 +52,23 @@ def dense(name: str, value: Any, limits: Limits) -> Rows:
 
 
 def checked_numbers(name: str, x: Rows) -> Rows:
+    """Return `x` if it holds only finite numbers of a usable size."""
     if x.dtype.kind not in "biuf":
         raise InputError(f"{name} must hold numbers, not {x.dtype}")
+    if x.dtype.kind != "f":
+        return x
     start = 0
-    for part in chunks(x) if x.dtype.kind == "f" else ():
-        if not -1e30 < float(part.min()) <= float(part.max()) < 1e30:
-            row = start + np.all(np.abs(part.reshape(len(part), -1).astype(float)) < 1e30, axis=1).argmin()
+    for part in chunks(x):
+        if not -LARGEST_VALUE < float(part.min()) <= float(part.max()) < LARGEST_VALUE:
+            is_usable = np.abs(part.reshape(len(part), -1).astype(float)) < LARGEST_VALUE
+            row = start + is_usable.all(axis=1).argmin()
             raise InputError(f"{name} holds NaN, infinity or a value beyond 1e30, first in example {row}")
         start += len(part)
     return x
 
 
 def checked_targets(name: str, y: np.ndarray, objective: str, training: bool = True) -> np.ndarray:
+    """Return a label for each example, or for another objective than classification a row of float32."""
     if objective == "classification":
         return checked_labels(name, y, training)
     y = checked_numbers(name, y.reshape(len(y), -1))
@@ -132,3 +77,34 @@ def checked_targets(name: str, y: np.ndarray, objective: str, training: bool = T
     if objective == "multilabel" and not np.isin(y, (0, 1)).all():
         raise InputError(f"{name} must hold a column of 0 and 1 for each label")
     return y.astype(np.float32)
+
+
+def _check_split(name: str, arrays: dict[str, Rows], split: str) -> None:
+    for key in (f"x_{split}", f"y_{split}"):
+        if key not in arrays:
+            raise InputError(f"{name} has no {key}; it needs x_train and y_train, and may add x_test and y_test")
+    x = arrays[f"x_{split}"]
+    y = np.atleast_1d(arrays[f"y_{split}"])
+    if x.shape[:1] != y.shape[:1] or not x.size:
+        raise InputError(f"{name}: x_{split} has shape {x.shape}, but y_{split} has {len(y)} labels")
+
+
+def _within_limits(name: str, arrays: dict[str, Rows], limits: Limits) -> dict[str, Rows]:
+    """Leave the memory-mapped inputs of a large source on disk, and refuse the rest if it is too much to hold."""
+    is_large = sum(x.nbytes for x in arrays.values()) > 1e9 * min(limits.max_gb, limits.resident_gb)
+    mapped = [key for key in arrays if is_large and key.startswith("x_") and mapped_file(arrays[key])]
+    held = sum(x.nbytes for key, x in arrays.items() if key not in mapped and not is_on_disk(x))
+    limits.check(name, len(arrays["x_train"]), held)
+    return arrays | {key: left_on_disk(name, arrays[key]) for key in mapped}
+
+
+def _check_splits_agree(name: str, arrays: dict[str, Rows]) -> None:
+    """Refuse a test split of another shape. The order of the axes, and axes of length 1, may differ."""
+    train_columns = arrays["y_train"].shape[1:]
+    test_columns = arrays["y_test"].shape[1:]
+    if train_columns != test_columns:
+        raise InputError(f"{name}: y_train has {train_columns[0]} columns, y_test {test_columns[0]}")
+    train_shape = arrays["x_train"].shape[1:]
+    test_shape = arrays["x_test"].shape[1:]
+    if sorted(side for side in train_shape if side > 1) != sorted(side for side in test_shape if side > 1):
+        raise InputError(f"{name}: x_train has examples of shape {train_shape}, x_test {test_shape}")

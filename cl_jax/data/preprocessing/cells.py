@@ -21,6 +21,7 @@ class RareCells(NamedTuple):
     spellings: np.ndarray = NO_DIGESTS
 
     def joined(self, *others: "RareCells") -> "RareCells":
+        """Return these cells, followed by the others."""
         return RareCells(*map(np.concatenate, zip(self, *others, strict=True)))
 
     def taken(self, chosen: np.ndarray) -> "RareCells":
@@ -31,13 +32,16 @@ class RareCells(NamedTuple):
 
 
 def column_digest(column: str) -> np.uint64:
+    """Return a digest that all spellings of a column's name share."""
     return np.uint64(digest_of(column_key(column).encode()))
 
 
 def text_digests(column: str, texts: list[str]) -> np.ndarray:
     """Return a digest of each text in this column, and 0 for an empty one."""
     digests = np.array([digest_of(text.encode()) for text in texts], np.uint64)
-    return combined(digests, column_digest(column)) * np.array([text != "" for text in texts], bool)
+    digests = combined(digests, column_digest(column))
+    digests[np.array([text == "" for text in texts], bool)] = 0
+    return digests
 
 
 def value_digests(column: str, texts: pd.Index | list[str]) -> np.ndarray:
@@ -49,7 +53,10 @@ def cell_digests(column: str, cells: pd.Categorical | np.ndarray) -> np.ndarray:
     """Return a digest of each row's category or number, and 0 where it is missing."""
     if isinstance(cells, pd.Categorical):
         return value_digests(column, cells.categories)[cells.codes]
-    return combined((cells + 0.0).view(np.uint64), column_digest(column)) * ~np.isnan(cells)
+    bits = (cells + 0.0).view(np.uint64)  # Adding 0.0 turns -0.0 into 0.0.
+    digests = combined(bits, column_digest(column))
+    digests[np.isnan(cells)] = 0
+    return digests
 
 
 def occurrences(digests: np.ndarray, among: np.ndarray) -> np.ndarray:

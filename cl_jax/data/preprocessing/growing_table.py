@@ -1,4 +1,4 @@
-"""A table's columns as features.
+"""A table's features for a closed-form head, which may grow in number with each source.
 
 A number gives a flag for being present, and `asinh((x - centre) / scale)`, which no outlier can make large. A category
 gives a flag, once several rows hold it. All are 0 for a missing value, so a column or category that comes later changes
@@ -10,9 +10,10 @@ added. So the ledger names the `Reading` that each row was learned with, and `Ra
 
 import dataclasses
 import hashlib
+import itertools
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import cache, cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -30,19 +31,20 @@ from cl_jax.data.preprocessing.cells import (
     text_digests,
     value_digests,
 )
-from cl_jax.data.preprocessing.columns import SEVERAL_ROWS, other_units
-from cl_jax.data.preprocessing.scales import Column, Spread, is_due, scaled
+from cl_jax.data.preprocessing.scales import ColumnScale, Spread, is_due, other_units, rescaled
 from cl_jax.data.preprocessing.schema import Field, describe_schema, infer_schema
 from cl_jax.data.preprocessing.table_features import CategoryColumn, NumberColumn, TableFeatures
-from cl_jax.data.preprocessing.values import Values, category_key, table_values
+from cl_jax.data.preprocessing.values import SEVERAL_ROWS, Values, category_key, table_values
 from cl_jax.data.readers.tables import Table, read_table
 from cl_jax.errors import InputError
 from cl_jax.storage.digests import digest_of
 
-PRESENT, VALUE = "\0present", "\0value"  # No category has these names.
-FLAG = 0.5
+PRESENT = "\0present"  # A column of numbers has these two features. No category has their names.
+VALUE = "\0value"
+FLAG = 0.5  # A flag that is set has this value.
 COLUMNS_SEEN = 5.5  # Each of the head's waves sees about so many columns.
-MAX_CATEGORIES, MAX_FEATURES = 1000, 6000
+MAX_FLAGS_PER_COLUMN = 1000
+MAX_FEATURES = 6000
 SHORT = np.uint64(2**14 - 1)  # So few bits of a digest count a column's distinct values, but identify none.
 
 
@@ -50,13 +52,14 @@ class Feature(NamedTuple):
     """One input of the head. It is stored as a list in this order."""
 
     column: str
-    share: float
+    share: float  # This share of the head's waves sees it.
     value: int  # It is the digest of a category, of `PRESENT` or of `VALUE`.
     seed: str  # The head draws its random numbers from it.
     is_inherited: bool = False  # It came with a shard, and stays even if no row has it.
 
     @classmethod
     def of(cls, column: str, share: float, part: str) -> "Feature":
+        """Return the feature for one `part` of a column: a category, `PRESENT` or `VALUE`."""
         seed = hashlib.sha256(json.dumps([column_key(column), share, part]).encode()).hexdigest()
         return cls(column, share, int(text_digests(column, [part])[0]), seed)
 
@@ -65,27 +68,43 @@ class Reading(NamedTuple):
     """How a table's columns were read and scaled at some time."""
 
     schema: tuple[Field, ...]
-    columns: dict[str, Column]
+    columns: dict[str, ColumnScale]
 
     @classmethod
     def restored(cls, schema: list[Any], columns: dict[str, Any]) -> "Reading":
-        return cls(tuple(Field(*field) for field in schema), {key: Column(*facts) for key, facts in columns.items()})
+        fields = tuple(Field(*field) for field in schema)
+        return cls(fields, {key: ColumnScale(*facts) for key, facts in columns.items()})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TablePreprocessor(Preprocessor):
+    """A table's schema, scales and categories. A key names a column, or one entry of a column of lists.
+
+    Attributes:
+        kinds: the kinds of column that the user has decided.
+        decimal: the decimal mark that the user has decided, if any.
+        schema: what each column holds.
+        columns: the scale of each key that is learned from.
+        features: the head's inputs, in their order.
+        moments: the sums of each feature and of its square, over the learned rows.
+        spellings: the texts of each category that several rows hold, by its digest. An export looks them up.
+        rare: the learned cells that had no feature.
+        readings: the readings that rows were learned with, by number, the oldest first.
+        is_settled: whether the model has shards, or is one, so that what has been decided stays.
+    """
+
     kind = "table"
 
-    kinds: dict[str, str]  # The user has decided the kinds of these columns.
+    kinds: dict[str, str]
     decimal: str
     schema: tuple[Field, ...] = ()
-    columns: dict[str, Column] = dataclasses.field(default_factory=dict)
+    columns: dict[str, ColumnScale] = dataclasses.field(default_factory=dict)
     features: tuple[Feature, ...] = ()
-    moments: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((2, 0)))  # They sum x and x * x.
-    spellings: dict[int, list[str]] = dataclasses.field(default_factory=dict)  # An export looks categories up by these.
+    moments: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((2, 0)))
+    spellings: dict[int, list[str]] = dataclasses.field(default_factory=dict)
     rare: RareCells = dataclasses.field(default_factory=RareCells)
-    readings: dict[int, Reading] = dataclasses.field(default_factory=dict)  # The oldest comes first.
-    is_settled: bool = False  # It has shards, or is one, so what it has decided stays.
+    readings: dict[int, Reading] = dataclasses.field(default_factory=dict)
+    is_settled: bool = False
 
     @cached_property
     def names(self) -> list[str]:  # type: ignore[override]
@@ -101,58 +120,39 @@ class TablePreprocessor(Preprocessor):
 
     @cached_property
     def used(self) -> list[str]:
-        """The names of the values that a prediction uses, in the order of the schema."""
+        """The keys that a prediction uses, in the order of the schema."""
         in_use = {feature.column for feature in self.features if feature.value in self._known}
-        return [key for field in self.schema for key in field.inputs if key in in_use and key in self.columns]
+        in_use &= self.columns.keys()
+        return [key for field in self.schema for key in field.inputs if key in in_use]
 
     def grown(self, name: str, x: Any, notes: list[str], arrival: Arrival | None = None) -> "TablePreprocessor":
         table = self._table(name, x)
         arrival = arrival or Arrival(np.arange(len(table)))
         schema = self._schema_with(table, arrival)
         if self.schema:
-            decided = [field for field in schema if field[:2] not in {known[:2] for known in self.schema}]
+            known = {field.name_and_kind for field in self.schema}
+            decided = [field for field in schema if field.name_and_kind not in known]
             notes += [f"new in {name}: {line}" for line in describe_schema(decided)]
+
         values = table_values(table, [field for field in schema if table.find(field.name)])
         if not values:
             advice = "to classify a column of texts, name it with --text"
             raise InputError("; ".join([f"{name} has no column to learn from", *describe_schema(schema), advice]))
 
-        columns = _unchanged_columns(Reading(self.schema, self.columns), schema)
-        filled = {key for key, cells in values.items() if not _is_almost_empty(key, cells)}
-        share = COLUMNS_SEEN / max(len(columns.keys() | filled), COLUMNS_SEEN)
-        features = list(self.features)
-        spellings = dict(self.spellings)
-        for key, all_cells in values.items():
-            cells = all_cells[arrival.rows]
-            if isinstance(cells, pd.Categorical):
-                again = arrival.is_alike and self._is_due(self._count(key), len(cells))
-                columns[key] = _with_share(columns.get(key, Column(share)), share, again)
-                new_features, new_spellings = self._categories(key, columns[key], cells)
-                features += new_features
-                spellings |= new_spellings
-            elif len(present := cells[~np.isnan(cells)]):
-                earlier = self._spread(key) if key in columns else Spread()
-                again = arrival.is_alike and self._is_due(earlier.rows, len(present))
-                column = scaled(columns.get(key, Column(share)), present, earlier, again)
-                column = columns[key] = _with_share(column, share, again)
-                if self._place(key, column, PRESENT) < 0:
-                    features += [Feature.of(key, column.share, PRESENT), Feature.of(key, column.share, VALUE)]
-        if len(features) > MAX_FEATURES:
+        grown = self._with_values(schema, values, arrival)
+        if len(grown.features) > MAX_FEATURES:
             raise InputError(
-                f"{name} would make {len(features):,} features; the limit is {MAX_FEATURES:,}. "
+                f"{name} would make {len(grown.features):,} features; the limit is {MAX_FEATURES:,}. "
                 "Leave columns out with data.ignore, or give plain features as an array"
             )
-        if not features:
+        if not grown.features:
             notes.append(f"no value is in {SEVERAL_ROWS} rows yet, so the model knows only how common each class is")
-        moments = np.pad(self.moments, ((0, 0), (0, len(features) - len(self.features))))
-        return dataclasses.replace(
-            self, schema=schema, columns=columns, features=tuple(features), moments=moments, spellings=spellings
-        )
+        return grown
 
     def read(self, name: str, x: Any, notes: list[str], purpose: str) -> CheckedInputs:
         """Check a table. To predict, it needs every column that is used. Otherwise an absent one counts as empty."""
         table = self._table(name, x)
-        used = {*self.used}
+        used = set(self.used)
         needed = [field for field in self.schema if used.intersection(field.inputs)]
         if purpose == "predict":
             fields = needed
@@ -160,23 +160,25 @@ class TablePreprocessor(Preprocessor):
             fields = [field for field in self.schema if table.find(field.name)]
             absent = [field for field in needed if not table.find(field.name)]
             notes += [f"{name} has no column '{field.name}', which counts as empty" for field in absent]
+
         values = table_values(table, fields)
         for key, cells in values.items():
             if isinstance(cells, pd.Categorical):
-                notes += self._unknown_categories(name, key, cells) if purpose == "predict" else []
+                if purpose == "predict":
+                    notes += self._unknown_categories(name, key, cells)
             elif purpose != "forget":
                 notes += self._other_units(name, key, cells)
-        return self._examples(table, values, Reading(self.schema, self.columns), purpose == "predict")
+        return self._checked(table, values, Reading(self.schema, self.columns), only_known=purpose == "predict")
 
     def as_learned(self, name: str, x: Any, reading: int) -> CheckedInputs:
         table = self._table(name, x)
         past = self.readings[reading]
-        latest = {field[:2]: field for field in self.schema}  # These may know a decimal mark by now.
-        fields = [latest.get(field[:2], field) for field in past.schema if table.find(field.name)]
+        latest = {field.name_and_kind: field for field in self.schema}  # These may have found a decimal mark since.
+        fields = [latest.get(field.name_and_kind, field) for field in past.schema if table.find(field.name)]
         values = table_values(schemas.without_strays(table, fields), fields)
         known = {table.find(field.name) for field in past.schema if field.kind != "empty"}
         is_partial = any(schemas.filled_count(table, header) for header in table.frame if header not in known)
-        return self._examples(table, values, past, False)._replace(is_partial=is_partial)
+        return self._checked(table, values, past, only_known=False)._replace(is_partial=is_partial)
 
     def as_added(self, features: np.ndarray, ids: np.ndarray) -> np.ndarray:
         rare = self.rare.taken(np.isin(self.rare.ids, ids))
@@ -193,27 +195,31 @@ class TablePreprocessor(Preprocessor):
         return dataclasses.replace(self, moments=self.moments + np.stack([signs @ features, signs @ features**2]))
 
     def pruned(self, ledger: LearnedRows, has_forgotten: bool) -> "TablePreprocessor":
-        numbers = set(pd.unique(ledger.readings).tolist())
-        readings = {number: reading for number, reading in self.readings.items() if number in numbers}
+        in_use = set(pd.unique(ledger.readings).tolist())
+        readings = {number: reading for number, reading in self.readings.items() if number in in_use}
         current = Reading(self.schema, self.columns)
         if has_forgotten and readings and self.reading not in readings and not self.is_settled:
-            current = _reverted(current, [*readings.values()][-1])
+            newest = list(readings.values())[-1]
+            current = _reverted(current, newest)
 
-        kept = [feature.is_inherited or self._rows_with(feature) > 0 for feature in self.features]
-        features = tuple(feature for feature, keep in zip(self.features, kept, strict=True) if keep)
-        with_features = {feature.column for feature in features}
-        with_features |= {field.name for field in current.schema if field.kind == "category"}
-        columns = {key: column for key, column in current.columns.items() if key in with_features}
-        rare = self.rare.taken(np.isin(self.rare.ids, ledger.ids)) if has_forgotten else self.rare
-        inputs = dataclasses.replace(
-            self, schema=current.schema, columns=columns, features=features, moments=self.moments[:, kept], rare=rare
+        is_kept = [feature.is_inherited or self._rows_with(feature) > 0 for feature in self.features]
+        features = tuple(itertools.compress(self.features, is_kept))
+        kept_keys = {feature.column for feature in features}
+        kept_keys |= {field.name for field in current.schema if field.kind == "category"}
+        pruned = dataclasses.replace(
+            self,
+            schema=current.schema,
+            columns={key: column for key, column in current.columns.items() if key in kept_keys},
+            features=features,
+            moments=self.moments[:, is_kept],
+            rare=self.rare.taken(np.isin(self.rare.ids, ledger.ids)) if has_forgotten else self.rare,
         )
 
-        named = {value for value, count in inputs._holders.items() if count >= SEVERAL_ROWS}
+        named = {value for value, count in pruned._holders.items() if count >= SEVERAL_ROWS}
         if not has_forgotten:
             named |= {feature.value for feature in features if feature.is_inherited}
         spellings = {value: texts for value, texts in self.spellings.items() if value in named}
-        return dataclasses.replace(inputs, spellings=spellings, readings=readings)
+        return dataclasses.replace(pruned, spellings=spellings, readings=readings)
 
     def settled(self) -> "TablePreprocessor":
         return dataclasses.replace(self, is_settled=True)
@@ -230,13 +236,7 @@ class TablePreprocessor(Preprocessor):
     def merged(self, other: Preprocessor) -> "TablePreprocessor":
         if not isinstance(other, TablePreprocessor):
             return super().merged(other)
-        fields = {field.name: field for field in self.schema}
-        for field in other.schema:
-            mine = fields.setdefault(field.name, field)
-            if mine.kind == "empty" or (mine.kind in ("id", "text") and field.inputs):
-                fields[field.name] = field
-            elif field.kind not in ("empty", "id", "text", mine.kind):
-                raise InputError(f"the two models take the column '{field.name}' for different things. {SHARDS}")
+        schema = _merged_schema(self.schema, other.schema)
         for key in self.columns.keys() & other.columns.keys():
             if self.columns[key] != other.columns[key] or self.columns[key].is_closed:
                 raise InputError(f"the two models have scaled the column '{key}' differently. {SHARDS}")
@@ -252,10 +252,10 @@ class TablePreprocessor(Preprocessor):
             spellings[value] = sorted({*texts, *spellings.get(value, ())})
         return dataclasses.replace(
             self,
-            schema=tuple(fields.values()),
+            schema=schema,
             columns=self.columns | other.columns,
             features=tuple(features.values()),
-            moments=np.reshape([*moments.values()], (-1, 2)).T,
+            moments=np.reshape(list(moments.values()), (-1, 2)).T,
             spellings=spellings,
             rare=self.rare.joined(other.rare),
             readings=self.readings | other.readings,
@@ -266,11 +266,13 @@ class TablePreprocessor(Preprocessor):
 
     def stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         facts = {key: getattr(self, key) for key in ("kinds", "decimal", "schema", "columns", "features", "is_settled")}
+        column_of = {feature.value: feature.column for feature in self.features}
         spellings: dict[str, list[str]] = {}
-        for value, key in {feature.value: feature.column for feature in self.features}.items():
+        for value, key in column_of.items():
             spellings.setdefault(key, []).extend(self.spellings.get(value, ()))
-        facts |= {"spellings": spellings, "readings": [*self.readings.items()]}
-        return facts, {"moments": self.moments} | {f"rare/{key}": part for key, part in self.rare._asdict().items()}
+        facts |= {"spellings": spellings, "readings": list(self.readings.items())}
+        rare = {f"rare/{key}": part for key, part in self.rare._asdict().items()}
+        return facts, {"moments": self.moments} | rare
 
     @classmethod
     def restored(cls, facts: dict[str, Any], arrays: dict[str, np.ndarray]) -> "TablePreprocessor":
@@ -292,34 +294,15 @@ class TablePreprocessor(Preprocessor):
 
     def table_features(self) -> TableFeatures:
         categorical = {field.name for field in self.schema if field.kind == "category"}
-        numbers = []
-        categories = []
-        for key in self.used:
-            if key in categorical:
-                categories.append(CategoryColumn(key, self.texts(key), partial(self.places, key), FLAG))
-            else:
-                column = self.columns[key]
-                flag, value = self.number_places(key)
-                numbers.append(NumberColumn(key, column.centre, column.scale, True, value, flag, FLAG, 0.0))
-        return TableFeatures(len(self.features), tuple(numbers), tuple(categories))
-
-    def texts(self, key: str) -> list[str]:
-        """Return the spellings of the categories that a prediction knows in a column."""
-        values = [feature.value for feature in self.features if feature.column == key and feature.value in self._known]
-        return [text for value in values for text in self.spellings.get(value, ())]
-
-    def places(self, key: str, texts: Sequence[str]) -> np.ndarray:
-        """Return the feature that a prediction uses for each text in a column of categories, or -1."""
-        return self._slots(value_digests(key, list(texts)), self.columns[key], only_known=True)
-
-    def number_places(self, key: str) -> tuple[int, int]:
-        """Return the features of a column of numbers: its flag, and its value."""
-        return self._place(key, self.columns[key], PRESENT), self._place(key, self.columns[key], VALUE)
+        stated = self._stated({key: self.columns[key] for key in self.used}, categorical, only_known=True)
+        categories = tuple(column._replace(spellings=self._known_texts(column.name)) for column in stated.categories)
+        return stated._replace(categories=categories)
 
     # What the learned rows hold.
 
     @cached_property
     def _places(self) -> dict[tuple[int, float], int]:
+        """The place of each feature, by its value and its share."""
         return {(feature.value, feature.share): place for place, feature in enumerate(self.features)}
 
     @cached_property
@@ -339,16 +322,37 @@ class TablePreprocessor(Preprocessor):
         numbers = (key for field in self.schema if field.kind != "category" for key in field.inputs)
         return known | {_part_digest(key, part) for key in numbers for part in (PRESENT, VALUE)}
 
-    def _place(self, key: str, column: Column, part: str) -> int:
+    def _known_texts(self, key: str) -> list[str]:
+        """Return the spellings of the categories that a prediction knows in a column."""
+        values = [feature.value for feature in self.features if feature.column == key and feature.value in self._known]
+        return [text for value in values for text in self.spellings.get(value, ())]
+
+    def _place(self, key: str, column: ColumnScale, part: str) -> int:
+        """Return the place of a column's `PRESENT` or `VALUE` among the features, or -1."""
         return self._places.get((_part_digest(key, part), column.share), -1)
 
+    def _category_places(
+        self, key: str, column: ColumnScale, texts: Sequence[str], only_known: bool = False
+    ) -> np.ndarray:
+        """Return the place of each text's category among the features, or -1."""
+        return self._value_places(value_digests(key, list(texts)), column, only_known)
+
+    def _value_places(self, values: np.ndarray, column: ColumnScale, only_known: bool = False) -> np.ndarray:
+        """Return the place of each category's digest among the features, or -1."""
+        places = np.array([self._places.get((value, column.share), -1) for value in values.tolist()], int)
+        if only_known:
+            return np.where([value in self._known for value in values.tolist()], places, -1)
+        return places
+
     def _rows_with(self, feature: Feature) -> int:
+        """Return the number of learned rows that have a feature. A number's rows are counted by its flag."""
         is_value = feature.value == _part_digest(feature.column, VALUE)
         flag = _part_digest(feature.column, PRESENT) if is_value else feature.value
         return round(self.moments[0, self._places[flag, feature.share]] / FLAG)
 
     @cached_property
     def _flag_counts(self) -> Counter[str]:
+        """The number of learned cells in each column that set a flag."""
         counts = Counter[str]()
         for feature in self.features:
             if feature.value != _part_digest(feature.column, VALUE):
@@ -360,16 +364,15 @@ class TablePreprocessor(Preprocessor):
         return self._flag_counts[key] + len(self.rare.of_column(key).ids)
 
     def _spread(self, key: str) -> Spread:
-        flag, value = self.number_places(key)
-        if flag < 0 or not (count := round(self.moments[0, flag] / FLAG)):
+        """Return the spread of the learned values in a column of numbers."""
+        flag = self._place(key, self.columns[key], PRESENT)
+        count = round(self.moments[0, flag] / FLAG) if flag >= 0 else 0
+        if not count:
             return Spread()
-        mean, square = self.moments[:, value] / count
+        mean, square = self.moments[:, self._place(key, self.columns[key], VALUE)] / count
         return Spread(count, mean, max(square - mean**2, 0.0) ** 0.5)
 
     # What new rows decide.
-
-    def _is_due(self, earlier: int, new: int) -> bool:
-        return not self.is_settled and is_due(earlier, new)
 
     def _schema_with(self, table: Table, arrival: Arrival) -> tuple[Field, ...]:
         """Return the schema with the table's new columns, and with other kinds where the earlier rows misled."""
@@ -378,13 +381,16 @@ class TablePreprocessor(Preprocessor):
         new_rows = table.taken(arrival.rows)
         fields = {table.find(field.name) or field.name: field for field in self.schema}
         kinds = {}
-        for header in (header for header in table.frame if header not in fixed):
+        for header in table.frame:
+            if header in fixed:
+                continue
             field = fields.get(header, Field(header, "empty"))
-            if (kind := self._kind(new_rows, field, arrival.earlier)) != field.kind:
+            kind = self._kind(new_rows, field, arrival.earlier)
+            if kind != field.kind:
                 kinds[header] = kind
                 if header in fields:
                     fields[header] = Field(field.name, "empty")
-        return infer_schema(table, "", [*fields.values()], kinds | given, self.decimal)
+        return infer_schema(table, "", list(fields.values()), kinds | given, self.decimal)
 
     def _kind(self, table: Table, field: Field, earlier_rows: int) -> str:
         """Return a column's kind in the light of new rows. `infer_schema` goes on to decide those that are empty."""
@@ -394,51 +400,95 @@ class TablePreprocessor(Preprocessor):
             return "category" if schemas.may_hold_codes(table, field.name, 0) else field.kind
         earlier = self._count(field.name) if field.inputs else earlier_rows
         if not self.is_settled and earlier < 100:
-            count = schemas.filled_count(table, field.name)
-            if field.kind == "number" and schemas.may_hold_codes(table, field.name, earlier):
-                return "category"
-            if count >= schemas.FEW_VALUES and is_due(earlier, count):
-                kind = schemas.column_kind(table, table.column(field.name).name, self.decimal)
-                if kind in ("id", "text") and field.kind == "category":
-                    is_useful = self.texts(field.name) or schemas.has_common_values(table, field.name)
-                    return field.kind if is_useful else kind
-                if kind not in (field.kind, "empty"):
-                    return kind
+            revised = self._revised_kind(table, field, earlier)
+            if revised:
+                return revised
         if field.kind not in ("id", "text"):
             return field.kind
-        digests = np.concatenate([self.rare.of_column(field.name).values & SHORT, _sampled(table, field.name)[1]])
+        _, new_digests = _sampled(table, field.name)
+        digests = np.concatenate([self.rare.of_column(field.name).values & SHORT, new_digests])
         return schemas.kind_by_repeats(table, field, len(np.unique(digests)), len(digests))
 
-    def _categories(
-        self, key: str, column: Column, cells: pd.Categorical
+    def _revised_kind(self, table: Table, field: Field, earlier: int) -> str | None:
+        """Decide again a kind that rests on few `earlier` cells, or return None if the new rows tell nothing."""
+        if field.kind == "number" and schemas.may_hold_codes(table, field.name, earlier):
+            return "category"
+        count = schemas.filled_count(table, field.name)
+        if count < schemas.FEW_VALUES or not is_due(earlier, count):
+            return None
+        kind = schemas.column_kind(table, table.column(field.name).name, self.decimal)
+        if kind in ("id", "text") and field.kind == "category":
+            is_useful = self._known_texts(field.name) or schemas.has_common_values(table, field.name)
+            return field.kind if is_useful else kind
+        return None if kind in (field.kind, "empty") else kind
+
+    def _with_values(self, schema: tuple[Field, ...], values: Values, arrival: Arrival) -> "TablePreprocessor":
+        """Add the scales and the features that the arriving rows call for."""
+        columns = _unchanged_columns(Reading(self.schema, self.columns), schema)
+        filled = {key for key, cells in values.items() if not _is_almost_empty(key, cells)}
+        share = COLUMNS_SEEN / max(len(columns.keys() | filled), COLUMNS_SEEN)
+        may_revise = arrival.is_alike and not self.is_settled
+        features = list(self.features)
+        spellings = dict(self.spellings)
+        for key, all_cells in values.items():
+            cells = all_cells[arrival.rows]
+            column = columns.get(key, ColumnScale(share))
+            if isinstance(cells, pd.Categorical):
+                again = may_revise and is_due(self._count(key), len(cells))
+                columns[key] = _with_share(column, share, again)
+                new_features, new_spellings = self._new_categories(key, columns[key], cells)
+                features += new_features
+                spellings |= new_spellings
+                continue
+            present = cells[~np.isnan(cells)]
+            if not len(present):
+                continue
+            earlier = self._spread(key) if key in columns else Spread()
+            again = may_revise and is_due(earlier.rows, len(present))
+            columns[key] = _with_share(rescaled(column, present, earlier, again), share, again)
+            if self._place(key, columns[key], PRESENT) < 0:
+                features += [Feature.of(key, columns[key].share, part) for part in (PRESENT, VALUE)]
+        moments = np.pad(self.moments, ((0, 0), (0, len(features) - len(self.features))))
+        return dataclasses.replace(
+            self, schema=schema, columns=columns, features=tuple(features), moments=moments, spellings=spellings
+        )
+
+    def _new_categories(
+        self, key: str, column: ColumnScale, cells: pd.Categorical
     ) -> tuple[list[Feature], dict[int, list[str]]]:
         """Return the new features, the commonest first, and the spellings of the values that several rows hold."""
         texts = cells.categories.tolist()
         values = value_digests(key, texts)
         rare = self.rare.of_column(key)
-        holders = occurrences(values, values[cells.codes])
-        holders += np.maximum(occurrences(values, rare.values), [self._holders[value] for value in values.tolist()])
+        earlier = np.maximum(occurrences(values, rare.values), [self._holders[value] for value in values.tolist()])
+        holders = occurrences(values, values[cells.codes]) + earlier
         common = np.flatnonzero((holders >= SEVERAL_ROWS) & (values != 0))
 
-        unflagged = common[self._slots(values[common], column) < 0]
-        candidates = sorted({(-holders[at], category_key(texts[at])) for at in unflagged})
-        room = 0 if column.is_closed else MAX_CATEGORIES - sum(feature.column == key for feature in self.features)
-        features = [Feature.of(key, column.share, part) for _, part in candidates[: max(room, 0)]]
+        unflagged = common[self._value_places(values[common], column) < 0]
+        candidates = sorted({(-holders[code], category_key(texts[code])) for code in unflagged})
+        room = MAX_FLAGS_PER_COLUMN - sum(feature.column == key for feature in self.features)
+        if column.is_closed or room < 0:
+            room = 0
+        features = [Feature.of(key, column.share, part) for _, part in candidates[:room]]
 
         flagged = self._holders.keys() | {feature.value for feature in features}
-        named = [at for at in common if int(values[at]) in flagged]
+        named = [code for code in common if int(values[code]) in flagged]
         counts = np.bincount(cells.codes, minlength=len(texts))[named]
-        counts += occurrences(text_digests(key, [texts[at] for at in named]), rare.spellings)
+        counts += occurrences(text_digests(key, [texts[code] for code in named]), rare.spellings)
         spellings: dict[int, list[str]] = {}
-        for at, count in zip(named, counts, strict=True):
-            value = int(values[at])
-            spelled = {*spellings.get(value, self.spellings.get(value, ())), category_key(texts[at])}
-            spellings[value] = sorted(spelled | {texts[at]} if count >= SEVERAL_ROWS else spelled)
+        for code, count in zip(named, counts, strict=True):
+            value = int(values[code])
+            spelled = set(spellings.get(value, self.spellings.get(value, ())))
+            spelled.add(category_key(texts[code]))
+            if count >= SEVERAL_ROWS:
+                spelled.add(texts[code])
+            spellings[value] = sorted(spelled)
         return features, spellings
 
     # Reading rows.
 
     def _table(self, name: str, x: Any) -> Table:
+        """Take a table, a data frame, or an array whose columns are in the order of the schema."""
         if isinstance(x, Table):
             return x
         if not hasattr(x, "columns"):
@@ -448,47 +498,49 @@ class TablePreprocessor(Preprocessor):
             x = pd.DataFrame(x, columns=[field.name for field in self.schema])
         return read_table(name, x, [field.name for field in self.schema if field.inputs])
 
-    def _examples(self, table: Table, values: Values, reading: Reading, only_known: bool) -> CheckedInputs:
-        slots = {
-            key: self._slots(value_digests(key, cells.categories), reading.columns[key], only_known)[cells.codes]
-            for key, cells in values.items()
-            if isinstance(cells, pd.Categorical) and key in reading.columns
-        }
-        left_out = [field.name for field in reading.schema if field.kind in ("id", "date", "text", "ignored")]
+    def _stated(self, columns: dict[str, ColumnScale], categorical: Container[str], only_known: bool) -> TableFeatures:
+        """State the features of these columns, but for the spellings, which only an export needs."""
+        numbers = []
+        categories = []
+        for key, column in columns.items():
+            if key in categorical:
+                places = partial(self._category_places, key, column, only_known=only_known)
+                categories.append(CategoryColumn(key, (), places, FLAG))
+                continue
+            number = NumberColumn(
+                name=key,
+                centre=column.centre,
+                scale=column.scale,
+                is_squashed=True,
+                value_place=self._place(key, column, VALUE),
+                flag_place=self._place(key, column, PRESENT),
+                flag_if_present=FLAG,
+                flag_if_missing=0.0,
+            )
+            numbers.append(number)
+        return TableFeatures(len(self.features), tuple(numbers), tuple(categories))
+
+    def _checked(self, table: Table, values: Values, reading: Reading, only_known: bool) -> CheckedInputs:
+        """Return the table's rows as that `reading` takes them."""
+        columns = {key: reading.columns[key] for key in values if key in reading.columns}
+        categorical = {key for key, cells in values.items() if isinstance(cells, pd.Categorical)}
+        stated = self._stated(columns, categorical, only_known)
+        places = stated.category_places(values)
         return CheckedInputs(
             size=len(table),
             digests=cache(partial(_row_digests, values, len(table))),
-            features=partial(self._features, reading.columns, values, slots),
-            others=cache(
-                lambda: _row_digests({key: _plain(table, key) for key in left_out if table.find(key)}, len(table))
-            ),
-            rare_cells=partial(self._rare_cells, table, values, slots),
+            features=partial(stated.compute, values, places),
+            others=cache(partial(_left_out_digests, table, reading.schema)),
+            rare_cells=partial(self._rare_cells, table, values, places),
         )
 
-    def _slots(self, values: np.ndarray, column: Column, only_known: bool = False) -> np.ndarray:
-        """Return the feature of each value, or -1."""
-        slots = np.array([self._places.get((value, column.share), -1) for value in values.tolist()], int)
-        return np.where([value in self._known for value in values.tolist()], slots, -1) if only_known else slots
-
-    def _features(
-        self, columns: dict[str, Column], values: Values, slots: dict[str, np.ndarray], rows: np.ndarray
-    ) -> np.ndarray:
-        x = np.zeros((len(rows), len(self.features) + 1))  # The last column takes what has no feature.
-        for key, cells in values.items():
-            if key in slots:
-                x[np.arange(len(rows)), slots[key][rows]] = FLAG
-            elif key in columns:
-                x[:, self._place(key, columns[key], PRESENT)] = FLAG * ~np.isnan(cells[rows])
-                x[:, self._place(key, columns[key], VALUE)] = columns[key].squashed(cells[rows])
-        return x[:, :-1]
-
     def _rare_cells(
-        self, table: Table, values: Values, slots: dict[str, np.ndarray], rows: np.ndarray, ids: np.ndarray
+        self, table: Table, values: Values, places: dict[str, np.ndarray], rows: np.ndarray, ids: np.ndarray
     ) -> RareCells:
         """Return these rows' cells that have no feature, and a sample of those in columns that may yet be used."""
         found = []
-        for key, places in slots.items():
-            unflagged = places[rows] < 0
+        for key in places:
+            unflagged = places[key][rows] < 0
             if not unflagged.any():
                 continue
             cells = values[key][rows[unflagged]].remove_unused_categories()
@@ -496,7 +548,9 @@ class TablePreprocessor(Preprocessor):
             spellings = text_digests(key, cells.categories.tolist())[cells.codes]
             rare = RareCells(ids[unflagged], np.full(len(cells), column_digest(key)), digests, spellings)
             found.append(rare.taken(digests != 0))
-        for key in (field.name for field in self.schema if field.kind in ("id", "text") and table.find(field.name)):
+
+        unused = [field.name for field in self.schema if field.kind in ("id", "text") and table.find(field.name)]
+        for key in unused:
             sampled, digests = _sampled(table.taken(rows), key)
             earlier = self.rare.of_column(key).values & SHORT
             if len(earlier) < schemas.CELLS_SAMPLED and len(np.union1d(earlier, digests)) <= schemas.MAX_CATEGORIES:
@@ -504,12 +558,15 @@ class TablePreprocessor(Preprocessor):
         return RareCells().joined(*found)
 
     def _unknown_categories(self, name: str, key: str, cells: pd.Categorical) -> list[str]:
-        unknown = sorted(
-            text for text in cells.categories[self.places(key, cells.categories) < 0] if category_key(text)
-        )
-        return [f"{name}: the model knows no category {unknown[:5]} in the column '{key}'"] if unknown else []
+        """Return a note if a column has categories that a prediction does not know."""
+        places = self._category_places(key, self.columns[key], cells.categories, only_known=True)
+        unknown = sorted(text for text in cells.categories[places < 0] if category_key(text))
+        if not unknown:
+            return []
+        return [f"{name}: the model knows no category {unknown[:5]} in the column '{key}'"]
 
     def _other_units(self, name: str, key: str, values: np.ndarray) -> list[str]:
+        """Return a note if a column of numbers seems to come in other units than it was learned in."""
         if key not in self.columns:
             return []
         spread = self._spread(key)
@@ -532,15 +589,29 @@ def _is_almost_empty(key: str, cells: pd.Categorical | np.ndarray) -> bool:
     return bool(np.count_nonzero(cell_digests(key, cells)) < SEVERAL_ROWS)
 
 
-def _with_share(column: Column, share: float, again: bool) -> Column:
+def _with_share(column: ColumnScale, share: float, again: bool) -> ColumnScale:
     """Give a column another share of the waves, if the first rows had far fewer or far more columns."""
-    return column._replace(share=share) if again and not 2 / 3 < column.share / share < 3 / 2 else column
+    is_near = 2 / 3 < column.share / share < 3 / 2
+    return column._replace(share=share) if again and not is_near else column
 
 
-def _unchanged_columns(reading: Reading, schema: Sequence[Field]) -> dict[str, Column]:
+def _merged_schema(first: Sequence[Field], second: Sequence[Field]) -> tuple[Field, ...]:
+    """Join two models' schemas. A column that only one of them learns from takes that one's kind."""
+    fields = {field.name: field for field in first}
+    for field in second:
+        known = fields.setdefault(field.name, field)
+        if known.kind == "empty" or (known.kind in ("id", "text") and field.inputs):
+            fields[field.name] = field
+        elif field.kind not in ("empty", "id", "text", known.kind):
+            raise InputError(f"the two models take the column '{field.name}' for different things. {SHARDS}")
+    return tuple(fields.values())
+
+
+def _unchanged_columns(reading: Reading, schema: Sequence[Field]) -> dict[str, ColumnScale]:
     """Return those of the reading's columns that have the same kind in this schema."""
-    kinds = {field[:2] for field in schema}
-    keys = {key for field in reading.schema if field[:2] in kinds for key in field.inputs}
+    kinds = {field.name_and_kind for field in schema}
+    unchanged = [field for field in reading.schema if field.name_and_kind in kinds]
+    keys = {key for field in unchanged for key in field.inputs}
     return {key: column for key, column in reading.columns.items() if key in keys}
 
 
@@ -558,14 +629,21 @@ def _reverted(current: Reading, past: Reading) -> Reading:
 def _sampled(table: Table, key: str) -> tuple[np.ndarray, np.ndarray]:
     """Return evenly spread rows in which a column is filled, and short digests of its cells there."""
     rows = np.arange(0, len(table), 1 + len(table) // schemas.CELLS_SAMPLED)
-    digests = cell_digests(key, _plain(table.taken(rows), key))
+    digests = cell_digests(key, _plain_texts(table.taken(rows), key))
     return rows[digests != 0], digests[digests != 0] & SHORT
 
 
-def _plain(table: Table, key: str) -> pd.Categorical:
+def _plain_texts(table: Table, key: str) -> pd.Categorical:
     """Return a column's texts, with a date the same from a workbook and from a CSV."""
     texts = table.categories(key)
-    return pd.Categorical(np.array([text.removesuffix(" 00:00:00") for text in texts.categories], object)[texts.codes])
+    plain = np.array([text.removesuffix(" 00:00:00") for text in texts.categories], object)
+    return pd.Categorical(plain[texts.codes])
+
+
+def _left_out_digests(table: Table, schema: Sequence[Field]) -> np.ndarray:
+    """Return a digest of each row's cells in the columns that are not learned from."""
+    left_out = [field.name for field in schema if field.kind in ("id", "date", "text", "ignored")]
+    return _row_digests({key: _plain_texts(table, key) for key in left_out if table.find(key)}, len(table))
 
 
 def _row_digests(values: Values, count: int) -> np.ndarray:

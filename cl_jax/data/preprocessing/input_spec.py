@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from cl_jax.data.preprocessing import arrays as pixels
-from cl_jax.data.preprocessing.arrays import BYTE, Array
-from cl_jax.data.preprocessing.columns import Column
+from cl_jax.data.preprocessing import pixels
+from cl_jax.data.preprocessing.pixels import BYTE, Array, compact
 from cl_jax.data.preprocessing.schema import Field
+from cl_jax.data.preprocessing.slots import FixedColumn
 from cl_jax.data.readers.images import Decoder, conform
 from cl_jax.errors import InputError
 from cl_jax.storage.disk import CHUNK_VALUES, Rows, converted
@@ -18,7 +18,7 @@ MAX_CHANNELS = 4
 
 @dataclasses.dataclass(frozen=True)
 class InputSpec:
-    """The first source decides these fields, and they are stored with the run.
+    """The kind, shape and units of a run's inputs, which its first source decides, and which are stored with it.
 
     `offset`, `mean` and `deviation` repeat along the flattened example. They hold one entry for each channel, for each
     feature, or for all values.
@@ -55,13 +55,13 @@ class InputSpec:
     deviation: tuple[float, ...] = (1.0,)
     backbone: tuple[str, ...] = ()
     schema: tuple[Field, ...] = ()
-    columns: tuple[Column, ...] = ()
+    columns: tuple[FixedColumn, ...] = ()
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "InputSpec":
         fields = {key: _frozen(value) for key, value in stored.items()}
-        fields["schema"] = tuple(Field(*own) for own in fields["schema"])
-        fields["columns"] = tuple(Column(*own) for own in fields["columns"])
+        fields["schema"] = tuple(Field(*field) for field in fields["schema"])
+        fields["columns"] = tuple(FixedColumn(*column) for column in fields["columns"])
         fields["decoder"] = Decoder(**stored["decoder"])
         return cls(**fields)
 
@@ -75,33 +75,37 @@ class InputSpec:
     @property
     def needs_64_bits(self) -> bool:
         """Whether float32 would round some value by more than a hundredth of its deviation."""
-        return bool(np.any(1e-5 * np.abs(self.offset) > np.array([value or np.inf for value in self.deviation])))
+        deviation = np.array([value or np.inf for value in self.deviation])
+        return bool(np.any(1e-5 * np.abs(self.offset) > deviation))
 
     def standardisation(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean and the deviation, in the shape and dtype of the model's input."""
         dtype = np.int32 if self.kind == "tokens" else np.float32
         # No weight has learned what a value means that never varied, so it is shown as 0.
         deviation = [value or 1e38 for value in self.deviation]
-        mean, deviation_ = (np.resize(np.array(v, dtype), self.padded_shape) for v in (self.mean, deviation))
-        return mean, deviation_
+        shape = self.padded_shape
+        return np.resize(np.array(self.mean, dtype), shape), np.resize(np.array(deviation, dtype), shape)
 
     def arrange(self, name: str, x: Array, resizing: bool = False) -> Array:
         """Arrange the batch's axes as the model takes them. With `resizing`, images may still differ in size."""
-        xp, given = x.__array_namespace__(), x.shape[1:]
-        images = self.kind == "images"
-        layouts = [x, *([x[..., None]] if self.shape[-1] == 1 else []), *([x[..., 0]] if given[-1:] == (1,) else [])]
-        if images and x.ndim == 4:
-            layouts.insert(0 if self.channels_first else 1, xp.moveaxis(x, 1, -1))
-        if fitting := [layout for layout in layouts if layout.ndim and layout.shape[1:] == self.shape]:
-            return fitting[0]
+        layouts = self._layouts(x)
+        for layout in layouts:
+            if layout.ndim and layout.shape[1:] == self.shape:
+                return layout
+
         if resizing and self.resizes and x.ndim in (3, 4):
             channels = self.shape[2] if len(self.shape) == 3 else 1
-            alike = {1, 3} if channels in (1, 3) else {channels}
-            layouts = [x[..., None]] if x.ndim == 3 else layouts
-            if fitting := [layout for layout in layouts if layout.ndim == 4 and layout.shape[-1] in alike]:
-                return fitting[0]
-        advice = ", and resizes only if it began with data.image_size" if resizing and images and x.ndim > 2 else ""
-        raise InputError(f"{name} has examples of shape {given}, but the run takes shape {self.shape}{advice}")
+            convertible = {1, 3} if channels in (1, 3) else {channels}  # Grey and colour turn into each other.
+            if x.ndim == 3:
+                layouts = [x[..., None]]
+            for layout in layouts:
+                if layout.ndim == 4 and layout.shape[-1] in convertible:
+                    return layout
+
+        message = f"{name} has examples of shape {x.shape[1:]}, but the run takes shape {self.shape}"
+        if resizing and self.kind == "images" and x.ndim > 2:
+            message += ", and resizes only if it began with data.image_size"
+        raise InputError(message)
 
     def values(self, x: Array, white: int = 0) -> Array:
         """Return an arranged batch in the run's units. `white` is that of its source, which by default is the batch."""
@@ -119,28 +123,34 @@ class InputSpec:
         return (x - offset).astype(xp.float32)
 
     def pad(self, x: Array) -> Array:
-        edges = [(0, 0), *[(self.padding, self.padding)] * 2, (0, 0)]
-        return x.__array_namespace__().pad(x, edges) if self.padding else x
+        """Put the margin of zeros around a batch of images."""
+        if not self.padding:
+            return x
+        margin = (self.padding, self.padding)
+        return x.__array_namespace__().pad(x, [(0, 0), margin, margin, (0, 0)])
 
     def read(self, name: str, x: Rows, notes: list[str], decoded: bool = False) -> Rows:
         """Return a user's array as the run holds it, in bytes where that loses nothing.
 
         `notes` gets a line for anything unusual. `decoded` images come from files, and are bytes with channels last.
         """
-        spec, strays = self, dict[int, int]()
+        spec = self
         if decoded:
             spec = dataclasses.replace(self, channels_first=False, resizes=self.kind == "images")
-        given = spec.arrange(name, x[:1], resizing=True).shape[1:]
+        given_shape = spec.arrange(name, x[:1], resizing=True).shape[1:]
         white = BYTE if decoded else int(self._white(sample(x)))
+        strays: dict[int, int] = {}  # A chunk may be converted twice, so the counts are kept by its number.
 
         def convert(number: int, part: np.ndarray) -> np.ndarray:
             part = spec.arrange(name, part, resizing=True)
-            if self.kind == "tokens" and not (np.all(part % 1 == 0) and -(2**31) <= part.min() <= part.max() < 2**31):
-                raise InputError(f"{name} must hold token ids, which are whole numbers of up to 31 bits")
-            if not (part.dtype == np.uint8 and self.pixel_range and white == BYTE):
+            if self.kind == "tokens":
+                _check_token_ids(name, part)
+            are_bytes = part.dtype == np.uint8 and self.pixel_range and white == BYTE
+            if not are_bytes:
                 part = compact(self.values(part, white))
-                strays[number] = int(self.either_range and np.count_nonzero((part <= -BYTE) | (part >= 2 * BYTE)))
-            if given == self.shape:
+                if self.either_range:
+                    strays[number] = int(np.count_nonzero((part <= -BYTE) | (part >= 2 * BYTE)))
+            if given_shape == self.shape:
                 return part
             return np.concatenate([conform(compact(image[None]), self.shape) for image in part])
 
@@ -149,41 +159,61 @@ class InputSpec:
             notes.append(f"{name}: the pixels are read as 0 to {white}")
         if clipped := sum(strays.values()):
             notes.append(f"{name}: {clipped:,} stray value(s) are clipped")
-        if given != self.shape and not decoded:
-            notes.append(f"{name}: images of {as_size(given)} are resized to {as_size(self.shape)}")
+        if given_shape != self.shape and not decoded:
+            notes.append(f"{name}: images of {as_size(given_shape)} are resized to {as_size(self.shape)}")
         return x
-
-    def _white(self, x: Array) -> Array:
-        return pixels.source_range(x, self.pixel_range, self.binary) if self.either_range else self.pixel_range
 
     def check_scale(self, name: str, x: Rows) -> None:
         """Refuse the result of `read` if its images are standardised and the run's are raw pixels, or the reverse."""
         if self.kind != "images":
             return
-        some = sample(x)
-        centred = np.mean(some < -0.5) > 0.05 and -some.clip(-BYTE, 0).sum() > 0.2 * some.clip(0, 2 * BYTE).sum()
-        if self.either_range and centred:
+        images = sample(x)
+        if self.either_range and _are_centred(images):
             raise InputError(f"{name} is scaled differently: the run takes pixels, but many of its values are negative")
-        reach = np.max(np.abs(np.add(self.mean, self.offset)) + 5 * np.array(self.deviation))
-        if not self.pixel_range and reach < 20 and np.mean(some > 50) > 0.05 > np.mean(some < -50):
+        run_peak = np.max(np.abs(np.add(self.mean, self.offset)) + 5 * np.array(self.deviation))
+        if not self.pixel_range and run_peak < 20 and np.mean(images > 50) > 0.05 > np.mean(images < -50):
             raise InputError(f"{name} is scaled differently: it holds raw pixels, but the run's values were smaller")
 
+    def _layouts(self, x: Array) -> list[Array]:
+        """Return the ways in which a batch's axes may be meant, the likeliest first."""
+        layouts = [x]
+        if self.shape[-1] == 1:
+            layouts.append(x[..., None])
+        if x.ndim > 1 and x.shape[-1] == 1:
+            layouts.append(x[..., 0])
+        if self.kind == "images" and x.ndim == 4:
+            channels_last = x.__array_namespace__().moveaxis(x, 1, -1)
+            layouts.insert(0 if self.channels_first else 1, channels_last)
+        return layouts
 
-def compact(x: np.ndarray) -> np.ndarray:
-    """Return `x` as bytes if that loses nothing, and otherwise as it is."""
-    if x.dtype != np.float32 or not 0 <= x.min() <= x.max() <= BYTE:
-        return x
-    return as_bytes if np.array_equal(as_bytes := x.astype(np.uint8), x) else x
+    def _white(self, x: Array) -> Array:
+        """Return the value of white in these images."""
+        return pixels.source_range(x, self.pixel_range, self.binary) if self.either_range else self.pixel_range
 
 
 def sample(x: Rows, count: int = 0) -> np.ndarray:
     """Return evenly spaced examples: at least `count`, or about one chunk's worth."""
-    return x[:: max(1, len(x) // (count or max(100, CHUNK_VALUES // x[0].size)))]
+    count = count or max(100, CHUNK_VALUES // x[0].size)
+    return x[:: max(1, len(x) // count)]
 
 
 def as_size(shape: tuple[int, ...]) -> str:
+    """Write a shape as `28×28×1`."""
     return "×".join(map(str, shape))
 
 
+def _are_centred(images: np.ndarray) -> bool:
+    """Return whether so much of the images is negative that they must have been standardised."""
+    if np.mean(images < -0.5) <= 0.05:
+        return False
+    return bool(-images.clip(-BYTE, 0).sum() > 0.2 * images.clip(0, 2 * BYTE).sum())
+
+
+def _check_token_ids(name: str, x: np.ndarray) -> None:
+    if not (np.all(x % 1 == 0) and -(2**31) <= x.min() <= x.max() < 2**31):
+        raise InputError(f"{name} must hold token ids, which are whole numbers of up to 31 bits")
+
+
 def _frozen(value: Any) -> Any:
+    """Turn JSON's lists into tuples, so that the spec can be hashed."""
     return tuple(map(_frozen, value)) if isinstance(value, list) else value

@@ -1,4 +1,4 @@
-"""This module reads labels as users give them, with one rule for tables, folders and arrays."""
+"""Reading labels as users give them, with one rule for tables, folders and arrays."""
 
 import numbers
 from collections.abc import Sequence
@@ -17,21 +17,10 @@ def checked_labels(name: str, y: np.ndarray, training: bool = True) -> np.ndarra
     """Return a whole number or a name for each example. `y` may be a column, or one-hot rows."""
     y = y.reshape(len(y), -1)
     if y.shape[1] != 1:
-        if y.dtype.kind not in "biuf" or not (np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all()):
-            raise InputError(
-                f"{name} has {y.shape[1]} columns, but is not one-hot: give one class per example, or set --objective"
-            )
-        if training and not y.any(axis=0).all():
-            raise InputError(f"{name}: class {y.any(axis=0).argmin()} is empty; its one-hot column is all 0")
-        return y.argmax(axis=1)
+        return _one_hot_labels(name, y, training)
     y = y[:, 0]
     if y.dtype.kind in "biuf":
-        if (bad := np.flatnonzero(~np.isfinite(y) | (y.dtype.kind == "f" and y != np.floor(y)))).size:
-            raise InputError(
-                f"{name}: example {bad[0]} has the label {y[bad[0]]}; labels are whole numbers or names, "
-                "unless --objective is regression"
-            )
-        return y.astype(np.int64)
+        return _whole_labels(name, y)
     if y.dtype.kind == "O" and not all(isinstance(label, str | bytes | numbers.Integral) for label in y):
         raise InputError(f"{name} has a label that is missing, or neither a name nor a whole number")
     return y
@@ -48,12 +37,41 @@ def encode_labels(
     codes, distinct = pd.factorize(labels)
     if len(distinct) > MAX_CLASSES:
         raise InputError(f"{name} has {len(distinct):,} classes; the limit is {MAX_CLASSES:,}")
-    texts = [own.decode(errors="backslashreplace") if isinstance(own, bytes) else str(own) for own in distinct]
-    commonest = sorted(zip(-np.bincount(codes), texts, strict=True))
-    names = class_names([text for _, text in commonest], known, merge, as_given)
-    if blank := [code for code, text in enumerate(texts) if not text.strip()]:
-        raise InputError(f"{name}: example {np.argmax(codes == blank[0])} has an empty label")
+    texts = [_as_text(label) for label in distinct]
+    for code, text in enumerate(texts):
+        if not text.strip():
+            raise InputError(f"{name}: example {np.argmax(codes == code)} has an empty label")
+
+    commonest_first = [text for _, text in sorted(zip(-np.bincount(codes), texts, strict=True))]
+    names = class_names(commonest_first, known, merge, as_given)
     notes += [f"the class '{text}' is taken as '{taken}'" for text, taken in names.items() if text != taken]
-    classes = (*known, *sorted({*names.values()} - {*known}, key=natural_key))
-    places = {own: place for place, own in enumerate(classes)}
+    classes = (*known, *sorted(set(names.values()) - set(known), key=natural_key))
+    places = {label: place for place, label in enumerate(classes)}
     return classes, np.array([places[names[text]] for text in texts], np.int32)[codes]
+
+
+def _one_hot_labels(name: str, y: np.ndarray, training: bool) -> np.ndarray:
+    is_one_hot = y.dtype.kind in "biuf" and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all()
+    if not is_one_hot:
+        raise InputError(
+            f"{name} has {y.shape[1]} columns, but is not one-hot: give one class per example, or set --objective"
+        )
+    has_examples = y.any(axis=0)
+    if training and not has_examples.all():
+        raise InputError(f"{name}: class {has_examples.argmin()} is empty; its one-hot column is all 0")
+    return y.argmax(axis=1)
+
+
+def _whole_labels(name: str, y: np.ndarray) -> np.ndarray:
+    if y.dtype.kind == "f":
+        wrong = np.flatnonzero(~np.isfinite(y) | (y != np.floor(y)))
+        if wrong.size:
+            raise InputError(
+                f"{name}: example {wrong[0]} has the label {y[wrong[0]]}; labels are whole numbers or names, "
+                "unless --objective is regression"
+            )
+    return y.astype(np.int64)
+
+
+def _as_text(label: Any) -> str:
+    return label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)

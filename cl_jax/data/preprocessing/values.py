@@ -1,9 +1,9 @@
-"""This module reads a table's columns as numbers, categories and labels, as its schema says."""
+"""Reading a table's columns as numbers, categories and labels, as its schema says."""
 
 import decimal
-import numbers as abstract
 import re
 from collections.abc import Sequence
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 Values = dict[str, Any]  # Each input is an array of floats with NaN where one is missing, or a `pd.Categorical`.
 
+SEVERAL_ROWS = 3  # A value that fewer rows hold gets no feature, and is not stored.
 NO_CATEGORY = ("na", "n/a", "#n/a", "nan", "null", "\\n")
 NO_TEXTS = pd.Series([], dtype="string[pyarrow]")
 USUAL_MARKS = {",": ".", ";": ","}  # Each of these separators goes with a decimal mark.
@@ -44,32 +45,29 @@ def table_values(table: Table, schema: Sequence["Field"]) -> Values:
 
 
 def category_key(text: str) -> str:
-    """All spellings of a missing value are the empty category."""
-    return "" if (key := value_key(text)) in NO_CATEGORY else key
+    """Return what all spellings of a category have in common. Those of a missing value give an empty text."""
+    key = value_key(text)
+    return "" if key in NO_CATEGORY else key
 
 
 def table_labels(table: Table, name: str, numeric: bool = False, mark: str = "") -> Any:
     """Return the column of labels: texts, or `numeric` targets."""
     _check_last_row(table)
-    labels: Any = column_numbers(table, name, mark) if numeric else table.categories(name)
-    blank = np.isnan(labels) if numeric else labels.isin([text for text in labels.categories if not text.strip()])
-    if blank.any():
-        index = table.frame.index[blank][0]
-        if index == table.frame.index[0] and _begins_with_units(table):
-            raise InputError(f"{table.row(index)} has no '{name}', and seems to hold the columns' units: remove it")
-        raise InputError(f"{table.row(index)} has no '{name}': fill it, or remove it")
     if numeric:
-        return labels
-    again = labels.isin([text for text in labels.categories if column_key(text) == column_key(name)])
-    for index, row in table.frame[again][:100].iterrows():
-        if len(row) > 1 and all(column_key(str(cell)) == column_key(header) for header, cell in row.items()):
-            raise InputError(f"{table.row(index)} repeats the header")
+        targets = column_numbers(table, name, mark)
+        _check_labelled(table, name, np.isnan(targets))
+        return targets
+    labels = table.categories(name)
+    _check_labelled(table, name, labels.isin([text for text in labels.categories if not text.strip()]))
+    _check_header_is_not_repeated(table, name, labels)
     return labels
 
 
 def table_texts(table: Table, text: str) -> np.ndarray:
     """Return each row's text: its filled cells in the columns that the setting `text` names, one to a line."""
-    columns = [[cell.strip() for cell in table.texts(name).tolist()] for name in column_names(text)]
+    columns = []
+    for name in column_names(text):
+        columns.append([cell.strip() for cell in table.texts(name).tolist()])
     return np.array(["\n".join(filter(None, row)) for row in zip(*columns, strict=True)], object)
 
 
@@ -83,8 +81,8 @@ def typed_and_text(column: pd.Series) -> tuple[pd.Series, pd.Series]:
     if pd.api.types.is_string_dtype(getattr(column.dtype, "categories", column)):
         return pd.Series([], dtype=float), filled_cells(column)
     column = column.astype(object)
-    typed = column.map(lambda value: isinstance(value, abstract.Real | decimal.Decimal | np.bool_)).astype(bool)
-    return column[typed].astype(float), filled_cells(column[~typed])
+    is_typed = column.map(lambda value: isinstance(value, Real | decimal.Decimal | np.bool_)).astype(bool)
+    return column[is_typed].astype(float), filled_cells(column[~is_typed])
 
 
 def column_numbers(table: Table, name: str, mark: str = "", fallback: str = "") -> np.ndarray:
@@ -100,7 +98,8 @@ def column_numbers(table: Table, name: str, mark: str = "", fallback: str = "") 
         cells = cells.replace(TRUTHS)
         values = np.full(len(column), np.nan)
         values[column.index.get_indexer(typed.index)] = typed
-        values[column.index.get_indexer(cells.index)] = parse_numbers(cells, _mark(table, name, cells, mark, fallback))
+        chosen_mark = _choose_mark(table, name, cells, mark, fallback)
+        values[column.index.get_indexer(cells.index)] = parse_numbers(cells, chosen_mark)
     _check_size(table, name, np.abs(values) > 1e30)
     return values
 
@@ -113,9 +112,10 @@ def decimal_marks_of(table: Table, names: Sequence[str]) -> dict[str, str]:
         if column.dtype.kind == "f":
             marks[name] = table.decimal or "."
         else:
-            cells = typed_and_text(column)[1]
+            _, cells = typed_and_text(column)
             if cells.str.contains("[.,]").any():
-                marks[name] = _mark(table, name, cells.replace(TRUTHS), "", "")
+                marks[name] = _choose_mark(table, name, cells.replace(TRUTHS), "", "")
+    # A column of whole numbers takes the mark that all the others agree on.
     shown = set(marks.values()) or {table.decimal}
     shared = shown.pop() if len(shown) == 1 else ""
     return {name: marks.get(name, shared) for name in names}
@@ -149,7 +149,7 @@ def _field_numbers(table: Table, field: "Field", is_written_alike: bool) -> np.n
     return column_numbers(table, field.name, mark, fallback=field.decimal if helps else "")
 
 
-def _mark(table: Table, name: str, cells: pd.Series, mark: str, fallback: str) -> str:
+def _choose_mark(table: Table, name: str, cells: pd.Series, mark: str, fallback: str) -> str:
     """Choose the decimal mark for these cells. 1,234 is a thousand times more in one country than in another."""
     possible = decimal_marks(cells)
     if not possible:
@@ -164,7 +164,8 @@ def _mark(table: Table, name: str, cells: pd.Series, mark: str, fallback: str) -
     written = "," if "," in unclear.iloc[0] else "."
     if len(possible) == 1:
         # Beside 1,5 the number 2.500 is 2500, unless a point is expected: then 1,5 may be the slip.
-        choice = "" if written == (mark or fallback) != possible else possible
+        may_be_a_slip = written == (mark or fallback) and written != possible
+        choice = "" if may_be_a_slip else possible
     else:
         choice = mark or _files_mark(table, written) or fallback
     if not choice:
@@ -182,7 +183,8 @@ def _files_mark(table: Table, written: str) -> str:
     usual = USUAL_MARKS.get(table.separator)
     if len(shown) == 1:
         other_columns_mark = shown.pop()
-        return "" if written == usual != other_columns_mark else other_columns_mark
+        is_contradicted = written == usual and usual != other_columns_mark
+        return "" if is_contradicted else other_columns_mark
     return written if written == (usual or ".") else ""
 
 
@@ -198,6 +200,7 @@ def _shown_mark(table: Table, column: pd.Series) -> str:
 
 
 def _vectors(table: Table, name: str, length: int) -> np.ndarray:
+    """Return a column of lists as `[rows, length]`, with NaN in the rows that have none."""
     column = table.column(name)
     values = np.full((len(table), length), np.nan)
     for place in np.flatnonzero(column.notna()):
@@ -212,6 +215,24 @@ def _vectors(table: Table, name: str, length: int) -> np.ndarray:
 def _check_size(table: Table, name: str, is_huge: np.ndarray) -> None:
     if is_huge.any():
         raise InputError(f"{table.row(table.frame.index[is_huge][0])} has a value beyond 1e30 in the column '{name}'")
+
+
+def _check_labelled(table: Table, name: str, is_blank: np.ndarray) -> None:
+    """Refuse the first row that has no label."""
+    if not is_blank.any():
+        return
+    index = table.frame.index[is_blank][0]
+    if index == table.frame.index[0] and _begins_with_units(table):
+        raise InputError(f"{table.row(index)} has no '{name}', and seems to hold the columns' units: remove it")
+    raise InputError(f"{table.row(index)} has no '{name}': fill it, or remove it")
+
+
+def _check_header_is_not_repeated(table: Table, name: str, labels: pd.Categorical) -> None:
+    """Refuse a header among the rows, as joining two files leaves one."""
+    is_suspect = labels.isin([text for text in labels.categories if column_key(text) == column_key(name)])
+    for index, row in table.frame[is_suspect][:100].iterrows():
+        if len(row) > 1 and all(column_key(str(cell)) == column_key(header) for header, cell in row.items()):
+            raise InputError(f"{table.row(index)} repeats the header")
 
 
 def _begins_with_units(table: Table) -> bool:
@@ -233,7 +254,7 @@ def _check_last_row(table: Table) -> None:
     if words.isdisjoint(TOTALS):
         return
     for name, cell in last.items():
-        if not isinstance(cell, str | abstract.Real):
+        if not isinstance(cell, str | Real):
             continue
         try:
             numbers = column_numbers(table, name, fallback=USUAL_MARKS.get(table.separator, "."))

@@ -8,6 +8,7 @@ import pickle
 import tarfile
 import zlib
 from collections.abc import Callable
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ from cl_jax.errors import InputError
 
 
 class Remote(NamedTuple):
+    """A file to download."""
+
     url: str
     sha256: str
 
@@ -27,7 +30,7 @@ class Remote(NamedTuple):
 
 
 def download(remotes: list[Remote], folder: Path) -> None:
-    """Each file appears only when it is complete and its checksum is right."""
+    """Download the files. Each appears only when it is complete and its checksum is right."""
     import pooch
 
     pooch.get_logger().setLevel(logging.WARNING)
@@ -63,12 +66,16 @@ def _cause(error: Exception) -> str:
 
 
 class Dataset(NamedTuple):
+    """A benchmark as its publisher splits it."""
+
     classes: tuple[str, ...]  # They are in the publisher's order, and the labels are indices into them.
     x_train: np.ndarray
     y_train: np.ndarray
     x_test: np.ndarray
     y_test: np.ndarray
 
+
+# MNIST and Fashion-MNIST.
 
 FILES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
 HOMES = {
@@ -93,8 +100,16 @@ FOLDERS = {"mnist": "MNIST/raw", "fashion_mnist": "FashionMNIST/raw"}
 CLASSES = {
     "mnist": tuple("0123456789"),
     "fashion_mnist": (
-        *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
-        *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+        "T-shirt/top",
+        "Trouser",
+        "Pullover",
+        "Dress",
+        "Coat",
+        "Sandal",
+        "Shirt",
+        "Sneaker",
+        "Bag",
+        "Ankle boot",
     ),
 }
 # The two sets share their file names, so only their first labels tell them apart.
@@ -109,28 +124,33 @@ def read_digits() -> tuple[np.ndarray, np.ndarray]:
 
 
 def read_mnist(name: str, data_dir: Path) -> Dataset:
-    paths = _find(name, data_dir)
+    """Read `mnist` or `fashion_mnist` from the folder, into which it is downloaded if it is not there."""
+    paths = _find_mnist(name, data_dir)
     if paths is None:
-        sums = zip(FILES, CHECKSUMS[name], strict=True)
-        remotes = [Remote(f"{HOMES[name]}/{file}.gz", checksum) for file, checksum in sums]
+        urls = [f"{HOMES[name]}/{file}.gz" for file in FILES]
+        remotes = [Remote(url, checksum) for url, checksum in zip(urls, CHECKSUMS[name], strict=True)]
         download(remotes, data_dir / FOLDERS[name])
         paths = [data_dir / FOLDERS[name] / remote.name for remote in remotes]
     x_train, y_train, x_test, y_test = map(_read_idx, paths)
-    for x, y, path in ((x_train, y_train, paths[1]), (x_test, y_test, paths[3])):
-        if x.shape != (len(y), 28, 28) or y.ndim != 1 or y.max(initial=0) > 9:
-            raise InputError(f"{path} does not hold one label from 0 to 9 for each 28x28 image")
+    _check_mnist_split(x_train, y_train, paths[1])
+    _check_mnist_split(x_test, y_test, paths[3])
     for other, labels in FIRST_LABELS.items():
         if other != name and y_train[:8].tolist() == labels:
             raise InputError(f"{paths[1]} belongs to {other}, not {name}: put {name} in {data_dir / FOLDERS[name]}")
     return Dataset(CLASSES[name], x_train[..., None], y_train, x_test[..., None], y_test)
 
 
-def _find(name: str, data_dir: Path) -> list[Path] | None:
+def _check_mnist_split(x: np.ndarray, y: np.ndarray, labels_path: Path) -> None:
+    if x.shape != (len(y), 28, 28) or y.ndim != 1 or y.max(initial=0) > 9:
+        raise InputError(f"{labels_path} does not hold one label from 0 to 9 for each 28x28 image")
+
+
+def _find_mnist(name: str, data_dir: Path) -> list[Path] | None:
+    """Return the paths of the four `FILES`, or None if they are to be downloaded."""
     for folder in (data_dir / FOLDERS[name], data_dir / name, data_dir / "raw", data_dir):
         # Some unpackers write "images.idx3" for "images-idx3".
-        found = {
-            p.name.lower().removesuffix(".gz").replace(".", "-"): p for p in sorted(folder.glob("*")) if p.is_file()
-        }
+        files = [path for path in sorted(folder.glob("*")) if path.is_file()]
+        found = {path.name.lower().removesuffix(".gz").replace(".", "-"): path for path in files}
         missing = [file for file in FILES if file not in found]
         if not missing:
             return [found[file] for file in FILES]
@@ -141,6 +161,7 @@ def _find(name: str, data_dir: Path) -> list[Path] | None:
 
 
 def _read_idx(path: Path) -> np.ndarray:
+    """Read an IDX file: three bytes that name the dtype, the number of axes, their lengths, and the values."""
     try:
         content = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
         if len(content) < 4 or content[:3] != b"\0\0\x08":
@@ -154,29 +175,39 @@ def _read_idx(path: Path) -> np.ndarray:
     return values.reshape(shape)
 
 
+# CIFAR-10 and CIFAR-100.
+
 PIXELS = 3 * 32 * 32
 
 
-class Layout(NamedTuple):
+class CifarFiles(NamedTuple):
+    """The files of one of the forms in which CIFAR is published."""
+
     folder: str
     archive: str
     batches: tuple[str, ...]  # The last is the test batch.
-    names: str
+    names: str  # This file lists the classes.
     label_key: str = ""  # A pickled batch has its labels under this key.
     label_bytes: int = 0  # A binary batch has this many bytes before each image, and the last is the label.
 
 
-_BATCHES = (*(f"data_batch_{i}" for i in range(1, 6)), "test_batch")
+CIFAR10_BATCHES = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
 LAYOUTS = {
     "cifar10": (
-        Layout(
-            "cifar-10-batches-bin", "cifar-10-binary", tuple(f"{b}.bin" for b in _BATCHES), "batches.meta.txt", "", 1
+        CifarFiles(
+            "cifar-10-batches-bin",
+            "cifar-10-binary",
+            tuple(f"{batch}.bin" for batch in CIFAR10_BATCHES),
+            "batches.meta.txt",
+            label_bytes=1,
         ),
-        Layout("cifar-10-batches-py", "cifar-10-python", _BATCHES, "batches.meta", "label"),
+        CifarFiles("cifar-10-batches-py", "cifar-10-python", CIFAR10_BATCHES, "batches.meta", label_key="label"),
     ),
     "cifar100": (
-        Layout("cifar-100-binary", "cifar-100-binary", ("train.bin", "test.bin"), "fine_label_names.txt", "", 2),
-        Layout("cifar-100-python", "cifar-100-python", ("train", "test"), "meta", "fine_label"),
+        CifarFiles(
+            "cifar-100-binary", "cifar-100-binary", ("train.bin", "test.bin"), "fine_label_names.txt", label_bytes=2
+        ),
+        CifarFiles("cifar-100-python", "cifar-100-python", ("train", "test"), "meta", label_key="fine_label"),
     ),
 }
 REMOTES = {
@@ -189,21 +220,34 @@ REMOTES = {
         "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec",
     ),
 }
+PICKLED_NAMES = {
+    "numpy.ndarray",
+    "numpy.dtype",
+    "numpy._core.multiarray._reconstruct",
+    "numpy._core.numeric._frombuffer",
+    "_codecs.encode",
+}
 
 
 def read_cifar(name: str, data_dir: Path) -> Dataset:
+    """Read `cifar10` or `cifar100`, unpacked or not. It is downloaded into the folder if it is not there."""
     for layout in LAYOUTS[name]:
         for folder in (data_dir / layout.folder, data_dir):
             if folder.name == layout.folder and folder.is_dir():
-                return _read(name, layout, folder, lambda file, folder=folder: (folder / file).read_bytes())  # type: ignore[misc]
+                return _parse_cifar(name, layout, folder, partial(_file_content, folder))
     for layout in LAYOUTS[name]:
-        if (archive := data_dir / f"{layout.archive}.tar.gz").is_file():
-            return _read(name, layout, archive, _unpack(archive, layout).__getitem__)
+        archive = data_dir / f"{layout.archive}.tar.gz"
+        if archive.is_file():
+            return _parse_cifar(name, layout, archive, _unpack(archive, layout).__getitem__)
     download([REMOTES[name]], data_dir)
     return read_cifar(name, data_dir)
 
 
-def _unpack(archive: Path, layout: Layout) -> dict[str, bytes]:
+def _file_content(folder: Path, file: str) -> bytes:
+    return (folder / file).read_bytes()
+
+
+def _unpack(archive: Path, layout: CifarFiles) -> dict[str, bytes]:
     """Unpack the archive into memory, so that no path in it reaches the disk."""
     wanted = {f"{layout.folder}/{file}": file for file in (*layout.batches, layout.names)}
     try:
@@ -214,8 +258,10 @@ def _unpack(archive: Path, layout: Layout) -> dict[str, bytes]:
         raise InputError(f"{archive} is truncated or damaged: {error}") from error
 
 
-def _read(name: str, layout: Layout, home: Path, content: Callable[[str], bytes]) -> Dataset:
-    def parse(file: str, parser: Callable[[bytes, Layout], Any]) -> Any:
+def _parse_cifar(name: str, layout: CifarFiles, home: Path, content: Callable[[str], bytes]) -> Dataset:
+    """Parse the files that `content` gives by name. Messages place them in `home`."""
+
+    def parse(file: str, parser: Callable[[bytes, CifarFiles], Any]) -> Any:
         try:
             return parser(content(file), layout)
         except FileNotFoundError as error:
@@ -226,45 +272,52 @@ def _read(name: str, layout: Layout, home: Path, content: Callable[[str], bytes]
     classes = parse(layout.names, _class_names)
     if len(classes) != int(name.removeprefix("cifar")):
         raise InputError(f"{home / layout.names} is truncated or damaged: it names {len(classes)} classes")
-    *train, test = batches = [parse(file, _batch) for file in layout.batches]
+    batches = [parse(file, _batch) for file in layout.batches]
+    *train, test = batches
+    full_size = max(len(labels) for _, labels in train)
     for file, (_, labels) in zip(layout.batches, batches, strict=True):
-        short = file != layout.batches[-1] and len(labels) < max(len(y) for _, y in train)
-        if short or not len(labels) or not 0 <= labels.min() <= labels.max() < len(classes):
+        is_short = file != layout.batches[-1] and len(labels) < full_size
+        if is_short or not len(labels) or not 0 <= labels.min() <= labels.max() < len(classes):
             raise InputError(f"{home / file} is truncated or damaged: it lacks images, or has unknown labels")
-    return Dataset(classes, np.concatenate([x for x, _ in train]), np.concatenate([y for _, y in train]), *test)
+    x_train = np.concatenate([images for images, _ in train])
+    y_train = np.concatenate([labels for _, labels in train])
+    return Dataset(classes, x_train, y_train, *test)
 
 
-def _class_names(content: bytes, layout: Layout) -> tuple[str, ...]:
+def _class_names(content: bytes, layout: CifarFiles) -> tuple[str, ...]:
     if layout.label_key:
         return tuple(_text(name) for name in _unpickle(content)[f"{layout.label_key}_names"])
     return tuple(content.decode("utf-8-sig").split())
 
 
-def _batch(content: bytes, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+def _batch(content: bytes, layout: CifarFiles) -> tuple[np.ndarray, np.ndarray]:
+    """Return a batch's images, with their channels last, and its labels."""
     if layout.label_key:
         batch = _unpickle(content)
-        planes, labels = np.asarray(batch["data"], np.uint8), np.asarray(batch[f"{layout.label_key}s"], np.int32)
+        planes = np.asarray(batch["data"], np.uint8)
+        labels = np.asarray(batch[f"{layout.label_key}s"], np.int32)
     elif len(content) % (layout.label_bytes + PIXELS):
         raise ValueError("it ends inside an image")
     else:
         records = np.frombuffer(content, np.uint8).reshape(-1, layout.label_bytes + PIXELS)
-        planes, labels = records[:, layout.label_bytes :], records[:, layout.label_bytes - 1].astype(np.int32)
+        planes = records[:, layout.label_bytes :]
+        labels = records[:, layout.label_bytes - 1].astype(np.int32)
     return planes.reshape(len(labels), 3, 32, 32).transpose(0, 2, 3, 1), labels
 
 
 class _ArrayUnpickler(pickle.Unpickler):
-    """It builds NumPy arrays and plain containers. Any other name, and so any code, is refused."""
+    """An unpickler of NumPy arrays and plain containers, which refuses any other name, and so any code."""
 
     def find_class(self, module: str, name: str) -> Any:
-        allowed = {"numpy.ndarray", "numpy.dtype", "numpy._core.multiarray._reconstruct", "_codecs.encode"}
         module = module.replace("numpy.core", "numpy._core")
-        if f"{module}.{name}" not in allowed | {"numpy._core.numeric._frombuffer"}:
+        if f"{module}.{name}" not in PICKLED_NAMES:
             raise pickle.UnpicklingError(f"it calls {module}.{name}, which no CIFAR batch does")
         return super().find_class(module, name)
 
 
 def _unpickle(content: bytes) -> dict[str, Any]:
-    return {_text(key): value for key, value in _ArrayUnpickler(io.BytesIO(content), encoding="bytes").load().items()}
+    batch = _ArrayUnpickler(io.BytesIO(content), encoding="bytes").load()
+    return {_text(key): value for key, value in batch.items()}
 
 
 def _text(value: str | bytes) -> str:

@@ -1,4 +1,4 @@
-"""Arrow parses delimited text. Where rows may have been lost, Python's strict reader names the line."""
+"""Delimited text, parsed by Arrow. Where rows may have been lost, Python's strict reader names the line."""
 
 import csv
 import io
@@ -23,11 +23,14 @@ from cl_jax.errors import InputError
 SEPARATORS = "\x1f,;\t|"  # The first stands for none, as in a table of one column.
 HEAD_ROWS = 300
 TEXT = pa.dictionary(pa.int32(), pa.string())  # Each distinct text is held once.
-WHOLE, PLAIN = re.compile(r"-?\d{1,18}"), re.compile(r"-?\d+([.,]\d+)?(e[+-]?\d+)?")
-NULLS = [*{case(word) for word in MISSING for case in (str.lower, str.upper, str.title)}, "NaN"]
+WHOLE = re.compile(r"-?\d{1,18}")
+PLAIN = re.compile(r"-?\d+([.,]\d+)?(e[+-]?\d+)?")
+NULLS = [*MISSING, *map(str.upper, MISSING), *map(str.title, MISSING), "NaN"]
 
 
-class Layout(NamedTuple):
+class CsvLayout(NamedTuple):
+    """How a file is written, as its first rows show."""
+
     separator: str
     is_spaced: bool  # A space follows each separator, and is no part of a cell.
     lines_above: int  # The title and the header take so many lines.
@@ -48,19 +51,24 @@ def read_csv(
         lines = count_lines(content)
         limits.check(str(path), lines - 1, CELL_BYTES * len(header) * lines)
         types, decimal = _plain_numbers(header, head, as_text)
-        start = re.match(rb"(?:[^\r\n]*(?:\r\n?|\n|\Z)){%d}" % lines_above, content).end()  # type: ignore[union-attr]
-        body = pa.py_buffer(content)[start:]
+        body = _without_first_lines(content, lines_above)
         table = None if is_spaced else _parsed(body, separator, types, decimal)
         if table is None or _has_line_breaks(table):
-            body = _checked(path, body, separator, is_spaced, header, lines_above)
+            body = _rewritten(path, body, separator, is_spaced, header, lines_above)
             table = _parsed(body, separator, types, decimal)
     if table is None:
         raise InputError(f"{path} needs a header, and a row for each example")
     return table.to_pandas(types_mapper=_kept_in_arrow).set_axis(header, axis=1), separator, decimal
 
 
+def _without_first_lines(content: memoryview, count: int) -> pa.Buffer:
+    lines = re.match(rb"(?:[^\r\n]*(?:\r\n?|\n|\Z)){%d}" % count, content)
+    assert lines is not None
+    return pa.py_buffer(content)[lines.end() :]
+
+
 def _kept_in_arrow(kind: pa.DataType) -> pd.ArrowDtype | None:
-    """Numbers are not copied, and whole ones with gaps stay whole."""
+    """Leave numbers in Arrow's memory, so that they are not copied, and whole ones with gaps stay whole."""
     return None if kind == TEXT else pd.ArrowDtype(kind)
 
 
@@ -69,7 +77,7 @@ def _reader(content: Any, separator: str, is_spaced: bool, strict: bool = False)
     return csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=strict)
 
 
-def _layout(path: Path, content: memoryview, expected: Sequence[str]) -> Layout:
+def _layout(path: Path, content: memoryview, expected: Sequence[str]) -> CsvLayout:
     """Find the separator and the header, as the pair that gives the most `expected` names."""
     start = str(content[: 2**20], "utf-8", "ignore").encode()
     ranked = []
@@ -82,11 +90,12 @@ def _layout(path: Path, content: memoryview, expected: Sequence[str]) -> Layout:
             last_lines.append(reader.line_num)
         if not rows:
             raise InputError(f"{path} is empty")
-        at = header_row(rows, expected)
-        header = rows[at]
-        rank = (header_score(header, expected), -at, len(header), not _has_spaces(header, rows[at + 1 :]))
-        ranked.append((rank, Layout(separator, is_spaced, last_lines[at], header, rows[at + 1 :])))
-    return max(ranked, key=lambda pair: pair[0])[1]
+        header_index = header_row(rows, expected)
+        header, *head = rows[header_index:]
+        rank = (header_score(header, expected), -header_index, len(header), not _has_spaces(header, head))
+        ranked.append((rank, CsvLayout(separator, is_spaced, last_lines[header_index], header, head)))
+    _, best = max(ranked, key=lambda pair: pair[0])
+    return best
 
 
 def _has_spaces(header: list[str], head: list[list[str]]) -> bool:
@@ -103,19 +112,26 @@ def _has_spaces(header: list[str], head: list[list[str]]) -> bool:
 def _plain_numbers(header: list[str], head: list[list[str]], as_text: Sequence[str]) -> tuple[list[Any], str]:
     """Return the type that each column's first rows show, and the decimal mark of those that are floats."""
     texts = {column_key(name) for name in as_text}
-    marks = []
+    rows = [row for row in head if len(row) == len(header)]
+    forms = []
     for place, name in enumerate(header):
-        cells = {row[place].strip().lower() for row in head if len(row) == len(header)} - {*MISSING}
-        if column_key(name) in texts or not cells or not all(map(PLAIN.fullmatch, cells)):
-            marks.append("")
-        elif all(map(WHOLE.fullmatch, cells)):
-            marks.append("whole")
-        else:
-            marks.append("".join(m for m, form in PATTERNS.items() if all(re.fullmatch(form, x) for x in cells)))
-    counts = Counter(mark for mark in marks if mark in (".", ","))
-    decimal = max(counts, key=counts.__getitem__, default="")
-    kinds = {"whole": pa.int64(), decimal or None: pa.float64()}
-    return [kinds.get(mark, TEXT) for mark in marks], decimal
+        is_text = column_key(name) in texts
+        forms.append("text" if is_text else _number_form([row[place] for row in rows]))
+    marks = Counter(form for form in forms if form in (".", ","))
+    decimal = max(marks, key=marks.__getitem__, default="")
+    types = {"whole": pa.int64(), decimal: pa.float64()}
+    return [types.get(form, TEXT) for form in forms], decimal
+
+
+def _number_form(column: list[str]) -> str:
+    """Return `whole`, or the only decimal mark under which all the cells are numbers, or else `text`."""
+    cells = {cell.strip().lower() for cell in column} - set(MISSING)
+    if not cells or not all(map(PLAIN.fullmatch, cells)):
+        return "text"
+    if all(map(WHOLE.fullmatch, cells)):
+        return "whole"
+    marks = [mark for mark, pattern in PATTERNS.items() if all(re.fullmatch(pattern, cell) for cell in cells)]
+    return marks[0] if len(marks) == 1 else "text"
 
 
 def _parsed(body: pa.Buffer, separator: str, types: list[Any], decimal: str) -> pa.Table | None:
@@ -136,11 +152,12 @@ def _parsed(body: pa.Buffer, separator: str, types: list[Any], decimal: str) -> 
 
 def _has_line_breaks(table: pa.Table) -> bool:
     """Return whether a cell spans lines. Arrow lets a quote that never closes swallow them."""
-    texts = (chunk.dictionary for column in table.columns if column.type == TEXT for chunk in column.chunks)
+    columns = [column for column in table.columns if column.type == TEXT]
+    texts = (chunk.dictionary for column in columns for chunk in column.chunks)
     return any(pc.any(pc.match_substring_regex(cells, r"[\r\n]")).as_py() for cells in texts)
 
 
-def _checked(
+def _rewritten(
     path: Path, body: pa.Buffer, separator: str, is_spaced: bool, header: list[str], lines_above: int
 ) -> pa.Buffer:
     """Write the rows again in a plain form, or name the first line that is not a row."""
@@ -148,21 +165,25 @@ def _checked(
     plain = io.StringIO()
     writer = csv.writer(plain, delimiter=separator)
     width = len(header)
-    end = lines_above
+    lines_read = lines_above
     try:
         for row in reader:
-            if any(map(str.strip, row)) and (any(header[len(row) :]) or any(map(str.strip, row[width:]))):
+            is_filled = any(map(str.strip, row))
+            lacks_cells = any(header[len(row) :])
+            has_extra_cells = any(map(str.strip, row[width:]))
+            if is_filled and (lacks_cells or has_extra_cells):
                 raise InputError(
-                    f"{path}: line {end + 1} has {len(row)} {'cell' if len(row) == 1 else 'cells'}, but the header has "
-                    f"{width}. It begins with {row[0][:30]!r}. Remove a line that is no row, and put double quotes "
-                    "around a cell that holds a separator or a quote"
+                    f"{path}: line {lines_read + 1} has {len(row)} {'cell' if len(row) == 1 else 'cells'}, "
+                    f"but the header has {width}. It begins with {row[0][:30]!r}. Remove a line that is no row, "
+                    "and put double quotes around a cell that holds a separator or a quote"
                 )
-            if len(row) > 1 or "".join(row).strip():
-                writer.writerow([*row, *[""] * width][:width])
-            end = lines_above + reader.line_num
+            if is_filled or len(row) > 1:
+                padding = [""] * (width - len(row))
+                writer.writerow(row[:width] + padding)
+            lines_read = lines_above + reader.line_num
     except csv.Error as error:
         raise InputError(
-            f"{path}: line {end + 1} has a quote that does not close at the end of its cell. "
+            f"{path}: line {lines_read + 1} has a quote that does not close at the end of its cell. "
             'Remove it, or write it as "" inside a quoted cell'
         ) from error
     return pa.py_buffer(plain.getvalue().encode())
@@ -170,7 +191,7 @@ def _checked(
 
 @contextmanager
 def _long_cells() -> Iterator[None]:
-    """Python's limit on a cell's length belongs to the whole process, so it is put back."""
+    """Lift Python's limit on a cell's length. It belongs to the whole process, so it is put back afterwards."""
     limit = csv.field_size_limit(2**31 - 1)
     try:
         yield

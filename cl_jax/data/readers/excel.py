@@ -16,7 +16,7 @@ from cl_jax.data.readers.limits import Limits
 from cl_jax.data.readers.text import ROWS_SEARCHED, header_row, header_score
 from cl_jax.errors import InputError
 
-CELL_BYTES = 100  # Each cell becomes a Python object while it is read.
+OBJECT_BYTES = 100  # Each cell becomes a Python object while it is read.
 FORMULA = re.compile(rb"<(?:\w+:)?f[ >/]|:formula=")
 
 
@@ -32,12 +32,14 @@ def read_excel(path: Path, expected: Sequence[str], limits: Limits) -> pd.DataFr
         _check_formulas(path, list(sheets))  # Rows that hold only such formulas are read as empty.
         raise InputError(f"{path} needs a header, and a row for each example")
     scores = {name: max(header_score(row, expected) for row in head) for name, head in heads.items()}
-    best, *others = (name for name, score in scores.items() if score == max(scores.values()))
-    if others and scores[best][0]:
+    best_score = max(scores.values())
+    best, *others = [name for name, score in scores.items() if score == best_score]
+    expected_found, _ = best_score
+    if others and expected_found:
         raise InputError(f"{path} has the same columns in the sheets '{best}' and '{others[0]}': save each on its own")
     _check_formulas(path, [best])
-    at = header_row(heads[best], expected)
-    header, *rows = ([_value(cell) for cell in row] for row in sheets[best][at:])
+    from_header = sheets[best][header_row(heads[best], expected) :]
+    header, *rows = [list(map(_value, row)) for row in from_header]
     return pd.DataFrame(rows, columns=header, dtype=object)
 
 
@@ -59,17 +61,27 @@ def _value(cell: Any) -> Any:
 
 
 def _check_size(path: Path, limits: Limits) -> None:
-    """A workbook is a zip archive, and each sheet begins with its last cell's address."""
+    """Refuse a workbook that is too large, before it is read. Each sheet begins with its last cell's address."""
     if not zipfile.is_zipfile(path):
-        return limits.check(str(path), 0, 10 * path.stat().st_size)
+        limits.check(str(path), 0, 10 * path.stat().st_size)
+        return
     with zipfile.ZipFile(path) as archive:
         limits.check(str(path), 0, 3 * sum(member.file_size for member in archive.infolist()))
-        for name in (name for name in archive.namelist() if name.startswith("xl/worksheets/")):
+        sheets = [name for name in archive.namelist() if name.startswith("xl/worksheets/")]
+        for name in sheets:
             with archive.open(name) as sheet:
-                if last := re.search(rb'dimension ref="\w+:([A-Z]+)(\d+)"', sheet.read(4096)):
-                    width = sum((letter - 64) * 26**place for place, letter in enumerate(last[1][::-1]))
-                    limits.check(str(path), int(last[2]), CELL_BYTES * width * int(last[2]))
-    return None
+                last_cell = re.search(rb'dimension ref="\w+:([A-Z]+)(\d+)"', sheet.read(4096))
+            if last_cell:
+                rows = int(last_cell[2])
+                limits.check(str(path), rows, OBJECT_BYTES * _column_number(last_cell[1]) * rows)
+
+
+def _column_number(letters: bytes) -> int:
+    """Return 1 for the column A, and 27 for AA."""
+    number = 0
+    for letter in letters:
+        number = 26 * number + letter - ord("A") + 1
+    return number
 
 
 def _check_formulas(path: Path, sheets: Sequence[str]) -> None:

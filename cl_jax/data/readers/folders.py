@@ -11,55 +11,63 @@ from typing import Any
 import numpy as np
 
 from cl_jax.data.names import natural_key, value_key
-from cl_jax.data.readers.arrays import KEYS
 from cl_jax.data.readers.images import EXTENSIONS, HEIC, HEIC_ADVICE, Decoder, Size, resize
 from cl_jax.data.readers.limits import Limits
 from cl_jax.errors import InputError
 from cl_jax.storage.disk import gathered
 
 SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__", "icon\r"}
-SPLIT_WORDS = {  # The words are in order of preference.
-    "train": ("train", "training"),
-    "test": ("test", "testing", "val", "valid", "validation", "validate", "eval", "evaluation", "dev", "holdout"),
-}
+# The folder of a split is named by one of these words, which are in order of preference.
+TRAIN_WORDS = ("train", "training")
+TEST_WORDS = ("test", "testing", "val", "valid", "validation", "validate", "eval", "evaluation", "dev", "holdout")
 NAMES_SHOWN = 5
 
 
 class ImageFolder:
-    """It finds images in an order that does not depend on the file system, and notes what it skips."""
+    """The images below a folder, in an order that does not depend on the file system, with notes on the rest."""
 
     def __init__(self, root: Path, decoder: Decoder) -> None:
-        self.root, self.decoder = root, decoder
+        self.root = root
+        self.decoder = decoder
         self._notes: list[str] = []
         self._skipped: dict[str, list[Path]] = {}
 
     def files(self) -> dict[str, np.ndarray]:
         """Return the paths and the labels of each split. `decoder` is then the one for these files."""
         splits = [self._labelled_files(folder) for folder in self._split_folders()]
-        self.decoder = self.decoder.for_source(path for split in splits for path, _ in split)
-        columns = (np.array(column, object) for split in splits for column in zip(*split, strict=True))
-        return dict(zip(KEYS, columns, strict=False))
+        self.decoder = self.decoder.for_source(path for files in splits for path, _ in files)
+        arrays = {}
+        for split, files in zip(("train", "test"), splits, strict=False):
+            arrays[f"x_{split}"] = np.array([path for path, _ in files], object)
+            arrays[f"y_{split}"] = np.array([label for _, label in files], object)
+        return arrays
 
     def images(self, choose_size: Callable[[Iterable[tuple[int, ...]]], Size], limits: Limits) -> dict[str, Any]:
         """Return what `files` does, with the pixels in place of the paths."""
-        arrays, name, resized = self.files(), str(self.root), set()
+        name = str(self.root)
+        arrays = self.files()
         splits = {key: paths for key, paths in arrays.items() if key.startswith("x_")}
-        files = np.concatenate([*splits.values()])
+        files = np.concatenate(list(splits.values()))
         size = choose_size(self.decoder.read(path).shape[:2] for path in files)
         on_disk = limits.stays_on_disk(name, len(files), len(files) * size[0] * size[1] * 3)
+        resized = set()
 
         def fitted(path: Path) -> np.ndarray:
-            if (image := self.decoder.read(path)).shape[:2] != size:
+            image = self.decoder.read(path)
+            if image.shape[:2] != size:
                 resized.add(path)
             return resize(image, size)[None]
 
-        arrays |= {key: gathered(name, partial(map, fitted, own), len(own), on_disk) for key, own in splits.items()}
+        for key, paths in splits.items():
+            arrays[key] = gathered(name, partial(map, fitted, paths), len(paths), on_disk)
         if resized:
             self._notes.append(f"{len(resized):,} image(s) are resized to {size[0]}×{size[1]}")
         return arrays
 
     def images_below(self, folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
-        above, images = (*above, folder.resolve()), []
+        """Return the images at any depth, without following a link back to this folder or to one `above` it."""
+        above = (*above, folder.resolve())
+        images = []
         for path in _entries(folder):
             if path.is_dir() and any(place.is_relative_to(path.resolve()) for place in above):
                 self._skip(path, "link(s) back to a folder above")
@@ -70,40 +78,38 @@ class ImageFolder:
         return images
 
     def notes(self) -> list[str]:
+        """Return what the user should know of the files that have been read or skipped."""
         notes = list(self._notes)
         for what, paths in self._skipped.items():
             names = ", ".join(os.path.relpath(path, self.root) for path in paths[:NAMES_SHOWN])
-            notes.append(f"skipping {len(paths):,} {what}: {names}{', ...' * (len(paths) > NAMES_SHOWN)}")
+            if len(paths) > NAMES_SHOWN:
+                names += ", ..."
+            notes.append(f"skipping {len(paths):,} {what}: {names}")
         return notes
 
     def _split_folders(self) -> list[Path]:
         """Return the training folder, and the test folder if there is one."""
         root = self._unwrapped(self.root)
         folders = _subfolders(root)
-        trains, tests = (self._named(folders, words) for words in SPLIT_WORDS.values())
+        tests = _named(folders, TEST_WORDS)
         # A class may be called "train" too; a split holds folders rather than images.
-        trains = [path for path in trains if _subfolders(path)]
-        if not trains or not (tests or trains[0].name.lower() in SPLIT_WORDS["train"]):
+        trains = [path for path in _named(folders, TRAIN_WORDS) if _subfolders(path)]
+        is_named_exactly = bool(trains) and trains[0].name.lower() in TRAIN_WORDS
+        if not trains or not (tests or is_named_exactly):
             if nested := [path for path in tests if len(_subfolders(path)) > 1]:
                 raise InputError(f"{nested[0]} looks like a test split, but {root} has no train folder beside it")
             return [root]
-        if len(trains) > 1 and trains[0].name.lower() not in SPLIT_WORDS["train"]:
+        if len(trains) > 1 and not is_named_exactly:
             raise InputError(f"{root} has several training folders, {trains[0].name} and {trains[1].name}: give one")
         train = self._unwrapped(trains[0])
-        test = next((path for path in tests if self._has_classes(path, train)), None)
+        test = next((path for path in tests if _has_classes(path, train)), None)
         self._notes.append(f"training on {trains[0].name}/" + (f", testing on {test.name}/" if test else ""))
-        for path in (path for path in folders if path not in (trains[0], test)):
-            unlabelled = path in tests and not self._has_classes(path, train)
-            self._notes.append(f"ignoring {path.name}/{', which has no class folders' * unlabelled}")
+        ignored = [path for path in folders if path not in (trains[0], test)]
+        for path in ignored:
+            is_unlabelled = path in tests and not _has_classes(path, train)
+            reason = ", which has no class folders" if is_unlabelled else ""
+            self._notes.append(f"ignoring {path.name}/{reason}")
         return [train, self._unwrapped(test)] if test else [train]
-
-    def _named(self, folders: list[Path], words: tuple[str, ...]) -> list[Path]:
-        """Return the folders named by one of the words, and then those such as `seg_train` or `TrainingSet`."""
-        exact = [path for word in words for path in folders if path.name.lower() == word]
-        pattern = r"(?<![a-z]){}(?:s|set|data|images|imgs)?(?![a-z])"
-        spaced = {path: re.sub(r"(?<=[a-z])(?=[A-Z])", " ", path.name).lower() for path in folders}
-        alike = [path for word in words for path in folders if re.search(pattern.format(word), spaced[path])]
-        return list(dict.fromkeys(exact + alike))
 
     def _unwrapped(self, folder: Path) -> Path:
         """Descend through a folder that holds nothing but the real one, as unzipping leaves it."""
@@ -115,16 +121,10 @@ class ImageFolder:
         self._notes.append(f"reading from {inner[0]}, the only folder in {folder}")
         return self._unwrapped(inner[0])
 
-    def _has_classes(self, test: Path, train: Path) -> bool:
-        """Competitions leave their test images unlabelled, or all in one folder such as `unknown`."""
-        inner = _subfolders(test)
-        if len(inner) != 1:
-            return bool(inner)
-        known = {value_key(path.name) for path in _subfolders(train)}
-        return value_key(inner[0].name) in known or bool(_subfolders(inner[0]))
-
     def _labelled_files(self, folder: Path) -> list[tuple[Path, str]]:
-        if not (classes := _subfolders(folder)):
+        """Return each image of one split, with the name of its class."""
+        classes = _subfolders(folder)
+        if not classes:
             raise InputError(f"{folder} needs one subfolder of images per class, but has no subfolders")
         labelled = []
         for path in _entries(folder):
@@ -134,20 +134,30 @@ class ImageFolder:
                 self._skip(path, "file(s) that lie in no class folder")
             elif folder.resolve().is_relative_to(path.resolve()):
                 self._skip(path, "link(s) back to a folder above")
-            elif files := self.images_below(path, (folder.resolve(),)):
-                labelled += [(file, _name(path)) for file in files]
             else:
-                advice = f". {HEIC_ADVICE}" * any(file.suffix.lower() in HEIC for file in _entries(path))
-                raise InputError(f"the class folder {path} is empty: it holds no readable images{advice}")
-        inner = {frozenset(path.name for path in _subfolders(one)) for one in classes}
-        if len(classes) > 1 and len(inner) == 1 and len(names := inner.pop()) > 1:
-            self._notes.append(
-                f"every class has the folders {', '.join(sorted(names)[:NAMES_SHOWN])}, which are pooled. "
-                f"If those are the classes, call the folders in {folder} train and test"
-            )
+                labelled += [(file, _name(path)) for file in self._class_images(path, folder)]
+        self._note_pooled_folders(folder, classes)
         return labelled
 
+    def _class_images(self, folder: Path, split: Path) -> list[Path]:
+        if images := self.images_below(folder, (split.resolve(),)):
+            return images
+        message = f"the class folder {folder} is empty: it holds no readable images"
+        if any(file.suffix.lower() in HEIC for file in _entries(folder)):
+            message += f". {HEIC_ADVICE}"
+        raise InputError(message)
+
+    def _note_pooled_folders(self, folder: Path, classes: list[Path]) -> None:
+        """Point out classes that all have the same subfolders, since those may be the real classes."""
+        first, *others = [{inner.name for inner in _subfolders(path)} for path in classes]
+        if others and len(first) > 1 and all(names == first for names in others):
+            self._notes.append(
+                f"every class has the folders {', '.join(sorted(first)[:NAMES_SHOWN])}, which are pooled. "
+                f"If those are the classes, call the folders in {folder} train and test"
+            )
+
     def _is_image(self, path: Path) -> bool:
+        """Return whether a file is an image that can be read, and otherwise note it as skipped."""
         if path.suffix.lower() in EXTENSIONS:
             check_exists(path)
             return True
@@ -165,7 +175,29 @@ def check_exists(path: Path) -> None:
         raise InputError(f"{path} {cause}")
 
 
+def _named(folders: list[Path], words: tuple[str, ...]) -> list[Path]:
+    """Return the folders named by one of the words, and then those such as `seg_train` or `TrainingSet`."""
+    spaced_names = {path: re.sub(r"(?<=[a-z])(?=[A-Z])", " ", path.name).lower() for path in folders}
+    exact = []
+    alike = []
+    for word in words:
+        pattern = rf"(?<![a-z]){word}(?:s|set|data|images|imgs)?(?![a-z])"
+        exact += [path for path in folders if path.name.lower() == word]
+        alike += [path for path in folders if re.search(pattern, spaced_names[path])]
+    return list(dict.fromkeys(exact + alike))
+
+
+def _has_classes(test: Path, train: Path) -> bool:
+    """Return whether a test folder has labels. Competitions give none, or one folder such as `unknown`."""
+    inner = _subfolders(test)
+    if len(inner) != 1:
+        return bool(inner)
+    known = {value_key(path.name) for path in _subfolders(train)}
+    return value_key(inner[0].name) in known or bool(_subfolders(inner[0]))
+
+
 def _entries(folder: Path) -> list[Path]:
+    """Return what a person sees in a folder, in natural order."""
     try:
         visible = [path for path in folder.iterdir() if path.name[0] != "." and path.name.lower() not in SYSTEM_NAMES]
     except OSError as error:

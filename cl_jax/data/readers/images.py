@@ -28,8 +28,10 @@ EXTENSIONS = {suffix for suffix, name in Image.registered_extensions().items() i
 HEIC = {".heic", ".heif", ".heics", ".heifs", ".hif"}
 HEIC_ADVICE = "HEIC photos need cl_jax's extra: pip install '.[heic]'"
 MAY_BE_DEEP = (".png", ".tif", ".tiff", ".pgm", ".pnm", ".pfm")
+WIDE_MODES = ("I", "F")  # These are Pillow's names for 32-bit whole numbers and floats.
 DEPTHS = (255, 1023, 4095, 16383, 65535)  # Sensors of 8 to 16 bits all write 16-bit files.
-LARGEST_KEPT_SIDE, DEFAULT_SIDE = 64, 32
+LARGEST_KEPT_SIDE = 64  # Image files of one size up to this keep it. Others are resized to the default.
+DEFAULT_SIDE = 32
 
 Size = tuple[int, int]  # (height, width)
 
@@ -44,17 +46,17 @@ class ImageBytes:
         return f"of {len(self.content):,} bytes"
 
 
-Source = Path | ImageBytes | Image.Image
+ImageSource = Path | ImageBytes | Image.Image
 
 
 def is_image(value: Any) -> bool:
     """Return whether the value is a path, a file's bytes, an open file or a Pillow image."""
-    return isinstance(value, Source | str | os.PathLike | bytes | bytearray | memoryview) or hasattr(value, "read")
+    return isinstance(value, ImageSource | str | os.PathLike | bytes | bytearray | memoryview) or hasattr(value, "read")
 
 
-def image_source(value: Any) -> Source:
+def image_source(value: Any) -> ImageSource:
     """Return an image in a form that a `Decoder` can read as often as it needs."""
-    if isinstance(value, Source):
+    if isinstance(value, ImageSource):
         return value
     if isinstance(value, str | os.PathLike):
         return Path(value)
@@ -71,23 +73,34 @@ def image_source(value: Any) -> Source:
 
 @dataclasses.dataclass(frozen=True)
 class Decoder:
-    """A decoder gives upright sRGB bytes, with anything transparent laid over white."""
+    """How image files become upright sRGB bytes, with anything transparent laid over white.
+
+    Its `repr` is part of the name of a feature cache's file.
+    """
 
     file_range: int = 0  # This is white in 16-bit files, or 0 until a source has had one.
     wide_range: int = 0  # This is the same for files of 32-bit whole numbers or floats.
     colour_profiles: bool = True
 
-    def for_source(self, files: Iterable[Source]) -> "Decoder":
+    def for_source(self, files: Iterable[ImageSource]) -> "Decoder":
         """Widen the ranges until they hold all these files, so that dark pictures stay darker than bright ones."""
-        ranges = [self.file_range, self.wide_range]
-        for own in (own for own in files if not isinstance(own, Path) or own.suffix.lower() in MAY_BE_DEEP):
-            with _opened(own) as file:
-                if _is_deep(file):
-                    is_wide = file.mode in ("I", "F")
-                    ranges[is_wide] = max(ranges[is_wide], _depth(_deep_values(own, file), file.mode == "F"))
-        return Decoder(ranges[0], ranges[1], self.colour_profiles)
+        file_range = self.file_range
+        wide_range = self.wide_range
+        for source in files:
+            if isinstance(source, Path) and source.suffix.lower() not in MAY_BE_DEEP:
+                continue
+            with _opened(source) as file:
+                if not _is_deep(file):
+                    continue
+                white = _depth(_deep_values(source, file), floats=file.mode == "F")
+                if file.mode in WIDE_MODES:
+                    wide_range = max(wide_range, white)
+                else:
+                    file_range = max(file_range, white)
+        return Decoder(file_range, wide_range, self.colour_profiles)
 
-    def read(self, source: Source) -> np.ndarray:
+    def read(self, source: ImageSource) -> np.ndarray:
+        """Return an image as bytes `[H, W, 3]`."""
         with _opened(source) as file:
             image: Image.Image = file
             if _is_deep(file):
@@ -103,15 +116,20 @@ class Decoder:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
         return np.asarray(image)
 
-    def _eight_bits(self, source: Source, file: Any) -> np.ndarray:
-        """Pillow would clip grey values at 255, and drop the low byte of colours."""
-        if not np.isfinite(values := _deep_values(source, file)).all():
+    def _eight_bits(self, source: ImageSource, file: Any) -> np.ndarray:
+        """Scale a deep image to bytes. Pillow would clip grey values at 255, and drop the low byte of colours."""
+        values = _deep_values(source, file)
+        if not np.isfinite(values).all():
             raise InputError(f"the image {source} holds NaN or infinity")
-        white = (self.wide_range if file.mode in ("I", "F") else self.file_range) or _depth(values, file.mode == "F")
+        known_white = self.wide_range if file.mode in WIDE_MODES else self.file_range
+        white = known_white or _depth(values, floats=file.mode == "F")
         if np.mean(np.abs(values / white - 0.5) > 0.75) > 0.05:
             raise InputError(f"the image {source} holds values outside the range of its pixels")
-        scale = np.array([255 / white] * 3 + [1 / 257], np.float32)[: values.shape[2] if values.ndim == 3 else 1]
-        return (values * scale).round().clip(0, 255).astype(np.uint8)
+        colour_scale = 255 / white
+        alpha_scale = 1 / 257  # Transparency always uses all 16 bits.
+        scales = np.array([colour_scale, colour_scale, colour_scale, alpha_scale], np.float32)
+        channels = values.shape[2] if values.ndim == 3 else 1
+        return (values * scales[:channels]).round().clip(0, 255).astype(np.uint8)
 
 
 def as_array(x: Any) -> np.ndarray:
@@ -129,8 +147,8 @@ def working_size(sizes: Iterable[tuple[int, ...]], side: int, keep_large: bool, 
     remaining = iter(sizes)
     height, width = next(remaining)
     # Long, thin pictures hold signals rather than scenes.
-    small = max(height, width) <= LARGEST_KEPT_SIDE or min(height, width) < ALEXNET_SMALLEST_SIDE
-    if (small or keep_large) and all(size == (height, width) for size in remaining):
+    is_small = max(height, width) <= LARGEST_KEPT_SIDE or min(height, width) < ALEXNET_SMALLEST_SIDE
+    if (is_small or keep_large) and all(size == (height, width) for size in remaining):
         return height, width
     return otherwise, otherwise
 
@@ -147,35 +165,39 @@ def conform(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Bring images `[N, H, W, C]` to another `shape`, by resizing them and converting between grey and colour."""
     if x.shape[1:] == shape:
         return x
-    conformed = np.empty((len(x), *(*shape, 1)[:3]), x.dtype)
+    height, width = shape[:2]
+    channels = shape[2] if len(shape) == 3 else 1
+    conformed = np.empty((len(x), height, width, channels), x.dtype)
     for row, image in enumerate(x):
-        image = resize(image, (shape[0], shape[1]))
-        if image.shape[-1] > conformed.shape[-1]:
+        image = resize(image, (height, width))
+        if image.shape[-1] > channels:
             image = image @ LUMA
         conformed[row] = image.round() if x.dtype == np.uint8 else image
     return conformed.reshape(-1, *shape)
 
 
 @contextmanager
-def _opened(path: Source) -> Iterator[Any]:
-    if isinstance(path, Image.Image):
-        yield path.copy()
+def _opened(source: ImageSource) -> Iterator[Any]:
+    """Open an image, and turn any failure to read it into an `InputError`."""
+    if isinstance(source, Image.Image):
+        yield source.copy()
         return
-    if isinstance(path, Path) and path.suffix.lower() in HEIC - EXTENSIONS:
-        raise InputError(f"cannot read the image {path}: {HEIC_ADVICE}")
+    if isinstance(source, Path) and source.suffix.lower() in HEIC - EXTENSIONS:
+        raise InputError(f"cannot read the image {source}: {HEIC_ADVICE}")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Pillow warns of harmless metadata, and of sizes near its limit.
-            content = io.BytesIO(path.content) if isinstance(path, ImageBytes) else path
+            content = io.BytesIO(source.content) if isinstance(source, ImageBytes) else source
             with Image.open(content, formats=[name for name in FORMATS if name in Image.OPEN]) as file:
                 yield file
     except InputError:
         raise
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot read the image {path}: {error}") from error
+        raise InputError(f"cannot read the image {source}: {error}") from error
 
 
 def _is_deep(file: Any) -> bool:
+    """Return whether an open image has more than 8 bits in each channel."""
     return file.mode.startswith(("I", "F")) or _is_deep_colour(file)
 
 
@@ -183,10 +205,11 @@ def _is_deep_colour(file: Any) -> bool:
     return file.format == "PNG" and any(tile.args in ("RGB;16B", "RGBA;16B") for tile in file.tile)
 
 
-def _deep_values(path: Source, file: Any) -> np.ndarray:
+def _deep_values(source: ImageSource, file: Any) -> np.ndarray:
+    """Return a deep image's values in float32, with all their bits."""
     if not _is_deep_colour(file):
         return np.asarray(file, np.float32)
-    with _opened(path) as again:  # Read in the other byte order, the file gives its low bytes.
+    with _opened(source) as again:  # Read in the other byte order, the file gives its low bytes.
         again.tile = [tile._replace(args=tile.args.replace("16B", "16L")) for tile in again.tile]
         return 256 * np.asarray(file, np.float32) + np.asarray(again)
 
@@ -196,18 +219,21 @@ def _depth(values: np.ndarray, floats: bool) -> int:
     colours = (values[..., :3] if values.ndim == 3 else values).ravel()
     rank = max(0, len(colours) - 2 - int(np.count_nonzero(colours)) // 1000)
     peak = np.partition(colours, rank)[rank]
-    return 1 if floats and peak <= 1.5 else next((white for white in DEPTHS if peak <= white), DEPTHS[-1])
+    if floats and peak <= 1.5:
+        return 1
+    return next((white for white in DEPTHS if peak <= white), DEPTHS[-1])
 
 
 def _in_srgb(image: Image.Image) -> Image.Image:
     mode = image.mode if image.mode in ("L", "CMYK") else "RGB"
-    transform = _to_srgb(profile, mode) if (profile := image.info.get("icc_profile")) else None
+    profile = image.info.get("icc_profile")
+    transform = _to_srgb(profile, mode) if profile else None
     return transform.apply(image.convert(mode)) if transform else image.convert("RGB")
 
 
 @lru_cache(16)
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """Like a browser, it ignores a profile that is damaged or made for another mode."""
+    """Return a profile's transform, or None if it is damaged or made for another mode, as browsers ignore those."""
     with suppress(ImageCms.PyCMSError, OSError, TypeError):
         return ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
     return None

@@ -32,16 +32,12 @@ def read_json(path: Path, as_text: Sequence[str], encoding: str, limits: Limits)
     limits.check(str(path), count_lines(mapped) - 1, 10 * len(mapped))
     content = bytes(mapped)
     text_keys = {column_key(name) for name in as_text}
-    records: list[Any] = []
-    lines: list[int] = []
     if content.lstrip().startswith(b"["):
         records = _records(path, content, 1, text_keys)
+        lines: list[int] = []
     else:
-        for number, line in enumerate(content.splitlines(), 1):
-            if line.strip():
-                for record in _records(path, line, number, text_keys):
-                    records.append(record)
-                    lines.append(number)
+        records, lines = _records_by_line(path, content, text_keys)
+
     has_surrogates = bool(ESCAPED_SURROGATE.search(content))
     for index, record in enumerate(records):
         if not isinstance(record, dict):
@@ -57,6 +53,18 @@ def read_json(path: Path, as_text: Sequence[str], encoding: str, limits: Limits)
 def position(lines: Sequence[int], index: int) -> str:
     """Name a row by its line, or in an array by its place."""
     return f"line {lines[index]}" if lines else f"object {index + 1}"
+
+
+def _records_by_line(path: Path, content: bytes, text_keys: set[str]) -> tuple[list[Any], list[int]]:
+    """Parse JSON Lines, and return the records with the line of each."""
+    records = []
+    lines = []
+    for number, line in enumerate(content.splitlines(), 1):
+        if line.strip():
+            for record in _records(path, line, number, text_keys):
+                records.append(record)
+                lines.append(number)
+    return records, lines
 
 
 def _records(path: Path, document: bytes, first_line: int, text_keys: set[str]) -> list[Any]:

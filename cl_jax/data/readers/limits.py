@@ -9,6 +9,8 @@ MAX_EXAMPLES = 20_000_000
 
 
 class Limits(NamedTuple):
+    """The gigabytes that a source may take in memory, and those above which it stays on disk if it can."""
+
     max_gb: float = DataConfig.max_gb
     resident_gb: float = DataConfig.resident_gb
 

@@ -18,13 +18,17 @@ from cl_jax.data.readers.limits import Limits
 from cl_jax.data.readers.text import CELL_BYTES, COMPRESSED
 from cl_jax.errors import InputError
 
-CSV, JSON = (".csv", ".tsv", ".tab", ".txt"), (".jsonl", ".ndjson", ".json")
-EXCEL, PARQUET = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), (".parquet", ".pq")
+CSV = (".csv", ".tsv", ".tab", ".txt")
+JSON = (".jsonl", ".ndjson", ".json")
+EXCEL = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+PARQUET = (".parquet", ".pq")
 FORMATS = "CSV, Excel, JSON Lines or Parquet"
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
+    """A table's cells, and what its file showed of how they are written. Columns are found under any spelling."""
+
     name: str
     frame: pd.DataFrame  # Its index counts the rows below the header from 0, including empty ones that were dropped.
     separator: str = ""  # Only a CSV has one.
@@ -44,7 +48,8 @@ class Table:
         return found[0] if found else None
 
     def column(self, name: str) -> pd.Series:
-        if (header := self.find(name)) is None:
+        header = self.find(name)
+        if header is None:
             names = ", ".join(map(repr, self.frame.columns[:30]))
             raise InputError(f"{self.name} has no column '{name}'. Its header has {names}")
         return self.frame[header]
@@ -75,7 +80,9 @@ class Table:
         return dataclasses.replace(self, frame=self.frame.iloc[rows])
 
     def without(self, *names: str) -> "Table":
-        return dataclasses.replace(self, frame=self.frame.drop(columns=[*{*map(self.find, names)} - {None}]))
+        """Return the table without those of these columns that it has."""
+        headers = {self.find(name) for name in names} - {None}
+        return dataclasses.replace(self, frame=self.frame.drop(columns=list(headers)))
 
     def row(self, index: Any) -> str:
         """Say where a row stands in its file, to begin a message."""
@@ -85,6 +92,7 @@ class Table:
 
 
 def is_table(origin: Any) -> bool:
+    """Return whether this is a data frame, or a path with the suffix of a table."""
     if isinstance(origin, str | Path):
         return _suffix(Path(origin)) in CSV + JSON + EXCEL + PARQUET and not Path(origin).is_dir()
     return hasattr(origin, "columns")
@@ -103,33 +111,46 @@ def read_table(
     The header is the row that has the `expected` columns. The columns in `as_text` of a CSV or JSON file are read as
     they were typed, so that 007 is not 7 and 2.0 is not 2.
     """
-    separator = decimal = ""
-    lines = None
+    is_file = isinstance(origin, str | Path)
     try:
-        if not isinstance(origin, str | Path):
-            frame = origin if isinstance(origin, pd.DataFrame) else pa.table(origin).to_pandas()
-        elif (suffix := _suffix(path := Path(origin).expanduser())) in CSV:
-            frame, separator, decimal = read_csv(path, expected, as_text, encoding, limits)
-        elif suffix in EXCEL:
-            frame = read_excel(path, expected, limits)
-        elif suffix in PARQUET:
-            frame = _read_parquet(path, limits)
+        if is_file:
+            table = _read_file(name, Path(origin).expanduser(), expected, as_text, encoding, limits)
+        elif isinstance(origin, pd.DataFrame):
+            table = Table(name, origin)
         else:
-            frame, lines = read_json(path, as_text, encoding, limits)
+            table = Table(name, pa.table(origin).to_pandas())
     except OSError as error:
         raise InputError(f"cannot read {name}: {error.strerror or error}") from error
     except pa.ArrowException as error:
         raise InputError(f"{name} is damaged, or is not a table ({error})") from error
-    frame = _with_named_columns(name, frame, expected)
-    frame = _without_empty_rows(frame) if isinstance(origin, str | Path) else frame
+
+    frame = _with_named_columns(name, table.frame, expected)
+    if is_file:
+        frame = _without_empty_rows(frame)
     if frame.empty:
-        needed = "a header, and a row" if lines is None else "an object with values"
+        needed = "a header, and a row" if table.lines is None else "an object with values"
         raise InputError(f"{name} needs {needed} for each example")
-    return Table(name, frame, separator, decimal, lines)
+    return dataclasses.replace(table, frame=frame)
+
+
+def _read_file(
+    name: str, path: Path, expected: Sequence[str], as_text: Sequence[str], encoding: str, limits: Limits
+) -> Table:
+    suffix = _suffix(path)
+    if suffix in CSV:
+        return Table(name, *read_csv(path, expected, as_text, encoding, limits))
+    if suffix in EXCEL:
+        return Table(name, read_excel(path, expected, limits))
+    if suffix in PARQUET:
+        return Table(name, _read_parquet(path, limits))
+    frame, lines = read_json(path, as_text, encoding, limits)
+    return Table(name, frame, lines=lines)
 
 
 def _suffix(path: Path) -> str:
-    outer, inner = path.suffix.lower(), Path(path.stem).suffix.lower()
+    """Return the suffix that names the format, which is `.csv` for `rows.csv.gz`."""
+    outer = path.suffix.lower()
+    inner = Path(path.stem).suffix.lower()
     return inner if outer in COMPRESSED and inner in CSV + JSON else outer
 
 
@@ -146,33 +167,40 @@ def _read_parquet(path: Path, limits: Limits) -> pd.DataFrame:
 
 def _with_named_columns(name: str, frame: pd.DataFrame, expected: Sequence[str]) -> pd.DataFrame:
     """Drop the index unless it is asked for, and the columns that have no name."""
-    wanted = {*map(column_key, expected)} - {column_key(_text(header)) for header in frame.columns}
-    frame = frame.reset_index([level for level in frame.index.names if level and column_key(str(level)) in wanted])
+    present = {column_key(_text(header)) for header in frame.columns}
+    absent = {column_key(column) for column in expected} - present
+    frame = frame.reset_index([level for level in frame.index.names if level and column_key(str(level)) in absent])
     frame = frame.set_axis([" ".join(_text(header).split()) for header in frame.columns], axis=1)
-    frame = frame.loc[:, [not (header == "" or header.startswith("Unnamed: ")) for header in frame.columns]]
+    is_named = [header != "" and not header.startswith("Unnamed: ") for header in frame.columns]
+    frame = frame.loc[:, is_named]
     if frame.columns.has_duplicates:
         raise InputError(f"{name} has two columns named '{frame.columns[frame.columns.duplicated()][0]}'")
     return frame.reset_index(drop=True)
 
 
 def _without_empty_rows(frame: pd.DataFrame) -> pd.DataFrame:
+    """Drop the rows whose cells are all empty. Columns of numbers go first, as they rule most rows out quickly."""
     blank = frame
     for header in sorted(frame.columns, key=lambda header: frame[header].dtype.kind not in "iuf"):
         if blank.empty:
             break
         cells = blank[header]
-        blank = blank[
-            cells.isna() if cells.dtype.kind in "biufmM" else cells.astype(object).map(_is_blank).astype(bool)
-        ]
+        if cells.dtype.kind in "biufmM":
+            blank = blank[cells.isna()]
+        else:
+            blank = blank[cells.astype(object).map(_is_blank).astype(bool)]
     return frame.drop(blank.index) if len(blank) else frame
 
 
 def _is_blank(value: Any) -> bool:
-    """Dashes count as blank, since a row of them is a rule under the header, or says that no column has a unit."""
-    return not value.replace("-", "").strip() if isinstance(value, str) else pd.isna(value) is True
+    """Return whether a cell is empty. Dashes count as empty, since a row of them is only a rule under the header."""
+    if isinstance(value, str):
+        return not value.replace("-", "").strip()
+    return pd.isna(value) is True
 
 
 def _text(value: Any) -> str:
+    """Return a cell as the text that a CSV would have for it."""
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
@@ -180,4 +208,5 @@ def _text(value: Any) -> str:
 
 
 def _json_text(value: Any) -> str:
+    """Return a cell as a JSON file spells it."""
     return str(value).lower() if isinstance(value, bool | float) else _text(value)

@@ -18,21 +18,30 @@ from cl_jax.data.names import column_key
 from cl_jax.data.readers.limits import Limits
 from cl_jax.errors import InputError
 
-CELL_BYTES = 16
+CELL_BYTES = 16  # A cell takes about so much memory.
+ROWS_SEARCHED = 100  # The header is among so many first rows.
 COMPRESSED = (".gz", ".bz2", ".xz", ".zip")
 # Text in another code page shows in Windows-1252 as runs of accents, or as symbols that Western words never hold.
 NOT_WESTERN = re.compile(r"[À-ÿ]{3}|[^\x00-\x7f\xa0]{4}|[\0ƒ¤¦¨¬¯¸ˆ˜Ÿ‚†‡]|[a-z][£¥³¹¿¼¾ŽŒ][a-z]|[£¥][à-ÿ]")
+
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n")
+NEGATIVES = (r"^\((\d[\d.,' ]*)\)$", r"^(\d[\d.,' ]*)-$")  # Accounts write -5 as (5), and SAP writes it as 5-.
+GROUP_MARKS = {".": ",", ",": "."}  # Beside each decimal mark, the other one groups the digits.
+PATTERNS = {  # These match a number that is written with each decimal mark.
+    mark: rf"[+-]?((\d+|[1-9]\d{{0,2}}([{group} ']\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?|[+-]?inf(inity)?"
+    for mark, group in GROUP_MARKS.items()
+}
 
 
 def read_utf8(path: Path, encoding: str, limits: Limits) -> memoryview:
     """Return the file in UTF-8. One that is not Unicode has the `encoding`, or else Excel's Windows-1252."""
     limits.check(str(path), 0, 2 * path.stat().st_size)
     content = _unpacked(path, limits) if path.suffix.lower() in COMPRESSED else _mapped(path)
-    unicode = json.detect_encoding(bytes(content[:4]))
-    if unicode == "utf-8" and np.frombuffer(content, np.uint8).max(initial=0) < 128:
+    unicode_form = json.detect_encoding(bytes(content[:4]))
+    if unicode_form == "utf-8" and np.frombuffer(content, np.uint8).max(initial=0) < 128:
         return content
     try:
-        return memoryview(str(content, unicode).encode())
+        return memoryview(str(content, unicode_form).encode())
     except UnicodeDecodeError:
         pass
     try:
@@ -50,9 +59,10 @@ def read_utf8(path: Path, encoding: str, limits: Limits) -> memoryview:
 
 
 def count_lines(content: memoryview) -> int:
-    """NumPy counts several times faster than `bytes.count`."""
+    """Count the line feeds, in NumPy, which is several times faster than `bytes.count`."""
     codes = np.frombuffer(content, np.uint8)
-    return sum(int(np.count_nonzero(codes[start : start + 2**18] == 10)) for start in range(0, len(codes), 2**18))
+    blocks = (codes[start : start + 2**18] for start in range(0, len(codes), 2**18))
+    return sum(int(np.count_nonzero(block == ord("\n"))) for block in blocks)
 
 
 def _mapped(path: Path) -> memoryview:
@@ -61,8 +71,9 @@ def _mapped(path: Path) -> memoryview:
 
 
 def _unpacked(path: Path, limits: Limits) -> memoryview:
-    """The limits are checked part by part, since a small archive may unpack to any size."""
-    content, lines = bytearray(), 0
+    """Unpack a file, checking the limits part by part, since a small archive may unpack to any size."""
+    content = bytearray()
+    lines = 0
     try:
         with get_handle(path, "rb", compression="infer", is_text=False) as file:
             while part := file.handle.read(2**22):
@@ -74,9 +85,6 @@ def _unpacked(path: Path, limits: Limits) -> memoryview:
     return memoryview(content)
 
 
-ROWS_SEARCHED = 100
-
-
 def header_score(row: Iterable[Any], expected: Sequence[str]) -> tuple[int, bool]:
     """Rank a row as the header: by the `expected` names that it has, and then above a title, which has one cell."""
     names = {column_key(cell) for cell in row if isinstance(cell, str) and cell.strip()}
@@ -84,16 +92,9 @@ def header_score(row: Iterable[Any], expected: Sequence[str]) -> tuple[int, bool
 
 
 def header_row(rows: Sequence[Iterable[Any]], expected: Sequence[str]) -> int:
+    """Return the index of the first row that ranks highest as the header."""
     scores = [header_score(row, expected) for row in rows[:ROWS_SEARCHED]]
     return scores.index(max(scores))
-
-
-MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n")
-NEGATIVES = (r"^\((\d[\d.,' ]*)\)$", r"^(\d[\d.,' ]*)-$")  # Accounts write -5 as (5), and SAP writes it as 5-.
-PATTERNS = {
-    mark: rf"[+-]?((\d+|[1-9]\d{{0,2}}([{group} ']\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?|[+-]?inf(inity)?"
-    for mark, group in (".,", ",.")
-}
 
 
 def filled_cells(cells: pd.Series) -> pd.Series:
@@ -107,11 +108,14 @@ def filled_cells(cells: pd.Series) -> pd.Series:
     plain = texts.str.replace("−", "-").str.replace("’", "'")
     for negative in NEGATIVES:
         plain = plain.str.replace(negative, r"-\1", regex=True)
-    return pd.Series(plain.take(codes), cells.index)[~texts.isin(MISSING)[codes]]
+    is_missing = texts.isin(MISSING)[codes]
+    return pd.Series(plain.take(codes), cells.index)[~is_missing]
 
 
 def is_number(cells: pd.Series, marks: str = ".,") -> pd.Series:
-    return cells.str.fullmatch("|".join(PATTERNS[mark] for mark in marks).join("()"))
+    """Return whether each of the `filled_cells` is a number under one of these decimal marks."""
+    alternatives = "|".join(PATTERNS[mark] for mark in marks)
+    return cells.str.fullmatch(f"({alternatives})")
 
 
 def decimal_marks(cells: pd.Series) -> str:
@@ -120,5 +124,6 @@ def decimal_marks(cells: pd.Series) -> str:
 
 
 def parse_numbers(cells: pd.Series, mark: str) -> np.ndarray:
-    plain = cells.str.replace(f"[{'.,'.replace(mark, '')} ']", "", regex=True).str.replace(mark, ".")
-    return plain.astype("double[pyarrow]").to_numpy(float)
+    """Return the `filled_cells` as floats, given their decimal mark."""
+    ungrouped = cells.str.replace(f"[{GROUP_MARKS[mark]} ']", "", regex=True)
+    return ungrouped.str.replace(mark, ".").astype("double[pyarrow]").to_numpy(float)

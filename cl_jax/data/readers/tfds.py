@@ -1,5 +1,6 @@
 """Image classification sets from tensorflow-datasets, an optional extra."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -7,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from cl_jax.data.readers.arrays import KEYS
 from cl_jax.data.readers.images import Size, resize
 from cl_jax.data.readers.limits import Limits
 from cl_jax.errors import InputError
@@ -17,41 +17,54 @@ from cl_jax.storage.disk import gathered
 def read_tfds(
     name: str, data_dir: str, choose_size: Callable[[Iterable[tuple[int, ...]]], Size], limits: Limits
 ) -> dict[str, Any]:
-    label = f"tfds:{name}"
+    """Return `x_train` and `y_train`, and `x_test` and `y_test` if the set has a labelled test or validation split."""
+    title = f"tfds:{name}"
     builder = _prepared_builder(name, data_dir)
-    image_key, label_key = _supervised_keys(label, builder.info)
-    classes, sizes = np.array(builder.info.features[label_key].names), builder.info.splits
-    if "train" not in sizes:
-        raise InputError(f"{label} has no train split, only: {', '.join(sizes)}")
+    info = builder.info
+    supervised_image, supervised_label = (info.supervised_keys or (None, None))[:2]
+    image_key = _feature_key(title, info, "Image", preferred=(supervised_image, "image"))
+    label_key = _feature_key(title, info, "ClassLabel", preferred=(supervised_label, "label"))
+    if "train" not in info.splits:
+        raise InputError(f"{title} has no train split, only: {', '.join(info.splits)}")
+    examples = partial(_examples, title, builder)
 
-    examples = partial(_examples, label, builder)
+    splits = {"train": "train"}
+    for split in ("test", "validation"):
+        # Some sets withhold their test labels, and mark them -1.
+        if split in info.splits and next(examples(split))[label_key] >= 0:
+            splits["test"] = split
+            break
 
-    # Some sets withhold their test labels, and mark them -1.
-    tests = (s for s in ("test", "validation") if s in sizes and next(examples(s))[label_key] >= 0)
-    splits = ["train", *list(tests)[:1]]
     size = choose_size(example[image_key].shape[:2] for example in examples("train"))
-    shape = (*size, builder.info.features[image_key].shape[-1] or 3)
-    count = sum(sizes[split].num_examples for split in splits)
-    on_disk = limits.stays_on_disk(label, count, count * int(np.prod(shape)))
+    shape = (*size, info.features[image_key].shape[-1] or 3)
+    count = sum(info.splits[split].num_examples for split in splits.values())
+    on_disk = limits.stays_on_disk(title, count, count * math.prod(shape))
+    classes = np.array(info.features[label_key].names)
 
     def read(split: str) -> tuple[Any, np.ndarray]:
-        labels = np.empty(sizes[split].num_examples, int)
+        labels = np.empty(info.splits[split].num_examples, int)
 
         def parts() -> Iterator[np.ndarray]:
             for row, example in enumerate(examples(split)):
-                image, labels[row] = example[image_key], example[label_key]
-                image = resize((image >> 8).astype(np.uint8) if image.dtype == np.uint16 else image, size)
-                yield np.broadcast_to(image, (1, *shape)).astype(np.uint8)
+                labels[row] = example[label_key]
+                image = example[image_key]
+                if image.dtype == np.uint16:
+                    image = (image >> 8).astype(np.uint8)
+                yield np.broadcast_to(resize(image, size), (1, *shape)).astype(np.uint8)
 
-        images = gathered(label, parts, len(labels), on_disk)
+        images = gathered(title, parts, len(labels), on_disk)
         if labels.min() < 0:
-            raise InputError(f"{label}: some examples of the {split} split have no label")
+            raise InputError(f"{title}: some examples of the {split} split have no label")
         return images, classes[labels]
 
-    return dict(zip(KEYS, (part for split in splits for part in read(split)), strict=False))
+    arrays = {}
+    for role, split in splits.items():
+        arrays[f"x_{role}"], arrays[f"y_{role}"] = read(split)
+    return arrays
 
 
 def _prepared_builder(name: str, data_dir: str) -> Any:
+    """Return the set's builder, after downloading and preparing the set if that has not been done."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     try:
         import tensorflow as tf
@@ -68,11 +81,11 @@ def _prepared_builder(name: str, data_dir: str) -> Any:
         if not builder.is_prepared():
             builder.download_and_prepare()
     except Exception as error:  # Each builder fails in its own way.
-        raise InputError(f"cannot load tfds:{name}: {_gist(error)}") from error
+        raise InputError(f"cannot load tfds:{name}: {_first_line(error)}") from error
     return builder
 
 
-def _examples(label: str, builder: Any, split: str) -> Iterator[dict[str, Any]]:
+def _examples(title: str, builder: Any, split: str) -> Iterator[dict[str, Any]]:
     import tensorflow_datasets as tfds
 
     try:
@@ -82,19 +95,21 @@ def _examples(label: str, builder: Any, split: str) -> Iterator[dict[str, Any]]:
             uncached = tfds.ReadConfig(try_autocache=False)
             yield from builder.as_dataset(split=split, shuffle_files=False, read_config=uncached).as_numpy_iterator()
     except Exception as error:  # Each file format fails in its own way.
-        raise InputError(f"{label}: cannot read the {split} split in {builder.data_dir}: {_gist(error)}") from error
+        raise InputError(
+            f"{title}: cannot read the {split} split in {builder.data_dir}: {_first_line(error)}"
+        ) from error
 
 
-def _gist(error: Exception) -> str:
+def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def _supervised_keys(label: str, info: Any) -> tuple[str, str]:
-    keys = []
-    for position, (kind, usual) in enumerate((("Image", "image"), ("ClassLabel", "label"))):
-        found = [key for key in info.features.keys() if type(info.features[key]).__name__ == kind]  # noqa: SIM118
-        preferred = [key for key in ((info.supervised_keys or (None, None))[position], usual) if key in found]
-        if not preferred and len(found) != 1:
-            raise InputError(f"{label} is not an image classification set: it has no single {kind} feature")
-        keys.append(str((preferred or found)[0]))
-    return keys[0], keys[1]
+def _feature_key(title: str, info: Any, kind: str, preferred: tuple[str | None, ...]) -> str:
+    """Return the first of the `preferred` features that is of this `kind`, or else the only one that is."""
+    found = [key for key, feature in info.features.items() if type(feature).__name__ == kind]
+    for key in preferred:
+        if key in found:
+            return str(key)
+    if len(found) != 1:
+        raise InputError(f"{title} is not an image classification set: it has no single {kind} feature")
+    return str(found[0])

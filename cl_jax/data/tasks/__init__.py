@@ -1,1 +1,1 @@
-"""This package turns labelled examples into splits, tasks and streams."""
+"""From labelled examples to splits, tasks and streams."""

@@ -5,45 +5,51 @@ import numpy as np
 from cl_jax.data.preprocessing.input_spec import InputSpec, as_size
 from cl_jax.data.preprocessing.schema import describe_schema
 from cl_jax.data.tasks.corpus import Corpus
-from cl_jax.data.tasks.curriculum import Task
+from cl_jax.data.tasks.curriculum import Examples, Task
 from cl_jax.data.tasks.source import Source
 from cl_jax.storage.disk import is_on_disk
 
-CLASSES_SHOWN, TASKS_SHOWN = 1000, 12
+CLASSES_SHOWN = 1000
+TASKS_SHOWN = 12
 
 
 def describe_data(corpus: Corpus, tasks: list[Task], seed: int, raw: list[str]) -> str:
-    """`raw` names the methods that take the inputs as they are."""
-    lines = [
-        f"Input: {_describe_spec(corpus.spec)}"
-        + (f" (not for {', '.join(raw)})" if raw and not corpus.spec.columns else "")
-    ]
-    lines += [f"  {line}" for line in describe_schema(corpus.spec.schema)]
+    """Describe the input, the sources and one seed's tasks. `raw` names the methods that take inputs as they are."""
+    title = f"Input: {_describe_spec(corpus.spec)}"
+    if raw and not corpus.spec.columns:
+        title += f" (not for {', '.join(raw)})"
+    lines = [title, *(f"  {line}" for line in describe_schema(corpus.spec.schema))]
     return "\n".join([*map(_printable, lines), describe_sources(corpus, tasks, seed)])
 
 
 def describe_sources(corpus: Corpus, tasks: list[Task], seed: int) -> str:
+    """Describe each source, and one seed's tasks."""
     lines = []
     for index, source in enumerate(corpus.sources):
-        lines += _describe_source(source, [task for task in tasks if task.source == index])
+        lines.append(_describe_sizes(source, [task for task in tasks if task.source == index]))
+        labels = _describe_targets(source.y_train) if source.y_train.ndim == 2 else _describe_classes(source)
+        lines += [f"  {line}" for line in (labels, *source.notes)]
+
     lines.append(f"Tasks of seed {seed} (training / validation / test examples):")
     for number, task in enumerate(tasks[:TASKS_SHOWN]):
         sizes = " / ".join(f"{len(split.rows):,}" for split in (task.train, task.valid, task.test))
         lines.append(f"  {number}: {task.name} ({sizes})")
-    lines += [f"  and {len(tasks) - TASKS_SHOWN} more"] * (len(tasks) > TASKS_SHOWN)
+    if len(tasks) > TASKS_SHOWN:
+        lines.append(f"  and {len(tasks) - TASKS_SHOWN} more")
     return "\n".join(map(_printable, lines))
 
 
 def _printable(line: str) -> str:
+    """Escape any control characters, which the names in a user's files could send to the terminal."""
     return line if line.isprintable() else repr(line)[1:-1]
 
 
 def _describe_spec(spec: InputSpec) -> str:
     parts = [f"{spec.kind} of shape {as_size(spec.shape)}"]
     if spec.backbone:
-        parts.append(
-            f"{'from' if spec.kind == 'features' else 'for'} the backbone with checksum {spec.backbone[1][:12]}"
-        )
+        checksum = spec.backbone[1]
+        direction = "from" if spec.kind == "features" else "for"
+        parts.append(f"{direction} the backbone with checksum {checksum[:12]}")
     if spec.columns:
         return f"{parts[0]}, from a table"
     if spec.channels_first:
@@ -65,27 +71,31 @@ def _describe_spec(spec: InputSpec) -> str:
     return ", ".join([*parts, scaling])
 
 
-def _describe_source(source: Source, tasks: list[Task]) -> list[str]:
-    place = ", read from disk" * is_on_disk(source.x_train)
-    train, valid = (
-        len(np.unique(np.concatenate([[], *(getattr(own, split).rows for own in tasks)])))
-        for split in ("train", "valid")
-    )
-    train = train if source.kept_rows is None else len(source.y_train) - valid
-    sizes = f"{source.name}: {train:,} training, {valid:,} validation and {len(source.y_test):,} test examples{place}"
-    if source.y_train.ndim == 2:
-        y = source.y_train
-        columns = [f"{y[:, i].min():.4g} to {y[:, i].max():.4g}, mean {y[:, i].mean():.4g}" for i in range(y.shape[1])]
-        return [
-            sizes,
-            f"  {len(columns)} column(s) of targets: {'; '.join(columns[:CLASSES_SHOWN])}",
-            *(f"  {note}" for note in source.notes),
-        ]
-    rest, test = (np.bincount(y, minlength=len(source.classes)) for y in (source.y_train, source.y_test))
-    counts = [f"{name} ({rest[i]}+{test[i]})" for i, name in enumerate(source.classes[:CLASSES_SHOWN])]
-    counts += ["..."] * (len(source.classes) > CLASSES_SHOWN)
-    return [
-        sizes,
-        f"  {len(source.classes)} classes (training and validation+test): {', '.join(counts)}",
-        *(f"  {note}" for note in source.notes),
-    ]
+def _describe_sizes(source: Source, tasks: list[Task]) -> str:
+    train = _distinct_rows([task.train for task in tasks])
+    valid = _distinct_rows([task.valid for task in tasks])
+    if source.kept_rows is not None:  # Its training examples are gone, so only its labels tell their number.
+        train = len(source.y_train) - valid
+    line = f"{source.name}: {train:,} training, {valid:,} validation and {len(source.y_test):,} test examples"
+    return f"{line}, read from disk" if is_on_disk(source.x_train) else line
+
+
+def _distinct_rows(splits: list[Examples]) -> int:
+    if not splits:
+        return 0
+    return len(np.unique(np.concatenate([split.rows for split in splits])))
+
+
+def _describe_targets(targets: np.ndarray) -> str:
+    ranges = [f"{column.min():.4g} to {column.max():.4g}, mean {column.mean():.4g}" for column in targets.T]
+    return f"{len(ranges)} column(s) of targets: {'; '.join(ranges[:CLASSES_SHOWN])}"
+
+
+def _describe_classes(source: Source) -> str:
+    count = len(source.classes)
+    train = np.bincount(source.y_train, minlength=count)
+    test = np.bincount(source.y_test, minlength=count)
+    classes = [f"{name} ({train[i]}+{test[i]})" for i, name in enumerate(source.classes[:CLASSES_SHOWN])]
+    if count > CLASSES_SHOWN:
+        classes.append("...")
+    return f"{count} classes (training and validation+test): {', '.join(classes)}"

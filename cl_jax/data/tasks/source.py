@@ -17,11 +17,11 @@ MIN_GROUPS = 50
 
 
 def equal_groups(x: Rows | dict[str, Any]) -> np.ndarray | None:
-    """Return `groups_of` arrays, texts, files, or a table's values."""
+    """Number equal examples alike, as `groups_of` does. They may be arrays, texts, files, or a table's values."""
     if isinstance(x, dict):
         keys = pd.util.hash_pandas_object(pd.DataFrame(x, copy=False), index=False).to_numpy()
     elif x.dtype == object:
-        keys = np.array([hash(own if isinstance(own, str) else own.read_bytes()) for own in x])
+        keys = np.array([hash(example if isinstance(example, str) else example.read_bytes()) for example in x])
     else:
         keys = np.array([hash(row.tobytes()) for part in chunks(x) for row in part])
     return groups_of(keys)
@@ -34,28 +34,42 @@ def groups_of(keys: np.ndarray) -> np.ndarray | None:
     yes-or-no columns. Holding them out whole would leave them unlearned.
     """
     groups, distinct = pd.factorize(keys)
-    return None if len(distinct) == len(keys) or len(distinct) < min(MIN_GROUPS, len(keys) / 5) else groups
+    has_copies = len(distinct) < len(keys)
+    are_few = len(distinct) < min(MIN_GROUPS, len(keys) / 5)
+    return groups if has_copies and not are_few else None
 
 
 def held_out(labels: np.ndarray, share: float, order: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
     """Mark the first `share` of each class in `order`: one example or more, but never a whole class."""
     if not share:
         return np.zeros(len(labels), bool)
-    labels = labels if labels.ndim == 1 else np.zeros(len(labels), int)
+    if labels.ndim > 1:  # Targets have no classes to stratify by.
+        labels = np.zeros(len(labels), int)
     if groups is not None:
-        _, firsts, groups = np.unique(groups, return_index=True, return_inverse=True)
-        held = held_out(labels[firsts], share, groups[order[np.isin(order, firsts)]])
-        held[groups[~np.isin(labels, labels[~held[groups]])]] = False  # Equal inputs may have different labels.
-        return held[groups]
-    counts, by_class = np.bincount(labels), order[np.argsort(labels[order], kind="stable")]
-    rank = np.empty(len(labels), int)
-    rank[by_class] = np.arange(len(labels)) - np.repeat(np.cumsum(counts) - counts, counts)
-    return rank < np.minimum(np.maximum(np.round(share * counts), 1), counts - 1)[labels]
+        return _held_out_groups(labels, share, order, groups)
+    counts = np.bincount(labels)
+    by_class = order[np.argsort(labels[order], kind="stable")]
+    class_starts = np.cumsum(counts) - counts
+    rank_in_class = np.empty(len(labels), int)
+    rank_in_class[by_class] = np.arange(len(labels)) - np.repeat(class_starts, counts)
+    quotas = np.minimum(np.maximum(np.round(share * counts), 1), counts - 1)
+    return rank_in_class < quotas[labels]
+
+
+def _held_out_groups(labels: np.ndarray, share: float, order: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Hold out whole groups, each of which counts as its first example."""
+    _, firsts, groups = np.unique(groups, return_index=True, return_inverse=True)
+    group_order = groups[order[np.isin(order, firsts)]]
+    is_held = held_out(labels[firsts], share, group_order)
+    # Equal inputs may have different labels, so a class may have lost all its examples. It gets them back.
+    trained_labels = labels[~is_held[groups]]
+    is_held[groups[~np.isin(labels, trained_labels)]] = False
+    return is_held[groups]
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A source holds the examples that tasks are cut from.
+    """The examples that tasks are cut from.
 
     Attributes:
         y_train: indices into `classes`, or a column of targets for each class if the objective is another.
@@ -79,11 +93,14 @@ class Source:
     shown: Rows | None = None
 
     def fingerprint(self) -> str:
+        """Return a hash of the classes and the examples. A backbone's features count by their `content`."""
         digest = hashlib.sha256(repr((self.classes, self.x_train.shape, self.x_test.shape)).encode())
-        labels = "<i4" if self.y_train.ndim == 1 else "<f4"
-        arrays = (self.x_train, self.y_train.astype(labels), self.x_test, self.y_test.astype(labels))
         digest.update(self.content.encode())
-        for array in arrays[1::2] if self.content else arrays:
+        label_dtype = "<i4" if self.y_train.ndim == 1 else "<f4"
+        y_train = self.y_train.astype(label_dtype)
+        y_test = self.y_test.astype(label_dtype)
+        arrays = [y_train, y_test] if self.content else [self.x_train, y_train, self.x_test, y_test]
+        for array in arrays:
             for part in chunks(array):
                 digest.update(np.ascontiguousarray(part).data)
         return digest.hexdigest()
@@ -97,22 +114,41 @@ def labelled_source(
     notes: Sequence[str] = (),
 ) -> Source:
     """Make a source from checked arrays. Without a test split, one is held out that keeps the `groups` whole."""
-    x, y, x_test, y_test = arrays["x_train"], arrays["y_train"], arrays.get("x_test"), arrays.get("y_test")
-    notes, merge = list(notes), config.data.merge_names
+    x = arrays["x_train"]
+    y = arrays["y_train"]
+    notes = list(notes)
     if y.ndim == 2:
-        classes = tuple(map(str, range(y.shape[1])))
+        classes = tuple(str(column) for column in range(y.shape[1]))
     else:
-        classes, y = encode_labels(name, y, (), merge, notes)
-    if y_test is None:
-        share, seed = config.data.test_share, config.data.split_seed
-        held = held_out(y, share, np.random.RandomState(seed).permutation(len(y)), groups)
-        train, test = np.flatnonzero(~held), np.flatnonzero(held)
-        x, y, x_test, y_test = selected(x, train), y[train], selected(x, test), y[test]
-        groups, kind = None if groups is None else groups[train], "stratified" if y.ndim == 1 else "random"
-        holding = f"holding out a {kind} {share:.0%} (data.split_seed={seed})"
-        notes.append(f"{name} has no test split: {holding if len(test) else 'the figures are of its validation data'}")
-    elif y.ndim == 1:
-        tested, y_test = encode_labels(name, y_test, classes, True, notes)
-        if unknown := tested[len(classes) :]:
-            raise InputError(f"{name}: class '{unknown[0]}' occurs in the test data, but never in the training data")
-    return Source(name, classes, x, y, x_test, y_test, groups=groups, notes=tuple(notes))
+        classes, y = encode_labels(name, y, (), config.data.merge_names, notes)
+
+    if "y_test" in arrays:
+        y_test = arrays["y_test"]
+        if y.ndim == 1:
+            tested, y_test = encode_labels(name, y_test, classes, True, notes)
+            if unknown := tested[len(classes) :]:
+                raise InputError(
+                    f"{name}: class '{unknown[0]}' occurs in the test data, but never in the training data"
+                )
+        return Source(name, classes, x, y, arrays["x_test"], y_test, groups=groups, notes=tuple(notes))
+
+    share = config.data.test_share
+    seed = config.data.split_seed
+    is_held = held_out(y, share, np.random.RandomState(seed).permutation(len(y)), groups)
+    train = np.flatnonzero(~is_held)
+    test = np.flatnonzero(is_held)
+    if len(test):
+        kind = "stratified" if y.ndim == 1 else "random"
+        notes.append(f"{name} has no test split: holding out a {kind} {share:.0%} (data.split_seed={seed})")
+    else:
+        notes.append(f"{name} has no test split: the figures are of its validation data")
+    return Source(
+        name,
+        classes,
+        x_train=selected(x, train),
+        y_train=y[train],
+        x_test=selected(x, test),
+        y_test=y[test],
+        groups=None if groups is None else groups[train],
+        notes=tuple(notes),
+    )
