@@ -40,7 +40,7 @@ def _training_setting(default: Any, help: str, allowed: str = "") -> Any:
 
 
 class DataConfig(Section):
-    """Where the examples come from, and how they are read and split."""
+    """The sources of the examples, and how they are read and split."""
 
     name = "data"
 
@@ -75,7 +75,7 @@ class DataConfig(Section):
         for_classifier=True,
     )
     kind: Literal["auto", "images", "series", "features", "tokens"] = setting(
-        "auto", "what arrays hold", affects=ARRAYS, for_classifier=True
+        "auto", "what arrays hold", affects=ARRAYS, for_classifier=True, in_protocol=False
     )
     pixel_range: int = setting(
         0,
@@ -83,8 +83,11 @@ class DataConfig(Section):
         "[0, 1e9]",
         affects=PIXELS,
         for_classifier=True,
+        in_protocol=False,
     )
-    merge_names: bool = setting(True, "class names that differ only in their spelling are one", for_classifier=True)
+    merge_names: bool = setting(
+        True, "class names that differ only in their spelling are one", for_classifier=True, in_protocol=False
+    )
     channels: Literal["auto", "first", "last"] = setting(
         "auto", "the channel axis of image arrays", affects=PIXELS, for_classifier=True
     )
@@ -99,12 +102,18 @@ class DataConfig(Section):
         "auto", "the decimal mark of a table's numbers", affects=TABLES, for_classifier=True
     )
     show_examples: bool = setting(
-        False, "store your own examples with the worst mistakes, for the report", needs_experiment=True
+        False,
+        "store your own examples with the worst mistakes, for the report",
+        needs_experiment=True,
+        in_protocol=False,
     )
     calibrate: bool = setting(
-        False, "scale the confidences on validation data; it is on for backbones and tables", only_experiment=True
+        False,
+        "scale the confidences on validation data; it is on for backbones and tables",
+        only_experiment=True,
+        in_protocol=False,
     )
-    reader: Literal["files", "tfds"] = setting("files", "how a benchmark is loaded", may_change=True)
+    reader: Literal["files", "tfds"] = setting("files", "how a benchmark is loaded", may_change=True, in_protocol=False)
     resident_gb: float = setting(
         1.0,
         "your data beyond this stays on disk, and is read ahead",
@@ -112,6 +121,7 @@ class DataConfig(Section):
         may_change=True,
         per_source=True,
         for_classifier=True,
+        in_protocol=False,
     )
     max_gb: float = setting(
         8.0,
@@ -120,6 +130,7 @@ class DataConfig(Section):
         may_change=True,
         per_source=True,
         for_classifier=True,
+        in_protocol=False,
     )
 
 
@@ -277,6 +288,7 @@ class Config(Section):
         may_change=True,
         per_source=True,
         for_classifier=True,
+        in_protocol=False,
     )
     tasks: int = setting(1, "the number of tasks", f"[1, {MAX_TASKS}]", may_change=True)
     epochs: int = _training_setting(200, "the most epochs that a task gets", COUNT)
@@ -298,8 +310,10 @@ class Config(Section):
     task_order: tuple[int, ...] = setting(
         (), "an explicit order of tasks, counted from 0", f"[0, {MAX_TASKS})", may_change=True, needs_experiment=True
     )
-    seeds: tuple[int, ...] = setting((0,), "one run for each", SEED)
-    reference: Literal["all", "final", "none"] = setting("all", "joint models to train for the forgetting ratio")
+    seeds: tuple[int, ...] = setting((0,), "one run for each", SEED, in_protocol=False)
+    reference: Literal["all", "final", "none"] = setting(
+        "all", "joint models to train for the forgetting ratio", in_protocol=False
+    )
 
     data: DataConfig = dataclasses.field(default_factory=DataConfig)
     backbone: BackboneConfig = dataclasses.field(default_factory=BackboneConfig)
@@ -358,6 +372,7 @@ class Launch(Section):
         ("ewc_xda",),
         "a name, or parts joined by +, of which module:Class is your own; several are compared",
         names_code=True,
+        in_protocol=False,
     )
     out: str = setting("", "the run's folder (default: under runs/, named from its settings)")
     data_dir: str = setting("", "where a benchmark's files are, or are downloaded to (default: your cache folder)")

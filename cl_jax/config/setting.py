@@ -70,6 +70,7 @@ class Setting:
         for_classifier: whether a classifier takes it as a setting, and stores it.
         needs_experiment: whether a value asks for an experiment, where the command would otherwise make a classifier.
         only_experiment: whether a command that makes a classifier refuses it, because it would have no effect.
+        in_protocol: whether runs that differ in it are reported apart. The data's fingerprints stand in for some.
     """
 
     default: Any
@@ -91,6 +92,7 @@ class Setting:
     for_classifier: bool = False
     needs_experiment: bool = False
     only_experiment: bool = False
+    in_protocol: bool = True
 
     @property
     def is_list(self) -> bool:

@@ -53,14 +53,15 @@ def check_conflicts(config: Config, launch: Launch, given: Choices, flags: Choic
 
 def check_flags_matter(flags: Collection[str], configs: Sequence[Config]) -> None:
     """Refuse the flags of a new run that none of its `configs`, with their defaults filled in, would read."""
+    first = configs[0]
     if all(map(_takes_no_steps, configs)):
         for key in flags:
             if key == "epochs" or key.startswith("train."):
                 raise InputError(f"{key} has no effect on a closed-form head, which takes no steps: leave it out")
     if "train.patience" in flags and all(config.train.schedule != "plateau" for config in configs):
-        raise InputError(f"train.patience has no effect with train.schedule={configs[0].train.schedule}: leave it out")
-    if "class_order" in flags and _is_permuted(configs[0]):
-        raise InputError(f"--class-order has no effect on {configs[0].benchmark}, where each task has all classes")
+        raise InputError(f"train.patience has no effect with train.schedule={first.train.schedule}: leave it out")
+    if "class_order" in flags and first.class_order != Config.class_order and _is_permuted(first):
+        raise InputError(f"--class-order has no effect on {first.benchmark}, where each task has all classes")
 
 
 def _takes_no_steps(config: Config) -> bool:

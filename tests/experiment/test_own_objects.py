@@ -8,6 +8,7 @@ import pytest
 from flax import linen as nn
 
 import cl_jax
+from cl_jax.storage.folder import open_folder
 from tests.helpers import (
     digit_arrays,
     snapshot,
@@ -67,6 +68,18 @@ def test_another_kind_of_optimiser_is_refused_also_where_the_first_steps_are_zer
     with pytest.raises(cl_jax.InputError, match="the optimiser's states differ"):
         short_run(DATA, optimizer=optax.MultiSteps(optax.sgd(0.1, momentum=0.9), 4))
     assert len(short_run(DATA, optimizer=optax.MultiSteps(optax.sgd(0.1), 4))["accuracy"]) == 2
+
+
+@pytest.mark.slow
+def test_a_run_of_a_release_without_fingerprints_still_knows_its_optimiser():
+    short_run(optimizer=optax.sgd(0.1))
+    folder = open_folder(Path("run"))
+    folder.commit("experiment", folder.facts | {"code": {}, "custom": {"optimizer": "first steps -0.05 0.2 -3"}})
+    with pytest.raises(cl_jax.InputError, match=r"optimizer was first steps -0\.05 0\.2 -3, now first steps -0\.1 "):
+        short_run(optimizer=optax.sgd(0.2))
+    short_run(optimizer=optax.sgd(0.1))
+    with pytest.raises(cl_jax.InputError, match="the optimizer changed"):
+        short_run(optimizer=optax.sgd(0.2))
 
 
 def by_name(params):
