@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import cl_jax
 from cl_jax.pretrained.backbone import load_backbone
 from tests.helpers import digit_arrays
 
@@ -160,6 +161,13 @@ def split_weights(folder):
 def features_of(name, example, **options):
     backbone = load_backbone(name, **{"crop": True} | options)
     return np.asarray(backbone.features(backbone.preprocessing.fitted(example)[None])[0])
+
+
+def fit_classifier(name, **settings):
+    """Return a classifier that has learned four examples through the backbone: texts if it is a BERT, else images."""
+    images = np.arange(4 * 16 * 16).reshape(4, 16, 16).astype(np.uint8) // np.uint8([[[1]], [[2]], [[3]], [[4]]])
+    examples = images if name in ("tiny", "resnet") else ["owl", "wren", "fig", "plum"]
+    return cl_jax.Classifier(name, head="ncm", settings=settings).fit(examples, [0, 0, 1, 1])
 
 
 def write_texts(name, topics, count=60):

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from cl_jax.core.model import AdapterModel
 from cl_jax.ops.trees import Params
-from cl_jax.pretrained.blocks import ACTIVATIONS, PADDING, apply_rope, grouped_attention, matmul, rms_norm  # noqa: F401
+from cl_jax.pretrained.blocks import ACTIVATIONS, apply_rope, grouped_attention, matmul, rms_norm
 from cl_jax.pretrained.decoder_config import HEAD, Architecture
 from cl_jax.pretrained.lora import low_rank_update, new_adapter
 
@@ -68,8 +68,6 @@ class LanguageModel(AdapterModel):
     rematerialise: bool = False
 
     runs_in_loops = False  # A step takes long enough to be a dispatch of its own.
-
-    sizes = property(lambda self: self.architecture)
 
     def init(self, key: jax.Array, inputs: Any) -> tuple[Params, Params]:
         architecture = self.architecture

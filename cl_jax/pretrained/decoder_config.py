@@ -26,17 +26,6 @@ class Architecture:
     rope_frequencies: tuple[float, ...] = ()  # Only a Llama has these.
     biased_layers: tuple[str, ...] = ()  # The linear layers whose names begin with one of these have a bias.
 
-    # Other names of the fields.
-    kind = property(lambda self: self.model_type)
-    depth = property(lambda self: self.num_layers)
-    width = property(lambda self: self.hidden_size)
-    inner = property(lambda self: self.intermediate_size)
-    heads = property(lambda self: self.num_heads)
-    vocabulary = property(lambda self: self.vocab_size)
-    context = property(lambda self: self.max_positions)
-    is_tied = property(lambda self: self.tie_word_embeddings)
-    parameters = property(lambda self: self.num_parameters)
-
     @property
     def is_gpt2(self) -> bool:
         return self.model_type == "gpt2"

@@ -11,7 +11,7 @@ from scipy.signal import correlate
 
 import cl_jax
 from cl_jax.pretrained.backbone import load_backbone
-from tests.tiny_backbones import WIDTH, edit, features_of, safetensors, write_resnet, write_vit
+from tests.tiny_backbones import WIDTH, edit, features_of, fit_classifier, safetensors, write_resnet, write_vit
 
 IMAGE = np.random.default_rng(0).integers(256, size=(30, 45, 3), dtype=np.uint8)
 PROCESSOR = "tiny/preprocessor_config.json"
@@ -86,7 +86,7 @@ def test_a_resnet_that_lacks_a_block_is_refused():
     write_resnet(of_timm=False)
     edit("resnet/config.json", depths=[1, 2])
     with pytest.raises(cl_jax.InputError, match=r"incomplete.*stages\.1\.layers\.1"):
-        load_backbone("resnet", False)
+        fit_classifier("resnet")
 
 
 def test_qkv_bias_decides_whether_stored_biases_count():
@@ -123,7 +123,7 @@ def test_an_option_that_is_not_supported_is_refused_by_name(file, options, named
     write_resnet(of_timm=True)
     edit(file, **options)
     with pytest.raises(cl_jax.InputError, match=re.escape(named)):
-        load_backbone(Path(file).parent.name, False)
+        fit_classifier(Path(file).parent.name)
 
 
 @pytest.mark.parametrize(
@@ -141,4 +141,4 @@ def test_an_unsupported_crop_is_refused_only_when_cropping(file, options, named)
     edit(file, **options)
     assert pixels_of(Path(file).parent.name, crop=False).shape == (16, 16, 3)
     with pytest.raises(cl_jax.InputError, match=named):
-        load_backbone(Path(file).parent.name, True)
+        fit_classifier(Path(file).parent.name, **{"backbone.crop": True})

@@ -18,6 +18,7 @@ from tests.helpers import ROOT
 from tests.tiny_backbones import (
     edit,
     features_of,
+    fit_classifier,
     safetensors,
     split_weights,
     write_bert,
@@ -79,7 +80,7 @@ def test_weight_files_with_other_names_are_read_unless_they_overlap():
     assert_array_equal(features_of("bert", "owl"), expected)
     shutil.copy("bert/mine.safetensors", "bert/yours.safetensors")
     with pytest.raises(cl_jax.InputError, match="twice"):
-        load_backbone("bert", False)
+        fit_classifier("bert")
     edit("bert/config.json", transformers_weights="yours.safetensors")
     assert_array_equal(features_of("bert", "owl"), expected)
 
@@ -89,7 +90,7 @@ def test_a_missing_shard_is_named():
     split_weights("bert")
     Path("bert/model-00002-of-00002.safetensors").unlink()
     with pytest.raises(cl_jax.InputError, match="lacks the file model-00002"):
-        load_backbone("bert", False)
+        fit_classifier("bert")
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
@@ -106,7 +107,7 @@ def test_8_bit_weights_are_refused(dtype):
     weights, name = write_bert(), "encoder.layer.0.output.dense.weight"
     safetensors.save_file(weights | {name: np.abs(100 * weights[name]).astype(dtype)}, "bert/model.safetensors")
     with pytest.raises(cl_jax.InputError, match=f"{name} as .*8.* quantized"):
-        load_backbone("bert", False)
+        fit_classifier("bert")
 
 
 @pytest.mark.parametrize("file", ["config.json", *TEXT_FILES, "tokenizer_config.json"])
@@ -115,7 +116,7 @@ def test_a_damaged_json_file_is_one_error(file, content):
     write_bert()
     Path("bert", file).write_text(content)
     with pytest.raises(cl_jax.InputError, match="damaged"):
-        load_backbone("bert", False)
+        fit_classifier("bert")
 
 
 @pytest.mark.parametrize(
@@ -156,22 +157,45 @@ def test_with_no_network_the_message_says_what_to_fetch_and_where_to_put_it(go_o
     write_bert()
     go_offline()
     with pytest.raises(cl_jax.InputError, match=r"model\.safetensors .* into a folder maker/bert here"):
-        load_backbone("maker/bert", False)
+        fit_classifier("maker/bert")
     shutil.copytree("bert", "maker/bert")
     assert load_backbone("maker/bert", False).checksum == load_backbone("bert", False).checksum
 
 
 def test_an_id_that_the_hub_does_not_know_is_refused(go_offline):
     with pytest.raises(cl_jax.InputError, match="nowhere is neither a folder nor"):
-        load_backbone("nowhere", False)
+        fit_classifier("nowhere")
 
 
 def test_the_checksum_covers_every_file_that_decides_the_features():
     write_bert()
-    checksum = load_backbone("bert", False).checksum
+    fit_classifier("bert").save("model")
     edit("bert/tokenizer_config.json", strip_accents=False)
     with pytest.raises(cl_jax.InputError, match="differ from those that the run began with"):
-        load_backbone("bert", False, ("", checksum))
+        cl_jax.Classifier.load("model").predict(["owl"])
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("bert", "683f52c5151b7f0f3306396f"), ("tiny", "24f23e3f9149a8a782d2bdfe")]
+)
+def test_features_are_cached_in_the_file_where_stored_classifiers_look(name, expected, monkeypatch):
+    monkeypatch.setenv("CL_JAX_CACHE", "cache")
+    weights = write_bert() if name == "bert" else write_vit()
+    exact = {key: np.resize(np.arange(-3, 4, dtype=np.float32) / 8, weight.shape) for key, weight in weights.items()}
+    safetensors.save_file(exact, f"{name}/model.safetensors")
+    fit_classifier(name)
+    assert [path.stem for path in Path("cache/features").iterdir()] == [expected]
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_long_wait_for_features_shows_a_bar_only_on_a_terminal(is_terminal, monkeypatch, capsys):
+    write_bert()
+    monkeypatch.setattr("cl_jax.runtime.progress_bar.SECONDS_BEFORE_SHOWN", 0)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("CL_JAX_CACHE", "cache")
+    fit_classifier("bert")
+    assert ("4/4" in capsys.readouterr().err) == is_terminal
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from tests.tiny_backbones import (
     WIDTH,
     edit,
     features_of,
+    fit_classifier,
     safetensors,
     write_bert,
     write_text_model,
@@ -221,7 +222,7 @@ def test_an_option_that_is_not_supported_is_refused_by_name(file, option, value)
     write_bert()
     edit(file, **{option: value})
     with pytest.raises(cl_jax.InputError, match=f"{Path(file).name} sets {option}"):
-        load_backbone("bert", False)
+        fit_classifier("bert")
 
 
 @pytest.mark.parametrize(
@@ -237,7 +238,7 @@ def test_modules_that_cannot_be_followed_are_refused(modules, message):
     write_bert()
     write_modules(*modules)
     with pytest.raises(cl_jax.InputError, match=re.escape(message)):
-        load_backbone("bert", False)
+        fit_classifier("bert")
 
 
 @pytest.mark.slow
