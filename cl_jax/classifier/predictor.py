@@ -21,7 +21,7 @@ from cl_jax.serving.predictor import BATCH, Prediction, Predictor, TaskId
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Static:
+class _StaticModel:
     """A holder that is compared by identity, so that `jit` can take the model as static."""
 
     model: ClassifierModel
@@ -34,7 +34,7 @@ class ClassifierPredictor(Predictor):
 
     _parameters: Any
     _biases: jax.Array
-    _static: _Static = dataclasses.field(metadata={"static": True})
+    _static: _StaticModel = dataclasses.field(metadata={"static": True})
 
     def class_names(self, task: int | None = -1) -> list[str]:
         return self._static.model.classes.names
@@ -92,7 +92,7 @@ def classifier_predictor(model: ClassifierModel, config: ClassifierConfig) -> Pr
         config=config.reading,
         _parameters=jax.tree.map(_as_float32, model.head.solved()),
         _biases=_as_float32(model.biases(config.class_weight)),
-        _static=_Static(model),
+        _static=_StaticModel(model),
     )
 
 

@@ -55,13 +55,9 @@ class InputFile(NamedTuple):
 
 def check_predict_flags(options: argparse.Namespace) -> None:
     """Refuse the flags of `predict` that are wrong for any model, before one is loaded."""
-    check_top(options.top)
+    if not 1 <= options.top <= MAX_TOP:
+        raise InputError(f"--top must be from 1 to {MAX_TOP}, not {options.top}")
     check_reading_flags(options, options.inputs)
-
-
-def check_top(top: int) -> None:  # SHIM
-    if not 1 <= top <= MAX_TOP:
-        raise InputError(f"--top must be from 1 to {MAX_TOP}, not {top}")
 
 
 def check_reading_flags(options: argparse.Namespace, sources: Sequence[str | Path]) -> None:
@@ -93,11 +89,11 @@ def read_input_files(
         elif options.keep or schema or config.text:
             subject = "--keep" if options.keep else "this model"
             raise InputError(f"{subject} needs a table, but {path} is not {FORMATS}")
-        elif is_array_file(path):
-            examples = read_array(path, spec, Limits.of(config))
+        elif path.is_file() and path.suffix.lower() in (".npy", ".npz"):
+            examples = _read_array(path, spec, Limits.of(config))
             yield InputFile(name, examples, [{"file": f"{path}[{row}]"} for row in range(len(examples))])
         else:
-            files = image_files(ImageFolder(path, Decoder()), notes)
+            files = _image_files(path, notes)
             yield InputFile(name, np.array(files, object), [{"file": str(file)} for file in files])
 
 
@@ -112,11 +108,7 @@ def row_names(table: Table, keep: Sequence[str]) -> Iterator[Row]:
         yield {"file": f"{table.name}[{index}]", **kept_cells}
 
 
-def is_array_file(path: Path) -> bool:
-    return path.is_file() and path.suffix.lower() in (".npy", ".npz")
-
-
-def read_array(path: Path, spec: InputSpec | None, limits: Limits) -> np.ndarray:
+def _read_array(path: Path, spec: InputSpec | None, limits: Limits) -> np.ndarray:
     """Read a batch, or one example that was saved without a batch axis."""
     if path.suffix.lower() == ".npy":
         array = np.asarray(open_npy(path))
@@ -141,8 +133,9 @@ def _with_batch_axis(array: np.ndarray, spec: InputSpec | None) -> np.ndarray:
     return array  # The model refuses it, and says which shape it takes.
 
 
-def image_files(folder: ImageFolder, notes: list[str]) -> list[Path]:
+def _image_files(path: Path, notes: list[str]) -> list[Path]:
     """Return the images below a folder, or the one file that was named."""
+    folder = ImageFolder(path, Decoder())
     files = folder.images_below(folder.root) if folder.root.is_dir() else [folder.root]
     if not files:
         raise InputError("; ".join([f"{folder.root} holds no images", *folder.notes()]))

@@ -118,13 +118,13 @@ def _table_inputs(graph: Graph, table: TableFeatures) -> GraphInputs:
 def _number_features(centred: jax.Array, columns: Sequence[NumberColumn], width: int) -> jax.Array:
     """Return `width` features, which hold each number's scaled value and its flag, and are 0 elsewhere."""
     is_missing = jnp.isnan(centred)
-    scales = np.float32([column.scale or np.inf for column in columns])
+    scales = np.array([column.scale or np.inf for column in columns], np.float32)
     values = jnp.where(is_missing, 0, centred) / scales
     is_squashed = np.array([column.is_squashed for column in columns])
     if is_squashed.any():
         values = jnp.where(is_squashed, jnp.arcsinh(values), values)
-    if_missing = np.float32([column.flag_if_missing for column in columns])
-    if_present = np.float32([column.flag_if_present for column in columns])
+    if_missing = np.array([column.flag_if_missing for column in columns], np.float32)
+    if_present = np.array([column.flag_if_present for column in columns], np.float32)
     flags = jnp.where(is_missing, if_missing, if_present)
 
     # Each feature is taken from the values, the flags, or a last column of zeros.
