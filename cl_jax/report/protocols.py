@@ -15,11 +15,6 @@ from cl_jax.storage.files import Content, read_json
 from cl_jax.storage.migrations.results import current_results
 
 REQUIRED_KEYS = {"method", "config", "runs", "sources", "custom", "cost", "sweep"}
-NOT_IN_PROTOCOL = {
-    *("method", "seeds", "reference", "data.max_gb", "data.resident_gb", "data.reader", "data.calibrate"),
-    # These act on the data's content, which is compared by its fingerprints.
-    *("data.kind", "data.pixel_range", "data.merge_names", "data.show_examples", "encoding"),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +67,7 @@ def _read_results(path: Path) -> Content:
 def _protocol_settings(results: Content) -> Settings:
     """Return all that two runs must share to be compared."""
     config = results["config"]
-    settings = {key: value for key, value in config.items() if key in GENERAL and key not in NOT_IN_PROTOCOL}
+    settings = {key: value for key, value in config.items() if key in GENERAL and GENERAL[key].in_protocol}
     may_have_batch_norm = "model" in results["custom"] or config.get("model") or "resnet" in config["model.kind"]
     if not may_have_batch_norm:
         settings.pop("train.keep_statistics", None)
