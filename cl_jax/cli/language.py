@@ -9,7 +9,6 @@ from typing import Any
 
 from cl_jax.cli import predictions
 from cl_jax.cli.arguments import refuse_flags, with_settings
-from cl_jax.cli.history import history_table
 from cl_jax.config.schema import GENERAL
 from cl_jax.data.readers.layouts import Columns, open_table, read_prompts
 from cl_jax.errors import InputError
@@ -18,6 +17,7 @@ from cl_jax.language.completing import Completer
 from cl_jax.language.folder import LanguageFolder
 from cl_jax.language.peft import export_adapter
 from cl_jax.language.results import RESULTS, results_of, results_text, write_report
+from cl_jax.report.history import history_table
 from cl_jax.runtime.process import tune_process
 from cl_jax.runtime.terminal import printable
 
@@ -68,7 +68,7 @@ def evaluate(options: argparse.Namespace) -> None:
 def history(options: argparse.Namespace) -> None:
     folder = LanguageFolder(options.run)
     if entries := folder.history():
-        print(history_table(entries, ["examples"]))
+        print(history_table(entries, ["examples"]).text())
     if folder.unfinished():
         print("A task is unfinished. Its command resumes it, and `undo` drops it.")
     elif not entries:

@@ -14,7 +14,6 @@ from cl_jax.cli.arguments import parse_arguments, refuse_flags
 from cl_jax.config.code import is_code
 from cl_jax.config.parsing import CODE_FLAGS, parse_assignments
 from cl_jax.errors import InputError, Interrupted, RunError
-from cl_jax.storage.folder import PRODUCT_NAMES, open_folder
 
 # Only the chosen handler is imported, so that help and the commands that need no JAX do not wait for it.
 WITHOUT_FOLDER = {"train": "train:train", "list": "listing:print_lists"}
@@ -31,9 +30,9 @@ HANDLERS = {
         "evaluate": "classifier:evaluate",
         "forget": "classifier:forget",
         "edit": "classifier:edit",
-        "history": "classifier:print_history",
+        "history": "classifier:history",
         "undo": "classifier:undo",
-        "report": "report:report",
+        "report": "classifier:report",
         "export": "export:export",
     },
     "language": {
@@ -96,28 +95,30 @@ def _handler(options: argparse.Namespace) -> str:
     if options.command in WITHOUT_FOLDER:
         return f"cl_jax.cli.{WITHOUT_FOLDER[options.command]}"
     product = _product(options)
-    if options.command not in HANDLERS[product]:
-        commands = ", ".join(HANDLERS[product])
-        raise InputError(f"{options.run} holds {PRODUCT_NAMES[product]}, which takes only {commands}")
     return f"cl_jax.cli.{HANDLERS[product][options.command]}"
 
 
 def _product(options: argparse.Namespace) -> str:
     """Return the product that the command's folder holds, or that the command will begin there."""
-    path = options.runs[0] if options.command == "report" else options.run
-    product = open_folder(path).product
-    if options.command in ("predict", "export", "report"):
-        return product or "experiment"  # Each method of a comparison has a folder with no manifest of its own.
-    if options.command == "learn" and product != "language":
-        if not product and options.objective:
-            return "language"
-        refuse_flags(options, PRODUCT_NAMES[product or "classifier"], "objective", "epochs", "general")
-    if product == "experiment":
-        from cl_jax.classifier.from_experiment import can_convert
+    # These import NumPy, for which help and a misspelt command should not wait.
+    from cl_jax.storage.folder import PRODUCT_NAMES, open_folder
+    from cl_jax.storage.migrations.classifier import can_convert
 
-        # A classifier's commands say why an experiment cannot take them, or take over its closed-form head.
-        return "experiment" if options.command == "learn" and not can_convert(path) else "classifier"
-    return product or "classifier"
+    command = options.command
+    path = options.runs[0] if command == "report" else options.run
+    product = open_folder(path).product
+    if command == "learn" and not product and options.objective:
+        return "language"
+    if product == "language":
+        if command not in HANDLERS[product]:
+            raise InputError(f"{path} holds {PRODUCT_NAMES[product]}, which takes only {', '.join(HANDLERS[product])}")
+        return product
+    if command == "learn":
+        refuse_flags(options, PRODUCT_NAMES[product or "classifier"], "objective", "epochs", "general")
+        return "experiment" if product == "experiment" and not can_convert(path) else "classifier"
+    if command in HANDLERS["experiment"]:
+        return product or "experiment"  # Each method of a comparison has a folder with no manifest of its own.
+    return "classifier"  # Its other commands say why an experiment or an empty folder cannot take them.
 
 
 def _terminate(signal_number: int, frame: Any) -> None:
