@@ -14,8 +14,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
-from cl_jax.data.readers.arrays import as_arrays
-from cl_jax.data.readers.limits import Limits
+from tests.data.helpers import kept, tiny_run
 from tests.helpers import COMMAND, QUICK, ROOT, python, results_in
 
 PICTURE = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)
@@ -165,11 +164,11 @@ def test_float_files_share_one_range(cli):
     assert dark.max() == 1
 
 
-@pytest.mark.parametrize("mode", ["P", "CMYK"])
-def test_pillow_images_in_records_give_their_colours(mode):
-    images = [Image.fromarray(np.roll(PICTURE, index)).convert(mode) for index in range(10)]
-    arrays = as_arrays("records", {"train": [{"image": image, "label": 0} for image in images]}, Limits())
-    assert_array_equal(arrays["x_train"], [np.asarray(image.convert("RGB")) for image in images])
+def test_pillow_images_in_records_give_their_colours():
+    images = [Image.fromarray(np.roll(PICTURE, index)).convert(("P", "CMYK")[index // 5]) for index in range(10)]
+    records = [{"image": image, "label": index % 2} for index, image in enumerate(images)]
+    tiny_run({"train": records, "test": records})
+    assert_array_equal(kept()[1], [np.asarray(image.convert("RGB")) for image in images])
 
 
 def test_a_link_back_to_the_root_adds_no_other_classs_images(cli):

@@ -15,36 +15,34 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cl_jax
-from cl_jax.data.preprocessing.schema import infer_schema
-from cl_jax.data.preprocessing.values import table_texts, table_values
-from cl_jax.data.readers.limits import Limits
-from cl_jax.data.readers.tables import read_table
-from cl_jax.data.sources import read_input_table as read_inputs
-from cl_jax.experiment.reading import read_corpus
-from tests.helpers import (
-    config_of,
-    results_in,
-)
+from tests.data.helpers import assert_same_examples, description, kept, tiny_run
+from tests.helpers import results_in
 
-CONFIG = config_of().changed({"label": "team"})
 BEGIN = ["--method", "slda", "--scenario", "class", "--out", "run", "--label", "team"]
 EXPERIMENT = ["--set", "data.show_examples=true"]
 
 
 def tickets(teams=("billing", "repairs"), count=80):
     """A team shows in the amount, or in the channel; a fifth of the ages are missing."""
-    random, team = np.random.default_rng(len(teams[0])), np.resize(teams, count)
+    random = np.random.default_rng(len(teams[0]))
+    team = np.resize(teams, count)
     usual = {"billing": (1500, "mail"), "repairs": (300, "phone"), "returns": (300, "app")}
     amount = [round(usual[name][0] + random.normal(0, 80), 2) for name in team]
     age = np.where(random.random(count) < 0.2, np.nan, random.integers(18, 80, count))
     return pd.DataFrame({"amount": amount, "channel": [usual[name][1] for name in team], "age": age, "team": team})
 
 
-def read(origin, stored=None, **settings):
-    origin = str(origin) if isinstance(origin, Path) else origin
-    name = origin if isinstance(origin, str) else "table"
-    corpus = read_corpus(CONFIG.changed(settings | {"data": (name,)}), [origin], spec=stored)
-    return corpus.sources[0], corpus.spec
+def read(origin, **settings):
+    return description(origin, label="team", **settings)
+
+
+def saved(frame, name="clean.csv"):
+    frame.to_csv(name, index=False)
+    return name
+
+
+def assert_reads_as(cli, file, frame, *options):
+    assert_same_examples(cli, file, saved(frame), "--label", "team", *options)
 
 
 def written(text, name="t.csv", encoding="utf-8"):
@@ -52,18 +50,28 @@ def written(text, name="t.csv", encoding="utf-8"):
     return name
 
 
-def kinds(origin, **settings):
-    return {field.name: field.kind for field in read(origin, **settings)[1].schema}
+TITLES = {"numbers": "number", "categories": "category", "as asked": "ignored"}
+TITLES |= {"ids": "id", "dates": "date", "free text": "text"}
+
+
+def kind_of(column, origin, **settings):
+    """Return what the description of a table takes a column for."""
+    for line in read(origin, **settings).splitlines()[1:]:
+        title, _, columns = line.partition(": ")
+        if column in columns.split(", "):
+            return next(kind for words, kind in TITLES.items() if words in title)
+    raise AssertionError(f"{column} is not described")
 
 
 def test_features_match_a_calculation_by_hand():
-    frame = pd.DataFrame({"size": [1, 3, None, 3, 1, 9, 3], "colour": [*"rgrRg", "", "g"], "team": list("abababb")})
-    source, spec = read(frame, **{"data.test_share": 0.01})
-    colour, size = spec.columns
-    assert colour.categories == ("g", "r", "") and colour.slots == 14
-    rows = {tuple(np.round(row[[14, 15, 1, 0, 2]], 4)) for row in np.concatenate([source.x_train, source.x_test])}
-    standard = {value: round(np.float32((value - size.centre) / size.scale), 4) for value in (1, 3, 9)}
-    assert rows == {
+    rows = pd.DataFrame({"size": [1, 3, None, 3, 1, 9, 3], "colour": [*"rgrRg", "", "g"], "team": list("abababb")})
+    frame = pd.concat([rows] * 10)
+    results = tiny_run(frame, label="team", **{"data.test_share": 0.5})
+    colour, size = results["preprocessing"]["columns"]
+    assert colour[3] == 14 and list(colour[4]) == ["g", "r", ""]
+    _, centre, scale, *_ = size
+    standard = {value: round(np.float32((value - centre) / scale), 4) for value in (1, 3, 9)}
+    assert {tuple(np.round(row[[14, 15, 1, 0, 2]], 4)) for row in np.concatenate(kept())} == {
         (standard[1], 0, 1, 0, 0),
         (standard[3], 0, 0, 1, 0),
         (0, 1, 1, 0, 0),
@@ -71,8 +79,14 @@ def test_features_match_a_calculation_by_hand():
         (standard[1], 0, 0, 1, 0),
         (standard[9], 0, 0, 0, 1),
     }
-    known = source.x_train[source.x_train[:, 15] == 0, 14]
-    assert (known.mean(), known.std()) == pytest.approx((0, 1), abs=1e-6), "scaled on the training rows alone"
+    _, test = kept()
+    tested = np.round(test[test[:, 15] == 0, 14] * scale + centre).astype(int)
+    counts = np.bincount(frame["size"].dropna().astype(int)) - np.bincount(tested, minlength=10)
+    trained = np.repeat(np.arange(10), counts)
+    assert (centre, scale) == pytest.approx((trained.mean(), trained.std())), "scaled on the training rows alone"
+
+    reversed_columns = tiny_run(frame.iloc[:, ::-1], "reversed", label="team", **{"data.test_share": 0.5})
+    assert reversed_columns["sources"] == results["sources"]
 
 
 FORMS = {
@@ -101,7 +115,7 @@ FORMS = {
     ).to_parquet("t.parquet"),
     "a title": lambda f: written("Team\nReport, May;\n\n" + f.to_csv(index=False)),
     "Excel's separator line": lambda f: written("sep=;\r\n" + f.to_csv(index=False, sep=";", decimal=",")),
-    "a line break in a header": lambda f: f.rename(columns={"age": "age\nin years"}).to_csv("t.csv", index=False),
+    "a line break in a header": lambda f: f.rename(columns={"age": "A\nge"}).to_csv("t.csv", index=False),
     "bars": lambda f: f.to_csv("t.txt", sep="|", index=False),
     "spaces and quotes": lambda f: written(f.to_csv(index=False, quoting=csv.QUOTE_ALL).replace('","', '", "')),
     "a separator at each end": lambda f: written(f.to_csv(index=False).replace("s\n", "s,\n")),
@@ -122,10 +136,10 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_a_table_as_users_save_it_reads_as_a_clean_one(form):
+def test_a_table_as_users_save_it_reads_as_a_clean_one(cli, form):
     FORMS[form](tickets())
     limit = csv.field_size_limit()
-    assert read(next(Path().glob("t.*")))[0].fingerprint() == read(tickets())[0].fingerprint()
+    assert_reads_as(cli, next(Path().glob("t.*")), tickets())
     assert csv.field_size_limit() == limit == 131072
 
 
@@ -140,10 +154,12 @@ def as_polars_gives_it(frame):
     "convert", [pa.table, as_polars_gives_it, pd.DataFrame.convert_dtypes, lambda f: f.astype(object)]
 )
 def test_other_data_frames_read_alike(convert):
-    assert read(convert(tickets()))[0].fingerprint() == read(tickets())[0].fingerprint()
+    inputs = tickets().drop(columns="team")
+    model = cl_jax.Classifier(head="ncm").fit(convert(inputs), tickets().team)
+    assert model.forget(inputs, tickets().team).class_count_.sum() == 0
 
 
-def test_a_workbook_is_read_from_the_one_sheet_that_has_the_label():
+def test_a_workbook_is_read_from_the_one_sheet_that_has_the_label(cli):
     def save(*sheets):
         with pd.ExcelWriter("t.xlsx") as writer:
             for number, sheet in enumerate(sheets):
@@ -151,7 +167,7 @@ def test_a_workbook_is_read_from_the_one_sheet_that_has_the_label():
         return "t.xlsx"
 
     notes = pd.DataFrame({"by": ["export"], "on": ["Monday"]})
-    assert read(save(notes, tickets()))[0].fingerprint() == read(tickets())[0].fingerprint()
+    assert_reads_as(cli, save(notes, tickets()), tickets())
     with pytest.raises(cl_jax.InputError, match="same columns in the sheets 's0' and 's2'"):
         read(save(tickets(), notes, tickets()))
 
@@ -167,14 +183,16 @@ def test_a_workbook_is_read_from_the_one_sheet_that_has_the_label():
         ("Zürich", "mac_roman"),
     ],
 )
-def test_windows_1252_is_read_and_another_encoding_must_be_named(word, encoding):
-    written("city,team\n" + "Rome,a\n" * 2000 + f"{word},b\n", encoding=encoding)
+def test_windows_1252_is_read_and_another_encoding_must_be_named(cli, word, encoding):
+    written("city,team\n" + "Rome,a\n" * 2000 + f"{word},b\n" * 3, encoding=encoding)
+    named = []
     if encoding != "cp1252":
         with pytest.raises(cl_jax.InputError, match="--encoding"):
-            read_table("t", "t.csv")
-    named = "" if encoding == "cp1252" else encoding
-    assert table_texts(read_table("t", "t.csv", encoding=named), "city")[-1] == word
-    assert table_texts(read_table("t", written(f"city\n{word}\n"), encoding=encoding), "city")[0] == word
+            read("t.csv")
+        named = ["--encoding", encoding]
+    # The clean file is in UTF-8, which is read as that whichever encoding is named.
+    frame = pd.DataFrame({"city": ["Rome"] * 2000 + [word] * 3, "team": ["a"] * 2000 + ["b"] * 3})
+    assert_reads_as(cli, "t.csv", frame, *named)
 
 
 ROWS = [f"{n % 7},{'xy'[n % 2]},note\n" for n in range(1000)]
@@ -242,47 +260,65 @@ def test_a_frame_with_two_columns_of_one_name_is_refused():
 def test_every_format_is_held_to_the_limit(form):
     FORMS[form](tickets(count=800))
     with pytest.raises(cl_jax.InputError, match=r"the limit is 2e-05 GB"):
-        read_table("t", next(Path().glob("t.*")), limits=Limits(2e-5))
+        read(next(Path().glob("t.*")), **{"data.max_gb": 2e-5})
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.text('ab ,;"\n\té', min_size=1).map(lambda text: f"x{text}x"), min_size=1), st.sampled_from(",;\t"))
-def test_any_text_that_a_csv_writer_writes_comes_back(texts, separator):
-    pd.DataFrame({"body": texts, "team": "a"}).to_csv("t.csv", sep=separator, index=False)
-    assert table_texts(read_table("t", "t.csv", ["team"]), "body").tolist() == texts
+def test_any_text_that_a_csv_writer_writes_comes_back(cli, texts, separator):
+    if not Path("model").exists():
+        cli("learn", "model", saved(tickets()[["amount", "team"]]), "--label", "team", "--head", "ncm")
+    pd.DataFrame({"body": texts, "amount": 1}).to_csv("t.csv", sep=separator, index=False)
+    output = cli("predict", "model", "t.csv", "--keep", "body")[1]
+    assert [row["body"] for row in csv.DictReader(io.StringIO(output, newline=""))] == texts
 
 
-def later_numbers(first, later):
-    spec = read(written(first))[1]
-    origin = written(later, "later.csv") if isinstance(later, str) else later
-    return table_values(read_inputs("later", origin, spec.schema, CONFIG), spec.schema)["x"].tolist()
+def test_a_later_table_may_have_another_number_format_and_typed_numbers_are_never_parsed(cli):
+    first = pd.DataFrame({"x": np.arange(40) * 50 + 1.5, "z": np.arange(40) % 3, "team": [*"aab" * 7, *"abb" * 6, "b"]})
+    first.to_csv("points.csv", index=False)
+    first.to_csv("commas.csv", sep=";", decimal=",", index=False)
+    for name in ("points", "commas"):
+        assert cli("learn", name, f"{name}.csv", "--label", "team", "--head", "ncm")[0] == 0
+    points = cl_jax.load("points")
+    commas = cl_jax.load("commas")
 
+    def check(model, later, x, z=1):
+        def probabilities(x):
+            return model(pd.DataFrame({"x": x, "z": z})).probabilities
 
-def test_a_later_table_may_have_another_number_format_and_typed_numbers_are_never_parsed():
-    points, commas = "x,z,team\n1.5,7,a\n2.25,8,b\n", "x;z;team\n1,5;7;a\n2,25;8;b\n"
-    assert later_numbers(points, 'x,z,other\n2.500,1,"1,5"\n') == [2.5]
-    assert later_numbers(points, 'x,z\n"2,500",1\n') == later_numbers(commas, "x;z\n2.500;1\n") == [2500]
-    assert later_numbers(points, "x;z\n2,5;1\n") == later_numbers(commas, "x,z\n2.5,1\n") == [2.5]
-    assert later_numbers(commas, pd.DataFrame({"x": [1.125], "z": ["1,5"]})) == [1.125]
-    assert later_numbers(commas, pd.DataFrame({"x": [1.125, "1,5"], "z": 1})) == [1.125, 1.5]
-    assert later_numbers(points, "x;z\n2.500;1,5\n") == [2500]
-    assert later_numbers(points, "x;z\n2.500;1\n1,5;1\n") == [2500, 1.5]
+        got = model(written(later, "later.csv") if isinstance(later, str) else later).probabilities
+        assert_array_equal(got, probabilities(x))
+        assert not np.array_equal(got, probabilities(np.multiply(x, 1000))), "the model tells the readings apart"
+
+    check(points, 'x,z,other\n2.500,1,"1,5"\n', [2.5])
+    check(points, 'x,z\n"2,500",1\n', [2500])
+    check(commas, "x;z\n2.500;1\n", [2500])
+    check(points, "x;z\n2,5;1\n", [2.5])
+    check(commas, "x,z\n2.5,1\n", [2.5])
+    check(commas, pd.DataFrame({"x": [1.125], "z": ["1,5"]}), [1.125], z=1.5)
+    check(commas, pd.DataFrame({"x": [1.125, "1,5"], "z": 1}), [1.125, 1.5])
+    check(points, "x;z\n2.500;1,5\n", [2500], z=1.5)
+    check(points, "x;z\n2.500;1\n1,5;1\n", [2500, 1.5])
     with pytest.raises(cl_jax.InputError, match=r"'2\.500' in the column 'x', which is ambiguous"):
-        later_numbers(points, 'x,z\n2.500,1\n"1,5",1\n')
-    spec = read(written("x;team\n1.200;a\n3.400;a\n"), **{"data.decimal": "comma"})[1]
-    assert 1000 < spec.columns[0].centre < 3600
+        points(written('x,z\n2.500,1\n"1,5",1\n', "later.csv"))
+
+
+def test_the_user_decides_an_ambiguous_decimal_mark(cli):
+    ambiguous = written("x;team\n1.200;a\n3.400;b\n")
+    frame = pd.DataFrame({"x": [1200, 3400], "team": ["a", "b"]})
+    assert_reads_as(cli, ambiguous, frame, "--set", "data.decimal=comma")
 
 
 @pytest.mark.parametrize("form", ["({})", "{}-"])
-def test_a_negative_number_may_be_written_as_in_accounts(form):
+def test_a_negative_number_may_be_written_as_in_accounts(cli, form):
     frame = tickets().assign(balance=np.resize([-1, -1, -1, 120.5, -3.25], 80))
     frame.assign(balance=[form.format(-x) if x < 0 else x for x in frame.balance]).to_csv("t.csv", index=False)
-    assert read("t.csv")[0].fingerprint() == read(frame)[0].fingerprint()
+    assert_reads_as(cli, "t.csv", frame)
 
 
-def test_a_fraction_far_down_a_column_of_whole_numbers_is_kept():
-    table = read_table("t", written("x,team\n" + "7,a\n" * 3000 + "7.25,a\n"))
-    assert table_values(table, infer_schema(table, "team"))["x"][-2:].tolist() == [7, 7.25]
+def test_a_fraction_far_down_a_column_of_whole_numbers_is_kept(cli):
+    file = written("x,team\n" + "7,a\n" * 3000 + "7.25,b\n")
+    assert_reads_as(cli, file, pd.DataFrame({"x": [7.25] + [7] * 3000, "team": ["b"] + ["a"] * 3000}))
 
 
 N = np.arange(200)
@@ -328,25 +364,29 @@ DATE_FORMATS = (
 def test_what_a_column_is_taken_for(name, values, kind):
     frame = tickets(count=200).assign(**{name: values})
     frame.to_csv("t.csv", index=False)
-    assert kinds(frame)[name] == kinds("t.csv")[name] == kind
+    assert kind_of(name, frame) == kind_of(name, "t.csv") == kind
 
 
 def test_the_user_overrides_a_decision():
     frame = tickets(count=200).assign(rank=N, code=N % 3)
     given = {"data.numeric": ("Rank",), "data.categorical": ("code",), "data.ignore": ("age",)}
-    assert [kinds(frame, **given)[name] for name in ("rank", "code", "age")] == ["number", "category", "ignored"]
+    assert [kind_of(name, frame, **given) for name in ("rank", "code", "age")] == ["number", "category", "ignored"]
 
 
-def test_a_column_of_lists_gives_its_numbers():
+@pytest.mark.parametrize("file", ["t.parquet", "t.jsonl"])
+def test_a_column_of_lists_gives_its_numbers(cli, file):
     vectors = np.random.default_rng(0).normal(size=(40, 3))
     frame = pd.DataFrame({"embedding": vectors.tolist(), "team": np.arange(40) % 2})
     frame.to_parquet("t.parquet")
     written("".join(json.dumps(row) + "\n" for row in frame.to_dict("records")), "t.jsonl")
-    for origin in (frame, "t.parquet", "t.jsonl"):
-        table = read_table("t", origin)
-        assert_array_equal(np.transpose([*table_values(table, infer_schema(table, "team")).values()]), vectors)
+    assert cli("learn", "model", file, "--label", "team", "--head", "ncm")[0] == 0
+    model = cl_jax.Classifier.load("model")
+
+    columns = pd.DataFrame(vectors, columns=[f"embedding[{place}]" for place in range(3)])
+    expected = cl_jax.Classifier(head="ncm").fit(columns, frame.team).predict_proba(columns)
+    assert_allclose(model.predict_proba(frame[["embedding"]]), expected)
     with pytest.raises(cl_jax.InputError, match="row 1 below the header has no list of 3 numbers"):
-        read(frame.assign(embedding=[[1.0]] * 40), read(frame)[1])
+        model.predict(pd.DataFrame({"embedding": [[1.0]]}))
 
 
 @pytest.mark.parametrize("kind", [[], EXPERIMENT])
@@ -355,16 +395,17 @@ def test_neither_ids_nor_dates_nor_copies_raise_the_reported_accuracy(cli, kind)
     frame = pd.DataFrame({"x": random.normal(size=100), "z": random.normal(size=100), "team": np.arange(100) // 50})
     frame = frame.assign(day=np.sort(DAYS[:100]).astype("datetime64[D]")).loc[np.arange(400) // 4]
     frame.assign(n=np.arange(400) + 900 * frame.team).to_csv("t.csv", index=False)
-    source = read("t.csv")[0]
-    assert not {*map(bytes, source.x_train)} & {*map(bytes, source.x_test)} and len(source.x_test) == 80
     errors = cli(*BEGIN, *kind, "--data", "t.csv")[2]
     assert "it holds ids: n" in errors and "it holds dates: day" in errors and "decimal point: x, z" in errors
     assert results_in("run")["runs"][0]["average_accuracy"] < 0.75
+    if kind:
+        valid, test = kept()
+        assert len(test) == 80 and len({*map(bytes, test)}) == 20, "all four copies of a row are held out together"
+        assert not {*map(bytes, valid)} & {*map(bytes, test)}
 
 
 def test_a_table_of_a_few_distinct_rows_is_split_row_by_row():
-    source = read(tickets()[["channel", "team"]])[0]
-    assert np.bincount(source.y_test).tolist() == [8, 8]
+    assert "billing (32+8), repairs (32+8)" in read(tickets()[["channel", "team"]])
 
 
 @pytest.mark.parametrize("kind", [[], EXPERIMENT])

@@ -1,10 +1,22 @@
 """Telling from a user's model whether `[examples, height, width]` needs a channel axis."""
 
+import numpy as np
 import pytest
 from flax import linen as nn
 
-from cl_jax.models.adapters import adapt
-from cl_jax.models.probe import Probe
+import cl_jax
+
+IMAGES = {"x_train": np.random.default_rng(0).integers(256, size=(20, 8, 8)), "y_train": np.arange(20) % 2}
+
+
+@pytest.fixture
+def gets_channel_axis(capsys):
+    def ask(module):
+        flat = nn.Sequential([module, lambda x: x.reshape(len(x), -1)])
+        cl_jax.run("sgd", data=IMAGES, model=flat, out="unused", dry_run=True)
+        return "images of shape 8×8×1" in capsys.readouterr().out
+
+    return ask
 
 
 class Pooling(nn.Module):
@@ -20,10 +32,10 @@ class Pooling(nn.Module):
     [(Pooling(), True), (nn.Conv(4, (3, 3)), True), (nn.Conv(4, (3,)), False), (nn.Dense(4), False)],
     ids=["pooling", "convolution over images", "convolution over series", "dense"],
 )
-def test_only_a_model_that_would_mix_examples_gets_a_channel_axis(module, expected):
-    assert Probe(adapt(module)).takes_channel_axis((8, 8)) == expected
+def test_only_a_model_that_would_mix_examples_gets_a_channel_axis(gets_channel_axis, module, expected):
+    assert gets_channel_axis(module) == expected
 
 
-def test_a_model_that_reads_only_the_first_channel_gets_one():
-    assert Probe(adapt(nn.Sequential([lambda x: (x / 2)[..., 0], nn.Dense(4)]))).takes_channel_axis((8, 8))
-    assert not Probe(adapt(nn.Sequential([lambda x: x[:, -1], nn.Dense(4)]))).takes_channel_axis((8, 8))
+def test_a_model_that_reads_only_the_first_channel_gets_one(gets_channel_axis):
+    assert gets_channel_axis(nn.Sequential([lambda x: (x / 2)[..., 0], nn.Dense(4)]))
+    assert not gets_channel_axis(nn.Sequential([lambda x: x[:, -1], nn.Dense(4)]))
