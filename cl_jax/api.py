@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import optax
 
 from cl_jax.classifier.predictor import load_classifier
-from cl_jax.classifier.trial import classifier_folder, run_classifier
 from cl_jax.config.setting import Settings
 from cl_jax.core.objectives import PerExample
 from cl_jax.core.strategy import Strategy
@@ -20,6 +19,7 @@ from cl_jax.experiment.predictor import load_experiment
 from cl_jax.experiment.prepare import prepare
 from cl_jax.experiment.request import Request, make_request
 from cl_jax.experiment.running import run_experiment
+from cl_jax.head_runs import classifier_folder, run_classifier
 from cl_jax.language.completing import Completer
 from cl_jax.language.config import METHODS, as_language
 from cl_jax.language.learning import run_language

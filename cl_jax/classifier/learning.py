@@ -381,11 +381,3 @@ def _are_picture_arrays(source: Labelled, config: ClassifierConfig) -> bool:
         return False
     spec = fitting.infer_spec(source.name, source.x, config.reading, None, decoded=False)
     return bool(spec.pixel_range) and min(spec.shape[:2]) >= SMALLEST_PICTURE and spec.shape[2] in (1, 3)
-
-
-def with_options(path: Path, stored: Any, flags: Content, settings: Content) -> Content:  # SHIM
-    given = {key: value for key, value in flags.items() if value}
-    return store.continued_config(path, stored, settings | given).parameters()
-
-
-ClassifierModel.learn = lambda self, *a, **k: learn_examples(self, Labelled(*a[:3]), *a[3:], **k)  # type: ignore  # SHIM

@@ -278,6 +278,3 @@ def _input_kind(inputs: Any) -> InputKind:
     if inputs.kind == "backbone":
         return "texts" if inputs.backbone.reads_text else "images that a backbone reads"
     return "a table" if inputs.kind == "table" else "arrays or images"
-
-
-Model = ClassifierModel  # SHIM

@@ -1,13 +1,12 @@
-"""The main command for one closed-form head on the user's own data.
+"""Learning all of the user's sources into a classifier, and testing how it would do task after task.
 
-It leaves a classifier that has learned every row. The results come from a second classifier, which learns task after
-task without the test examples, and is then thrown away.
+The stored classifier learns every row. Each seed's figures come from another classifier, which learns that seed's tasks
+in turn without the test examples, and is then thrown away.
 """
 
 import copy
 import dataclasses
 import hashlib
-import os
 import sys
 import time
 from collections import Counter
@@ -16,41 +15,88 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import tomli_w
 
-from cl_jax.classifier import folder as folders
-from cl_jax.classifier.from_experiment import repeats_experiment
-from cl_jax.classifier.inputs.backbone import BackboneInputs, Encoded
-from cl_jax.classifier.learning import with_options
-from cl_jax.classifier.model import Model
-from cl_jax.classifier.options import SETTINGS, config_of, new_model, untrained_like
-from cl_jax.classifier.sources import Labelled, read_labelled
-from cl_jax.config.parsing import as_tables, first_values
-from cl_jax.config.schema import LAUNCH, Config
+from cl_jax.classifier import store
+from cl_jax.classifier.config import ClassifierConfig, ClassWeight
+from cl_jax.classifier.learning import learn_examples, learning_change
+from cl_jax.classifier.model import ClassifierModel, new_model
+from cl_jax.config.schema import Config
 from cl_jax.config.setting import Settings
 from cl_jax.data.names import class_names
+from cl_jax.data.preprocessing.base import Encoded
 from cl_jax.data.preprocessing.input_spec import InputSpec
 from cl_jax.data.readers.tables import Table
+from cl_jax.data.sources import Labelled, is_gone, read_labelled
 from cl_jax.data.tasks.corpus import Corpus
 from cl_jax.data.tasks.curriculum import Task, make_curriculum
+from cl_jax.data.tasks.description import describe_sources
 from cl_jax.data.tasks.source import Source, groups_of, labelled_source
-from cl_jax.errors import InputError, RunError
-from cl_jax.experiment.backbone import with_default_head
-from cl_jax.experiment.custom import Custom
-from cl_jax.experiment.defaults import method_choices, shared_config
-from cl_jax.experiment.description import describe_sources
-from cl_jax.experiment.folder import RunFolder, default_path
-from cl_jax.experiment.kept import is_gone
-from cl_jax.experiment.request import Request
-from cl_jax.experiment.results import previous_results, publish, seed_results
-from cl_jax.heads.choosing import HEADS
-from cl_jax.methods.names import METHOD_SETTINGS
-from cl_jax.runtime.versions import versions
-from cl_jax.storage.files import Content, replacing, sealed
+from cl_jax.errors import InputError
+from cl_jax.storage.files import Content
 from cl_jax.storage.folder import open_folder
 
 
-class Read(NamedTuple):
+class SeedFigures(NamedTuple):
+    """One seed's tasks, the record from which its results are made, and what it cost."""
+
+    seed: int
+    tasks: list[Task]
+    record: Content
+    cost: Content
+
+
+class TrialFigures(NamedTuple):
+    """What the tests found.
+
+    Attributes:
+        head: the name of the classifier's head.
+        protocol: the settings that decided the tasks.
+        corpus: the sources that were tested, with the examples' numbers in place of the examples.
+        seeds: each seed's figures.
+    """
+
+    head: str
+    protocol: Config
+    corpus: Corpus
+    seeds: list[SeedFigures]
+
+
+def learn_and_test(
+    folder: Path, settings: Settings, protocol: Config, origins: Sequence[Any], data_dir: str, is_dry_run: bool
+) -> TrialFigures | None:
+    """Let the folder's classifier learn the sources that are new to it, and test a fresh one on their tasks.
+
+    Args:
+        folder: where the classifier is, or is to be.
+        settings: those of the classifier that the command gave.
+        protocol: the sources' names, the seeds, and how the sources are cut into tasks and splits.
+        origins: each source, or None for one that the classifier has learned.
+        data_dir: where TFDS keeps its data.
+        is_dry_run: whether to print how the sources are read, and change nothing.
+
+    Returns:
+        The figures, or None if no source is left to test, or in a dry run.
+    """
+    if not protocol.data.test_share:
+        raise InputError("data.test_share=0 leaves nothing to test on: `learn` holds out no data, and cross-validates")
+    figures = None
+
+    def apply(stored: store.Stored | None) -> store.Change | None:
+        nonlocal figures
+        config = store.continued_config(folder, stored, settings)
+        trial = _Trial(folder, config, protocol, stored.model if stored else None, is_dry_run)
+        for name, origin in zip(protocol.data.sources, origins, strict=True):
+            trial.take_source(name, origin, data_dir)
+        figures = trial.test()
+        if not (trial.model and trial.learned):
+            return None
+        return learning_change(store.Stored(trial.model, config), trial.learned)
+
+    store.change(folder, apply)
+    return figures
+
+
+class _ReadSource(NamedTuple):
     """One source. Its examples are numbered from 0, and those of its own `test` split come after them."""
 
     train: Labelled
@@ -58,200 +104,207 @@ class Read(NamedTuple):
     digests: np.ndarray
     notes: list[str]
 
-    def taken(self, numbers: np.ndarray) -> Labelled:
-        count = len(self.train.labels)
-        (name, x, labels), rows = (
-            (self.test, numbers - count) if self.test and numbers[0] >= count else (self.train, numbers)
-        )
-        if isinstance(x, Encoded):
-            return Labelled(name, Encoded(x.digests[rows], x.features[rows]), labels[rows])
-        return Labelled(name, x.taken(rows) if isinstance(x, Table) else x[rows], labels[rows])
+    def examples(self, numbers: np.ndarray) -> Labelled:
+        """Return the examples with these numbers, which all lie in one split."""
+        first_test_number = len(self.train.labels)
+        if self.test and numbers[0] >= first_test_number:
+            return _rows_of(self.test, numbers - first_test_number)
+        return _rows_of(self.train, numbers)
 
-
-def numbered_corpus(sources: list[Read], config: Config) -> Corpus:
-    """The examples' numbers stand in for the examples, so the tasks are drawn as in any experiment."""
-    numbered: list[Source] = []
-    for source in (_numbered(own, config) for own in sources):
-        known = [name for earlier in numbered for name in earlier.classes]
-        names = class_names(source.classes, known, config.data.merge_names)
-        numbered.append(dataclasses.replace(source, classes=tuple(names.values())))
-    return Corpus.of(numbered, [source.fingerprint() for source in numbered], InputSpec("features", (1,)))
-
-
-def tested_in_turn(model: Model, sources: list[Read], corpus: Corpus, tasks: list[Task], class_weight: Any) -> Content:
-    """Teach the model the tasks, and return the record from which a run's results are made."""
-    accuracy = []
-    for last, task in enumerate(tasks):
-        model.learn(*sources[task.source].taken(corpus.pool[task.train.rows][:, 0]), [], is_event=True)
-        pairs = []  # For each task so far, the true and the predicted class of each test example.
-        for earlier in tasks[: last + 1]:
-            name, x, labels = sources[earlier.source].taken(corpus.pool[earlier.test.rows][:, 0])
-            predicted = model.classes.predicted[
-                model.predict(name, x, [], model.biases(class_weight))[0].argmax(axis=1)
-            ]
-            pairs.append(np.stack([model.classes.with_labels(name, labels, [])[1], predicted], axis=1))
-        accuracy.append([float(np.mean(own[:, 0] == own[:, 1])) for own in pairs])
-    confusions = sorted(Counter(map(tuple, np.concatenate(pairs).tolist())).items())
-    classes = {"names": [*map(str, model.classes.labels)], "confusions": [[*pair, n] for pair, n in confusions]}
-    blank = [None] * len(tasks)
-    record = {"accuracy": accuracy, "accuracy_before": blank, "untrained_accuracy": blank, "classes": classes}
-    return record | {"parameters": model.head.sums.totals.size, "history": [], "diagnostics": {}}
-
-
-def _numbered(read: Read, config: Config) -> Source:
-    arrays = {"x_train": np.arange(count := len(read.digests))[:, None], "y_train": read.train.labels}
-    if read.test:
-        arrays |= {"x_test": count + np.arange(len(read.test.labels))[:, None], "y_test": read.test.labels}
-    source = labelled_source(read.train.name, arrays, config, groups_of(read.digests), read.notes)
-    return dataclasses.replace(source, content=hashlib.sha256(read.digests.tobytes()).hexdigest())
-
-
-# With any of these, the request is about a protocol, a network or its test examples, and so an ordinary experiment.
-EXPERIMENTAL = (
-    *("model", "backbone.rank", "metric", "augment", "jobs", "slurm", "task_order", "task_sizes"),
-    *("data.classes_per_task", "data.train_per_task", "data.show_examples"),
-)
-
-
-def classifier_folder(request: Request, custom: Custom) -> Path | None:
-    """Return the folder if the request makes or continues a classifier, and None if it is an ordinary experiment."""
-    out, suits = request.launch.out, custom == Custom() and _suits_classifier(request)
-    if out and open_folder(path := Path(out).expanduser()).product == "classifier":
-        if not suits:
-            raise InputError(f"{path} holds a classifier, and this is another experiment: give another --out")
-        return path
-    if not suits:
-        return None
-    path = Path(out).expanduser() if out else default_path(with_default_head(request), shared_config(request))
-    if open_folder(path).product != "classifier" and RunFolder(path, request).manifest:
-        return None
-    is_named = out or open_folder(path).product == "classifier" or _head(request)
-    return path if is_named else path.with_name(f"classifier-{path.name.partition('-')[2]}")
-
-
-def run_classifier(folder: Path, request: Request, origins: Sequence[Any] | None = None) -> Content:
-    """Return the results. `origins` stand in for the names in the `data` setting, where Python brings arrays."""
-    given = {key: values[0] for key, values in request.choices(request.methods[0]).items()}
-    flags = {"backbone": given.get("backbone"), "text": given.get("text"), "head": _head(request)}
-    config = shared_config(request).changed({"scenario": "class", "data.valid_share": 0.0})
-    if not config.data.test_share:
-        raise InputError("data.test_share=0 leaves nothing to test on: `learn` holds out no data, and cross-validates")
-    found: Content = {}
-
-    def apply(stored: folders.Stored | None) -> folders.Change | None:
-        options = with_options(folder, stored, flags, {key: given[key] for key in SETTINGS if key in given})
-        run = _Run(folder, options, config, stored.model if stored else None, request.launch.dry_run)
-        for name, origin in zip(config.data.sources, origins or config.data.sources, strict=True):
-            run.read(name, origin, request.launch.data_dir)
-        found["results"] = run.results(request)
-        if not (run.model and run.learned):
-            return None
-        summary = "; ".join(f"{source['name']}: {source['summary']}" for source in run.learned)
-        return folders.Change(folders.Stored(run.model, options), "learn", summary, {"sources": run.learned})
-
-    folders.change(folder, apply)
-    if request.launch.dry_run:
-        return {}
-    try:
-        _write_settings(folder, given)
-        previous = previous_results(folder)
-        if not (results := found["results"] or previous):
-            raise InputError(f"every source is gone, and {folder} has no results: use `evaluate`")
-        return publish(results, previous, folder)
-    except OSError as error:
-        raise RunError(f"cannot write to {folder}: {error.strerror}. Fix that, and run the same command") from error
+    def numbered(self, protocol: Config) -> Source:
+        """Return the source as an experiment would split it, with each example's number as its input."""
+        count = len(self.digests)
+        arrays = {"x_train": np.arange(count)[:, None], "y_train": self.train.labels}
+        if self.test:
+            arrays["x_test"] = count + np.arange(len(self.test.labels))[:, None]
+            arrays["y_test"] = self.test.labels
+        source = labelled_source(self.train.name, arrays, protocol, groups_of(self.digests), self.notes)
+        return dataclasses.replace(source, content=hashlib.sha256(self.digests.tobytes()).hexdigest())
 
 
 @dataclasses.dataclass
-class _Run:
-    folder: Path
-    options: Content
-    config: Config
-    model: Model | None
-    is_dry: bool
-    learned: list[Content] = dataclasses.field(default_factory=list)  # What the history will say of each new source.
-    tested: list[Read] = dataclasses.field(default_factory=list)
-    has_gone: bool = False
-    start: Model | None = None  # Once a source is gone, the tests begin from the stored model, and not from nothing.
+class _Trial:
+    """One attempt to change the folder.
 
-    def read(self, name: str, origin: Any, data_dir: str) -> None:
+    Attributes:
+        model: the classifier that is stored, or None until the first source is read.
+        learned: what the history will say of each new source.
+        to_test: the sources from which the tasks are cut.
+        has_missing_sources: whether a source that the classifier has learned is gone.
+        baseline: the model from which the tests begin in that case, in place of an empty one.
+    """
+
+    folder: Path
+    config: ClassifierConfig
+    protocol: Config
+    model: ClassifierModel | None
+    is_dry_run: bool
+    learned: list[Content] = dataclasses.field(default_factory=list)
+    to_test: list[_ReadSource] = dataclasses.field(default_factory=list)
+    has_missing_sources: bool = False
+    baseline: ClassifierModel | None = None
+
+    def take_source(self, name: str, origin: Any, data_dir: str) -> None:
         """Read a source, and let the stored model learn all of it unless it has."""
-        earlier = [own for entry in open_folder(self.folder).history for own in entry.get("sources", [])]
-        is_known = any(own["name"] == Path(name).name for own in earlier)
-        if self.model and (origin is None or (is_gone(origin) and (is_known or self.model.unrecorded))):
-            self.has_gone, self.tested, self.start = True, [], None
-            return None
+        if self._is_learned_and_gone(name, origin):
+            self._note_missing_source()
+            return
         if origin is None:
             raise InputError(f"{name} is None, which may only stand for a task that the run has learned")
+
         notes: list[str] = []
-        source, test = read_labelled(name, origin, self.model, config_of(self.options), notes, data_dir)
-        model = self.model = self.model or new_model(name, source.x, self.options, notes, picks_backbone=False)
-        if self.is_dry:
-            model.inputs = model.inputs.grown(name, source.x, notes)
+        schema = self.model.inputs.schema if self.model else ()
+        train, test = read_labelled(name, origin, schema, self.config.reading, notes, data_dir)
+        if self.model is None:
+            self.model = new_model(name, train.x, self.config, notes, picks_backbone=False)
+        model = self.model
+
+        if self.is_dry_run:
+            model.inputs = model.inputs.grown(name, train.x, notes)
         else:
-            if isinstance(model.inputs, BackboneInputs):
-                source = source._replace(x=model.inputs.encoded(name, source.x, notes, "learn"))
-                test = test and test._replace(x=model.inputs.encoded(name, test.x, notes, "predict"))
-            if model.unrecorded and repeats_experiment(self.folder, model, source):
-                return self.read(name, None, data_dir)
-            before = self.start or (copy.deepcopy(model) if self.has_gone else None)
-            learned = model.learn(*source, notes, skipped={own["digest"] for own in earlier})
-            is_new, namesakes = learned.skipped < len(source.labels), [Path(n).name for n in self.config.data.sources]
-            if is_new and is_known and namesakes.count(Path(name).name) == 1:
-                raise InputError(f"the content of {name} has changed since {self.folder} learned it: use `learn`")
-            if self.has_gone and not is_new:
-                return None  # The stored model has learned this source's test examples, so it cannot be tested on them.
-            self.start, self.learned = before, self.learned + [learned.facts(Path(name).name)] * is_new
-        return self.tested.append(Read(source, test, model.inputs.read(name, source.x, [], "forget").digests(), notes))
+            train = _encoded(model, train, notes, "learn")
+            test = _encoded(model, test, notes, "predict") if test else None
+            if store.repeats_unrecorded(self.folder, model, train):
+                self._note_missing_source()
+                return
+            is_new = self._learn(model, train, notes)
+            if self.has_missing_sources and not is_new:
+                return  # The baseline has learned this source's test examples, so it cannot be tested on them.
+        digests = model.inputs.read(name, train.x, [], "forget").digests()
+        self.to_test.append(_ReadSource(train, test, digests, notes))
 
-    def results(self, request: Request) -> Content:
-        if not (self.model and self.tested):
-            return {}
-        config = self.config.changed({"tasks": len(self.tested)} if len(self.config.data.sources) > 1 else {})
-        corpus, seed, method = numbered_corpus(self.tested, config), config.seeds[0], self.model.head.name
-        tasks = make_curriculum(corpus, config, seed).tasks
-        lines = ["Input:", *(f"  {own}" for own in self.model.inputs.describe()), describe_sources(corpus, tasks, seed)]
+    def test(self) -> TrialFigures | None:
+        """Say how the sources were read, and test every seed's tasks."""
+        if not (self.model and self.to_test):
+            return None
+        protocol = self.protocol
+        if len(protocol.data.sources) > 1:
+            protocol = protocol.changed({"tasks": len(self.to_test)})
+        corpus = _numbered_corpus(self.to_test, protocol)
+        tasks_by_seed = {seed: make_curriculum(corpus, protocol, seed).tasks for seed in protocol.seeds}
+
+        first_seed = protocol.seeds[0]
+        description = self._describe(self.model, describe_sources(corpus, tasks_by_seed[first_seed], first_seed))
+        if self.is_dry_run:
+            print(description)
+            return None
+        if self.learned:
+            print(description, file=sys.stderr)
+
+        seeds = []
+        for seed, tasks in tasks_by_seed.items():
+            started = time.perf_counter()
+            model = copy.deepcopy(self.baseline) if self.baseline else self.model.untrained(self.config)
+            record = _test_in_turn(model, self.to_test, corpus, tasks, self.config.class_weight)
+            cost = {"training_seconds": time.perf_counter() - started, "state_bytes": model.head.sums.grams.nbytes}
+            seeds.append(SeedFigures(seed, tasks, record, cost))
+        return TrialFigures(self.model.head.name, protocol, corpus, seeds)
+
+    def _learn(self, model: ClassifierModel, source: Labelled, notes: list[str]) -> bool:
+        """Let the stored model learn the source, and return whether any of it was new."""
+        baseline = self.baseline
+        if self.has_missing_sources and baseline is None:
+            baseline = copy.deepcopy(model)
+        learned = learn_examples(model, source, notes, skipped={entry["digest"] for entry in self._earlier_sources()})
+        if learned.skipped == len(source.labels):
+            return False
+
+        file_name = Path(source.name).name
+        is_only_namesake = [Path(name).name for name in self.protocol.data.sources].count(file_name) == 1
+        if is_only_namesake and self._knows_name(source.name):
+            raise InputError(f"the content of {source.name} has changed since {self.folder} learned it: use `learn`")
+        self.baseline = baseline
+        self.learned.append(learned.facts(file_name))
+        return True
+
+    def _earlier_sources(self) -> list[Content]:
+        return [source for entry in open_folder(self.folder).history for source in entry.get("sources", [])]
+
+    def _knows_name(self, name: str) -> bool:
+        return any(source["name"] == Path(name).name for source in self._earlier_sources())
+
+    def _is_learned_and_gone(self, name: str, origin: Any) -> bool:
+        if self.model is None:
+            return False
+        if origin is None:
+            return True
+        return is_gone(origin) and (self._knows_name(name) or self.model.unrecorded > 0)
+
+    def _note_missing_source(self) -> None:
+        """Test only the sources after this one, beginning from what the stored model has learned by then."""
+        self.has_missing_sources = True
+        self.to_test = []
+        self.baseline = None
+
+    def _describe(self, model: ClassifierModel, tasks: str) -> str:
+        lines = ["Input:", *(f"  {line}" for line in model.inputs.describe()), tasks]
         lines.append("The stored classifier also learns the examples that are held out for these results.")
-        lines += ["Earlier sources are gone, so only the new ones are tested."] * self.has_gone
-        if self.is_dry or self.learned:
-            print("\n".join(lines), file=sys.stdout if self.is_dry else sys.stderr)
-        if self.is_dry:
-            return {}
-        started, model = time.perf_counter(), self.start or untrained_like(self.model, self.options)
-        record = tested_in_turn(model, self.tested, corpus, tasks, self.options["class_weight"])
-        cost = {"training_seconds": time.perf_counter() - started, "state_bytes": model.head.sums.grams.nbytes}
-        joint = [None] * len(tasks) if config.reference == "none" else record["accuracy"]
-        chosen = first_values(method_choices(request, request.methods[0], config, ()))
-        chosen = {key: value for key, value in chosen.items() if key not in METHOD_SETTINGS or key.startswith(method)}
-        chosen |= {"method": method, "data": [Path(source.train.name).name for source in self.tested]}
-        results: Content = {"method": method, "config": chosen, "versions": versions(), "sources": corpus.fingerprints}
-        results |= {"runs": [seed_results(seed, tasks, record, joint, config)], "cost": [cost]}
-        return sealed(results | {"sweep": [], "charts": [], "mistakes": [], "custom": {}})
+        if self.has_missing_sources:
+            lines.append("Earlier sources are gone, so only the new ones are tested.")
+        return "\n".join(lines)
 
 
-def _suits_classifier(request: Request) -> bool:
-    (method, *others), choices = request.methods, request.choices(request.methods[0])
-    is_single = not others and len(request.config.seeds) == 1 and all(len(own) == 1 for own in choices.values())
-    has_no_task = choices.get("scenario", ["class"]) == ["class"] and request.config.stream.kind == "none"
-    is_plain = request.config.objective == "classification" and not any(
-        request.common.get(key, [0])[0] for key in EXPERIMENTAL
-    )
-    return bool(request.config.data.sources) and method in HEADS and is_single and has_no_task and is_plain
+def _encoded(model: ClassifierModel, source: Labelled, notes: list[str], purpose: str) -> Labelled:
+    """Pass texts or images through the backbone once, for all the classifiers that will take them."""
+    inputs: Any = model.inputs
+    if inputs.kind != "backbone":
+        return source
+    return source._replace(x=inputs.encoded(source.name, source.x, notes, purpose))
 
 
-def _head(request: Request) -> str | None:
-    """A backbone's default method stands for the classifier's own default, unless one of its settings is given."""
-    return request.methods[0] if request.common.keys() & {"method", *METHOD_SETTINGS} else None
+def _rows_of(source: Labelled, rows: np.ndarray) -> Labelled:
+    if isinstance(source.x, Encoded):
+        x: Any = Encoded(source.x.digests[rows], source.x.features[rows])
+    elif isinstance(source.x, Table):
+        x = source.x.taken(rows)
+    else:
+        x = source.x[rows]
+    return Labelled(source.name, x, source.labels[rows])
 
 
-def _write_settings(folder: Path, given: Settings) -> None:
-    """Write what `--config` needs to repeat the command. The paths are relative, so they give no user's name away."""
-    names = [
-        name if name.startswith("tfds:") or not Path(name).is_absolute() else os.path.relpath(name)
-        for name in given["data"]
-    ]
-    settings = {
-        key: [value] for key, value in (given | {"data": tuple(names)}).items() if key not in LAUNCH.keys() - {"method"}
+def _numbered_corpus(sources: list[_ReadSource], protocol: Config) -> Corpus:
+    """Return a corpus of the examples' numbers, from which the tasks are drawn as in any experiment."""
+    numbered: list[Source] = []
+    known_classes: list[str] = []
+    for read in sources:
+        source = read.numbered(protocol)
+        classes = class_names(source.classes, known_classes, protocol.data.merge_names).values()
+        numbered.append(dataclasses.replace(source, classes=tuple(classes)))
+        known_classes += classes
+    return Corpus.of(numbered, [source.fingerprint() for source in numbered], InputSpec("features", (1,)))
+
+
+def _test_in_turn(
+    model: ClassifierModel, sources: list[_ReadSource], corpus: Corpus, tasks: list[Task], class_weight: ClassWeight
+) -> Content:
+    """Teach the model one task after another, and return the record of its tests on all tasks so far."""
+
+    def examples(task: Task, rows: np.ndarray) -> Labelled:
+        return sources[task.source].examples(corpus.pool[rows][:, 0])
+
+    accuracy = []
+    for number, task in enumerate(tasks):
+        learn_examples(model, examples(task, task.train.rows), [], is_event=True)
+        answers = [_answers(model, examples(seen, seen.test.rows), class_weight) for seen in tasks[: number + 1]]
+        accuracy.append([float(np.mean(pairs[:, 0] == pairs[:, 1])) for pairs in answers])
+
+    confusions = Counter(map(tuple, np.concatenate(answers).tolist()))
+    return {
+        "accuracy": accuracy,
+        "accuracy_before": [None] * len(tasks),
+        "untrained_accuracy": [None] * len(tasks),
+        "classes": {
+            "names": [str(label) for label in model.classes.labels],
+            "confusions": [[*pair, count] for pair, count in sorted(confusions.items())],
+        },
+        "parameters": model.head.sums.totals.size,
+        "history": [],
+        "diagnostics": {},
     }
-    with replacing(folder / "settings.toml") as file:
-        file.write(tomli_w.dumps({"format": 1} | as_tables(settings)).encode())
+
+
+def _answers(model: ClassifierModel, source: Labelled, class_weight: ClassWeight) -> np.ndarray:
+    """Return the true and the predicted class of each example, `[examples, 2]`."""
+    probabilities, _ = model.predict(source.name, source.x, [], model.biases(class_weight))
+    _, true = model.classes.with_labels(source.name, source.labels, [])
+    return np.stack([true, model.classes.predicted[probabilities.argmax(axis=1)]], axis=1)

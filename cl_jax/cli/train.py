@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from cl_jax.api import ForClassifier, ForExperiment, ForLanguage, choose_product
-from cl_jax.classifier.trial import run_classifier
 from cl_jax.cli import language
 from cl_jax.cli.arguments import with_settings
 from cl_jax.config.schema import FLAGS, settings_that
@@ -18,6 +17,7 @@ from cl_jax.experiment.prepare import Experiment, prepare
 from cl_jax.experiment.request import Request
 from cl_jax.experiment.results import FIGURE, RESULTS
 from cl_jax.experiment.running import run_experiment
+from cl_jax.head_runs import run_classifier, run_methods
 from cl_jax.report.protocols import as_text
 from cl_jax.report.series import Series, series_of
 from cl_jax.report.tables import summary_table
@@ -69,7 +69,9 @@ def _train_experiment(request: Request, distributed: list[str] | None, given: Se
         join_hosts(distributed)
     with together():
         experiment = _prepare(request, given)
-    all_results = run_experiment(experiment, tune_process)
+    # A classifier cannot be shared between hosts, so there the heads learn as methods of the experiment.
+    run = run_methods if distributed is None else run_experiment
+    all_results = run(experiment, tune_process)
     if is_leader():
         print_summary(all_results, [experiment.method_folder(method) for method in experiment.candidates])
 

@@ -160,13 +160,6 @@ class TunedHead(Head):
             self.sharpness = float(sharpnesses[best_level])
             self.parameters = None
 
-    def rest_on(self, examples: int) -> None:
-        """Take the present choice as the best on so many examples, so that a few new ones cannot overturn it."""
-        distances = np.log2(SHARPNESSES / self.sharpness) ** 2
-        others = np.array(self.regularisers) != self.regulariser
-        self.evidence = -0.05 * examples * (distances + others[:, None])
-        self.tested = float(examples)
-
     # Predicting.
 
     def solve(self) -> Parameters:

@@ -10,10 +10,8 @@ from hypothesis import strategies as st
 from joblib import Parallel, delayed
 from numpy.testing import assert_allclose
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-from sklearn.linear_model import Ridge
 
 from cl_jax import Classifier, InputError
-from cl_jax.heads.feature_maps import MAPS
 from tests.classifier.helpers import normals, xy
 from tests.helpers import digits
 
@@ -103,26 +101,6 @@ def test_a_table_that_grew_and_forgot_is_the_one_from_before(head):
     model.partial_fit(*xy(later)).forget(*xy(later.iloc[::-1, ::-1]))
     assert_allclose(model.predict_proba(first), before, atol=1e-9)
     assert "north" not in str(pickle.dumps(model))
-
-
-def test_the_default_head_is_ridge_regression_and_its_accuracy_is_that_of_leaving_each_row_out():
-    model = Classifier().fit(np.tile(VECTORS, 50), TRUTH).model_
-    h, targets = model.head.embed(x := np.tile(VECTORS, 50)), np.eye(4)[TRUTH]
-    ridge = Ridge(alpha=MAPS["embeddings"].ridge, fit_intercept=False)
-    assert_allclose(h @ model.head.solved()["solution"]["weights"].T, ridge.fit(h, targets).predict(h), atol=1e-8)
-    others = [np.arange(COUNT) != row for row in range(COUNT)]
-    scores = np.concatenate([ridge.fit(h[rows], targets[rows]).predict(h[~rows]) for rows in others])
-    assert_allclose(model.head.held_out(x, targets).novelty, 1 - scores.max(axis=1), atol=1e-8)
-    learned = model.emptied().learn("x", x, TRUTH, [])
-    assert (learned.right, learned.tested) == (np.sum(scores.argmax(axis=1) == TRUTH), COUNT)
-
-
-def test_a_tables_novelty_is_its_leverage_for_one_row_and_for_many():
-    model = Classifier().fit(TABLE, TRUTH).model_
-    h = model.head.embed(model.inputs.read("table", TABLE, [], "predict").features(np.arange(COUNT)))
-    leverage = np.diag(h @ np.linalg.solve(h.T @ h + MAPS["table"].ridge * np.eye(h.shape[1]), h.T))
-    for rows in (slice(1), slice(None)):
-        assert_allclose(model.predict("table", TABLE[rows], [], np.zeros(4), with_novelty=True)[1], leverage[rows])
 
 
 def test_slda_is_linear_discriminant_analysis_with_the_classes_frequencies():

@@ -1,3 +1,0 @@
-"""The base of the heads."""
-
-from cl_jax.heads.base import Head as Solver  # noqa: F401
