@@ -59,7 +59,7 @@ def settings_toml(choices_by_method: dict[str, Choices]) -> str:
             if all(other.get(key, values) == values for other in choices_by_method.values()):
                 common[key] = values
 
-    document = {"format": FORMAT, "method": list(choices_by_method)} | as_tables(common)
+    document: dict[str, Any] = {"format": FORMAT, "method": list(choices_by_method)} | as_tables(common)
     for method, choices in choices_by_method.items():
         if differing := {key: values for key, values in choices.items() if key not in common}:
             document.setdefault("for", {})[method] = as_tables(differing)
