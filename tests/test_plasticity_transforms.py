@@ -12,7 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from cl_jax import transforms
 from tests.helpers import flat
 
-KEY, X = jax.random.key(0), jax.random.normal(jax.random.key(1), (16, 4, 4, 2))
+KEY = jax.random.key(0)
+X = jax.random.normal(jax.random.key(1), (16, 4, 4, 2))
 DEAD = jnp.array([0.0, -100, 0])
 RESETS = {
     "redo": lambda optimizer, layers: transforms.redo(optimizer, KEY, layers, interval=2),
@@ -31,7 +32,8 @@ class ActorCritic(nn.Module):
 class NnxActorCritic(nnx.Module):
     def __init__(self, rngs):
         self.conv = nnx.Conv(2, 3, (2, 2), rngs=rngs)
-        self.actor, self.critic = nnx.Linear(48, 2, rngs=rngs), nnx.Linear(48, 1, rngs=rngs)
+        self.actor = nnx.Linear(48, 2, rngs=rngs)
+        self.critic = nnx.Linear(48, 1, rngs=rngs)
 
     def __call__(self, x):
         h = nn.relu(self.conv(x) + DEAD)
@@ -59,7 +61,8 @@ def with_nnx(transformation):
         optimizer.update(model, jax.tree.map(lambda g: g + 1, grads), activations=activations)
 
     model = NnxActorCritic(nnx.Rngs(0))
-    optimizer, start = nnx.Optimizer(model, transformation, wrt=nnx.Param), nnx.to_pure_dict(nnx.state(model))
+    optimizer = nnx.Optimizer(model, transformation, wrt=nnx.Param)
+    start = nnx.to_pure_dict(nnx.state(model))
     step(model, optimizer)
     step(model, optimizer)
     return start, nnx.to_pure_dict(nnx.state(model)), nnx.to_pure_dict(optimizer.opt_state.inner[0].nu)
@@ -100,7 +103,8 @@ def test_shrink_and_perturb_leads_an_idle_layer_to_a_new_initialisation_and_spar
 
 
 def test_mistakes_are_named():
-    params, adam = jax.eval_shape(ActorCritic().init, KEY, X), optax.adam(0.1)
+    params = jax.eval_shape(ActorCritic().init, KEY, X)
+    adam = optax.adam(0.1)
     params = optax.tree.zeros_like(params)
     with pytest.raises(ValueError, match=r"'Conv_0' must name one .* layer, of: params/actor, params/conv, "):
         transforms.cbp(adam, KEY, {"Conv_0": "actor"}).init(params)

@@ -99,7 +99,8 @@ def test_a_line_search_that_reuses_its_values_finds_the_second_tasks_optimum(opt
     w, state = train(jnp.float32(-2), optimizer.init(jnp.float32(-2)), 0.0)
     stiffness = 0
     if optax.tree.get(state, "fisher") is not None:
-        state, stiffness = transforms.consolidate_ewc(state, w, jnp.ones(())), 1
+        state = transforms.consolidate_ewc(state, w, jnp.ones(()))
+        stiffness = 1
     if optax.tree.get(state, "importance") is not None:
         state = transforms.consolidate_si(state, w)
         stiffness += float(optax.tree.get(state, "importance"))
@@ -122,7 +123,8 @@ def test_a_line_search_that_would_miss_the_optimum_is_refused(optimizer, message
 @pytest.mark.parametrize("part", ["masked", "partition"])
 @pytest.mark.parametrize("method", ["ewc", "si"])
 def test_only_the_masked_weights_are_consolidated(method, part):
-    protected, plain = getattr(transforms, method)(optax.sgd(0.1), 1.0), optax.sgd(0.1)
+    protected = getattr(transforms, method)(optax.sgd(0.1), 1.0)
+    plain = optax.sgd(0.1)
     masks = [optax.masked(own, {"a": own is plain, "b": own is protected}) for own in (plain, protected)]
     groups = optax.partition({"a": plain, "b": protected}, {"a": "a", "b": "b"})
 
@@ -145,7 +147,8 @@ def test_only_the_masked_weights_are_consolidated(method, part):
 def test_a_masked_nnx_optimizer_consolidates():
     model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
     kernels = optax.masked(transforms.ewc(optax.sgd(0.1)), lambda params: jax.tree.map(lambda w: w.ndim > 1, params))
-    optimizer, params = nnx.Optimizer(model, kernels, wrt=nnx.Param), nnx.state(model, nnx.Param)
+    optimizer = nnx.Optimizer(model, kernels, wrt=nnx.Param)
+    params = nnx.state(model, nnx.Param)
     transforms.consolidate_ewc(optimizer, params, jax.tree.map(lambda w: jnp.full_like(w, w.ndim), params))
     assert jax.tree.leaves(optimizer.opt_state.inner_state.fisher) == [2]
 
@@ -181,7 +184,8 @@ def test_an_nnx_optimizer_consolidates(whole):
 )
 def test_si_measures_the_real_steps_anywhere_in_a_chain(chain):
     def two_tasks(optimizer):
-        w, state = jnp.zeros(()), optimizer.init(jnp.zeros(()))
+        w = jnp.zeros(())
+        state = optimizer.init(jnp.zeros(()))
         for target in (1, -1):
             for _ in range(5):
                 update, state = optimizer.update(w - target, state, w)

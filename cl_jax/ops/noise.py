@@ -7,7 +7,10 @@ import jax.numpy as jnp
 
 
 def hashed_bits(key: jax.Array, shape: tuple[int, ...], start: int = 0) -> jax.Array:
-    """Return 32 random bits for each position, counted from `start`."""
+    """Return 32 random bits for each position, counted from `start`.
+
+    They come from a hash of the position, which costs a fraction of JAX's own numbers and so can run at every step.
+    """
     first_word, second_word = jax.random.key_data(key)[:2]
     positions = jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape) + jnp.uint32(start % 2**32)
     # The golden ratio spreads the positions, and the steps of MurmurHash3's finaliser mix their bits.

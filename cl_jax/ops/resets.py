@@ -1,8 +1,4 @@
-"""Drawing weights anew, for whole units or a little for all.
-
-New weights are uniform, with the mean and the deviation that their array had at the start. So no initialiser needs to
-be known: a bias returns to 0, and a norm's gain to 1.
-"""
+"""Drawing weights anew, for whole units or a little for all."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -35,7 +31,11 @@ class Units(NamedTuple):
 
 
 def spread_of(params: Params) -> Params:
-    """Return each array's mean and deviation, as a pair."""
+    """Return each array's mean and deviation, as a pair.
+
+    New weights are uniform, with the mean and the deviation that their array had at the start. So no initialiser needs
+    to be known: a bias returns to 0, and a norm's gain to 1.
+    """
     return jax.tree.map(lambda w: jnp.stack([jnp.mean(w, dtype=float), jnp.std(w, dtype=float)]), params)
 
 

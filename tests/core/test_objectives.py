@@ -34,7 +34,8 @@ def rows_of(output):
 
 @pytest.mark.parametrize("objective", ["regression", "multilabel"])
 def test_the_loss_and_the_fisher_match_a_calculation_by_hand(objective):
-    x, y = X[:50] / 16, LABELS[:50].astype(np.float32)
+    x = X[:50] / 16
+    y = LABELS[:50].astype(np.float32)
     options = {"objective": objective, "scenario": "domain", "settings": {"ewc.labels": "exact"}}
     trainer = cl_jax.trainer("ewc", cl_jax.models.mlp([6]), optax.sgd(0.0), outputs=3, **options)
     state, metrics = trainer.step(trainer.begin_task(trainer.init(jax.random.key(0), x), (x, y)), (x, y))
@@ -45,10 +46,12 @@ def test_the_loss_and_the_fisher_match_a_calculation_by_hand(objective):
     z = hidden @ head["kernel"]
     p = 1 / (1 + np.exp(-z))
     if objective == "regression":
-        loss, variance = ((z - y) ** 2).sum(1).mean() / 2, np.ones_like(z)
+        loss = ((z - y) ** 2).sum(1).mean() / 2
+        variance = np.ones_like(z)
         assert metrics["error"] == pytest.approx(((z - y) ** 2).mean(), rel=1e-5)
     else:
-        loss, variance = -np.log(np.where(y, p, 1 - p)).sum(1).mean(), p * (1 - p)
+        loss = -np.log(np.where(y, p, 1 - p)).sum(1).mean()
+        variance = p * (1 - p)
         assert metrics["accuracy"] == pytest.approx(np.mean((z > 0) == y))
     assert metrics["loss"] == pytest.approx(loss, rel=1e-5)
     assert_allclose(fisher["head"]["kernel"], hidden.T**2 @ variance / 50, rtol=1e-4)

@@ -62,7 +62,8 @@ def test_a_mixed_batch_is_its_tasks_apart_also_over_devices(run):
 
 class Net(nnx.Module):
     def __init__(self, rngs):
-        self.dense, self.head = nnx.Linear(64, 128, rngs=rngs), nnx.Linear(128, 10, rngs=rngs)
+        self.dense = nnx.Linear(64, 128, rngs=rngs)
+        self.head = nnx.Linear(128, 10, rngs=rngs)
         self.xda = layers.NnxXdA(128, tasks=2)
 
     def __call__(self, x, task):
@@ -70,7 +71,8 @@ class Net(nnx.Module):
 
 
 def test_an_nnx_model_learns_two_tasks_with_its_optimizer():
-    model, y = Net(nnx.Rngs(0)), digits()[1]
+    model = Net(nnx.Rngs(0))
+    y = digits()[1]
     tasks = [np.roll(digits()[0].reshape(-1, 64) / 8 - 0.6, 9 * task, 1) for task in range(2)]
     optimizer = nnx.Optimizer(model, optax.chain(transforms.si(strength=1.0), optax.sgd(0.1)), wrt=nnx.Param)
 
@@ -111,7 +113,8 @@ def test_a_sparse_layer_opens_the_least_used_units_and_keeps_finished_tasks():
     assert_allclose(layer.apply(decayed, z, np.array([1, 1, 1, 0, 0, 0]))[:3], trained[:3], rtol=1e-6)
 
     twin = layers.NnxSparseXdA(20, tasks=5, rngs=nnx.Rngs(0))
-    twin.open[...], twin.affine[...] = variables["xda"]["open"], variables["params"]["affine"]
+    twin.open[...] = variables["xda"]["open"]
+    twin.affine[...] = variables["params"]["affine"]
     assert_allclose(twin(z, 1), trained, rtol=1e-6)
     twin.affine[...] *= 0
     twin.eval()

@@ -65,7 +65,8 @@ def test_the_optax_form_is_adam_with_a_count_for_each_weight(b1, b2, decay):
     params = jax.tree.map(jnp.float32, params)
     adam = optax.chain(optax.clip(1.0), optax.adamw(0.01, b1, b2, weight_decay=decay))
     optimizer = transforms.cbp(adam, KEY, {"first": "second"}, rate=0.1, maturity=2)
-    state, update = optimizer.init(params), jax.jit(optimizer.update)
+    state = optimizer.init(params)
+    update = jax.jit(optimizer.update)
     first, second, steps = np.zeros((3, 2, 3, 3))
     resets = 0
     for _ in range(25):

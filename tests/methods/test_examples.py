@@ -19,7 +19,8 @@ def test_example_runs_and_learns(example, capsys):
 
 
 def test_the_example_method_holds_the_first_task():
-    source, names = (ROOT / "docs" / "examples" / "new_method.py").read_text(), {}
+    source = (ROOT / "docs" / "examples" / "new_method.py").read_text()
+    names = {}
     exec(source.partition("\noptions =")[0], names)
     free, held = (
         Trained(make_job("sgd", strategies=[names["MAS"](strength)], tasks=3)).accuracy for strength in (0.0, 1e6)

@@ -18,7 +18,8 @@ from tests.methods.helpers import ONE_STEP, examples, train
 
 def test_xda_starts_at_the_first_batchs_means_layer_after_layer():
     trained = train("xda", unequal_tasks(), **ONE_STEP)
-    x, state = np.asarray(examples(trained.job, 1)[0]).reshape(-1, 64), trained.learners[1].state["xda"]
+    x = np.asarray(examples(trained.job, 1)[0]).reshape(-1, 64)
+    state = trained.learners[1].state["xda"]
     for site, layer in enumerate(trained.learners[0].shared["body"].values()):
         z = x @ layer["kernel"] + layer["bias"]
         h = (z - z.mean(1, keepdims=True)) / np.sqrt(z.var(1, keepdims=True) + 1e-5)
@@ -28,7 +29,8 @@ def test_xda_starts_at_the_first_batchs_means_layer_after_layer():
 
 def test_xda_moves_only_the_current_context_and_only_by_its_penalty():
     free, still = (train("xda", xda__strength=strength).learners for strength in (10, 0))
-    first, last = free[0].state["xda"], free[2].state["xda"]
+    first = free[0].state["xda"]
+    last = free[2].state["xda"]
     assert_array_equal(
         flat(jax.tree.map(lambda stack: stack[0], first)), flat(jax.tree.map(lambda stack: stack[0], last))
     )
@@ -41,7 +43,8 @@ def test_xda_moves_only_the_current_context_and_only_by_its_penalty():
 
 @pytest.mark.slow
 def test_self_prediction_trains_like_xda_and_reports_both_figures():
-    given, inferred = train("si_xda"), train("si_cos_axda", axda__compare=True)
+    given = train("si_xda")
+    inferred = train("si_cos_axda", axda__compare=True)
     readouts = inferred.record["readouts"]
     assert inferred.record["params_sha256"] == given.record["params_sha256"]
     assert readouts["task_given"]["accuracy"] == given.accuracy

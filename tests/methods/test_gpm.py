@@ -11,7 +11,8 @@ import cl_jax
 from cl_jax.methods import CBP, GPM, LN, ShrinkPerturb
 from tests.helpers import digits, flat, make_job
 
-IMAGES, LABELS = digits()[0][:200, ..., None] / np.float32(16), digits()[1][:200]
+IMAGES = digits()[0][:200, ..., None] / np.float32(16)
+LABELS = digits()[1][:200]
 KEEP_ALL = GPM(shares=(1.0,))
 
 
@@ -25,7 +26,8 @@ class Convolutional(nn.Module):
 def two_tasks(method, model, optimizer, images):
     """The first task has so few examples that the basis can hold them all, and still leave room for the second."""
     trainer = cl_jax.trainer(method, model, optimizer, outputs=10, scenario="domain", tasks=2)
-    state, states = trainer.init(jax.random.key(0), images), []
+    state = trainer.init(jax.random.key(0), images)
+    states = []
     for batch in ((images[:4], LABELS[:4]), (images[100:], LABELS[100:])):
         state = trainer.begin_task(state, batch)
         state, metrics = jax.lax.scan(lambda state, _, batch=batch: trainer.step(state, batch), state, length=40)
@@ -58,7 +60,8 @@ def test_the_outputs_on_remembered_inputs_stay_while_another_task_is_learned(oth
 
 @pytest.mark.parametrize("known", [{}, {"sgd_rate": 0.1}])
 def test_with_sgd_a_step_is_the_papers_projected_gradient(known):
-    batch, model = (IMAGES.reshape(-1, 64), LABELS), cl_jax.models.mlp([16])
+    batch = (IMAGES.reshape(-1, 64), LABELS)
+    model = cl_jax.models.mlp([16])
     changes = []
     for method in (GPM(shares=(0.9,)), "sgd"):
         trainer = cl_jax.trainer(method, model, optax.sgd(0.1), outputs=10, **known)

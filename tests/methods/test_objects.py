@@ -62,7 +62,8 @@ def test_a_run_of_objects_is_that_of_their_names_and_either_continues_the_other(
     def run(method, out, **settings):
         return cl_jax.run(method, data=DATA, tasks=2, out=out, settings=SMALL | settings)
 
-    by_object, by_name = run([SI(strength=3), ER()], "object"), run("si+er", "name", **{"si.strength": 3})
+    by_object = run([SI(strength=3), ER()], "object")
+    by_name = run("si+er", "name", **{"si.strength": 3})
     assert (by_object["runs"], by_object["config"]) == (by_name["runs"], by_name["config"])
     assert run("er+si", "object", **{"si.strength": 3}) == by_object
     with pytest.raises(cl_jax.InputError, match=r"si\.strength was 3, now 4"):
@@ -73,7 +74,8 @@ def test_a_run_of_objects_is_that_of_their_names_and_either_continues_the_other(
 
 def test_in_a_run_a_field_that_is_not_given_takes_the_tuned_default():
     options = {"tasks": 1, "settings": SMALL | {"epochs": 1}}
-    by_object, by_name = cl_jax.run(EWC(), out="object", **options), cl_jax.run("ewc", out="name", **options)
+    by_object = cl_jax.run(EWC(), out="object", **options)
+    by_name = cl_jax.run("ewc", out="name", **options)
     assert by_object["config"] == by_name["config"] and by_object["config"]["ewc.labels"] != EWC().labels
 
 

@@ -14,7 +14,8 @@ from cl_jax.methods import CBP, HAT, FrozenBody, L2Init, ReDo, ShrinkPerturb, SX
 from cl_jax.methods.plasticity.unit_reset import Usage
 from tests.helpers import Trained, batches_of_run, digits, first_batch, flat, make_job
 
-X, Y = digits()[0][:64].reshape(64, -1) / np.float32(16), digits()[1][:64]
+X = digits()[0][:64].reshape(64, -1) / np.float32(16)
+Y = digits()[1][:64]
 EAGER = [CBP(rate=0.3, maturity=0), ReDo(threshold=0.9, interval=1), ShrinkPerturb(shrink=0.1, perturb=0.1)]
 
 
@@ -62,7 +63,8 @@ def test_a_dead_unit_starts_anew_with_no_effect_and_no_moments(method):
     # Adam has moments for the unit from before it died.
     state = after(2, trainer, with_dead_unit(state._replace(optimizer=jax.tree.map(jnp.ones_like, state.optimizer)), 5))
     assert state.learner.shared["body"]["layer0"]["bias"][5] < -99
-    before, state = state, after(1, trainer, state)
+    before = state
+    state = after(1, trainer, state)
     first, second = state.learner.shared["body"].values()
     assert first["bias"][5] == 0 and not second["kernel"][5].any() and second["kernel"][4].any()
     assert abs(first["kernel"][:, 5] - before.learner.shared["body"]["layer0"]["kernel"][:, 5]).mean() > 0.05
@@ -73,8 +75,12 @@ def test_a_dead_unit_starts_anew_with_no_effect_and_no_moments(method):
 
 
 def test_cbp_resets_its_share_of_the_mature_units_by_least_utility():
-    method, random = CBP(rate=0.11, decay=0.8, maturity=3), np.random.default_rng(0)
-    record, seen, owed, resets = method.blank(12), [[] for _ in range(12)], 0.0, 0
+    method = CBP(rate=0.11, decay=0.8, maturity=3)
+    random = np.random.default_rng(0)
+    record = method.blank(12)
+    seen = [[] for _ in range(12)]
+    owed = 0.0
+    resets = 0
     for _ in range(25):
         activity, outgoing = random.random((2, 12))
         record, chosen = jax.jit(method.choose)(record, Usage(activity, outgoing, np.ones(12, bool), activity))
@@ -83,12 +89,14 @@ def test_cbp_resets_its_share_of_the_mature_units_by_least_utility():
         count, owed = divmod(owed + 0.11 * len(mature), 1)
         mature.sort(key=lambda unit: np.average(seen[unit], weights=0.8 ** -np.arange(len(seen[unit]))))
         assert np.flatnonzero(chosen).tolist() == sorted(mature[: int(count)])
-        seen, resets = [[] if chosen[unit] else own for unit, own in enumerate(seen)], resets + count
+        seen = [[] if chosen[unit] else own for unit, own in enumerate(seen)]
+        resets = resets + count
     assert resets > 15
 
 
 def test_redo_judges_a_unit_by_all_steps_since_the_last_check():
-    method, chosen = ReDo(threshold=0.1, interval=2), []
+    method = ReDo(threshold=0.1, interval=2)
+    chosen = []
     record = method.blank(3)
     for activity in ([3, 1, 0.1], [3, 0, 0.1], [3, 0, 3], [3, 0, 3]):
         record, now = method.choose(
@@ -178,7 +186,8 @@ def worn_out():
     ],
 )
 def test_the_network_keeps_learning_where_plain_adam_wears_out(method, settings, worn_out):
-    plain, kept = worn_out["online_accuracy"], Trained(make_job(method, **HARSH, **settings)).record
+    plain = worn_out["online_accuracy"]
+    kept = Trained(make_job(method, **HARSH, **settings)).record
     assert np.mean(plain[-5:]) < np.mean(plain[:5]) - 0.05
     assert np.mean(kept["online_accuracy"][-5:]) > np.mean(plain[-5:]) + 0.05
 
@@ -189,7 +198,8 @@ def test_a_run_records_the_measures_that_your_own_loop_would_find():
     trainer = cl_jax.trainer("sgd", cl_jax.models.mlp([48, 48]), optax.sgd(0.05), outputs=10, scenario="domain")
     state = trainer.init(jax.random.key(0), np.zeros((1, *job.problem.input_shape)))
     for task in range(2):
-        batches, hits = [batch for epoch in range(2) for batch in batches_of_run(job, task, epoch)], []
+        batches = [batch for epoch in range(2) for batch in batches_of_run(job, task, epoch)]
+        hits = []
         state = trainer.begin_task(state, batches[0], classes=range(10))
         for batch in batches:
             right = trainer.predict(state, batch.inputs).argmax(axis=1) == batch.labels

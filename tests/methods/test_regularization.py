@@ -63,14 +63,13 @@ def test_ewc_sums_each_tasks_own_fisher_without_padding(online):
     fishers = []
     for task, classes in enumerate((3, 2)):
         learner = trained.learners[task]
-        head, (x, _) = head_of(learner, task, classes), examples(trained.job, task)
+        head = head_of(learner, task, classes)
+        (x, _) = examples(trained.job, task)
         fishers.append(
             flat(ops.fisher_diagonal(lambda b, x, head=head: plain_logits(b, head, x), learner.shared["body"], x))
         )
-    state, (first, second) = (
-        trained.learners[1].state["ewc"],
-        (flat(learner.shared) for learner in trained.learners[:2]),
-    )
+    state = trained.learners[1].state["ewc"]
+    (first, second) = (flat(learner.shared) for learner in trained.learners[:2])
     assert_allclose(flat(state.fisher), (0.5 if online else 1) * fishers[0] + fishers[1], rtol=1e-3, atol=1e-8)
     pull = flat(state.fisher) * second if online else fishers[0] * first + fishers[1] * second
     assert_allclose(flat(state.fisher) * flat(state.anchor), pull, rtol=1e-3, atol=1e-7)
@@ -81,13 +80,16 @@ def test_si_follows_its_equations_in_the_third_task(optimizer):
     """Two full-batch steps by hand: the penalty acts with the second task's values, and omega never sees it."""
     settings = ONE_STEP | {"epochs": 2, "si__strength": 5, "train__optimizer": optimizer, "train__learning_rate": 0.01}
     trained = train("si", unequal_tasks(), **settings)
-    before, (x, labels) = trained.learners[1], examples(trained.job, 2)
+    before = trained.learners[1]
+    (x, labels) = examples(trained.job, 2)
     shared, unravel = jax.flatten_util.ravel_pytree((before.shared["body"], head_of(before, 2, 3)))
     body = slice(flat(before.shared).size)
     gradient = jax.jit(
         jax.grad(lambda w: -jax.nn.log_softmax(plain_logits(*unravel(w), x))[np.arange(len(x)), labels].mean())
     )
-    theta, anchor, stiffness = np.array(shared), np.array(shared), np.zeros(shared.size)
+    theta = np.array(shared)
+    anchor = np.array(shared)
+    stiffness = np.zeros(shared.size)
     stiffness[body] = 2 * 5 * flat(before.state["si"].importance)
     omega = first = second = 0
     for step in (1, 2):
@@ -96,9 +98,11 @@ def test_si_follows_its_equations_in_the_third_task(optimizer):
             new = (theta - 0.01 * g + 0.01 * stiffness * anchor) / (1 + 0.01 * stiffness)
         else:
             total = g + stiffness * (theta - anchor)
-            first, second = 0.9 * first + 0.1 * total, 0.999 * second + 0.001 * total**2
+            first = 0.9 * first + 0.1 * total
+            second = 0.999 * second + 0.001 * total**2
             new = theta - 0.01 * first / (1 - 0.9**step) / (np.sqrt(second / (1 - 0.999**step)) + 1e-8)
-        omega, theta = omega - g * (new - theta), new
+        omega = omega - g * (new - theta)
+        theta = new
     gained = (np.maximum(omega, 0) / ((theta - anchor) ** 2 + 1e-3))[body]
     assert_allclose(flat(trained.learners[2].shared), theta[body], atol=2e-5)
     assert_allclose(
@@ -165,7 +169,8 @@ def test_lwf_distils_each_old_head_under_its_own_thresholds():
 @pytest.mark.parametrize("scenario", ["task", "class"])
 def test_lwf_distils_only_the_old_classes(scenario):
     trained = train("lwf", [digit_arrays([0, 1]), digit_arrays([2, 3, 4])], scenario=scenario)
-    job, learner = trained.job, jax.device_put(trained.learners[0])
+    job = trained.job
+    learner = jax.device_put(trained.learners[0])
     batch = first_batch(job, 1)
 
     def distillation(weights):
@@ -203,10 +208,8 @@ def test_si_consolidates_by_the_equations_or_as_the_authors_code_does(options, e
 
 def test_mas_matches_each_examples_gradient():
     keys = jax.random.split(jax.random.key(0), 3)
-    params, x = (
-        {"w": jax.random.normal(keys[0], (3, 4)), "b": jax.random.normal(keys[1], (4,))},
-        jax.random.normal(keys[2], (5, 3)),
-    )
+    params = {"w": jax.random.normal(keys[0], (3, 4)), "b": jax.random.normal(keys[1], (4,))}
+    x = jax.random.normal(keys[2], (5, 3))
     h = np.tanh(x @ params["w"] + params["b"])
     slopes = 2 * h * (1 - h**2)
     found = ops.mas_importance(lambda p, x: jnp.tanh(x @ p["w"] + p["b"]), params, x)

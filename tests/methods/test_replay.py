@@ -19,7 +19,8 @@ from tests.methods.helpers import train
 
 def test_one_new_class_a_task_needs_rehearsal_and_never_predicts_unseen_classes():
     settings = {"benchmark": "split_digits", "scenario": "class", "data__classes_per_task": 1, "tasks": 4, "epochs": 8}
-    plain, rehearsed = train("sgd", **settings), train("er", **settings)
+    plain = train("sgd", **settings)
+    rehearsed = train("er", **settings)
     assert np.mean(plain.accuracy[3]) < 0.5 < 0.9 < np.mean(rehearsed.accuracy[3])
     probabilities = jax.nn.softmax(rehearsed.outputs(task=2, after=2).logits)
     assert (probabilities[:, :3] > 0).all() and not probabilities[:, 3:].any()
@@ -27,7 +28,8 @@ def test_one_new_class_a_task_needs_rehearsal_and_never_predicts_unseen_classes(
 
 def test_the_buffer_holds_real_examples_of_every_task():
     trained = train("er", unequal_tasks(), er__capacity=200)
-    buffer, sizes = trained.learners[3].state["er"], [len(task.train.rows) for task in trained.job.tasks]
+    buffer = trained.learners[3].state["er"]
+    sizes = [len(task.train.rows) for task in trained.job.tasks]
     assert buffer.offered == sum(sizes)
     assert len(np.unique(buffer.examples["inputs"], axis=0)) == 200
     assert_allclose(np.bincount(buffer.examples["task"]) / 200, np.divide(sizes, sum(sizes)), atol=0.07)
@@ -44,7 +46,8 @@ def test_er_aces_new_examples_leave_the_old_outputs_alone():
         model = cl_jax.models.mlp([8])
         trainer = cl_jax.trainer(method, model, optax.sgd(0.1), outputs=5, scenario="class", settings=settings)
         # The stored inputs are 0, and so are their features: replay cannot move the head's kernel.
-        old, new = (jnp.zeros((2, 3)), jnp.array([0, 1])), (jnp.eye(3)[:2], jnp.array([2, 3]))
+        old = (jnp.zeros((2, 3)), jnp.array([0, 1]))
+        new = (jnp.eye(3)[:2], jnp.array([2, 3]))
         state = trainer.end_task(
             trainer.begin_task(trainer.init(jax.random.key(0), old[0]), old, classes=[0, 1]), [old]
         )

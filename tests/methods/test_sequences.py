@@ -86,7 +86,8 @@ def test_thresholds_start_at_the_mean_of_the_scored_tokens():
 
 @pytest.mark.parametrize("layer", [layers.XdA(tasks=2), layers.SparseXdA(tasks=2, share=0.5)], ids=type)
 def test_a_linen_layer_keeps_steps_apart(layer):
-    z, tasks = np.tile(LONGER, 3), np.arange(6) % 2
+    z = np.tile(LONGER, 3)
+    tasks = np.arange(6) % 2
     variables = layer.init(KEY, z[:, :2], 0)
     variables["xda"] = layer.apply(variables, z[:, :4], tasks, True, mutable=["xda", "xda_penalty"])[1]["xda"]
     assert_allclose(layer.apply(variables, z, tasks)[:, :3], layer.apply(variables, z[:, :3], tasks), atol=1e-5)
@@ -101,7 +102,9 @@ def test_a_linen_layer_keeps_steps_apart(layer):
     ],
 )
 def test_an_nnx_layer_keeps_steps_apart(make):
-    layer, z, tasks = make(), jnp.tile(LONGER, 3), np.arange(6) % 2
+    layer = make()
+    z = jnp.tile(LONGER, 3)
+    tasks = np.arange(6) % 2
     layer(z[:, :4], tasks)
     layer.eval()
     assert_allclose(layer(z, tasks)[:, :3], layer(z[:, :3], tasks), atol=1e-5)

@@ -20,7 +20,8 @@ WIDE = {"model.widths": [128, 128], "sxda.shares": [0.2], "reference": "none"}
 
 
 def test_the_gate_normalises_the_open_channels_alone():
-    z, is_open = RANDOM.normal(size=(2, 3, 3, 4)), np.array([[1, 0, 1, 0], [0, 1, 1, 1]], float)
+    z = RANDOM.normal(size=(2, 3, 3, 4))
+    is_open = np.array([[1, 0, 1, 0], [0, 1, 1, 1]], float)
     h = ops.sparse_xda(z, is_open, np.full(4, 2.0), np.full(4, 0.5))
     for example, channels in enumerate(is_open.astype(bool)):
         own = z[example][..., channels]
@@ -29,7 +30,8 @@ def test_the_gate_normalises_the_open_channels_alone():
 
 
 def test_the_least_used_units_open_unless_others_appeal():
-    uses, key = jnp.array([2.0, 0, 1, 0, 3]), jax.random.key(0)
+    uses = jnp.array([2.0, 0, 1, 0, 3])
+    key = jax.random.key(0)
     assert ops.least_used(key, uses, 3).tolist() == [1, 2, 3]
     assert ops.least_used(key, uses, 3, jnp.array([0, 0, 0, 0, 2.5])).tolist() == [1, 3, 4]
     assert {int(ops.least_used(jax.random.key(seed), uses, 1)[0]) for seed in range(8)} == {1, 3}
@@ -47,16 +49,19 @@ def test_the_scores_are_gaussian_log_densities_with_one_covariance():
     features = RANDOM.normal(size=(3, 60, 4)) @ RANDOM.normal(size=(4, 4)) + RANDOM.normal(size=(3, 2, 4))[:, labels]
     means = np.stack([features[:, labels == label].mean(axis=1) for label in (0, 1)], axis=1)
     within = np.cov((features - means[:, labels]).reshape(-1, 4).T, bias=True)
-    covariance, x = 0.8 * within + 0.2 * np.trace(within) / 4 * np.eye(4), RANDOM.normal(size=(5, 4))
+    covariance = 0.8 * within + 0.2 * np.trace(within) / 4 * np.eye(4)
+    x = RANDOM.normal(size=(5, 4))
     expected = np.stack([multivariate_normal(mean, covariance).logpdf(x) for mean in means.reshape(6, 4)], axis=1)
     scores = gaussians_of(features, labels).solved(0.2).search(x, np.ones((3, 2), bool), 0)[1].reshape(5, 6)
     assert_allclose(scores - scores[:, :1], expected - expected[:, :1], atol=2e-3)
 
 
 def test_the_shortlist_finds_what_the_exact_search_finds():
-    labels, orders = np.concatenate([y for _, y in TASKS[0]]), [RANDOM.permutation(64) for _ in range(70)]
+    labels = np.concatenate([y for _, y in TASKS[0]])
+    orders = [RANDOM.permutation(64) for _ in range(70)]
     index = jax.jit(lambda: gaussians_of(np.stack([X[:640, order] for order in orders]), labels).solved(0.1))()
-    x, allowed = np.concatenate([X[1000:1005, order] for order in orders]), np.ones((70, 10), bool)
+    x = np.concatenate([X[1000:1005, order] for order in orders])
+    allowed = np.ones((70, 10), bool)
     (_, exact), (contexts, scores) = (index.search(x, allowed, shortlist) for shortlist in (0, 4))
     assert scores.shape == (350, 4, 10)
     assert_allclose(scores, np.take_along_axis(exact, contexts[..., None], 1), atol=1e-3)
@@ -120,7 +125,8 @@ def test_it_holds_tasks_that_si_loses_and_a_stored_run_finds_them(cli):
     assert sparse["forward_transfer"] is None and sparse["backward_transfer"] is not None
     assert cli("report", "run")[0] == 0
 
-    predictor, raw = cl_jax.load("run"), (X[:50].reshape(-1, 8, 8) + 0.6) * 8
+    predictor = cl_jax.load("run")
+    raw = (X[:50].reshape(-1, 8, 8) + 0.6) * 8
     shuffled = raw.reshape(50, -1)[:, predictor._data.permutations[7]].reshape(raw.shape)
     assert np.mean(predictor(shuffled).task == 7) > 0.95
     assert_allclose(predictor(shuffled[:1]).probabilities, predictor(shuffled).probabilities[:1], atol=1e-4)
@@ -134,7 +140,8 @@ STREAM |= {"model__widths": [128, 128], "sxda__shares": [0.2], "stream__evaluati
 def test_a_stream_opens_a_context_a_task_returns_to_it_and_resumes_exactly(monkeypatch):
     set_steps_per_chunk(monkeypatch, 50)
     whole = Trained(job := make_job("si_sxda", **STREAM), interval=0)
-    changes, size = whole.record["context_changes"], len(job.tasks[0].train.rows)
+    changes = whole.record["context_changes"]
+    size = len(job.tasks[0].train.rows)
     settled = [change for change in changes if change["context"] == change["task"]]
     assert whole.record["contexts"] == 4 and [change["task"] for change in settled] == [0, 1, 2, 3] * 2
     assert all(0 <= change["examples"] - number * size <= 10 for number, change in enumerate(settled))

@@ -19,7 +19,8 @@ class Mixed(nn.Module):
     @nn.compact
     def __call__(self, x):
         x = nn.Dense(2)(nn.relu(nn.Conv(3, (2, 2))(x)))
-        x, twice = nn.LayerNorm()(nn.Dense(5)(x.reshape(len(x), -1))), nn.Dense(5)
+        x = nn.LayerNorm()(nn.Dense(5)(x.reshape(len(x), -1)))
+        twice = nn.Dense(5)
         return nn.Dense(3)(twice(jnp.tanh(twice(x))))
 
 
@@ -48,7 +49,8 @@ def test_exact_labels_match_the_full_jacobian_at_any_batch_size(mixed, batch_siz
 
 def test_empirical_labels_and_weights(mixed):
     params, x, squares, _ = mixed
-    targets, weights = np.arange(50) % 3, (np.arange(50) < 20).astype(np.float32)
+    targets = np.arange(50) % 3
+    weights = (np.arange(50) < 20).astype(np.float32)
     fisher = jax.jit(
         lambda p: ops.fisher_diagonal(Mixed().apply, p, x, labels="empirical", targets=targets, weights=weights)
     )
@@ -78,7 +80,8 @@ def test_labels_without_what_they_need_are_refused(labels):
 
 @pytest.mark.parametrize("labels", ["exact", "sampled"])
 def test_no_dense_kernel_is_held_once_per_example(labels):
-    params, x = [jnp.ones((512, 512)), jnp.ones((512, 3))], jnp.ones((64, 512))
+    params = [jnp.ones((512, 512)), jnp.ones((512, 3))]
+    x = jnp.ones((64, 512))
 
     def fisher(params, x):
         return ops.fisher_diagonal(
@@ -95,7 +98,8 @@ def test_no_dense_kernel_is_held_once_per_example(labels):
 @pytest.mark.parametrize("labels", ["exact", "sampled"])
 @pytest.mark.parametrize(("likelihood", "curvature"), [("gaussian", 1), ("bernoulli", 0.25)])
 def test_one_real_output_by_hand(likelihood, curvature, labels):
-    params, x = {"w": jnp.zeros(2), "b": jnp.zeros(())}, np.tile([[1.0, 0.0], [0.0, 2.0]], (5000, 1))
+    params = {"w": jnp.zeros(2), "b": jnp.zeros(())}
+    x = np.tile([[1.0, 0.0], [0.0, 2.0]], (5000, 1))
     options = {"likelihood": likelihood, "labels": labels, "key": jax.random.key(0), "batch_size": len(x)}
     fisher = ops.fisher_diagonal(softmax_regression, params, x, **options)
     np.testing.assert_allclose(

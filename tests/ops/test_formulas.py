@@ -26,7 +26,9 @@ def test_importing_ops_loads_nothing_else():
 
 
 def test_ewc_and_si_penalties():
-    params, anchor, importance = {"w": jnp.array([1, 0.5])}, {"w": jnp.zeros(2)}, {"w": jnp.array([1.0, 4.0])}
+    params = {"w": jnp.array([1, 0.5])}
+    anchor = {"w": jnp.zeros(2)}
+    importance = {"w": jnp.array([1.0, 4.0])}
     assert ops.ewc_penalty(params, anchor, importance, 2) == 2
     assert ops.si_penalty(params, anchor, importance, 2) == 4
 
@@ -59,7 +61,8 @@ def test_layer_norm_spans_all_axes_of_an_example():
 
 
 def test_gates_pass_no_gradient_to_the_thresholds():
-    h, phi = jnp.array([[-0.5, -0.5, 1.0, 1.0]]), jnp.array([-1.0, 0.0, 1.0, 2.0])
+    h = jnp.array([[-0.5, -0.5, 1.0, 1.0]])
+    phi = jnp.array([-1.0, 0.0, 1.0, 2.0])
     assert_array_equal(ops.xda(h, phi), [[-0.5, 0, 1, 0]])
     assert_array_equal(ops.shifted_relu(h, phi), [[0.5, 0, 0, 0]])
     assert_array_equal(jax.grad(lambda h: ops.xda(h, phi).sum())(h), [[1, 0, 1, 0]])
@@ -68,7 +71,8 @@ def test_gates_pass_no_gradient_to_the_thresholds():
 
 
 def test_xda_penalty_and_its_gradients():
-    phis, mus = [jnp.array([1.0, -2.0, 0.0]), jnp.array([[4.0]])], [jnp.zeros(3), jnp.zeros((1, 1))]
+    phis = [jnp.array([1.0, -2.0, 0.0]), jnp.array([[4.0]])]
+    mus = [jnp.zeros(3), jnp.zeros((1, 1))]
     assert ops.xda_penalty(phis, mus, [1, 0.5], 10) == pytest.approx(10 / 13 + 10 / 12)
     assert ops.xda_penalty(phis, mus, [1, 0.5], 10, pooled=True) == pytest.approx(10 / 15)
     to_phi, to_mu = jax.grad(ops.xda_penalty, (0, 1))(phis, mus, [1, 0.5], 10)
@@ -77,8 +81,10 @@ def test_xda_penalty_and_its_gradients():
 
 
 def test_context_scores():
-    h, mus = normal(0, 4, 6), normal(1, 3, 6)
-    gaps, norms = h[:, None] - mus, np.outer(np.linalg.norm(h, axis=1), np.linalg.norm(mus, axis=1))
+    h = normal(0, 4, 6)
+    mus = normal(1, 3, 6)
+    gaps = h[:, None] - mus
+    norms = np.outer(np.linalg.norm(h, axis=1), np.linalg.norm(mus, axis=1))
     for metric, expected in {"abs": -abs(gaps).mean(-1), "mse": -(gaps**2).mean(-1), "cos": h @ mus.T / norms}.items():
         assert_allclose(ops.context_scores(h.reshape(4, 2, 3), mus.reshape(3, 2, 3), metric), expected, atol=1e-5)
 
@@ -90,7 +96,8 @@ def test_xdg_gate_silences_the_exact_share():
 
 
 def test_imm_merges():
-    means, fishers = [{"w": jnp.array([0.0, 0.0, 2.0])}, {"w": jnp.array([4.0, 4.0, 4.0])}], [[3.0, 0, 0], [1.0, 1, 0]]
+    means = [{"w": jnp.array([0.0, 0.0, 2.0])}, {"w": jnp.array([4.0, 4.0, 4.0])}]
+    fishers = [[3.0, 0, 0], [1.0, 1, 0]]
     fishers = [{"w": jnp.array(fisher)} for fisher in fishers]
     assert_allclose(ops.imm_mean(means)["w"], [2, 2, 3])
     assert_allclose(ops.imm_mean(means, [0.75, 0.25])["w"], [1, 1, 2.5])
@@ -102,7 +109,8 @@ def test_imm_merges():
 
 
 def test_drop_transfer_drops_whole_units_to_the_old_weights():
-    new, old = {"w": jnp.full((4000, 2), 3.0), "b": jnp.ones(2)}, {"w": jnp.ones((4000, 2)), "b": jnp.zeros(2)}
+    new = {"w": jnp.full((4000, 2), 3.0), "b": jnp.ones(2)}
+    old = {"w": jnp.ones((4000, 2)), "b": jnp.zeros(2)}
     dropped = ops.drop_transfer(jax.random.key(0), new, old, 0.2)
     assert {tuple(row) for row in dropped["w"].tolist()} == {(1, 1), (3.5, 3.5)}
     assert dropped["w"].mean() == pytest.approx(3, abs=0.05)
@@ -120,7 +128,8 @@ def test_hat_formulas():
 
 
 def test_pruning_takes_the_smallest_candidates():
-    weights, candidates = jnp.array([[0.1, -0.2, 3], [-4, 0.3, 0]]), jnp.array([[0, 1, 1], [1, 1, 0]], bool)
+    weights = jnp.array([[0.1, -0.2, 3], [-4, 0.3, 0]])
+    candidates = jnp.array([[0, 1, 1], [1, 1, 0]], bool)
     assert_array_equal(ops.prune_smallest(weights, candidates, 0.5), [[0, 1, 0], [0, 1, 0]])
 
 
@@ -132,7 +141,8 @@ def test_mutation_rate_and_reach():
 
 
 def test_distillation_covers_only_the_old_classes():
-    logits, old = normal(0, 2, 4), normal(1, 2, 4)
+    logits = normal(0, 2, 4)
+    old = normal(1, 2, 4)
     p, q = (np.exp(z[:, :2] / 2) / np.exp(z[:, :2] / 2).sum(1, keepdims=True) for z in (old, logits))
     classes = jnp.arange(4) < 2
     assert_allclose(ops.distillation_loss(logits, old, classes, 2), -(p * np.log(q)).sum(1), rtol=1e-5)
@@ -154,7 +164,8 @@ def test_agem_projects_only_opposing_gradients():
 
 def test_reservoir_keeps_every_example_equally_often_and_no_padding():
     def fill(key):
-        kept, real = jnp.full(4, -1), jnp.arange(12) < 10
+        kept = jnp.full(4, -1)
+        real = jnp.arange(12) < 10
         for batch, batch_key in enumerate(jax.random.split(key, 2)):
             slots = ops.reservoir_slots(batch_key, 10 * batch, real, 4)
             kept = kept.at[slots].set(jnp.where(real, 10 * batch + jnp.arange(12), 99), mode="drop")
@@ -165,7 +176,8 @@ def test_reservoir_keeps_every_example_equally_often_and_no_padding():
 
 
 def test_metrics_ignore_the_upper_triangle():
-    accuracy, joint = np.array([[0.9, np.nan], [0.7, 0.8]]), np.array([[0.9, np.nan], [1.0, 0.8]])
+    accuracy = np.array([[0.9, np.nan], [0.7, 0.8]])
+    joint = np.array([[0.9, np.nan], [1.0, 0.8]])
     assert_allclose(ops.forgetting_ratio(accuracy, joint, [0.5, 0.2]), [0, (0.4 + 1) / 2 - 1], atol=1e-6)
     assert ops.forgetting(accuracy) == pytest.approx(0.2)
     assert ops.backward_transfer(accuracy) == pytest.approx(-0.2)
@@ -201,7 +213,8 @@ def test_works_under_every_transformation(name):
         return sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(UNDER_TRANSFORMS[name](params)))
 
     params, direction = ({"a": (normal(seed, 3, 3),), "b": normal(seed + 1, 3)} for seed in (1, 3))
-    stacked, compiled = jax.tree.map(lambda *leaves: jnp.stack(leaves), params, direction), jax.jit(scalar)
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), params, direction)
+    compiled = jax.jit(scalar)
     alone = [float(scalar(lane)) for lane in (params, direction)]
     assert np.isfinite(alone).all() and alone[0] != pytest.approx(alone[1], rel=0.01)
     assert_allclose(jax.jit(jax.vmap(scalar))(stacked), alone, rtol=1e-5)

@@ -43,7 +43,8 @@ def test_nnx_states_merge_with_their_keys_and_types(name):
         rngs = nnx.Rngs(seed)
         return nnx.Sequential(nnx.Linear(2, 2, param_dtype=jnp.bfloat16, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
 
-    first, second = model(0), model(1)
+    first = model(0)
+    second = model(1)
     expected = (np.float32(first.layers[0].kernel[...]) + np.float32(second.layers[0].kernel[...])) / 2
     states = [nnx.state(first), nnx.state(second)]
     fishers = [jax.tree.map(lambda leaf: jnp.ones(leaf.shape), state) for state in states]

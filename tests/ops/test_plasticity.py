@@ -45,8 +45,11 @@ def test_the_noise_is_uniform_and_unrelated_from_place_to_place_and_key_to_key()
 
 
 def test_a_reset_redraws_a_channel_and_silences_it_at_every_position():
-    bias, kernel, dense = np.zeros(3, np.float32), 0.5 * normal(5, 5, 40, 3), normal(12, 2)
-    layers, trained = [Units(3, (0, 1), (2,))], [bias + 7, kernel + 7, dense]
+    bias = np.zeros(3, np.float32)
+    kernel = 0.5 * normal(5, 5, 40, 3)
+    dense = normal(12, 2)
+    layers = [Units(3, (0, 1), (2,))]
+    trained = [bias + 7, kernel + 7, dense]
     assert_allclose(outgoing_magnitudes(trained, layers[0]), [abs(dense[unit::3]).mean() for unit in range(3)], 1e-6)
     new, masks = reset_units(KEY, trained, spread_of([bias, kernel, dense]), layers, [jnp.array([False, True, False])])
     assert new[0].tolist() == [7, 0, 7]
@@ -80,17 +83,21 @@ def test_an_optimiser_starts_afresh_for_the_marked_weights_alone(optimizer, fiel
 
 @pytest.mark.parametrize(("inputs", "fall"), [(12, 0.6), (150, 0.975)])
 def test_the_basis_grows_as_the_papers_singular_value_decomposition_has_it(inputs, fall):
-    expected, basis, sizes = np.zeros((inputs, 0)), ops.gpm_basis(inputs), [0]
+    expected = np.zeros((inputs, 0))
+    basis = ops.gpm_basis(inputs)
+    sizes = [0]
     for task in range(4):
         turn = linalg.qr(normal(inputs, inputs, seed=9 + task))[0]
         x = (normal(400, inputs, seed=task) * fall ** np.arange(inputs)) @ turn
         directions = linalg.svd(x.T - expected @ expected.T @ x.T)[0]
         while np.sum((x @ expected) ** 2) < 0.9 * np.sum(x**2):
             expected = np.column_stack([expected, directions[:, expected.shape[1] - sizes[-1]]])
-        basis, update = jax.jit(ops.gpm_extend)(basis, x.T @ x, 0.9), normal(2, inputs // 2, 5)
+        basis = jax.jit(ops.gpm_extend)(basis, x.T @ x, 0.9)
+        update = normal(2, inputs // 2, 5)
         sizes.append(expected.shape[1])
         assert sizes[-2] < sizes[-1] == basis.size
-        rows, projected = update.reshape(inputs, 5), jax.jit(ops.gpm_project)(basis, update)
+        rows = update.reshape(inputs, 5)
+        projected = jax.jit(ops.gpm_project)(basis, update)
         assert_allclose(projected.reshape(inputs, 5), rows - expected @ expected.T @ rows, atol=2e-3)
     assert sizes[1] < inputs / 2 < sizes[-1] < inputs
     assert jax.jit(ops.gpm_extend)(basis, x.T @ x, 0.9).size == basis.size
