@@ -99,7 +99,7 @@ def stacked_seeds() -> Outcome:
 
 
 def head(method: str, settings: dict[str, Any]) -> Outcome:
-    """An experiment learns a head on the device, where a `Classifier` does so in NumPy. Its step is one whole task."""
+    """Learn a closed-form head, whose scores an experiment computes on the device. Its step is one whole task."""
     data = synthetic(2000, 384)
     settings = settings | {"scenario": "class", "tasks": 2, "reference": "none", "data.show_examples": True}
 

@@ -22,8 +22,8 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from cl_jax import Classifier
 from cl_jax.classifier.evaluation import calibration
-from cl_jax.classifier.inputs.backbone import Encoded
-from cl_jax.classifier.inputs.choosing import IMAGE_BACKBONE, TEXT_BACKBONE
+from cl_jax.data.preprocessing.base import Encoded
+from cl_jax.data.preprocessing.factory import IMAGE_BACKBONE, TEXT_BACKBONE
 from cl_jax.report.tables import Number, Table
 from experiments.harness import Experiment, parser
 from experiments.pretrained import SAMPLES, image_job

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from cl_jax.heads import HEADS
 from cl_jax.methods.names import NAMES
 from cl_jax.report.figures import curves_figure
 from cl_jax.report.tables import Number, Table, number
 from experiments.harness import Experiment, parser, per_seed, percent, save_figure
 
 # Closed-form heads train no network, and the others here have no tuned settings.
-LEFT_OUT = {"ncm", "slda", "fecam", "ranpac", "er_ace", "gdumb", "gpm", "l2_init", "shrink_perturb", "redo", "cbp"}
+LEFT_OUT = {*HEADS, "er_ace", "gdumb", "gpm", "l2_init", "shrink_perturb", "redo", "cbp"}
 # These are no methods of their own in the thesis, so they appear only with ewc and si.
 ONLY_IN_PAIRS = {"ln", "1xda", "axda", "cos_axda", "mse_axda", "sxda"}
 COMPARED = [name for name in NAMES if name not in LEFT_OUT | ONLY_IN_PAIRS]

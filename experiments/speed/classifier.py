@@ -16,7 +16,7 @@ import pandas as pd
 import psutil
 
 from cl_jax import Classifier
-from cl_jax.classifier.inputs.choosing import TEXT_BACKBONE
+from cl_jax.data.preprocessing.factory import TEXT_BACKBONE
 from cl_jax.pretrained.backbone import Backbone
 
 TEXT = "I was charged twice for the same payment"

@@ -16,7 +16,7 @@ import pandas as pd
 from cl_jax.config.schema import Config
 from cl_jax.data.preprocessing.schema import infer_schema, read_with_schema
 from cl_jax.data.preprocessing.values import table_labels, table_values
-from cl_jax.experiment.sources import table_source
+from cl_jax.experiment.reading import read_corpus
 
 ROWS, TURNS = 1_000_000, 5
 SIDES = {"pandas": "pandas", "frame": "read", "values": "and typed", "all": "and split, and encoded for a network"}
@@ -44,7 +44,7 @@ def read(side: str, path: str, form: str) -> None:
         table = read_with_schema(path, path, (), ["y"])
         table_values(table, infer_schema(table, "y")), table_labels(table, "y")
     else:
-        table_source(path, path, Config(label="y"), None)
+        read_corpus(Config(label="y").changed({"data": (path,)}))
 
 
 def measure(side: str, path: str, form: str) -> None:
