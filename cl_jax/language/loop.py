@@ -1,8 +1,4 @@
-"""Training a language model on one task, from wherever a checkpoint left it.
-
-The base model's weights are an argument of each compiled function, and never part of what it returns. So they are not
-copied, not compiled in, and not stored.
-"""
+"""Training a language model on one task, from wherever a checkpoint left it."""
 
 import dataclasses
 import math
@@ -76,7 +72,9 @@ def check_memory(trainer: Trainer, pretrained: Pretrained, task: TextTask, numbe
 class TaskLoop(StageLoop):
     """The loop over one task. `stored` is the checkpoint of the task before, or one from within this task.
 
-    A stage takes the batches of all its epochs in a single pass, because their shapes are chosen together.
+    A stage takes the batches of all its epochs in a single pass, because their shapes are chosen together. The `base`
+    model's weights are an argument of each compiled function, and never part of what it returns. So they are not
+    copied, not compiled in, and not stored.
     """
 
     def __init__(

@@ -19,9 +19,11 @@ from cl_jax.training.state import blank_state
 from experiments import accelerator
 from tests.helpers import (
     ROOT,
+    MemoryCheckpoints,
     Trained,
     flat,
     make_job,
+    set_steps_per_chunk,
     train_stacked,
 )
 
@@ -66,6 +68,45 @@ def test_most_steps_run_in_loops_of_a_fixed_length_and_give_the_same_weights(as_
         return compiled.fit(*arguments)
 
     np.testing.assert_allclose(flat(Trained(job, fit=fit).learners), flat(on_a_cpu.learners), atol=1e-6)
+
+
+def test_an_epoch_is_one_dispatch_that_donates_its_state():
+    calls = []
+
+    def fit(trainer, state, stage, chunk, rate):
+        calls.append((state, chunk))
+        return jax.block_until_ready(compiled.fit(trainer, state, stage, chunk, rate))
+
+    Trained(make_job("si", tasks=1, epochs=1), fit=fit)
+    ((state, chunk),) = calls
+    assert chunk.length > 40
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves((state.learner.shared, state.learner.state)))
+    assert not chunk.pool.inputs.is_deleted() and chunk.pool.inputs.dtype == np.uint8
+
+
+def test_steps_a_dispatch_do_not_change_the_weights(monkeypatch):
+    job = make_job("sgd", tasks=2, model__dropout=0.2)
+    many = Trained(job)
+    set_steps_per_chunk(monkeypatch, 7)
+    assert Trained(job).record["params_sha256"] == many.record["params_sha256"]
+
+
+def test_jobs_under_vmap_match_those_alone_and_resume_exactly():
+    """One stops early, so the other goes on beside an idle lane."""
+    settings = [{"seeds": 0, "si__strength": 0.1, "epochs": 2}, {"seeds": 1, "si__strength": 1.0, "epochs": 3}]
+    jobs = [make_job("si", tasks=2, **given) for given in settings]
+
+    def together(starts):
+        stores = [MemoryCheckpoints(start) for start in starts]
+        sessions = train_stacked(jobs, stores, interval=0)
+        return [flat(session.state.learner) for session in sessions], stores
+
+    learners, stores = together([None, None])
+    for job, learner in zip(jobs, learners, strict=True):
+        np.testing.assert_allclose(learner, flat(Trained(job).learners[-1]), rtol=1e-2, atol=1e-3)
+    assert json.loads(stores[1].saved[1].record)["cursor"]["epoch"] == 2
+    resumed, _ = together([stores[0].saved[-1], stores[1].saved[1]])
+    np.testing.assert_array_equal(resumed, learners)
 
 
 def test_jobs_under_vmap_donate_their_states():

@@ -1,136 +1,140 @@
-import json
+"""The epochs, batches and schedule of an experiment, seen through its results and a strategy's hooks."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from cl_jax import Strategy
-from cl_jax.experiment import compiled
-from cl_jax.experiment.accuracy import evaluate
-from cl_jax.experiment.batches import balanced_tail, index_batches
+import cl_jax
 from cl_jax.experiment.diagnostics import overlap
 from cl_jax.experiment.sequence import Plateau, Schedule
-from tests.helpers import (
-    ROOT,
-    MemoryCheckpoints,
-    Trained,
-    config_of,
-    digit_arrays,
-    flat,
-    make_job,
-    python,
-    set_steps_per_chunk,
-    train_stacked,
-    unequal_tasks,
-)
+from tests.helpers import ROOT, SMALL, config_of, digit_arrays, python, unequal_tasks
+
+
+def run(method, out, data=None, strategies=(), **settings):
+    """Return the results of the first seed. The settings have a double underscore in place of the dot."""
+    settings = SMALL | {key.replace("__", "."): value for key, value in settings.items()}
+    return cl_jax.run(method, data=data, strategies=list(strategies), out=out, settings=settings)["runs"][0]
 
 
 def test_plateaus_divide_the_rate_until_it_is_too_small():
-    schedule, state, rates = Schedule(config_of().train, True, 200, 1), Plateau(0.05), []
-    while not state.exhausted:
-        rates.append(state.rate)
-        state = schedule.after_epoch(state, 1.0 if len(rates) != 4 else 0.5)
+    schedule = Schedule(config_of().train, is_first_task=True, epochs=200, unit=1)
+    plateau = Plateau(0.05)
+    rates = []
+    while not plateau.exhausted:
+        rates.append(plateau.rate)
+        plateau = schedule.after_epoch(plateau, 1.0 if len(rates) != 4 else 0.5)
     assert rates == pytest.approx([0.05] * 9 + [0.05 / 3**drop for drop in range(1, 6) for _ in range(5)])
-
-
-class StepCounter(Strategy):
-    def init(self, learner, ctx):
-        return learner.replace(state=jax.numpy.zeros((), int))
-
-    def observe(self, learner, step, ctx):
-        return learner.replace(state=learner.state + 1)
-
-
-def test_a_task_returns_to_its_best_epoch_with_the_strategys_state():
-    settings = {"epochs": 60, "train__learning_rate": 0.3, "train__patience": 2, "train__min_rate": 0.05}
-    trained = Trained(make_job("sgd", strategies=[StepCounter()], tasks=1, **settings))
-    history = trained.record["history"]
-    best = np.argmin([epoch["valid_objective"] for epoch in history])
-    assert best + 1 < len(history) < 60
-    assert trained.learners[0].state["stepcounter"] == (best + 1) * np.ceil(len(trained.job.tasks[0].train.rows) / 32)
-    assert trained.record["validation_accuracy"] == pytest.approx(history[best]["valid_accuracy"])
-
-
-def test_a_seed_fixes_everything_and_another_changes_everything():
-    first, again, other = (Trained(make_job("sgd", benchmark="split_digits", tasks=2, seeds=s)) for s in (0, 0, 1))
-    assert first.record == again.record
-    assert [task.classes for task in first.job.tasks] != [task.classes for task in other.job.tasks]
-    weights = [flat(run.job.untrained().learner.shared["body"]["layer0"]["kernel"]) for run in (first, other)]
-    assert (weights[0] != weights[1]).all()
-    orders = [index_batches({0: first.job.tasks[0].train}, 32, 32, (seed, 0)) for seed in (0, 1)]
-    assert (orders[0] != orders[1]).any()
-
-
-def test_an_epoch_holds_each_example_once():
-    examples = make_job("sgd", tasks=1).tasks[0].train
-    batches = index_batches({0: examples}, 30, 32, shuffle=(1,))
-    assert sorted(batches[batches[..., 3] == 1, 0]) == sorted(examples.rows)
-    assert (batches[:-1, :, 3].sum(axis=1) == 30).all()
-
-
-@pytest.mark.parametrize(
-    ("count", "sizes"), [(3, [3]), (61, [30, 16, 15]), (67, [30, 19, 18]), (68, [30, 30, 8]), (60, [30, 30])]
-)
-def test_a_nearly_empty_last_batch_shares_with_the_one_before(count, sizes):
-    examples = make_job("sgd", tasks=1, data__train_per_task=count).tasks[0].train
-    batches = balanced_tail(index_batches({0: examples}, 30, 32, shuffle=(1,)), 30)
-    assert batches[..., 3].sum(axis=1).tolist() == sizes
-    assert sorted(map(tuple, batches[batches[..., 3] == 1, :2])) == sorted(zip(*examples, strict=True))
-
-
-def test_one_example_left_over_does_not_spoil_a_task():
-    def learned(balance):
-        options = {"data__train_per_task": 5 * 128 + 1, "train__batch_size": 128, "train__learning_rate": 0.2}
-        job = make_job("sgd", tasks=4, epochs=10, train__schedule="fixed", train__balance_tail=balance, **options)
-        return min(row[task] for task, row in enumerate(Trained(job).accuracy))
-
-    assert learned(True) > 0.8 > learned(False)
-
-
-def test_nothing_is_chosen_on_test_data():
-    arrays = digit_arrays([0, 1, 2])
-    honest, scrambled = (
-        Trained(make_job("sgd", [arrays | {"y_test": y}])) for y in (arrays["y_test"], arrays["y_test"][::-1])
-    )
-    assert honest.record["params_sha256"] == scrambled.record["params_sha256"]
-    assert honest.accuracy != scrambled.accuracy
-
-
-def test_evaluation_agrees_with_a_plain_forward_pass():
-    trained = Trained(make_job("sgd", unequal_tasks(), epochs=1))
-    job, learner = trained.job, trained.learners[3]
-    for number, task in enumerate(job.tasks):
-        x = (np.asarray(job.feed.resident.inputs)[task.test.rows] - job.data.mean.ravel()) / job.data.deviation.ravel()
-        for layer in learner.shared["body"].values():
-            x = np.maximum(x @ layer["kernel"] + layer["bias"], 0)
-        logits = (x @ learner.heads["kernel"][number] + learner.heads["bias"][number])[:, : len(task.classes)]
-        assert trained.accuracy[3][number] == np.mean(logits.argmax(1) == task.test.labels)
-    assert evaluate(job, job.method, trained.states[3], 3, [2])["accuracy"] == trained.accuracy[3][2:3]
 
 
 def test_overlap_by_hand():
     np.testing.assert_allclose(overlap(np.array([[1, 0.5, 0], [0, 1, 0.5]])), [[1, 0.2], [0.2, 1]])
 
 
-def test_an_epoch_is_one_dispatch_that_donates_its_state():
-    calls = []
+class StepCounter(cl_jax.Reporter):
+    def init(self, learner, ctx):
+        return learner.replace(state=jnp.zeros((), int))
 
-    def fit(trainer, state, stage, chunk, rate):
-        calls.append((state, chunk))
-        return jax.block_until_ready(compiled.fit(trainer, state, stage, chunk, rate))
+    def observe(self, learner, step, ctx):
+        return learner.replace(state=learner.state + 1)
 
-    Trained(make_job("si", tasks=1, epochs=1), fit=fit)
-    ((state, chunk),) = calls
-    assert chunk.length > 40
-    assert all(leaf.is_deleted() for leaf in jax.tree.leaves((state.learner.shared, state.learner.state)))
-    assert not chunk.pool.inputs.is_deleted() and chunk.pool.inputs.dtype == np.uint8
+    def describe(self, learner, batch, outputs, ctx):
+        return {"steps": learner.state}
 
 
-def test_steps_a_dispatch_do_not_change_the_weights(monkeypatch):
-    job = make_job("sgd", tasks=2, model__dropout=0.2)
-    many = Trained(job)
-    set_steps_per_chunk(monkeypatch, 7)
-    assert Trained(job).record["params_sha256"] == many.record["params_sha256"]
+def reported(figures, name):
+    """Return what a strategy reported under a name, whatever prefix the run gave it."""
+    (values,) = [values for key, values in figures.items() if key.endswith(name)]
+    return values
+
+
+def test_a_task_returns_to_its_best_epoch_with_the_strategys_state():
+    settings = {"epochs": 60, "train__learning_rate": 0.3, "train__patience": 2, "train__min_rate": 0.05}
+    results = run("sgd", "run", strategies=[StepCounter()], tasks=1, **settings)
+    history = results["history"]
+    best = np.argmin([epoch["valid_objective"] for epoch in history])
+    assert best + 1 < len(history) < 60
+    assert reported(results["diagnostics"], "steps") == [(best + 1) * np.ceil(results["tasks"][0]["n_train"] / 32)]
+    assert results["validation_accuracy"] == pytest.approx(history[best]["valid_accuracy"])
+
+
+class BatchSpy(cl_jax.Reporter):
+    """It notes the first weights, and the step that took each example, where example `i` is the `i`-th unit vector."""
+
+    def init(self, learner, ctx):
+        first_weights = jax.tree.leaves(learner.shared["body"])[1][0]
+        counts = jnp.zeros(68)
+        return learner.replace(state={"weights": first_weights, "steps": 0.0, "taken": counts, "step_of": counts})
+
+    def observe(self, learner, step, ctx):
+        state = learner.state
+        taken = jnp.zeros(68).at[step.batch.inputs.argmax(axis=1)].add(step.batch.weight)
+        changes = {"steps": 1, "taken": taken, "step_of": taken * state["steps"]}
+        return learner.replace(state=state | {key: state[key] + change for key, change in changes.items()})
+
+    def monitor(self, learner, ctx):
+        return learner.state
+
+
+def spy_on_an_epoch(count, seed=0):
+    x = np.eye(68, dtype="float32")
+    y = np.arange(68) % 2
+    data = {"x_train": x[:count], "y_train": y[:count], "x_test": x[:4], "y_test": y[:4]}
+    settings = {"epochs": 1, "train__batch_size": 30, "train__schedule": "fixed", "data__valid_share": 0}
+    (epoch,) = run("sgd", f"run-{count}-{seed}", data, [BatchSpy()], tasks=1, seeds=seed, **settings)["history"]
+    return {name: np.array(reported(epoch, name)) for name in ("weights", "taken", "step_of")}
+
+
+@pytest.mark.parametrize(
+    ("count", "sizes"), [(3, [3]), (61, [30, 16, 15]), (67, [30, 19, 18]), (68, [30, 30, 8]), (60, [30, 30])]
+)
+def test_an_epoch_holds_each_example_once_and_a_nearly_empty_last_batch_shares(count, sizes):
+    seen = spy_on_an_epoch(count)
+    assert seen["taken"].tolist() == [1] * count + [0] * (68 - count)
+    assert np.bincount(seen["step_of"][:count].astype(int)).tolist() == sizes
+
+
+def test_another_seed_gives_other_weights_and_another_order():
+    first, other = (spy_on_an_epoch(68, seed) for seed in (0, 1))
+    assert (first["weights"] != other["weights"]).all()
+    assert (first["step_of"] != other["step_of"]).any()
+
+
+def test_a_seed_fixes_all_results_and_chooses_the_tasks():
+    settings = {"benchmark": "split_digits", "tasks": 2}
+    first = run("sgd", "first", seeds=0, **settings)
+    assert run("sgd", "again", seeds=0, **settings) == first
+    other = run("sgd", "other", seeds=1, **settings)
+    assert [task["classes"] for task in other["tasks"]] != [task["classes"] for task in first["tasks"]]
+
+
+def test_one_example_left_over_does_not_spoil_a_task():
+    def worst_task(balance):
+        options = {"data__train_per_task": 5 * 128 + 1, "train__batch_size": 128, "train__learning_rate": 0.2}
+        options |= {"tasks": 4, "epochs": 10, "train__schedule": "fixed", "train__balance_tail": balance}
+        accuracy = run("sgd", f"run-{balance}", **options)["accuracy"]
+        return min(row[task] for task, row in enumerate(accuracy))
+
+    assert worst_task(True) > 0.8 > worst_task(False)
+
+
+def test_nothing_is_chosen_on_test_data():
+    arrays = digit_arrays([0, 1, 2])
+    honest = run("sgd", "honest", [arrays], tasks=1)
+    scrambled = run("sgd", "scrambled", [arrays | {"y_test": arrays["y_test"][::-1]}], tasks=1)
+    assert honest["params_sha256"] == scrambled["params_sha256"]
+    assert honest["accuracy"] != scrambled["accuracy"]
+
+
+def test_the_reported_accuracy_is_that_of_the_stored_model():
+    tasks = unequal_tasks()
+    accuracies = run("sgd", "run", tasks, epochs=1)["accuracy"][-1]
+    predict = cl_jax.load("run")
+    for number, task in enumerate(tasks):
+        names = np.array(predict.class_names(number))
+        prediction = jax.jit(predict)(task["x_test"], number)
+        predicted = names[np.argmax(prediction.probabilities, axis=1)]
+        assert accuracies[number] == np.mean(predicted == task["y_test"].astype(str))
 
 
 @pytest.mark.parametrize(
@@ -145,33 +149,18 @@ def test_steps_a_dispatch_do_not_change_the_weights(monkeypatch):
 )
 @pytest.mark.slow
 def test_more_tasks_give_what_the_longer_run_gives(method, settings):
-    short, longer = (make_job(method, tasks=tasks, epochs=2, **settings) for tasks in (2, 4))
-    assert Trained(longer, Trained(short).checkpoints.saved[-1]).record == Trained(longer).record
+    run(method, "continued", tasks=2, epochs=2, **settings)
+    continued = run(method, "continued", tasks=4, epochs=2, **settings)
+    assert continued == run(method, "direct", tasks=4, epochs=2, **settings)
 
 
 def test_a_shared_head_grows_with_new_classes():
     tasks = [digit_arrays([0, 1]), digit_arrays([2, 3, 4])]
-    short, longer = (make_job("er+si", tasks[:count], scenario="class", epochs=2) for count in (1, 2))
-    continued, direct = Trained(longer, Trained(short).checkpoints.saved[-1]), Trained(longer)
-    np.testing.assert_allclose(flat(continued.learners[-1].shared), flat(direct.learners[-1].shared), atol=1e-5)
-
-
-def test_jobs_under_vmap_match_those_alone_and_resume_exactly():
-    """One stops early, so the other goes on beside an idle lane."""
-    settings = [{"seeds": 0, "si__strength": 0.1, "epochs": 2}, {"seeds": 1, "si__strength": 1.0, "epochs": 3}]
-    jobs = [make_job("si", tasks=2, **own) for own in settings]
-
-    def together(starts):
-        stores = [MemoryCheckpoints(start) for start in starts]
-        sessions = train_stacked(jobs, stores, interval=0)
-        return [flat(session.state.learner) for session in sessions], stores
-
-    learners, stores = together([None, None])
-    for job, learner in zip(jobs, learners, strict=True):
-        np.testing.assert_allclose(learner, flat(Trained(job).learners[-1]), rtol=1e-2, atol=1e-3)
-    assert json.loads(stores[1].saved[1].record)["cursor"]["epoch"] == 2
-    resumed, _ = together([stores[0].saved[-1], stores[1].saved[1]])
-    np.testing.assert_array_equal(resumed, learners)
+    run("er+si", "continued", tasks[:1], scenario="class", epochs=2, tasks=1)
+    continued, direct = (run("er+si", out, tasks, scenario="class", epochs=2) for out in ("continued", "direct"))
+    for key in ("loss", "valid_objective"):
+        assert continued["history"][-1][key] == pytest.approx(direct["history"][-1][key], abs=1e-5)
+    assert continued["accuracy"] == direct["accuracy"]
 
 
 @pytest.mark.slow
