@@ -21,7 +21,7 @@ from cl_jax.classifier.editing import edit_classes, forget_sources
 from cl_jax.classifier.evaluation import evaluate_examples, read_test_examples
 from cl_jax.classifier.learning import learn_examples, learn_source
 from cl_jax.classifier.model import DECLINED, ClassifierModel, new_model
-from cl_jax.classifier.summary import page_path, write_summary
+from cl_jax.classifier.summary import default_page, page_path, write_summary
 from cl_jax.config.setting import column_names
 from cl_jax.data.names import column_key
 from cl_jax.data.preprocessing.labels import encode_labels
@@ -30,6 +30,7 @@ from cl_jax.data.readers.images import image_source, is_image
 from cl_jax.data.readers.tables import is_table, read_table
 from cl_jax.data.sources import Labelled
 from cl_jax.errors import InputError, logged_notes
+from cl_jax.storage.folder import open_folder
 
 Location = str | os.PathLike[str]
 
@@ -418,7 +419,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             ...     "holds 4 example(s) of 2 class(es)" in model.report(folder).read_text()
             True
         """
-        page = page_path(Path(out or self._folder or ".").expanduser(), "out")
+        page = page_path(Path(out).expanduser(), "out") if out else default_page(self._folder or Path())
         write_summary(page, self._title(), self._model(), self._history())
         return page
 
@@ -477,7 +478,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         self._has_unsaved_changes = False
 
     def _history(self) -> list[dict[str, Any]]:
-        return store.read_history(self._folder) if self._folder else []
+        return open_folder(self._folder).history if self._folder else []
 
     def _stored_models(self) -> Iterator[ClassifierModel]:
         """Yield the versions in each folder that the model has come from or gone to."""

@@ -45,7 +45,6 @@ def evaluate_examples(stored: Stored, source: Labelled, notes: list[str], page: 
     if page:
         mistakes = _worst_mistakes(list(names), truth, probabilities, source.x, config.text)
         write_evaluation(page, f"{title} on {Path(source.name).name}", figures, mistakes)
-        notes.append(f"the report, which shows some of the examples, is {page}")
     return figures
 
 

@@ -10,22 +10,32 @@ from cl_jax.errors import InputError
 from cl_jax.report.history import history_table
 from cl_jax.report.page import write_page
 from cl_jax.report.tables import Number, Table
-from cl_jax.storage.files import Content
+from cl_jax.storage.files import Content, is_present
 
-PAGE = "report.html"
 HISTORY_COUNTS = ("examples", "classes")  # Each entry of a classifier's history has these numbers.
 
 
 def page_path(location: Path, given_as: str) -> Path:
     """Return the page that a folder or an HTML file stands for. `given_as` names the flag or the argument."""
     if not location.suffix or location.is_dir():
-        return location / PAGE
+        return location / "report.html"
     if location.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{given_as} takes a folder or a file that ends in .html, not {location}")
     return location
 
 
+def has_results(folder: Path) -> bool:
+    """Return whether a folder has the main command's results, which are reported like an experiment's."""
+    return is_present(folder / "results.json")
+
+
+def default_page(folder: Path, out: Path | None = None) -> Path:
+    """Return the path of a folder's summary, in `out` or in the folder. The page of its results keeps its name."""
+    return (out or folder) / ("classifier.html" if has_results(folder) else "report.html")
+
+
 def holdings(model: ClassifierModel) -> str:
+    """Return the end of a sentence that counts the model's examples and classes."""
     return f"holds {model.examples:,} example(s) of {len(model.classes.predicted):,} class(es)."
 
 

@@ -11,7 +11,7 @@ from cl_jax.classifier.commands import Outcome, SourceFlags
 from cl_jax.classifier.config import ClassWeight, parse_settings
 from cl_jax.classifier.evaluation import evaluate_examples, read_test_examples
 from cl_jax.classifier.model import DECLINED
-from cl_jax.classifier.summary import HISTORY_COUNTS, PAGE, page_path, summary_lines, write_summary
+from cl_jax.classifier.summary import HISTORY_COUNTS, default_page, has_results, page_path, summary_lines, write_summary
 from cl_jax.cli import predictions
 from cl_jax.cli.arguments import refuse_flags, with_settings
 from cl_jax.cli.report import report as report_results
@@ -21,7 +21,6 @@ from cl_jax.errors import InputError
 from cl_jax.report.evaluation import evaluation_text
 from cl_jax.report.history import history_table
 from cl_jax.runtime.terminal import printable
-from cl_jax.storage.files import is_present
 
 log = logging.getLogger("cl_jax")
 
@@ -52,6 +51,8 @@ def evaluate(options: argparse.Namespace) -> None:
     notes: list[str] = []
     source = read_test_examples(stored, options.source, options.source, notes)
     figures = evaluate_examples(stored, source, notes, page, title=options.run.resolve().name)
+    if page:
+        notes.append(f"the report, which shows some of the examples, is {page}")
     _log(notes)
     print(json.dumps(figures) if options.json else evaluation_text(figures))
 
@@ -85,17 +86,15 @@ def report(options: argparse.Namespace) -> None:
     The main command's folder also has results, which are reported as an experiment's, alone or beside other folders.
     """
     path, *other_paths = options.runs
-    has_results = is_present(path / "results.json")
-    if other_paths and not has_results:
+    if other_paths and not has_results(path):
         raise InputError(f"{path} holds a classifier with no results.json, whose report takes no other folder")
     if not other_paths:
-        out = options.out or path
-        check_local("--out", str(out))
-        page = out / ("classifier.html" if has_results else PAGE)
+        page = default_page(path, options.out)
+        check_local("--out", str(page))
         stored, entries = store.load_with_history(path)
         write_summary(page, path.resolve().name, stored.model, entries)
         _print(Outcome([*summary_lines(str(path), stored.model, entries), "", f"Report: {page}"]))
-    if has_results:
+    if has_results(path):
         report_results(options)
 
 

@@ -1,7 +1,7 @@
 import pytest
 from threadpoolctl import threadpool_limits
 
-from cl_jax.heads.feature_maps import MAPS
+from cl_jax.heads.ridge import MAPS
 
 
 @pytest.fixture

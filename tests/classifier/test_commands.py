@@ -9,6 +9,7 @@ import stat
 import subprocess
 from pathlib import Path
 
+import filelock
 import numpy as np
 import pandas as pd
 import pytest
@@ -17,8 +18,7 @@ from sklearn.metrics import precision_score, recall_score
 
 import cl_jax
 from cl_jax import Classifier
-from cl_jax.heads.feature_maps import MAPS
-from cl_jax.storage.folder import Folder, open_folder
+from cl_jax.heads.ridge import MAPS
 from tests.classifier.helpers import content_of, done, normals, predicted, saved, xy
 from tests.helpers import COMMAND, ROOT, python, results_in, snapshot
 
@@ -277,14 +277,14 @@ def test_a_change_that_fails_at_any_write_leaves_the_folder_as_it_was(cli, model
 
 
 def test_a_change_by_another_process_in_the_meantime_is_kept(cli, model, monkeypatch):
-    changing = Folder.changing
+    acquire = filelock.BaseFileLock.acquire
 
     def overtaken(*arguments, **options):
-        monkeypatch.setattr(Folder, "changing", changing)
+        monkeypatch.setattr(filelock.BaseFileLock, "acquire", acquire)
         Classifier.load(model).partial_fit(*xy(NEW)).save(model)
-        return changing(*arguments, **options)
+        return acquire(*arguments, **options)
 
-    monkeypatch.setattr(Folder, "changing", overtaken)
+    monkeypatch.setattr(filelock.BaseFileLock, "acquire", overtaken)
     assert "holds 440 example(s)" in done(cli, "learn", model, "feb.csv")
 
 
@@ -299,13 +299,13 @@ def test_processes_that_learn_at_once_or_are_killed_lose_nothing(model):
 
 def test_damage_and_newer_formats_are_named(cli, model):
     done(cli, "learn", model, "feb.csv")
-    latest = Path(model, "versions", open_folder(Path(model)).history[-1]["file"])
+    index = Path(model, "cl_jax.json")
+    latest = Path(model, "versions", json.loads(index.read_text())["history"][-1]["file"])
     content = bytearray(latest.read_bytes())
     content[len(content) // 2] ^= 1
     latest.write_bytes(content)
     assert "is missing or damaged" in cli("predict", model, "new.csv")[2]
     assert cli("undo", model)[0] == cli("predict", model, "new.csv")[0] == 0
-    index = Path(model, "cl_jax.json")
     index.write_text(json.dumps(json.loads(index.read_text()) | {"format": 99}))
     assert "has format 99" in cli("learn", model, "feb.csv")[2]
 

@@ -2,6 +2,7 @@
 
 import doctest
 import logging
+import os
 import pickle
 import re
 import sqlite3
@@ -23,7 +24,6 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import cl_jax
 from cl_jax import Classifier, InputError
-from cl_jax.storage.files import cache_folder
 from tests.classifier.helpers import normals, xy
 from tests.helpers import digits
 
@@ -36,6 +36,10 @@ def fitted(*frames, **options):
     for frame in frames:
         model.partial_fit(*xy(frame))
     return model
+
+
+def cache_folder():
+    return Path(os.environ["CL_JAX_CACHE"])
 
 
 def cached():
