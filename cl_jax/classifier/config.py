@@ -13,7 +13,7 @@ from cl_jax.config.setting import Settings, column_names
 from cl_jax.errors import InputError, nearest
 from cl_jax.heads import HEAD_SETTINGS
 
-ClassWeight = Literal["balanced"] | Mapping[Label, float] | None
+ClassWeight = Literal["balanced"] | dict[Label, float] | None
 
 # These are what `--set` and `settings=` take. The others have a flag or a parameter of their own.
 SETTINGS = settings_that("for_classifier") | HEAD_SETTINGS
@@ -75,7 +75,7 @@ class ClassifierConfig:
     def parameters(self) -> dict[str, Any]:
         """Return the estimator's parameters, in types that JSON can hold."""
         class_weight = self.class_weight
-        if isinstance(class_weight, Mapping):
+        if isinstance(class_weight, dict):
             class_weight = {str(label): float(weight) for label, weight in class_weight.items()}
         columns = column_names(self.text)
         return {

@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from cl_jax.classifier import store
 from cl_jax.classifier.classes import Label
-from cl_jax.classifier.config import ClassifierConfig, check_probability_settings
+from cl_jax.classifier.config import ClassifierConfig, ClassWeight, check_probability_settings
 from cl_jax.classifier.editing import edit_classes, forget_sources
 from cl_jax.classifier.evaluation import evaluate_examples, read_test_examples
 from cl_jax.classifier.learning import learn_examples, learn_source
@@ -89,7 +89,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         *,
         head: str | None = None,
         text: str | Sequence[str] | None = None,
-        class_weight: str | dict[Label, float] | None = None,
+        class_weight: ClassWeight = None,
         temperature: float | None = None,
         settings: dict[str, Any] | None = None,
     ) -> None:
@@ -131,7 +131,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
             >>> model.predict([[0.1], [4.9]]).tolist()
             [0, 1]
         """
-        vars(self).pop("label_", None)
+        self.__dict__.pop("label_", None)
         return self._fit(X, y, model=None)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
@@ -467,7 +467,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         stored, history = store.load_with_history(folder)
         self.set_params(**stored.config.parameters())
         self.model_ = stored.model
-        vars(self).pop("label_", None)
+        self.__dict__.pop("label_", None)
         self._forgets = max(self._forgets, int(store.has_forgotten(history)))
         self._note_visit(folder, store.latest_file(history))
         return self

@@ -234,7 +234,7 @@ def _learn_rows(
 
     learned = _count_changes(model, classes, model.ledger.classes_of(entries[rows]), places[rows], source=0)
     ledger_before = model.ledger
-    with model.changing(on_copy=is_revised.any() or len(rows) >= CHUNK) as draft:
+    with model.changing(on_copy=bool(is_revised.any()) or len(rows) >= CHUNK) as draft:
         if is_revised.any():
             draft.remove(readings, np.flatnonzero(is_revised), entries[is_revised])
             classes, places = draft.classes.with_labels(source.name, source.labels, [], model.merges_names)

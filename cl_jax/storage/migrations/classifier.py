@@ -144,7 +144,7 @@ def _from_experiment(path: Path) -> Version:
         raise InputError(f"{path} has no intact checkpoint of its finished tasks: run its training command again")
     about = checkpoint.record["about"]
     config = about["config"]
-    class_names = {}  # The head's output units are the keys.
+    class_names: dict[int, str] = {}  # The head's output units are the keys.
     for task in about["tasks"][: checkpoint.record["cursor"]["task"]]:
         class_names.update(zip(task["outputs"], task["classes"], strict=True))
 
