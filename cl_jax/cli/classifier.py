@@ -140,6 +140,3 @@ def _print(outcome: Outcome) -> None:
 def _log(notes: list[str]) -> None:
     for note in dict.fromkeys(notes):
         log.info(printable(note))
-
-
-print_history = history  # SHIM
