@@ -12,10 +12,8 @@ from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
 import cl_jax
-from cl_jax.language.config import LanguageConfig
-from cl_jax.language.pretrained import Pretrained
-from cl_jax.pretrained.decoder import Tokens
-from cl_jax.pretrained.decoder_files import architecture_of
+from cl_jax.pretrained.decoder import LanguageModel, Tokens
+from cl_jax.pretrained.decoder_files import architecture_of, read_base
 from cl_jax.pretrained.generation import generate, sample
 from cl_jax.runtime.devices import Devices
 from tests.language.helpers import train
@@ -24,9 +22,12 @@ from tests.language.tiny import CONFIGS, END, encode, numpy_logits, write_model
 IDS = np.array([encode("the cat sat: 42"), encode("on a mat, 7 = 7")])
 
 
-def opened(kind, **settings):
-    weights, pretrained = write_model(kind, kind), Pretrained(LanguageConfig(backbone=kind, **settings), Devices())
-    return weights, pretrained.model, pretrained.weights()
+def opened(kind, precision="float32"):
+    """Return a tiny model's published weights, the model with no adapters, and the weights as it takes them."""
+    weights = write_model(kind, kind)
+    architecture = architecture_of(json.loads(Path(kind, "config.json").read_text()))
+    base = read_base([Path(kind, "model.safetensors")], architecture, precision, Devices())
+    return weights, LanguageModel(architecture, layers=(), rank=0, start=0, adds_start=False), base
 
 
 @pytest.mark.parametrize("kind", CONFIGS)

@@ -9,7 +9,9 @@ from scipy.special import expit, softmax
 
 SYMBOLS = "abcdefghijklmnopqrstuvwxyz0123456789 .,:=?#"
 SPECIALS = ["<s>", "</s>", "<turn>"]
-END, VOCABULARY, WIDTH = 1, 48, 32
+END = 1
+VOCABULARY = 48
+WIDTH = 32
 TEMPLATE = (
     "{% for m in messages %}<turn>{{ m.role[0] }}:{{ m.content }}{{ eos_token }}.{% endfor %}"
     "{% if add_generation_prompt %}<turn>a:{% endif %}"
@@ -68,19 +70,13 @@ def write_byte_model(folder, template=None):
 
 def write_model(folder, kind="llama", template=None, **changes):
     """Write a model whose tokens are single characters, and return its weights."""
-    random, folder = np.random.RandomState(0), Path(folder)
+    random = np.random.RandomState(0)
+    folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    weights = {
-        name: (
-            random.randn(*shape) * (0.3 if len(shape) == 2 else 0.1) + (len(shape) == 1 and "weight" in name)
-        ).astype("f4")
-        for name, shape in _shapes(kind).items()
-    }
-    weights |= {name: w / 3 for name, w in weights.items() if w.ndim == 2 and "." in name.rpartition(".")[0][12:]}
+    weights = {name: _draw_weight(random, name, shape) for name, shape in _shapes(kind).items()}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    config = (
-        {"model_type": kind, "vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": END} | CONFIGS[kind] | changes
-    )
+    config = {"model_type": kind, "vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": END}
+    config |= CONFIGS[kind] | changes
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
     tokenizer = {
         "version": "1.0",
@@ -99,20 +95,24 @@ def write_model(folder, kind="llama", template=None, **changes):
     return weights
 
 
+def _draw_weight(random, name, shape):
+    if len(shape) == 1:  # A norm's gain lies near 1, and a bias near 0.
+        return (0.1 * random.randn(*shape) + (1 if "weight" in name else 0)).astype("f4")
+    matrix = (0.3 * random.randn(*shape)).astype("f4")
+    is_in_block = name.startswith(("model.layers.", "transformer.h."))
+    return matrix / 3 if is_in_block else matrix
+
+
 def _shapes(kind):
     if kind == "gpt2":
         layers = {"attn.c_attn": (32, 96), "attn.c_proj": (32, 32), "mlp.c_fc": (32, 128), "mlp.c_proj": (128, 32)}
-        modules = {
-            f"h.{n}.{name}": shape for n in (0, 1) for name, shape in (layers | {"ln_1": (32,), "ln_2": (32,)}).items()
-        }
+        layers |= {"ln_1": (32,), "ln_2": (32,)}
+        modules = {f"h.{n}.{name}": shape for n in (0, 1) for name, shape in layers.items()}
         modules["ln_f"] = (32,)
-        shapes = {f"{name}.weight": own for name, own in modules.items()} | {
-            f"{name}.bias": own[-1:] for name, own in modules.items()
-        }
-        return {
-            f"transformer.{name}": own
-            for name, own in (shapes | {"wte.weight": (48, 32), "wpe.weight": (64, 32)}).items()
-        }
+        shapes = {f"{name}.weight": shape for name, shape in modules.items()}
+        shapes |= {f"{name}.bias": shape[-1:] for name, shape in modules.items()}
+        shapes |= {"wte.weight": (48, 32), "wpe.weight": (64, 32)}
+        return {f"transformer.{name}": shape for name, shape in shapes.items()}
     layers = {f"self_attn.{part}_proj": (16 if part in "kv" else 32, 32) for part in "qkvo"}
     layers |= {"mlp.gate_proj": (48, 32), "mlp.up_proj": (48, 32), "mlp.down_proj": (32, 48)}
     layers |= {"input_layernorm": (32,), "post_attention_layernorm": (32,)}
