@@ -100,6 +100,8 @@ def _runs_apart(experiment: Experiment, method: str) -> bool:
     """Return whether a method of a comparison is a classifier. One that began as an experiment goes on as one."""
     if len(experiment.candidates) == 1 or not _is_classifier(experiment.request, method):
         return False
+    if not experiment.config.data.test_share:  # Only an experiment can test on its validation examples.
+        return False
     return not is_present(experiment.method_folder(method) / "checkpoints")
 
 

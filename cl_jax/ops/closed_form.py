@@ -11,15 +11,17 @@ import numpy as np
 
 from cl_jax.ops.trees import Params, Scalar
 
+Array = Any  # An array of NumPy or of JAX.
 
-def linalg_for(x: jax.Array) -> Any:
+
+def linalg_for(x: Array) -> Any:
     """Return SciPy's linear algebra for a NumPy array, and JAX's for any other."""
     from scipy import linalg
 
     return linalg if isinstance(x, np.ndarray) else jax.scipy.linalg
 
 
-def product(a: jax.Array, b: jax.Array) -> jax.Array:
+def product(a: Array, b: Array) -> Array:
     """Multiply at full precision, which accelerators do not by default."""
     return a @ b if isinstance(a, np.ndarray) else jnp.matmul(a, b, precision="highest")
 
@@ -50,7 +52,7 @@ def compensated_add(total: Params, lost: Params, addend: Params) -> tuple[Params
     return new, jax.tree.map(jnp.subtract, owed, added)
 
 
-def unit_length(features: jax.Array) -> jax.Array:
+def unit_length(features: Array) -> Array:
     """Return `f / |f|` along the last axis. A vector of zeros stays as it is.
 
     Args:
@@ -70,7 +72,7 @@ def unit_length(features: jax.Array) -> jax.Array:
     return features / xp.where(length > 0, length, 1)
 
 
-def lda_weights(counts: jax.Array, sums: jax.Array, gram: jax.Array, shrinkage: Scalar) -> tuple[jax.Array, jax.Array]:
+def lda_weights(counts: Array, sums: Array, gram: Array, shrinkage: Scalar) -> tuple[Array, Array]:
     """Solve linear discriminant analysis from sums over the examples (Hayes and Kanan, 2020).
 
     With the covariance within classes S, shrunk to `C = (1 - s) S + s mean(diag S) I`, a class with the mean mu gets
@@ -100,21 +102,21 @@ def lda_weights(counts: jax.Array, sums: jax.Array, gram: jax.Array, shrinkage: 
     return discriminants(means, centre, within_classes(counts, sums, gram, shrinkage))
 
 
-def discriminants(means: jax.Array, centre: jax.Array, covariance: jax.Array) -> tuple[jax.Array, jax.Array]:
+def discriminants(means: Array, centre: Array, covariance: Array) -> tuple[Array, Array]:
     """Return each Gaussian's log-density as weights and a bias, relative to that of a Gaussian at the `centre`."""
     weights = _solve(covariance, (means - centre).T).T
     biases = -(weights * (means + centre)).sum(axis=1) / 2
     return weights, biases
 
 
-def within_classes(counts: jax.Array, sums: jax.Array, gram: jax.Array, shrinkage: Scalar) -> jax.Array:
+def within_classes(counts: Array, sums: Array, gram: Array, shrinkage: Scalar) -> Array:
     """Return the shrunk covariance within classes, which is the C of `lda_weights`."""
     means = sums / counts.clip(1)[:, None]
     within = (gram - product(sums.T, means)) / counts.sum()
     return (1 - shrinkage) * within + shrinkage * _mean_variance(within, gram / counts.sum()) * _identity(gram)
 
 
-def ridge_weights(sums: jax.Array, gram: jax.Array, ridge: Scalar) -> jax.Array:
+def ridge_weights(sums: Array, gram: Array, ridge: Scalar) -> Array:
     """Solve ridge regression on one-hot targets: `(G + ridge * mean(diag G) I)^-1 Q` (McDonnell et al., 2023).
 
     Args:
@@ -135,7 +137,7 @@ def ridge_weights(sums: jax.Array, gram: jax.Array, ridge: Scalar) -> jax.Array:
     return _solve(gram + ridge * _mean_variance(gram, gram) * _identity(gram), sums.T).T
 
 
-def fecam_whitening(count: jax.Array, total: jax.Array, gram: jax.Array, shrinkage: Scalar) -> jax.Array:
+def fecam_whitening(count: Array, total: Array, gram: Array, shrinkage: Scalar) -> Array:
     """Return the matrix that whitens one class's features for FeCAM (Goswami et al., 2023).
 
     It is the W with `W' W = R^-1`, where R is the correlation matrix of `S + s mean(diag S) I`, and S is the class's
@@ -170,17 +172,17 @@ def fecam_whitening(count: jax.Array, total: jax.Array, gram: jax.Array, shrinka
     return linalg.solve_triangular(factor, _identity(gram), lower=True)
 
 
-def _mean_variance(covariance: jax.Array, second_moment: jax.Array) -> jax.Array:
+def _mean_variance(covariance: Array, second_moment: Array) -> Array:
     """Return the mean variance, with a floor above rounding error, so that a class of one example can be solved."""
     floor = 1e-3 * second_moment.diagonal().mean() + 1e-20
     return covariance.__array_namespace__().maximum(covariance.diagonal().mean(), floor)
 
 
-def _solve(matrix: jax.Array, columns: jax.Array) -> jax.Array:
+def _solve(matrix: Array, columns: Array) -> Array:
     """Return `matrix^-1 columns`, for a positive definite matrix."""
     linalg = linalg_for(matrix)
     return linalg.cho_solve(linalg.cho_factor(matrix), columns)
 
 
-def _identity(matrix: jax.Array) -> jax.Array:
+def _identity(matrix: Array) -> Array:
     return matrix.__array_namespace__().eye(len(matrix), dtype=matrix.dtype)
