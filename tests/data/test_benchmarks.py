@@ -17,11 +17,11 @@ from numpy.testing import assert_array_equal
 
 from cl_jax import InputError
 from cl_jax.config.benchmarks import BENCHMARKS
-from cl_jax.data.readers import benchmarks as cifar
-from cl_jax.data.readers import benchmarks as mnist
+from cl_jax.data.readers import benchmarks as readers
 from cl_jax.data.readers.benchmarks import Remote, read_digits
 from cl_jax.data.tasks.curriculum import make_curriculum
 from cl_jax.experiment.reading import read_corpus
+from tests.data.helpers import description
 from tests.helpers import (
     config_of,
     digits,
@@ -37,7 +37,7 @@ def write(path, content):
 
 
 def write_mnist(folder, suffix=".gz", labels=LABELS[:60] % 10):
-    for name, array in zip(mnist.FILES, [DIGITS, labels.astype(np.uint8)] * 2, strict=True):
+    for name, array in zip(readers.FILES, [DIGITS, labels.astype(np.uint8)] * 2, strict=True):
         content = struct.pack(f">{1 + array.ndim}I", 0x800 + array.ndim, *array.shape) + array.tobytes()
         write(f"{folder}/{name}{suffix}", gzip.compress(content) if suffix else content)
 
@@ -45,7 +45,7 @@ def write_mnist(folder, suffix=".gz", labels=LABELS[:60] % 10):
 def write_cifar(folder, pickled=False):
     planes = IMAGES.transpose(0, 3, 1, 2).reshape(300, -1)
     for name, count in {"cifar10": 10, "cifar100": 100}.items():
-        layout, names = cifar.LAYOUTS[name][pickled], [f"{name}_{i}" for i in range(count)]
+        layout, names = readers.LAYOUTS[name][pickled], [f"{name}_{i}" for i in range(count)]
         home, key = f"{folder}/{layout.folder}", layout.label_key
         write(
             f"{home}/{layout.names}", pickle.dumps({f"{key}_names": names}) if pickled else "\r\n".join(names).encode()
@@ -72,9 +72,9 @@ def server(monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as running:
         threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
         address = f"http://127.0.0.1:{running.server_port}"
-        monkeypatch.setattr(mnist, "HOMES", dict.fromkeys(mnist.HOMES, address))
+        monkeypatch.setattr(readers, "HOMES", dict.fromkeys(readers.HOMES, address))
         monkeypatch.setattr(
-            cifar, "REMOTES", {name: Remote(f"{address}/{r.name}", r.sha256) for name, r in cifar.REMOTES.items()}
+            readers, "REMOTES", {name: Remote(f"{address}/{r.name}", r.sha256) for name, r in readers.REMOTES.items()}
         )
         yield running
         running.shutdown()
@@ -90,7 +90,7 @@ def sha256(path):
 @pytest.mark.parametrize(("folder", "suffix"), [("data", ".gz"), ("data/MNIST/raw", "")])
 def test_mnist_in_the_official_and_torchvision_layouts(folder, suffix):
     write_mnist(folder, suffix)
-    source = mnist.read_mnist("mnist", Path("data"))
+    source = readers.read_mnist("mnist", Path("data"))
     assert_array_equal(source.x_train[..., 0], DIGITS)
     assert_array_equal(source.y_test, LABELS[:60] % 10)
 
@@ -98,14 +98,14 @@ def test_mnist_in_the_official_and_torchvision_layouts(folder, suffix):
 def test_mnist_is_not_taken_for_fashion_mnist():
     write_mnist("data", labels=np.resize([5, 0, 4, 1, 9, 2, 1, 3], 60))
     with pytest.raises(InputError, match="belongs to mnist, not fashion_mnist"):
-        mnist.read_mnist("fashion_mnist", Path("data"))
+        readers.read_mnist("fashion_mnist", Path("data"))
 
 
 @pytest.mark.parametrize("pickled", [False, True])
 @pytest.mark.parametrize("classes", [10, 100])
 def test_cifar_in_the_official_and_torchvision_layouts(classes, pickled):
     write_cifar("data", pickled)
-    source = cifar.read_cifar(f"cifar{classes}", Path("data"))
+    source = readers.read_cifar(f"cifar{classes}", Path("data"))
     assert_array_equal(source.x_train[-300:], IMAGES)
     assert_array_equal(source.y_test, LABELS % classes)
     assert source.classes[-1] == f"cifar{classes}_{classes - 1}"
@@ -119,7 +119,7 @@ def test_a_pickle_cannot_run_code():
     write_cifar("data", pickled=True)
     write("data/cifar-10-batches-py/data_batch_2", pickle.dumps({b"data": MakesFolder()}))
     with pytest.raises(InputError, match=r"data_batch_2 .* calls \w+.mkdir"):
-        cifar.read_cifar("cifar10", Path("data"))
+        readers.read_cifar("cifar10", Path("data"))
     assert not Path("ran").exists()
 
 
@@ -134,19 +134,19 @@ def test_a_missing_or_truncated_file_is_named(benchmark, file, keep):
     path = Path("data", file)
     path.unlink() if keep is None else path.write_bytes(path.read_bytes()[:keep])
     with pytest.raises(InputError, match=path.name):
-        curriculum(benchmark=benchmark)
+        description(None, benchmark=benchmark, data_dir="data")
 
 
 def test_downloads_are_checked_and_leave_no_half_file(monkeypatch, capsys):
     write_mnist("remote")
     with pytest.raises(InputError, match="checksum is wrong"):
-        mnist.read_mnist("mnist", Path("data"))
+        readers.read_mnist("mnist", Path("data"))
     assert not Path("data").exists()
-    monkeypatch.setitem(mnist.CHECKSUMS, "mnist", [sha256(f"remote/{file}.gz") for file in mnist.FILES])
-    assert_array_equal(mnist.read_mnist("mnist", Path("data")).x_test[..., 0], DIGITS)
+    monkeypatch.setitem(readers.CHECKSUMS, "mnist", [sha256(f"remote/{file}.gz") for file in readers.FILES])
+    assert_array_equal(readers.read_mnist("mnist", Path("data")).x_test[..., 0], DIGITS)
     assert "100%" in capsys.readouterr().err
     assert sorted(path.name for path in Path("data/MNIST/raw").iterdir()) == sorted(
-        f"{file}.gz" for file in mnist.FILES
+        f"{file}.gz" for file in readers.FILES
     )
 
 
@@ -154,9 +154,9 @@ def test_cifar_is_downloaded_once_and_read_from_its_archive(monkeypatch):
     write_cifar("packed")
     with tarfile.open(archive := "remote/cifar-100-binary.tar.gz", "w:gz", compresslevel=1) as tar:
         tar.add("packed/cifar-100-binary", "cifar-100-binary")
-    monkeypatch.setitem(cifar.REMOTES, "cifar100", cifar.REMOTES["cifar100"]._replace(sha256=sha256(archive)))
+    monkeypatch.setitem(readers.REMOTES, "cifar100", readers.REMOTES["cifar100"]._replace(sha256=sha256(archive)))
     for _ in range(2):
-        assert_array_equal(cifar.read_cifar("cifar100", Path("data")).x_train, IMAGES)
+        assert_array_equal(readers.read_cifar("cifar100", Path("data")).x_train, IMAGES)
         Path(archive).unlink(missing_ok=True)
 
 
@@ -164,7 +164,7 @@ def test_without_a_network_the_message_says_which_files_go_where(server):
     server.shutdown()
     server.server_close()
     with pytest.raises(InputError, match=r"(?s)Put these files into data/MNIST/raw.*train-images.*t10k-labels"):
-        mnist.read_mnist("mnist", Path("data"))
+        readers.read_mnist("mnist", Path("data"))
 
 
 @pytest.mark.parametrize("benchmark", BENCHMARKS)

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
 from PIL import Image
 
 import cl_jax
 from cl_jax.experiment import batches as feed
 from cl_jax.storage import disk
+from tests.data.helpers import description, tiny_run
 from tests.helpers import SMALL, Trained, digit_arrays, make_job, results_in
 
 ARRAYS = digit_arrays([0, 1, 2, 3], 300)
@@ -67,15 +67,20 @@ SOURCES = {
 }
 
 
-@pytest.mark.parametrize("kind", SOURCES)
+QUICK_KINDS = ("a part of one", "every other row", "npz")
+
+
+@pytest.mark.parametrize(
+    "kind", [kind if kind in QUICK_KINDS else pytest.param(kind, marks=pytest.mark.slow) for kind in SOURCES]
+)
 def test_every_kind_of_source_holds_the_same_rows_on_disk(kind, monkeypatch):
     monkeypatch.setattr(disk, "CHUNK_VALUES", 64 * 50)
     source = SOURCES[kind]()
-    held, left = (make_job("sgd", [source], **options) for options in ({}, ON_DISK))
-    assert left.feed.resident is None and left.tasks[0].fingerprint == held.tasks[0].fingerprint
-    rows = np.random.default_rng(0).permutation(len(held.feed.resident.inputs))
-    assert_array_equal(left.feed._inputs[rows].reshape(len(rows), -1), held.feed.resident.inputs[rows])
-    assert left.about["preprocessing"] == held.about["preprocessing"]
+    assert "read from disk" in description([source], **{"data.resident_gb": 0})
+    held = tiny_run([source], "held")
+    left = tiny_run([source], "left", **{"data.resident_gb": 0})
+    assert left["sources"] == held["sources"] and left["preprocessing"] == held["preprocessing"]
+    assert left["runs"][0]["params_sha256"] == held["runs"][0]["params_sha256"]
 
 
 @pytest.mark.slow
@@ -112,7 +117,7 @@ def test_damage_and_a_lack_of_space_are_named(monkeypatch):
     content[1000] ^= 1
     Path("data.npz").write_bytes(content)
     with pytest.raises(cl_jax.InputError, match="CRC"):
-        make_job("sgd", ["data.npz"], **ON_DISK)
+        description("data.npz", **{"data.resident_gb": 0})
     monkeypatch.setattr(shutil, "disk_usage", lambda path, usage=shutil.disk_usage: usage(path)._replace(free=100))
     with pytest.raises(cl_jax.InputError, match="point CL_JAX_CACHE to a larger disk"):
-        make_job("sgd", [as_images()], **ON_DISK)
+        description(as_images(), **{"data.resident_gb": 0})
