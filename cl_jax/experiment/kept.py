@@ -12,7 +12,6 @@ from cl_jax.config.schema import Config
 from cl_jax.data.previews import previews
 from cl_jax.data.readers.arrays import read_npz
 from cl_jax.data.readers.limits import Limits
-from cl_jax.data.sources import is_gone as is_gone
 from cl_jax.data.tasks.corpus import Corpus
 from cl_jax.data.tasks.curriculum import validation_rows
 from cl_jax.data.tasks.source import Source

@@ -138,13 +138,16 @@ def test_a_missing_or_truncated_file_is_named(benchmark, file, keep):
 
 
 def test_downloads_are_checked_and_leave_no_half_file(monkeypatch, capsys):
+    monkeypatch.setattr("cl_jax.runtime.progress_bar.SECONDS_BEFORE_SHOWN", 0)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
     write_mnist("remote")
     with pytest.raises(InputError, match="checksum is wrong"):
         readers.read_mnist("mnist", Path("data"))
     assert not Path("data").exists()
     monkeypatch.setitem(readers.CHECKSUMS, "mnist", [sha256(f"remote/{file}.gz") for file in readers.FILES])
     assert_array_equal(readers.read_mnist("mnist", Path("data")).x_test[..., 0], DIGITS)
-    assert "100%" in capsys.readouterr().err
+    assert "━" in capsys.readouterr().err, "a terminal shows a bar"
     assert sorted(path.name for path in Path("data/MNIST/raw").iterdir()) == sorted(
         f"{file}.gz" for file in readers.FILES
     )

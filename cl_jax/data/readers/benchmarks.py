@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cl_jax.errors import InputError
+from cl_jax.runtime.progress_bar import ProgressBar
 
 
 class Remote(NamedTuple):
@@ -37,8 +38,9 @@ def download(remotes: list[Remote], folder: Path) -> None:
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
         for remote in remotes:
-            downloader = pooch.HTTPDownloader(progressbar=True, timeout=20)
-            pooch.retrieve(remote.url, f"sha256:{remote.sha256}", remote.name, folder, downloader=downloader)
+            with ProgressBar(remote.name, in_bytes=True) as bar:
+                downloader = pooch.HTTPDownloader(progressbar=bar, timeout=20)
+                pooch.retrieve(remote.url, f"sha256:{remote.sha256}", remote.name, folder, downloader=downloader)
     except (OSError, ValueError) as error:
         for path in created:
             if path.is_dir() and not any(path.iterdir()):
