@@ -37,7 +37,7 @@ from .errors import RunError as RunError
 from .methods.replay.buffer import Replay as Replay
 from .serving.predictor import Prediction as Prediction
 from .serving.predictor import Predictor as Predictor
-from .training.api import trainer as trainer
+from .training.factory import trainer as trainer
 from .training.planning import TaskStage as TaskStage
 from .training.state import TrainerState as TrainerState
 from .training.trainer import Trainer as Trainer

@@ -14,11 +14,11 @@ from cl_jax.core.strategy import Strategy
 from cl_jax.data.readers.arrays import is_records
 from cl_jax.data.readers.tables import is_table
 from cl_jax.errors import InputError
-from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.predictor import load_experiment
 from cl_jax.experiment.prepare import prepare
 from cl_jax.experiment.request import Request, make_request
 from cl_jax.experiment.running import run_experiment
+from cl_jax.experiment.user_code import UserCode
 from cl_jax.head_runs import classifier_folder, run_classifier
 from cl_jax.language.completing import Completer
 from cl_jax.language.config import METHODS, as_language
@@ -46,7 +46,7 @@ class ForExperiment(NamedTuple):
 
 
 def choose_product(
-    given: Settings, user_code: Custom, file: Path | None = None, is_distributed: bool = False
+    given: Settings, user_code: UserCode, file: Path | None = None, is_distributed: bool = False
 ) -> ForLanguage | ForClassifier | ForExperiment:
     """Return the product that these settings, and those of a `--config` file, ask for or continue."""
     language_settings = as_language(given, file)
@@ -115,12 +115,12 @@ def run(
         model = None
     augment = given.pop("augment") if callable(given.get("augment")) else None
     named_metrics = tuple((metrics or {}).items())
-    user_code = Custom(optimizer=optimizer, strategies=strategies, metrics=named_metrics, augment=augment)
+    user_code = UserCode(optimizer=optimizer, strategies=strategies, metrics=named_metrics, augment=augment)
     user_code = user_code.with_model(model)
 
     match choose_product(given, user_code):
         case ForLanguage(language_settings):
-            if user_code != Custom(strategies=strategies):
+            if user_code != UserCode(strategies=strategies):
                 raise InputError(
                     "a pretrained language model takes no model, optimizer, metrics or augment: use cl_jax.trainer"
                 )
@@ -182,7 +182,7 @@ def load(
 
     model_name = model if isinstance(model, str) else ""
     module = None if isinstance(model, str) else model
-    user_code = Custom(strategies=strategies).with_model(module)
+    user_code = UserCode(strategies=strategies).with_model(module)
     return load_experiment(path, user_code, seed, settings or {}, method_name if method else "", model_name)
 
 
@@ -219,7 +219,7 @@ def _origins(data: Any) -> list[Any]:
     return origins
 
 
-def _run_experiment(request: Request, user_code: Custom, origins: list[Any] | None) -> dict[str, Any]:
+def _run_experiment(request: Request, user_code: UserCode, origins: list[Any] | None) -> dict[str, Any]:
     for key in request.common:
         if user_code.model and key.startswith("model."):
             raise InputError(f"{key} has no effect on your own model")

@@ -18,13 +18,13 @@ from cl_jax.config.setting import Settings
 from cl_jax.config.settings_file import SETTINGS_FILE, write_flat
 from cl_jax.errors import InputError, RunError
 from cl_jax.experiment.backbone import with_default_head
-from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.defaults import method_choices, shared_config
 from cl_jax.experiment.folder import RunFolder, default_path
 from cl_jax.experiment.prepare import Experiment
 from cl_jax.experiment.request import Request
 from cl_jax.experiment.results import previous_results, publish, seed_results
 from cl_jax.experiment.running import run_experiment
+from cl_jax.experiment.user_code import UserCode
 from cl_jax.heads import HEADS
 from cl_jax.methods.names import METHOD_SETTINGS, method_settings
 from cl_jax.runtime.versions import versions
@@ -34,9 +34,11 @@ from cl_jax.storage.folder import open_folder
 log = logging.getLogger("cl_jax")
 
 
-def classifier_folder(request: Request, user_code: Custom) -> Path | None:
+def classifier_folder(request: Request, user_code: UserCode) -> Path | None:
     """Return the folder if the request makes or continues one classifier, and None if it is an experiment."""
-    is_classifier = len(request.methods) == 1 and user_code == Custom() and _is_classifier(request, request.methods[0])
+    is_classifier = (
+        len(request.methods) == 1 and user_code == UserCode() and _is_classifier(request, request.methods[0])
+    )
     out = Path(request.launch.out).expanduser() if request.launch.out else None
     if out and open_folder(out).product == "classifier":
         if not is_classifier:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from cl_jax.report.tables import Table
+from cl_jax.report.tables import TextTable
 from experiments.harness import Experiment, parser, per_seed, percent
 from experiments.tune import BENCHMARKS
 
@@ -52,4 +52,4 @@ if __name__ == "__main__":
         units = percent(cell["active"]), percent(cell["overlap"])
         rows.append([variant, f"{strengths[variant]:g}", percent(cell["accuracy"]), *gains, *units])
     header = ["activation", "strength", "accuracy", "over none", "over layer norm", "units active", "overlap"]
-    print(Table(header, rows).markdown())
+    print(TextTable(header, rows).markdown())

@@ -27,10 +27,10 @@ import cl_jax
 from cl_jax.core.composition import Combination
 from cl_jax.core.objectives import LANGUAGE
 from cl_jax.experiment.stacking import run_stacked
-from cl_jax.language.loop import take_step
-from cl_jax.pretrained.decoder import LanguageModel, Tokens
-from cl_jax.pretrained.decoder_config import Architecture
-from cl_jax.report.tables import Table
+from cl_jax.language.task_loop import take_step
+from cl_jax.pretrained.language_model import LanguageModel, Tokens
+from cl_jax.pretrained.language_model_files import Architecture
+from cl_jax.report.tables import TextTable
 from cl_jax.runtime.devices import Devices
 from cl_jax.runtime.process import tune_process
 from cl_jax.storage.files import write_json
@@ -217,7 +217,7 @@ def main() -> int:
     seconds = time.perf_counter() - started
     write_json(out, {"device": device, "jax": jax.__version__, "seconds": seconds, "paths": figures})
     header = [f"on {device}", "agrees with the CPU", "relative difference", "ms a step"]
-    print(Table(header, [row(*entry) for entry in figures.items()]).markdown())
+    print(TextTable(header, [row(*entry) for entry in figures.items()]).markdown())
     print(f"This took {seconds:.0f} s. The figures are in {out}.")
     return int(not all(found["agrees"] for found in figures.values()))
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cl_jax.data.readers.benchmarks import read_mnist
-from cl_jax.report.tables import Table
+from cl_jax.report.tables import TextTable
 from cl_jax.storage.files import cache_folder
 from experiments.harness import Experiment, parser, percent
 
@@ -49,4 +49,4 @@ if __name__ == "__main__":
         [name, percent([c["average_accuracy"]]), percent([c["forgetting"]]), str(c["chosen"])]
         for name, c in cells.items()
     ]
-    print(Table(["backbone and method", "accuracy", "forgetting", "chosen"], rows).markdown())
+    print(TextTable(["backbone and method", "accuracy", "forgetting", "chosen"], rows).markdown())

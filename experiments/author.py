@@ -11,7 +11,7 @@ import numpy as np
 
 from cl_jax.config.parsing import first_values
 from cl_jax.experiment.request import make_request
-from cl_jax.report.tables import Table
+from cl_jax.report.tables import TextTable
 from experiments.harness import Experiment, parser, percent
 
 FILE = make_request({}, Path(__file__).with_name("protocols") / "dinu2019.toml")
@@ -61,16 +61,16 @@ def full(experiment: Experiment, label: str) -> None:
         experiment.cell(f"full/{label}/{tasks}", measure, experiment, f"full/{label}", method, so_far)
 
 
-def eight_table(cells: dict[str, Any]) -> Table:
+def eight_table(cells: dict[str, Any]) -> TextTable:
     stored = {label: cells[f"eight/{label}"] for label in EIGHT if f"eight/{label}" in cells}
     columns = MOMENTS | {"throughout": "throughout"}
     rows: Any = [
         [label, *(percent([np.mean(cell.get(key, np.nan))]) for key in columns)] for label, cell in stored.items()
     ]
-    return Table(["run", *columns.values()], rows)
+    return TextTable(["run", *columns.values()], rows)
 
 
-def full_table(cells: dict[str, Any]) -> Table:
+def full_table(cells: dict[str, Any]) -> TextTable:
     """Each run as far as it came. The cells are in the order of their ending."""
     latest = {name.split("/")[1]: cell for name, cell in cells.items() if name.startswith("full/")}
     count, rows = len(HIS["task_order"]), list[Any]()
@@ -78,7 +78,7 @@ def full_table(cells: dict[str, Any]) -> Table:
         for key, moment in MOMENTS.items():
             each = [*cell[key], *[None] * (count - len(cell[key])), np.mean(cell[key])]
             rows.append([f"{label}, {moment}", *(percent([value]) for value in each)])
-    return Table(["position", *map(str, range(1, count + 1)), "mean"], rows)
+    return TextTable(["position", *map(str, range(1, count + 1)), "mean"], rows)
 
 
 if __name__ == "__main__":

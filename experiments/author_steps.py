@@ -29,7 +29,7 @@ from cl_jax.experiment.job import Job
 from cl_jax.experiment.sequence import Listener, SequenceLoop
 from cl_jax.models.primitives import dropout
 from cl_jax.models.stack import layer_name
-from cl_jax.report.tables import Table
+from cl_jax.report.tables import TextTable
 from cl_jax.runtime.process import tune_process
 from cl_jax.runtime.signals import StopRequest
 from cl_jax.storage.checkpoints import Checkpoints
@@ -222,7 +222,7 @@ def main(data_dir: str, peer_python: str, folder: Path) -> None:
         "free, PyTorch against itself in float64": differences(free, replay(plain, in_step=False, double=True)),
     }
     columns = [f"{moment}: {name}" for moment, names in COLUMNS.items() for name in names]
-    print(Table(["comparison", *columns], [[label, *cells] for label, cells in rows.items()]).markdown())
+    print(TextTable(["comparison", *columns], [[label, *cells] for label, cells in rows.items()]).markdown())
     print(f"\nWithout dropout: {describe_schedule(plain)}. With it: {describe_schedule(dropped)}.")
     print(describe_start(job, dropped))
     print(f"The masks' departures from independent draws, in standard errors: {describe_masks(dropped)}.")

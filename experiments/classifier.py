@@ -24,7 +24,7 @@ from cl_jax import Classifier
 from cl_jax.classifier.evaluation import calibration
 from cl_jax.data.preprocessing.base import Encoded
 from cl_jax.data.preprocessing.factory import IMAGE_BACKBONE, TEXT_BACKBONE
-from cl_jax.report.tables import Number, Table
+from cl_jax.report.tables import Number, TextTable
 from experiments.harness import Experiment, parser
 from experiments.pretrained import SAMPLES, image_job
 
@@ -164,7 +164,7 @@ def show(title: str, cells: dict[str, dict[str, float]]) -> None:
 
     keys = list(dict.fromkeys(key for cell in cells.values() for key in cell))
     rows: Any = [[name, *(number(key, cell.get(key, np.nan)) for key in keys)] for name, cell in cells.items()]
-    print(Table([title, *keys], rows).markdown())
+    print(TextTable([title, *keys], rows).markdown())
 
 
 if __name__ == "__main__":

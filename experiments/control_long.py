@@ -13,7 +13,7 @@ import optax
 
 import cl_jax
 from cl_jax.report.series import estimate
-from cl_jax.report.tables import Number, Table
+from cl_jax.report.tables import Number, TextTable
 from experiments import control, plasticity
 from experiments.harness import TUNING_SEED, Experiment, parser
 
@@ -48,4 +48,4 @@ if __name__ == "__main__":
         windows = zip(*estimate(np.reshape(seeds, (len(seeds), -1, WINDOW)).mean(axis=2)), strict=True)
         rows.append([method, str(settings or ""), *(Number(mean, margin, digits=0) for mean, margin in windows)])
     spans = [f"{start + 1} to {start + WINDOW}" for start in range(0, TASKS, WINDOW)]
-    print(Table(["method", "setting", *spans], rows).markdown())
+    print(TextTable(["method", "setting", *spans], rows).markdown())

@@ -14,7 +14,7 @@ from flax import linen as nn
 import cl_jax
 from cl_jax.methods import GPM
 from cl_jax.models.resnet import like_pytorch
-from cl_jax.report.tables import Table
+from cl_jax.report.tables import TextTable
 from experiments.harness import Experiment, make_job, parser, percent
 
 SEEDS, EPOCHS, BATCH, RATE, SAMPLED = (0, 1, 2), 5, 10, 0.01, 300
@@ -62,4 +62,4 @@ if __name__ == "__main__":
         cells = [experiment.cell(f"{method}/{seed}", measure, method, seed, experiment.data_dir) for seed in SEEDS]
         means = (percent([np.mean(cell[key]) for cell in cells]) for key in ("learned", "final"))
         rows.append([method, *means, ", ".join(f"{100 * np.mean(cell['final']):.2f}" for cell in cells)])
-    print(Table(["method", "just learned", "after all ten", "each seed"], rows).markdown())
+    print(TextTable(["method", "just learned", "after all ten", "each seed"], rows).markdown())

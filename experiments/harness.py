@@ -19,11 +19,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import cl_jax
-from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.job import Job
 from cl_jax.experiment.prepare import prepare
 from cl_jax.experiment.request import make_request
-from cl_jax.report.style import styled
+from cl_jax.experiment.user_code import UserCode
+from cl_jax.report.figures import styled
 from cl_jax.report.tables import Number, number
 from cl_jax.runtime.process import tune_process
 from cl_jax.runtime.versions import versions
@@ -139,7 +139,7 @@ def _beyond(key: str, chosen: float, values: list[float]) -> float | None:
 def make_job(method: str, settings: dict[str, Any], arrays: dict[str, Any] | None = None) -> Job:
     """Return the job that `cl_jax.run` would train, for experiments that look inside it. Nothing is written."""
     given = settings | {"method": method, "out": "runs/unused"} | ({"data": "arrays"} if arrays else {})
-    study = prepare(make_request(given), Custom(), [arrays] if arrays else None)
+    study = prepare(make_request(given), UserCode(), [arrays] if arrays else None)
     (config,) = study.candidates[method]
     return study.job(config, config.seeds[0])
 

@@ -9,7 +9,7 @@ from cl_jax import Batch, Context, Learner, Outputs, Strategy
 from cl_jax.methods import SI, LwF
 from cl_jax.models.stack import within_pytorch_bound
 from cl_jax.ops.trees import Scalar
-from cl_jax.report.tables import Table
+from cl_jax.report.tables import TextTable
 from experiments.harness import Experiment, parser, per_seed
 
 SCENARIOS = ("task", "domain", "class")
@@ -114,4 +114,4 @@ if __name__ == "__main__":
             measured = experiment.cell(f"{scenario}/{label}", measure, experiment, scenario, options)
             cells[scenario] = compared(measured, *published[SCENARIOS.index(scenario)])
         lines.append([label, *cells.values()])
-    print(Table(["measured (published)", *SCENARIOS], lines).markdown())
+    print(TextTable(["measured (published)", *SCENARIOS], lines).markdown())

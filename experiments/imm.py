@@ -16,8 +16,8 @@ from matplotlib.figure import Figure
 import cl_jax
 from cl_jax import ops
 from cl_jax.data.readers.benchmarks import read_mnist
-from cl_jax.report.style import line_style, new_figure
-from cl_jax.report.tables import Table
+from cl_jax.report.figures import line_style, new_figure
+from cl_jax.report.tables import TextTable
 from cl_jax.storage.files import cache_folder
 from experiments.harness import Experiment, parser, percent, save_figure
 
@@ -133,4 +133,4 @@ if __name__ == "__main__":
         [*key, *(percent(np.array(cell[merge])[:, mix]) for merge, mix in columns.values())]
         for key, cell in cells.items()
     ]
-    print(Table(["MNIST", "transfer", *columns], rows).markdown())
+    print(TextTable(["MNIST", "transfer", *columns], rows).markdown())

@@ -10,7 +10,7 @@ from flax import linen as nn
 
 import cl_jax
 from cl_jax.models.primitives import dropout
-from cl_jax.report.tables import Table
+from cl_jax.report.tables import TextTable
 from experiments import imm
 from experiments.harness import Experiment, parser, percent
 
@@ -70,4 +70,4 @@ if __name__ == "__main__":
     for transfer in imm.TRANSFERS:
         if cells := [cell for name, cell in experiment.cells.items() if name.partition("/")[0] == transfer]:
             rows.append([transfer, str(len(cells)), *(percent([cell[merge] for cell in cells]) for merge in cells[0])])
-    print(Table(["transfer", "seeds", "last task's weights", "mean-IMM", "mode-IMM"], rows).markdown())
+    print(TextTable(["transfer", "seeds", "last task's weights", "mean-IMM", "mode-IMM"], rows).markdown())

@@ -19,8 +19,8 @@ from cl_jax.language.config import LanguageConfig
 from cl_jax.language.pretrained import Pretrained
 from cl_jax.language.results import score
 from cl_jax.language.tasks import encode_general
-from cl_jax.report.style import line_style, new_figure
-from cl_jax.report.tables import Number, Table
+from cl_jax.report.figures import line_style, new_figure
+from cl_jax.report.tables import Number, TextTable
 from cl_jax.runtime.devices import Devices
 from experiments.harness import Experiment, parser, save_figure
 
@@ -173,7 +173,7 @@ def show(found: dict[str, Any], names: list[str]) -> None:
         "forgetting",
     ]
     print(
-        Table(header, rows).without_empty_columns().markdown(),
+        TextTable(header, rows).without_empty_columns().markdown(),
         f"The base model has {test['general_loss'][0]:.2f} on Wikipedia.\n",
     )
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from cl_jax.report.figures import curves_figure
-from cl_jax.report.tables import Table
+from cl_jax.report.tables import TextTable
 from experiments.harness import Experiment, parser, percent, save_figure
 
 METHODS = ("sgd", "ewc", "si", "si_xda", "si_xdg", "hat", "si_cos_axda")
@@ -35,4 +35,4 @@ if __name__ == "__main__":
         ends = np.mean(cell.get("final", [np.nan])[:10]), np.mean(cell.get("learned", [np.nan])[-10:])
         rows.append([label, *(percent([value]) for value in (*(cell["curve"][n - 1] for n in MILESTONES), *ends))])
     header = ["method", *(f"after {n}" for n in MILESTONES), "first ten, at the end", "last ten, just learned"]
-    print(Table(header, rows).markdown())
+    print(TextTable(header, rows).markdown())

@@ -7,7 +7,7 @@ import numpy as np
 from cl_jax.heads import HEADS
 from cl_jax.methods.names import NAMES
 from cl_jax.report.figures import curves_figure
-from cl_jax.report.tables import Number, Table, number
+from cl_jax.report.tables import Number, TextTable, number
 from experiments.harness import Experiment, parser, per_seed, percent, save_figure
 
 # Closed-form heads train no network, and the others here have no tuned settings.
@@ -28,19 +28,19 @@ def measure(name: str, experiment: Experiment, method: str, **options: Any) -> d
     return cell
 
 
-def all_methods(experiment: Experiment) -> Table:
+def all_methods(experiment: Experiment) -> TextTable:
     rows = []
     for method in COMPARED:
         cell = experiment.cell(f"digits/{method}", measure, experiment, method, reference="final")
         alone = [percent([cell.get("per_example", {}).get(key)]) for key in ("accuracy", "identified")]
         ratio = number(np.array(cell["forgetting_ratio"], float), 1, 3)
         rows.append([method, percent(cell["average_accuracy"]), percent(cell["forgetting"]), ratio, *alone])
-    return Table(
+    return TextTable(
         ["method", "accuracy", "forgetting", "forgetting ratio", "per-example accuracy", "task identified"], rows
     )
 
 
-def headline(experiment: Experiment) -> Table:
+def headline(experiment: Experiment) -> TextTable:
     rate = Experiment("tuning_permuted_digits").cells["baseline/sgd"]["chosen"]
     contenders = {"ewc_xda": {}, "ewc": {}, "sgd": {"train.learning_rate": rate}}
     cells = {
@@ -50,10 +50,10 @@ def headline(experiment: Experiment) -> Table:
     curves = {method: 100 * np.array(cell["curves"]) for method, cell in cells.items()}
     save_figure("headline", curves_figure, curves, "accuracy on all tasks so far (%)")
     rows = [[method, percent(cell["average_accuracy"]), percent(cell["forgetting"])] for method, cell in cells.items()]
-    return Table(["method", "accuracy", "forgetting"], rows)
+    return TextTable(["method", "accuracy", "forgetting"], rows)
 
 
-def alexnet(experiment: Experiment) -> Table:
+def alexnet(experiment: Experiment) -> TextTable:
     """Two tasks of a few steps at full width: it shows that each method runs, and ranks nothing."""
     short = {"benchmark": "cifar", "class_order": "natural", "task_order": [0, 4], "epochs": 1}
     short |= {"data.train_per_task": 384, "data.test_per_task": 128, "train.schedule": "fixed"}
@@ -62,7 +62,7 @@ def alexnet(experiment: Experiment) -> Table:
         own = {"pathnet.generations": 1} if method == "pathnet" else {}
         cell = experiment.cell(f"alexnet/{method}", measure, experiment, method, **short | own)
         rows.append([method, percent(cell["average_accuracy"]), Number(cell["parameters"][0] / 1e6, digits=2)])
-    return Table(["method", "accuracy", "parameters for two tasks (millions)"], rows)
+    return TextTable(["method", "accuracy", "parameters for two tasks (millions)"], rows)
 
 
 if __name__ == "__main__":

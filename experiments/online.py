@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from cl_jax.report.tables import Table
+from cl_jax.report.tables import TextTable
 from experiments.harness import Experiment, parser, percent
 from experiments.speed.processes import command
 
@@ -56,4 +56,4 @@ if __name__ == "__main__":
         for side, cells in measured.items():
             seconds = ", ".join(f"{cell['seconds']:.0f}" for cell in cells)
             rows.append([method, side, percent([cell["accuracy"] for cell in cells]), seconds])
-    print(Table(["method", "library", "final accuracy", "each seed's seconds"], rows).markdown())
+    print(TextTable(["method", "library", "final accuracy", "each seed's seconds"], rows).markdown())

@@ -11,9 +11,8 @@ from matplotlib.figure import Figure
 
 from cl_jax.config.settings_file import read_flat
 from cl_jax.methods import XdA
-from cl_jax.report.figures import PLASTICITY, draw_curves
-from cl_jax.report.style import add_legend, line_style, new_figure
-from cl_jax.report.tables import Number, Table
+from cl_jax.report.figures import PLASTICITY, add_legend, draw_curves, line_style, new_figure
+from cl_jax.report.tables import Number, TextTable
 from experiments.harness import TUNING_SEED, Experiment, parser, percent, save_figure
 
 PROTOCOL = read_flat(Path(__file__).parent / "protocols" / "plasticity.toml")
@@ -129,7 +128,7 @@ if __name__ == "__main__":
         ]
         for name, own in learning.items()
     ]
-    print(Table(["method", "setting", "first ten", "last ten", "dormant", "rank", "weights"], rows).markdown())
+    print(TextTable(["method", "setting", "first ten", "last ten", "dormant", "rank", "weights"], rows).markdown())
     save_figure("plasticity", signs_figure, learning)
 
     names = [own for method in REMEMBERING for own in (method, f"{method}+{best}") if own != f"{CONTROL}+{best}"]
@@ -138,5 +137,5 @@ if __name__ == "__main__":
     rows = [
         [name, str(tuned(experiment, name) or ""), *(percent(own[key]) for key in keys)] for name, own in both.items()
     ]
-    print(Table(["method", "setting", "first ten", "last ten", "final", "final, first ten"], rows).markdown())
+    print(TextTable(["method", "setting", "first ten", "last ten", "final", "final, first ten"], rows).markdown())
     save_figure("learning_and_remembering", trade_off_figure, both, best)

@@ -16,10 +16,10 @@ from sklearn.metrics import roc_auc_score
 
 import cl_jax
 from cl_jax.data.readers.benchmarks import read_cifar
-from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.prepare import prepare
 from cl_jax.experiment.request import make_request
-from cl_jax.report.tables import Number, Table
+from cl_jax.experiment.user_code import UserCode
+from cl_jax.report.tables import Number, TextTable
 from cl_jax.storage.files import cache_folder
 from experiments.harness import Experiment, parser, percent
 
@@ -51,7 +51,7 @@ def text_job(fortunes: Path) -> dict[str, Any]:
 
 
 def features(job: dict[str, Any]) -> Any:
-    study = prepare(make_request(job | {"data": "given", "out": "runs/unused"}), Custom(), [job["data"]])
+    study = prepare(make_request(job | {"data": "given", "out": "runs/unused"}), UserCode(), [job["data"]])
     return study.corpus.sources[0]
 
 
@@ -106,7 +106,7 @@ def print_heads(experiment: Experiment, name: str, job: dict[str, Any]) -> None:
     rows: Any = [
         [kind, percent([c["accuracy"]]), Number(c["calibration_error"], digits=3)] for kind, c in cells.items()
     ]
-    print(Table([name, "accuracy", "calibration error"], rows).markdown())
+    print(TextTable([name, "accuracy", "calibration error"], rows).markdown())
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn.datasets import load_digits
 
-from cl_jax.report.tables import Table, number
+from cl_jax.report.tables import TextTable, number
 from experiments.harness import Experiment, parser, per_seed
 
 GRIDS = {
@@ -44,7 +44,7 @@ if __name__ == "__main__":
         chosen = f"{tuning['setting']}={tuning['chosen']:g}" if tuning else "the others' rate, 0.001"
         rows.append([method, chosen, *(number(one, 1, 2) for one in figures)])
     print(
-        Table(
+        TextTable(
             ["method", "chosen", "first task, just learned", "first task, at the end", "all, at the end"], rows
         ).markdown()
     )

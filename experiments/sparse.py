@@ -10,7 +10,7 @@ import numpy as np
 
 import cl_jax
 from cl_jax.data.readers.benchmarks import read_mnist
-from cl_jax.report.tables import Number, Table
+from cl_jax.report.tables import Number, TextTable
 from cl_jax.storage.files import cache_folder
 from experiments.harness import Experiment, parser, percent
 
@@ -127,7 +127,7 @@ def tables(experiment: Experiment) -> None:
         learning = whole - testing if whole > steps + testing else np.nan  # a resumed run timed only its last piece
         rows.append([name, str(strength), *shares, contexts, *map(Number, (steps, learning, testing, size / 1e6))])
     costs = ["steps (s)", "all but testing (s)", "testing (s)", "state (MB)"]
-    print(Table(["run", "strength", *READOUTS, "identified", "contexts", *costs], rows).markdown())
+    print(TextTable(["run", "strength", *READOUTS, "identified", "contexts", *costs], rows).markdown())
     cells, thesis = experiment.cells, Experiment("thesis_small").cells
     seeds = [seed for seed in SEEDS if f"cifar/si_sxda/{seed}" in cells]
     for readout, rival in itertools.product(READOUTS[:2], ("si_ln", "hat")):

@@ -12,7 +12,7 @@ import numpy as np
 
 from cl_jax.methods.names import METHOD_SETTINGS
 from cl_jax.report.figures import curves_figure
-from cl_jax.report.tables import Number, Table, number
+from cl_jax.report.tables import Number, TextTable, number
 from experiments.harness import Experiment, parser, percent, save_figure
 
 # The self-predicting variants train exactly as si_xda does, so one run with several readouts gives them all.
@@ -121,7 +121,7 @@ def stored_rows(experiment: Experiment) -> Rows:
     return rows
 
 
-def methods_table(rows: Rows) -> Table:
+def methods_table(rows: Rows) -> TextTable:
     lines: list[list[str | Number]] = []
     for row, seeds in rows.items():
         learned, final, identified, ratio = (
@@ -133,7 +133,7 @@ def methods_table(rows: Rows) -> Table:
             [row, str(len(seeds)), percent(learned), percent(final), first, percent(identified), number(ratio, 1, 3)]
         )
     header = ["method", "seeds", "just learned", "after all ten", "seed 0 alone", "task identified", "forgetting ratio"]
-    return Table(header, lines).without_empty_columns()
+    return TextTable(header, lines).without_empty_columns()
 
 
 def verdict(estimate: Number, low: float, high: float) -> str:
@@ -147,7 +147,7 @@ def paired_gap(rows: Rows, one: str, other: str) -> Number:
     return percent([rows[one][seed]["final"] - rows[other][seed]["final"] for seed in paired] or [None])
 
 
-def claims_table(rows: Rows) -> Table:
+def claims_table(rows: Rows) -> TextTable:
     lines: list[list[str | Number]] = []
     for claim, comparisons in CLAIMS.items():
         evidence, verdicts = [], set()
@@ -158,12 +158,12 @@ def claims_table(rows: Rows) -> Table:
         lines.append([claim, "; ".join(evidence), min(verdicts, key=["not held", "undecided", "held"].index)])
     share = percent([figures["active"] for figures in rows.get("si_xda", {}).values()] or [None])
     lines.append(["About half of the activations are forwarded", f"si_xda: {share}%", verdict(share, *HALF)])
-    return Table(["claim", "paired differences, in points", "verdict"], lines)
+    return TextTable(["claim", "paired differences, in points", "verdict"], lines)
 
 
-def controls_table(rows: Rows) -> Table:
+def controls_table(rows: Rows) -> TextTable:
     header = ["control", "paired difference, in points"]
-    return Table(header, [[f"{one} − {other}", paired_gap(rows, one, other)] for one, other in CONTROLS])
+    return TextTable(header, [[f"{one} − {other}", paired_gap(rows, one, other)] for one, other in CONTROLS])
 
 
 if __name__ == "__main__":

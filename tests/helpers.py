@@ -15,15 +15,15 @@ from cl_jax.experiment import compiled
 from cl_jax.experiment.accuracy import deploy
 from cl_jax.experiment.batches import index_batches
 from cl_jax.experiment.build import state_shapes
-from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.defaults import shared_config
 from cl_jax.experiment.prepare import prepare
 from cl_jax.experiment.request import make_request
 from cl_jax.experiment.sequence import Listener, SequenceLoop
 from cl_jax.experiment.stacking import run_stacked
 from cl_jax.experiment.streams import StreamLoop
+from cl_jax.experiment.user_code import UserCode
 from cl_jax.methods.names import NAMES
-from cl_jax.models.adapters import adapt
+from cl_jax.models.flax_modules import adapt
 from cl_jax.runtime.signals import StopRequest
 from cl_jax.storage.stored_arrays import Checkpoint
 from cl_jax.training.loop import Saver
@@ -64,7 +64,7 @@ def config_of(**given):
 
 def make_job(method, data=None, *, module=None, optimizer=None, strategies=(), **settings):
     """The keys of the settings have a double underscore in place of the dot."""
-    custom = Custom(module and adapt(module), optimizer=optimizer, strategies=tuple(strategies))
+    custom = UserCode(module and adapt(module), optimizer=optimizer, strategies=tuple(strategies))
     given = SMALL | {"method": method, "out": "unused"} | {key.replace("__", "."): v for key, v in settings.items()}
     study = prepare(make_request(given | ({"data": [f"d{i}" for i in range(len(data))]} if data else {})), custom, data)
     (chosen,) = study.candidates[method]
@@ -77,7 +77,7 @@ def set_steps_per_chunk(monkeypatch, steps):
 
 
 def first_state(job):
-    return open_session(job).state
+    return open_loop(job).state
 
 
 def shapes_of(job):
@@ -112,7 +112,7 @@ def train_stacked(jobs, stores, interval=np.inf, before=lambda session: None):
     sessions = []
 
     def work(job, store, fit):
-        sessions.append(session := open_session(job, store, interval, fit=fit))
+        sessions.append(session := open_loop(job, store, interval, fit=fit))
         before(session)
         session.learn()
 
@@ -133,7 +133,7 @@ class MemoryCheckpoints:
         return self.start and Checkpoint(jax.tree.map(np.array, self.start.arrays), json.loads(self.start.record))
 
 
-def open_session(job, checkpoints=None, interval=np.inf, listener=None, fit=None):
+def open_loop(job, checkpoints=None, interval=np.inf, listener=None, fit=None):
     loop_type = StreamLoop if job.config.is_stream else SequenceLoop
     saver = Saver(checkpoints or MemoryCheckpoints(), interval, StopRequest())
     return loop_type(job, saver, listener or Listener(), fit or compiled.fit)
@@ -145,7 +145,7 @@ class Trained(Listener):
     def __init__(self, job, start=None, interval=np.inf, after_task=lambda: None, fit=None):
         self.job, self.checkpoints, self.after_task = job, MemoryCheckpoints(start), after_task
         self.states, self.observations = [], []
-        self.session = open_session(job, self.checkpoints, interval, self, fit)
+        self.session = open_loop(job, self.checkpoints, interval, self, fit)
         self.session.learn()
         self.learners = [state.learner for state in self.states]
         self.record = {key: value for key, value in self.session.record.items() if key != "cost"}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cl_jax.data.names import class_names
-from cl_jax.data.preprocessing.labels import MAX_CLASSES, encode_labels
+from cl_jax.data.preprocessing.checks import MAX_CLASSES, encode_labels
 from cl_jax.errors import InputError, nearest
 
 Label = str | int | float | bool

@@ -24,7 +24,7 @@ from cl_jax.classifier.model import DECLINED, ClassifierModel, new_model
 from cl_jax.classifier.summary import default_page, page_path, write_summary
 from cl_jax.config.setting import column_names
 from cl_jax.data.names import column_key
-from cl_jax.data.preprocessing.labels import encode_labels
+from cl_jax.data.preprocessing.checks import encode_labels
 from cl_jax.data.preprocessing.plain_arrays import are_images
 from cl_jax.data.readers.images import image_source, is_image
 from cl_jax.data.readers.tables import is_table, read_table

@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.metrics import confusion_matrix
 
 from cl_jax.classifier.store import Stored
-from cl_jax.data.preprocessing.labels import encode_labels
+from cl_jax.data.preprocessing.checks import encode_labels
 from cl_jax.data.preprocessing.values import table_texts
 from cl_jax.data.previews import example_preview
 from cl_jax.data.readers.tables import Table

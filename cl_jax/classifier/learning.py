@@ -31,7 +31,7 @@ from cl_jax.data.preprocessing import fitting
 from cl_jax.data.preprocessing.base import Arrival, CheckedInputs, Preprocessor
 from cl_jax.data.preprocessing.factory import IMAGE_BACKBONE
 from cl_jax.data.sources import Labelled, read_labelled
-from cl_jax.data.tasks.source import groups_of
+from cl_jax.data.tasks.corpus import groups_of
 from cl_jax.errors import InputError
 from cl_jax.heads.sums import check_sizes
 from cl_jax.storage.digests import combined, digest_of

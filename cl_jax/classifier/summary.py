@@ -9,7 +9,7 @@ from cl_jax.classifier.model import ClassifierModel
 from cl_jax.errors import InputError
 from cl_jax.report.history import history_table
 from cl_jax.report.page import write_page
-from cl_jax.report.tables import Number, Table
+from cl_jax.report.tables import Number, TextTable
 from cl_jax.storage.files import Content, is_present
 
 HISTORY_COUNTS = ("examples", "classes")  # Each entry of a classifier's history has these numbers.
@@ -57,8 +57,8 @@ def write_summary(page: Path, name: str, model: ClassifierModel, history: list[C
     for label, size in _largest_classes_first(model):
         class_rows.append([label, Number(size, digits=0), Number(100 * size / model.examples)])
     tables = {
-        "Classes": Table(["class", "examples", "share (%)"], class_rows),
-        "Inputs": Table(["what is read"], [[line] for line in model.inputs.describe()]),
+        "Classes": TextTable(["class", "examples", "share (%)"], class_rows),
+        "Inputs": TextTable(["what is read"], [[line] for line in model.inputs.describe()]),
         "History": history_table(history, HISTORY_COUNTS),
     }
     headline = f"It {holdings(model)} Its head is {model.head.name}. {_accuracy_sentence(model)}"

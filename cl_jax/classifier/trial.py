@@ -27,10 +27,9 @@ from cl_jax.data.preprocessing.base import Encoded
 from cl_jax.data.preprocessing.input_spec import InputSpec
 from cl_jax.data.readers.tables import Table
 from cl_jax.data.sources import Labelled, is_gone, read_labelled
-from cl_jax.data.tasks.corpus import Corpus
+from cl_jax.data.tasks.corpus import Corpus, Source, groups_of, labelled_source
 from cl_jax.data.tasks.curriculum import Task, make_curriculum
 from cl_jax.data.tasks.description import describe_sources
-from cl_jax.data.tasks.source import Source, groups_of, labelled_source
 from cl_jax.errors import InputError
 from cl_jax.storage.files import Content
 from cl_jax.storage.folder import open_folder

@@ -11,11 +11,11 @@ from cl_jax.cli.arguments import refuse_flags
 from cl_jax.cli.predictions import Row
 from cl_jax.config.schema import GENERAL
 from cl_jax.errors import InputError
-from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.learning import ClassAccuracy, describe_new_sources, learn_sources, open_for_learning
 from cl_jax.experiment.predictor import ExperimentPredictor, load_experiment
 from cl_jax.experiment.results import RESULTS
-from cl_jax.report.tables import Number, Table
+from cl_jax.experiment.user_code import UserCode
+from cl_jax.report.tables import Number, TextTable
 from cl_jax.runtime.process import tune_process
 
 BATCH_SIZE = 64
@@ -44,7 +44,7 @@ def predict(options: argparse.Namespace) -> None:
     if options.decline is not None:
         raise InputError("--decline needs a classifier's folder; an experiment has only the threshold of --unknown")
     tune_process()
-    predictor = load_experiment(options.run, Custom(), options.seed, options.settings, options.method, options.model)
+    predictor = load_experiment(options.run, UserCode(), options.seed, options.settings, options.method, options.model)
     if not predictor.config.text:
         refuse_flags(options, "a run that did not learn from texts", "text")
     elif options.text:
@@ -62,7 +62,7 @@ def _print_accuracies(accuracies: list[ClassAccuracy]) -> None:
         [name, Number(100 * before), Number(100 * after), Number(examples, digits=0)]
         for name, before, after, examples in accuracies
     ]
-    table = Table(["class", "before", "after", "examples"], rows)
+    table = TextTable(["class", "before", "after", "examples"], rows)
     print(f"\nTest accuracy (%) of each class\n{table.text()}\n")
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from cl_jax.cli.arguments import refuse_flags
 from cl_jax.config.schema import Config
-from cl_jax.data.preprocessing.arrays import checked_numbers
+from cl_jax.data.preprocessing.checks import checked_numbers
 from cl_jax.data.preprocessing.input_spec import InputSpec
 from cl_jax.data.preprocessing.schema import Field
 from cl_jax.data.readers.arrays import open_npy, read_npz

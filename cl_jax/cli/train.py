@@ -12,14 +12,13 @@ from cl_jax.config.schema import FLAGS, settings_that
 from cl_jax.config.setting import Settings
 from cl_jax.errors import InputError
 from cl_jax.experiment.conflicts import check_flags_matter
-from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.prepare import Experiment, prepare
 from cl_jax.experiment.request import Request
 from cl_jax.experiment.results import FIGURE, RESULTS
 from cl_jax.experiment.running import run_experiment
+from cl_jax.experiment.user_code import UserCode
 from cl_jax.head_runs import run_classifier, run_methods
-from cl_jax.report.protocols import as_text
-from cl_jax.report.series import Series, series_of
+from cl_jax.report.series import Series, as_text, series_of
 from cl_jax.report.tables import summary_table
 from cl_jax.runtime.hosts import is_leader, together
 from cl_jax.runtime.process import join_hosts, share_gpu_memory, tune_process
@@ -37,7 +36,7 @@ def train(options: argparse.Namespace) -> None:
     """Train whichever product the command asks for."""
     flags = {key: getattr(options, key) for key in FLAGS if getattr(options, key) is not None}
     given = with_settings(options, flags)
-    match choose_product(given, Custom(), options.config, is_distributed=options.distributed is not None):
+    match choose_product(given, UserCode(), options.config, is_distributed=options.distributed is not None):
         case ForLanguage(settings):
             language.train(settings, options.distributed)
         case ForClassifier(request, folder):
@@ -77,7 +76,7 @@ def _train_experiment(request: Request, distributed: list[str] | None, given: Se
 
 
 def _prepare(request: Request, given: Settings) -> Experiment:
-    experiment = prepare(request, Custom())
+    experiment = prepare(request, UserCode())
     if not experiment.folder.stored:  # The command that began a run must also continue it.
         check_flags_matter(given, experiment.all_candidates)
     return experiment

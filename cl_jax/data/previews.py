@@ -10,7 +10,7 @@ from PIL import Image
 
 from cl_jax.data.preprocessing.input_spec import InputSpec
 from cl_jax.data.readers.images import Decoder
-from cl_jax.data.tasks.source import Source
+from cl_jax.data.tasks.corpus import Source
 from cl_jax.storage.disk import Rows
 
 SIDE = 48

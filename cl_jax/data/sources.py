@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from cl_jax.config.schema import Config
-from cl_jax.data.preprocessing.arrays import checked_arrays, checked_targets
+from cl_jax.data.preprocessing.checks import checked_arrays, checked_targets
 from cl_jax.data.preprocessing.schema import Field, read_with_schema, users_decisions
 from cl_jax.data.preprocessing.values import table_labels
 from cl_jax.data.readers.arrays import as_arrays, npy_folder, read_npz

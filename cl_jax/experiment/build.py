@@ -15,9 +15,9 @@ from cl_jax.data.preprocessing.input_spec import InputSpec
 from cl_jax.data.tasks.curriculum import Curriculum
 from cl_jax.errors import InputError
 from cl_jax.experiment.batches import Feed, make_device_data
-from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.job import Job
 from cl_jax.experiment.streams import StreamJob
+from cl_jax.experiment.user_code import UserCode
 from cl_jax.models import built_in
 from cl_jax.models.stack import Stack
 from cl_jax.runtime.devices import Devices
@@ -28,7 +28,7 @@ from cl_jax.training.state import TrainerState
 from cl_jax.training.trainer import Trainer
 
 
-def build_trainer(method: Combination, config: Config, user_code: Custom, outputs: int, spec: InputSpec) -> Trainer:
+def build_trainer(method: Combination, config: Config, user_code: UserCode, outputs: int, spec: InputSpec) -> Trainer:
     """Return the trainer of a method, and refuse a method that does not fit the problem or the model."""
     objective = OBJECTIVES[config.objective]
     train = config.train
@@ -59,7 +59,7 @@ def build_trainer(method: Combination, config: Config, user_code: Custom, output
 def build_job(
     method: Combination,
     config: Config,
-    user_code: Custom,
+    user_code: UserCode,
     seed: int,
     curriculum: Curriculum,
     feed: Feed,

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from cl_jax.core.values import Learner
-from cl_jax.data.tasks.source import equal_groups
+from cl_jax.data.tasks.corpus import equal_groups
 from cl_jax.experiment.job import Job
 from cl_jax.heads import Head
 from cl_jax.heads.base import Parameters

@@ -19,8 +19,8 @@ from cl_jax.data.preprocessing.input_spec import InputSpec
 from cl_jax.data.tasks.corpus import Corpus
 from cl_jax.data.tasks.curriculum import Curriculum
 from cl_jax.errors import InputError, RunError
-from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.request import KNOWN, Request, request_from_tables
+from cl_jax.experiment.user_code import UserCode
 from cl_jax.methods.names import parts_of
 from cl_jax.storage.checkpoints import Checkpoints, check_place
 from cl_jax.storage.files import Content, is_present, listed, rename, replacing
@@ -81,7 +81,7 @@ class RunFolder:
         ordered = [migrations.in_sweep_order(self.manifest, choices, GENERAL) for choices in choices_by_method.values()]
         return dict(zip(self.stored.methods, ordered, strict=True))
 
-    def check_settings(self, choices_by_method: dict[str, Choices], user_code: Custom) -> None:
+    def check_settings(self, choices_by_method: dict[str, Choices], user_code: UserCode) -> None:
         """Refuse other methods, settings or objects than the run began with."""
         if not self.stored:
             return

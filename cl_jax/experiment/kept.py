@@ -12,9 +12,8 @@ from cl_jax.config.schema import Config
 from cl_jax.data.previews import previews
 from cl_jax.data.readers.arrays import read_npz
 from cl_jax.data.readers.limits import Limits
-from cl_jax.data.tasks.corpus import Corpus
+from cl_jax.data.tasks.corpus import Corpus, Source
 from cl_jax.data.tasks.curriculum import validation_rows
-from cl_jax.data.tasks.source import Source
 from cl_jax.errors import InputError
 from cl_jax.storage.disk import Rows, selected, write_npz
 from cl_jax.storage.files import NewerFormat, check_format, reading

@@ -10,13 +10,13 @@ import numpy as np
 from cl_jax.config.setting import Settings
 from cl_jax.config.settings_file import SETTINGS_FILE
 from cl_jax.errors import InputError
-from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.folder import RunFolder, finish_commit
 from cl_jax.experiment.predictor import load_experiment
 from cl_jax.experiment.prepare import Experiment, prepare
 from cl_jax.experiment.request import make_request
 from cl_jax.experiment.results import RESULTS
 from cl_jax.experiment.running import run_experiment
+from cl_jax.experiment.user_code import UserCode
 from cl_jax.storage.files import is_present, read_json
 
 BATCH_SIZE = 256
@@ -93,7 +93,7 @@ def _prepare(folder: RunFolder, sources: Sequence[str], flags: Settings, out: Pa
     earlier = _learned_sources(folder)
     request = make_request(flags | {"data": [*earlier, *sources], "out": out}, folder.path / SETTINGS_FILE)
     origins = [None for _ in earlier] + list(sources)
-    experiment = prepare(request, Custom(), origins)
+    experiment = prepare(request, UserCode(), origins)
     fingerprints = experiment.corpus.fingerprints
     for task, name in enumerate(sources, start=len(earlier)):
         first_task = fingerprints.index(fingerprints[task])
@@ -114,7 +114,7 @@ def _count_by_class(path: Path, experiment: Experiment) -> tuple[Counter[str], C
     if config.objective != "classification":
         return right, tested
 
-    predictor = load_experiment(path, Custom(), None, {}, experiment.request.methods[0], config.model.code)
+    predictor = load_experiment(path, UserCode(), None, {}, experiment.request.methods[0], config.model.code)
     sources = experiment.corpus.sources
     is_task_given = config.scenario != "class"
     if is_task_given:

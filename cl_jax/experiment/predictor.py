@@ -28,14 +28,13 @@ from cl_jax.errors import InputError, logged_notes
 from cl_jax.experiment.accuracy import deploy
 from cl_jax.experiment.backbone import backbone_of, check_filters
 from cl_jax.experiment.build import build_trainer, state_shapes
-from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.defaults import check_candidate
 from cl_jax.experiment.folder import RunFolder, finish_commit
 from cl_jax.experiment.request import KNOWN
+from cl_jax.experiment.user_code import UserCode
 from cl_jax.methods.names import build_method, method_name, method_settings, parts_of
 from cl_jax.ops.calibration import sharpened
-from cl_jax.pretrained.encoder import Encoder
-from cl_jax.pretrained.sources import as_pictures
+from cl_jax.pretrained.encoder import Encoder, as_pictures
 from cl_jax.serving.predictor import BATCH, Prediction, Predictor, TaskId
 from cl_jax.storage.checkpoints import Checkpoint, Checkpoints, check_place
 from cl_jax.storage.files import Content, NewerFormat, is_present, read_json
@@ -212,7 +211,7 @@ def _predict_with_novelty(
 
 def load_experiment(
     folder: Path,
-    custom: Custom,
+    custom: UserCode,
     seed: int | None,
     changes: Mapping[str, Any],
     method_named: str = "",
@@ -324,7 +323,7 @@ def _checkpoint_places(folder: Path, results: Content) -> dict[int, str]:
     return {seed: f"checkpoints/seed-{seed}" for seed in stored.config.seeds}
 
 
-def _check_code_is_given(folder: Path, about: Content, custom: Custom, method: str, model: str) -> None:
+def _check_code_is_given(folder: Path, about: Content, custom: UserCode, method: str, model: str) -> None:
     """Refuse a caller who does not bring the code that the run trained with. A folder never causes an import."""
     trained_method = about["config"]["method"]
     trained_parts = set(parts_of(trained_method))

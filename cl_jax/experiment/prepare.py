@@ -17,12 +17,12 @@ from cl_jax.errors import InputError
 from cl_jax.experiment.backbone import backbone_of, check_filters, with_default_head
 from cl_jax.experiment.batches import Feed
 from cl_jax.experiment.build import build_job, check_job, state_shapes
-from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.defaults import candidates, check_candidate, method_choices, shared_config
 from cl_jax.experiment.folder import RunFolder, default_path, finish_commit
 from cl_jax.experiment.job import Job
 from cl_jax.experiment.reading import read_corpus
 from cl_jax.experiment.request import Request
+from cl_jax.experiment.user_code import UserCode
 from cl_jax.methods.names import build_method
 from cl_jax.models.probe import Probe
 from cl_jax.pretrained.backbone import Backbone
@@ -48,7 +48,7 @@ class Experiment:
     """
 
     request: Request
-    user_code: Custom
+    user_code: UserCode
     folder: RunFolder
     config: Config
     candidates: dict[str, list[Config]]
@@ -88,7 +88,7 @@ class Experiment:
         return build_method(config.method, config.parameters, self.user_code.strategies)
 
 
-def prepare(request: Request, user_code: Custom, origins: Sequence[Any] | None = None) -> Experiment:
+def prepare(request: Request, user_code: UserCode, origins: Sequence[Any] | None = None) -> Experiment:
     """Read the request's data, and check all that can be checked without training.
 
     `origins` stand in for the names in the `data` setting, where a Python caller brings arrays.
@@ -150,17 +150,17 @@ def _open_run_folder(request: Request) -> RunFolder:
     return RunFolder(path, request)
 
 
-def _check_workers_can_run(request: Request, user_code: Custom, origins: Sequence[Any] | None) -> None:
+def _check_workers_can_run(request: Request, user_code: UserCode, origins: Sequence[Any] | None) -> None:
     if not request.launch.jobs and not request.launch.slurm:
         return
-    if user_code != Custom() or not all(isinstance(origin, str) for origin in origins or ()):
+    if user_code != UserCode() or not all(isinstance(origin, str) for origin in origins or ()):
         raise InputError("other processes can only take data from files, and code that is named as module:Name")
     if request.launch.slurm:
         check_slurm(request.launch.slurm)
 
 
 def _check_methods(
-    request: Request, shared: Config, stored_defaults: dict[str, Settings], folder: RunFolder, user_code: Custom
+    request: Request, shared: Config, stored_defaults: dict[str, Settings], folder: RunFolder, user_code: UserCode
 ) -> Config:
     """Check what does not depend on the data, and return a config that holds the settings of the user's model."""
     shared_choices = {key: [value] for key, value in shared.shared().items()}
@@ -173,7 +173,7 @@ def _check_methods(
 
 
 def _read_data(
-    request: Request, config: Config, folder: RunFolder, user_code: Custom, origins: Sequence[Any] | None
+    request: Request, config: Config, folder: RunFolder, user_code: UserCode, origins: Sequence[Any] | None
 ) -> tuple[Corpus, Backbone | None]:
     backbone = backbone_of(config, folder.spec, folder.path)
     encoder = Encoder(backbone) if backbone else None

@@ -25,13 +25,11 @@ from cl_jax.data.readers.limits import Limits
 from cl_jax.data.readers.tables import Table
 from cl_jax.data.readers.tfds import read_tfds
 from cl_jax.data.sources import BACKBONE_SIDE, Labelled, RawSource, is_gone, read_source
-from cl_jax.data.tasks.corpus import Corpus
+from cl_jax.data.tasks.corpus import Corpus, Source, equal_groups, labelled_source
 from cl_jax.data.tasks.curriculum import first_task
-from cl_jax.data.tasks.source import Source, equal_groups, labelled_source
 from cl_jax.errors import InputError
 from cl_jax.experiment.kept import kept_source_path, read_kept_source
-from cl_jax.pretrained.encoder import Encoder
-from cl_jax.pretrained.sources import draw_filters, encoded, encoded_spec
+from cl_jax.pretrained.encoder import Encoder, draw_filters, encoded, encoded_spec
 from cl_jax.storage.disk import is_on_disk
 from cl_jax.storage.files import Content, cache_folder
 from cl_jax.storage.migrations.source_entries import keeps_copies_together, recognised

@@ -12,7 +12,6 @@ from cl_jax.core.extensions import Reporter
 from cl_jax.data.previews import preview
 from cl_jax.errors import RunError
 from cl_jax.experiment.backbone import keep_filters
-from cl_jax.experiment.custom import Custom
 from cl_jax.experiment.kept import keep_sources
 from cl_jax.experiment.prepare import Experiment, prepare
 from cl_jax.experiment.references import JOINT, References, spare_cores, training_in_background, training_settings
@@ -29,6 +28,7 @@ from cl_jax.experiment.trials import (
     trial_ids,
     validation_accuracy,
 )
+from cl_jax.experiment.user_code import UserCode
 from cl_jax.heads import HEADS
 from cl_jax.runtime.hosts import is_leader, together
 from cl_jax.runtime.progress import Display
@@ -222,7 +222,7 @@ def _work(request: Request, ids: list[TrialId], tune_process: Callable[[], None]
     """Train one worker's trials. The process that started it holds the folder's lock, and reports divergence."""
     if tune_process:
         tune_process()
-    experiment = prepare(request, Custom())
+    experiment = prepare(request, UserCode())
     first_method = next(iter(experiment.candidates))
     with deferring_signals() as stop, closing(Display()) as display:
         for trial_id in ids:

@@ -8,7 +8,7 @@ import numpy as np
 
 from cl_jax.core.values import Batch
 from cl_jax.pretrained.blocks import PADDING
-from cl_jax.pretrained.decoder import Tokens
+from cl_jax.pretrained.language_model import Tokens
 from cl_jax.pretrained.tokenizer import Example
 
 MOST_SHAPES = 6

@@ -32,8 +32,8 @@ from cl_jax.language.pretrained import Pretrained
 from cl_jax.language.results import Score, score, write_report
 from cl_jax.language.tasks import encode_source, no_template
 from cl_jax.pretrained.blocks import PADDING
-from cl_jax.pretrained.decoder import Tokens
 from cl_jax.pretrained.generation import generate
+from cl_jax.pretrained.language_model import Tokens
 from cl_jax.runtime.devices import Devices
 from cl_jax.storage.checkpoints import Checkpoint
 from cl_jax.storage.migrations.language import is_first_format

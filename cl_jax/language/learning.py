@@ -29,9 +29,9 @@ from cl_jax.language.config import (
     task_lengths,
 )
 from cl_jax.language.folder import LanguageFolder, serving_adapters
-from cl_jax.language.loop import TaskLoop, check_memory, language_trainer
 from cl_jax.language.pretrained import Pretrained
 from cl_jax.language.results import base_samples, score, write_results
+from cl_jax.language.task_loop import TaskLoop, check_memory, language_trainer
 from cl_jax.language.tasks import TextTask, encode_general, make_task, show_example
 from cl_jax.ops.trees import Params
 from cl_jax.pretrained.tokenizer import Example

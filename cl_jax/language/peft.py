@@ -12,7 +12,7 @@ from cl_jax.errors import InputError, RunError
 from cl_jax.language.config import LanguageConfig
 from cl_jax.language.folder import LanguageFolder, serving_adapters
 from cl_jax.language.pretrained import Pretrained
-from cl_jax.pretrained.decoder_config import HEAD
+from cl_jax.pretrained.language_model_files import HEAD
 from cl_jax.pretrained.lora import SCALE, new_adapter
 from cl_jax.pretrained.tokenizer import TEMPLATE_FILES
 from cl_jax.runtime.devices import Devices

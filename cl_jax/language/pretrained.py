@@ -16,11 +16,10 @@ from cl_jax.errors import InputError
 from cl_jax.language.batching import Group
 from cl_jax.language.config import LanguageConfig
 from cl_jax.ops.trees import Params
-from cl_jax.pretrained.decoder import LanguageModel, Tokens
-from cl_jax.pretrained.decoder_config import HEAD, Architecture
-from cl_jax.pretrained.decoder_files import architecture_of, read_base
 from cl_jax.pretrained.generation import SAMPLING_CACHE_BYTES
 from cl_jax.pretrained.hub import CONFIG, checksum_of, open_model, reading_model, weight_files
+from cl_jax.pretrained.language_model import LanguageModel, Tokens
+from cl_jax.pretrained.language_model_files import HEAD, Architecture, architecture_of, read_base
 from cl_jax.pretrained.tokenizer import Tokenizer
 from cl_jax.runtime.devices import Devices
 

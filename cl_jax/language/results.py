@@ -8,13 +8,13 @@ import numpy as np
 
 from cl_jax.language.batching import scoring_groups
 from cl_jax.language.folder import LanguageFolder
-from cl_jax.language.loop import batch_scores
 from cl_jax.language.pretrained import Pretrained
+from cl_jax.language.task_loop import batch_scores
 from cl_jax.ops.trees import Params
 from cl_jax.pretrained.generation import unprompted
 from cl_jax.pretrained.tokenizer import Example
 from cl_jax.report.page import write_page
-from cl_jax.report.tables import Number, Table
+from cl_jax.report.tables import Number, TextTable
 from cl_jax.runtime.versions import versions
 from cl_jax.storage.files import Content, sealed, write_json
 
@@ -100,7 +100,7 @@ def _heading(results: Content) -> str:
     return f"{results['method']}: loss in nats per token, before and after {last_task}"
 
 
-def _table(results: Content) -> Table:
+def _table(results: Content) -> TextTable:
     """Set each loss beside that before the last task, and beside those before and after its own task."""
     (run,) = results["runs"]
     last = len(run["tasks"]) - 1
@@ -118,7 +118,7 @@ def _table(results: Content) -> Table:
     losses = [general[0] if last else NOT_MEASURED, NOT_MEASURED, *general[-2:]]
     rows.append(["general text", *_nats(losses), Number(NOT_MEASURED), Number(NOT_MEASURED)])
     header = ["", "unlearned", "when learned", "before", "after", "exact (%)", "examples"]
-    return Table(header, rows).without_empty_columns()
+    return TextTable(header, rows).without_empty_columns()
 
 
 def _nats(losses: list[float]) -> list[Number]:

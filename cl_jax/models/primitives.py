@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cl_jax.ops.noise import hashed_bits
+from cl_jax.ops.plasticity import hashed_bits
 
 LARGEST_AS_PRODUCT = 5  # The patches of a larger kernel take longer to make than XLA's convolution takes.
 

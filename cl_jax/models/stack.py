@@ -1,16 +1,18 @@
-"""Networks that are a stack of layers, such as the MLP and the AlexNet."""
+"""Networks made of a stack of layers: the MLP and the AlexNet, and the columns and paths that methods make of them."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import linen as nn
 
 from cl_jax.core.model import activation
 from cl_jax.models.primitives import convolve, dropout, dropout_and_pool
-from cl_jax.ops.trees import Params
+from cl_jax.ops.trees import Params, tree_row, tree_set_row
 
 xavier = nn.initializers.xavier_uniform()
 
@@ -113,3 +115,114 @@ def make_stack(
         kernel = kernels[index] if index < len(kernels) else 0
         layers.append(Layer(width, rate, kernel, precision))
     return Stack(tuple(layers))
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """A progressive network: one column of layers a task, fed sideways by the earlier ones (Dinu, 2019, eq. 3.2).
+
+    Its parameters are `"column"`, and optionally `"earlier"`, a stack of columns, with their `"count"`. That stack has
+    a fixed size and runs in a loop of traced length, so growth never recompiles.
+    """
+
+    layers: tuple[Layer, ...]
+    tasks: int
+    runs_in_loops = True
+
+    def init(self, key: jax.Array, inputs: jax.Array) -> tuple[Params, Params]:
+        column = {}
+        shape = inputs.shape
+        for index, layer in enumerate(self.layers):
+            layer_key, lateral_key, projection_key = jax.random.split(jax.random.fold_in(key, index), 3)
+            params = layer.init(layer_key, shape)
+            if index > 0:
+                task_keys = jax.vmap(partial(jax.random.fold_in, projection_key))(jnp.arange(self.tasks))
+                params["scale"] = jnp.full(self.tasks, 0.5)  # It is small, so that old columns do not swamp a new one.
+                params["projection"] = jax.vmap(partial(xavier, shape=(shape[-1], shape[-1])))(task_keys)
+                params["lateral"] = layer.init(lateral_key, shape)["kernel"]
+            column[layer_name(index)] = params
+            shape = layer.output_shape(shape)
+        return {"column": column}, None
+
+    def apply(
+        self, params: Params, stats: Params, inputs: jax.Array, weight: jax.Array, key: jax.Array, train: bool
+    ) -> tuple[jax.Array, Params]:
+        earlier_outputs = []
+        shape = inputs.shape
+        for layer in self.layers:
+            shape = layer.output_shape(shape)
+            earlier_outputs.append(jnp.zeros((self.tasks, *shape)))
+
+        def run_earlier(index: jax.Array, outputs: list[jax.Array]) -> list[jax.Array]:
+            column = tree_row(params["earlier"], index)
+            return tree_set_row(outputs, index, self._run_column(column, inputs, outputs, key, train=False))
+
+        if "earlier" in params:
+            earlier_outputs = jax.lax.fori_loop(0, params["count"], run_earlier, earlier_outputs)
+        return self._run_column(params["column"], inputs, earlier_outputs, key, train)[-1], None
+
+    def _run_column(
+        self, column: Params, x: jax.Array, earlier_outputs: list[jax.Array], key: jax.Array, train: bool
+    ) -> list[jax.Array]:
+        """Return each layer's output. `earlier_outputs` has those of the other columns, and zeros for those to come."""
+        outputs = []
+        for index, layer in enumerate(self.layers):
+            params = column[layer_name(index)]
+            z = layer.project(x, params["kernel"], train) + params["bias"]
+            if index > 0:
+                z += layer.project(_lateral_input(earlier_outputs[index - 1], params), params["lateral"], train)
+            x = layer.finish(jax.nn.relu(z), jax.random.fold_in(key, index), train)
+            outputs.append(x)
+        return outputs
+
+
+def _lateral_input(earlier_outputs: jax.Array, params: Params) -> jax.Array:
+    """Project and scale each earlier column's output of the layer below, and return the ReLU of their sum."""
+
+    def add_column(total: jax.Array, column: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+        output, scale, projection = column
+        return total + scale * (output @ projection), None
+
+    columns = (earlier_outputs, params["scale"], params["projection"])
+    total, _ = jax.lax.scan(add_column, jnp.zeros_like(earlier_outputs[0]), columns)
+    return jax.nn.relu(total)
+
+
+@dataclasses.dataclass(frozen=True)
+class Paths:
+    """PathNet's grid of modules, of which a path runs a few in each layer (Dinu, 2019, section 3.6).
+
+    Its parameters are each layer's stacked modules, and optionally a `"path"` of `[layers, active]` indices.
+    """
+
+    layers: tuple[Layer, ...]
+    modules: int
+    active: int
+    runs_in_loops = True
+
+    def init(self, key: jax.Array, inputs: jax.Array) -> tuple[Params, Params]:
+        params = {}
+        shape = inputs.shape
+        for index, layer in enumerate(self.layers):
+            module_keys = jax.random.split(jax.random.fold_in(key, index), self.modules)
+            params[layer_name(index)] = jax.vmap(partial(layer.init, input_shape=shape))(module_keys)
+            shape = layer.output_shape(shape)
+        # A layer sums its active modules, which would multiply the signal by their number at every layer.
+        return optax.tree.scale(1 / self.active, params), None
+
+    def apply(
+        self, params: Params, stats: Params, inputs: jax.Array, weight: jax.Array, key: jax.Array, train: bool
+    ) -> tuple[jax.Array, Params]:
+        path = params.get("path", jnp.zeros((len(self.layers), 1), int))
+        x = inputs
+        for index, (layer, chosen) in enumerate(zip(self.layers, path, strict=True)):
+            kernels = params[layer_name(index)]["kernel"][chosen]
+            biases = params[layer_name(index)]["bias"][chosen]
+            # The active modules run side by side, as one wide layer.
+            z = layer.project(x, jnp.concatenate(list(kernels), axis=-1), train) + biases.ravel()
+            h = layer.finish(jax.nn.relu(z), jax.random.fold_in(key, index), train)
+            # A module that the path names twice counts once.
+            is_repeat = jnp.tril(chosen[:, None] == chosen, k=-1).any(axis=1)
+            by_module = h.reshape(*h.shape[:-1], len(chosen), -1)
+            x = jnp.sum(by_module * ~is_repeat[:, None], axis=-2)
+        return x, None

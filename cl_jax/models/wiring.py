@@ -14,7 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend import core
 
 from cl_jax.core.model import Model, sites_running
-from cl_jax.ops.resets import Units
+from cl_jax.ops.plasticity import Units
 from cl_jax.ops.trees import Params
 
 SITE = "activation site"

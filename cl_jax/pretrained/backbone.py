@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from cl_jax.errors import InputError
-from cl_jax.pretrained.blocks import EncoderLayers, Weights, with_kernels
+from cl_jax.ops.trees import Params
+from cl_jax.pretrained.blocks import EncoderLayers, Weights, with_kernels, without_kernels
 from cl_jax.pretrained.hub import (
     CONFIG,
     MALFORMED_FILE_ERRORS,
@@ -35,6 +36,7 @@ from cl_jax.pretrained.image_models import (
     resnet_features,
     vit_features,
 )
+from cl_jax.pretrained.lora import new_encoder_adapters
 from cl_jax.pretrained.text_models import TextProcessor, bert_features, read_text_setup
 
 
@@ -282,3 +284,24 @@ def _timm_depths(config: Mapping[str, Any]) -> list[int]:
         if name not in TIMM_FREE_ARGUMENTS and value not in (None, TIMM_DEFAULT_ARGUMENTS.get(name)):
             raise unsupported(CONFIG, f"model_args.{name}", value)
     return arguments.get("layers") or TIMM_DEPTHS[config["architecture"]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapted:
+    """A backbone as a model whose only parameters are low-rank adapters.
+
+    The published weights are its statistics: no method trains or anchors those, and no step has them compiled in.
+    """
+
+    backbone: Backbone
+
+    runs_in_loops = False  # A step takes long enough to be a dispatch of its own.
+
+    def init(self, key: jax.Array, inputs: jax.Array) -> tuple[Params, Params]:
+        published = without_kernels(self.backbone.weights)
+        return new_encoder_adapters(key, published, self.backbone.rank), published
+
+    def apply(
+        self, params: Params, stats: Params, inputs: jax.Array, weight: jax.Array, key: jax.Array, train: bool
+    ) -> tuple[jax.Array, Params]:
+        return self.backbone.forward(stats | params, inputs), stats

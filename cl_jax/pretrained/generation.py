@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from cl_jax.ops.trees import Params, Scalar
 from cl_jax.pretrained.blocks import PADDING, grouped_attention
-from cl_jax.pretrained.decoder import LanguageModel, Tokens, hidden_states
+from cl_jax.pretrained.language_model import LanguageModel, Tokens, hidden_states
 
 SAMPLING_CACHE_BYTES = 2**30  # Samples are drawn in parts whose cache stays below this size.
 

@@ -11,17 +11,16 @@ import numpy as np
 
 from cl_jax.config.schema import Config
 from cl_jax.config.setting import Settings
-from cl_jax.data.preprocessing.arrays import checked_numbers, dense
 from cl_jax.data.preprocessing.base import CheckedInputs, Encoded, Preprocessor
+from cl_jax.data.preprocessing.checks import checked_numbers, dense
 from cl_jax.data.preprocessing.values import table_texts
 from cl_jax.data.readers.images import Decoder, image_source, is_image
 from cl_jax.data.readers.limits import Limits
 from cl_jax.data.readers.tables import Table, read_table
 from cl_jax.errors import InputError
 from cl_jax.pretrained.backbone import Backbone, load_backbone
-from cl_jax.pretrained.cache import cached_features, remove_from_caches
-from cl_jax.pretrained.encoder import Encoder, content_key
-from cl_jax.pretrained.sources import as_pictures
+from cl_jax.pretrained.encoder import Encoder, as_pictures, content_key
+from cl_jax.pretrained.feature_cache import cached_features, remove_from_caches
 from cl_jax.storage.digests import digest_of
 
 SETTINGS = ("backbone.crop", "backbone.size", "backbone.precision", "data.channels", "data.pixel_range", "text")

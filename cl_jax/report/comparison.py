@@ -12,12 +12,10 @@ from cl_jax.config.parsing import check_local
 from cl_jax.errors import RunError
 from cl_jax.report import figures, tables
 from cl_jax.report.diagnostics import diagnostic_figures
-from cl_jax.report.figures import Captioned
+from cl_jax.report.figures import Captioned, styled
 from cl_jax.report.page import Picture, render
-from cl_jax.report.protocols import Protocol, as_text, read_protocols
-from cl_jax.report.series import Series
-from cl_jax.report.style import styled
-from cl_jax.report.tables import Table
+from cl_jax.report.series import Protocol, Series, as_text, read_protocols
+from cl_jax.report.tables import TextTable
 from cl_jax.storage.files import Content, replacing
 
 log = logging.getLogger("cl_jax")
@@ -136,7 +134,7 @@ def _as_file_name(label: str) -> str:
     return re.sub(r"[^a-z0-9_+]+", "-", label.lower())[:60].strip("-")
 
 
-def _save_table(table: Table, out: Path, name: str) -> None:
+def _save_table(table: TextTable, out: Path, name: str) -> None:
     formats = {"md": table.markdown(), "csv": table.csv(), "tex": table.latex()}
     for suffix, text in formats.items():
         with replacing(out / "tables" / f"{name}.{suffix}") as file:

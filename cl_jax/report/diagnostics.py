@@ -8,9 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from cl_jax.config.charts import Chart
-from cl_jax.report.figures import Captioned, matrix_figure
+from cl_jax.report.figures import Captioned, line_style, matrix_figure, new_figure
 from cl_jax.report.series import Series
-from cl_jax.report.style import line_style, new_figure
 from cl_jax.storage.files import Content
 
 HISTOGRAM_SPAN = 4.0

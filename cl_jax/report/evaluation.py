@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from cl_jax.report.page import Picture, write_page
-from cl_jax.report.tables import Cell, Number, Table
+from cl_jax.report.tables import Cell, Number, TextTable
 from cl_jax.storage.files import Content
 
 
@@ -29,7 +29,7 @@ def _headline(scores: Content) -> str:
     )
 
 
-def _tables(scores: Content) -> dict[str, Table]:
+def _tables(scores: Content) -> dict[str, TextTable]:
     tables = {
         "Classes, the lowest recall first": _recall_table(scores["classes"]),
         "Commonest confusions": _confusion_table(scores["confusions"]),
@@ -38,7 +38,7 @@ def _tables(scores: Content) -> dict[str, Table]:
     return {title: table for title, table in tables.items() if table.rows}
 
 
-def _recall_table(classes: list[Content]) -> Table:
+def _recall_table(classes: list[Content]) -> TextTable:
     def recall(entry: Content) -> float:
         return 1 if entry["recall"] is None else entry["recall"]  # A class with no example has none, and comes last.
 
@@ -46,19 +46,19 @@ def _recall_table(classes: list[Content]) -> Table:
     for entry in sorted(classes, key=recall):
         examples = Number(entry["examples"], digits=0)
         rows.append([entry["class"], examples, _percent(entry["precision"]), _percent(entry["recall"])])
-    return Table(["class", "examples", "precision (%)", "recall (%)"], rows)
+    return TextTable(["class", "examples", "precision (%)", "recall (%)"], rows)
 
 
-def _confusion_table(confusions: list[Content]) -> Table:
+def _confusion_table(confusions: list[Content]) -> TextTable:
     rows = [[pair["true"], pair["predicted"], Number(pair["count"], digits=0)] for pair in confusions]
-    return Table(["class", "taken for", "examples"], rows)
+    return TextTable(["class", "taken for", "examples"], rows)
 
 
-def _calibration_table(bins: list[Content]) -> Table:
+def _calibration_table(bins: list[Content]) -> TextTable:
     rows: list[list[Cell]] = []
     for entry in bins:
         rows.append([_percent(entry["confidence"]), _percent(entry["accuracy"]), Number(entry["examples"], digits=0)])
-    return Table(["confidence (%)", "accuracy (%)", "examples"], rows)
+    return TextTable(["confidence (%)", "accuracy (%)", "examples"], rows)
 
 
 def _percent(share: float | None) -> Number:
@@ -67,7 +67,7 @@ def _percent(share: float | None) -> Number:
 
 def _reliability_diagram(bins: list[Content]) -> Picture:
     """Plot the accuracy in each bin of confidence."""
-    from cl_jax.report.style import new_figure, styled  # Matplotlib is slow to import, and only the page needs it.
+    from cl_jax.report.figures import new_figure, styled  # Matplotlib is slow to import, and only the page needs it.
 
     confidence = np.array([entry["confidence"] for entry in bins])
     accuracy = np.array([entry["accuracy"] for entry in bins])

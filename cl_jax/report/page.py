@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cl_jax.errors import RunError
-from cl_jax.report.tables import Table
+from cl_jax.report.tables import TextTable
 from cl_jax.storage.files import Content, replacing
 
 
@@ -25,7 +25,7 @@ def write_page(
     path: Path,
     title: str,
     headline: str,
-    tables: Mapping[str, Table],
+    tables: Mapping[str, TextTable],
     pictures: Sequence[Picture] = (),
     mistakes: Sequence[Content] = (),
 ) -> None:

@@ -56,20 +56,20 @@ Cell = str | Number
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class TextTable:
     """A table for people to read."""
 
     header: list[str]
     rows: list[list[Cell]]
 
-    def without_empty_columns(self) -> "Table":
+    def without_empty_columns(self) -> "TextTable":
         kept = []
         for column in range(len(self.header)):
             if any(str(row[column]) not in ("", "-") for row in self.rows):
                 kept.append(column)
         header = [self.header[column] for column in kept]
         rows = [[row[column] for column in kept] for row in self.rows]
-        return Table(header, rows)
+        return TextTable(header, rows)
 
     def numeric(self) -> list[bool]:
         """Return for each column whether it holds numbers."""
@@ -141,14 +141,14 @@ def _significant(values: np.ndarray) -> Number:
     return number(values, scale=1, digits=max(0, 3 - exponent))
 
 
-def summary_table(all_series: list[Series]) -> Table:
+def summary_table(all_series: list[Series]) -> TextTable:
     """Tabulate each method's final scores. A score that no method has gets no column."""
     metrics = [name for series in all_series for name in series.runs[0].get("metrics", {})]
     metrics = list(dict.fromkeys(metrics))
     summaries = [_summary(series, metrics) for series in all_series]
     header = [name for name, _ in summaries[0]]
     rows = [[cell for _, cell in summary] for summary in summaries]
-    return Table(header, rows).without_empty_columns()
+    return TextTable(header, rows).without_empty_columns()
 
 
 def _summary(series: Series, metrics: list[str]) -> list[tuple[str, Cell]]:
@@ -183,7 +183,7 @@ def _summary(series: Series, metrics: list[str]) -> list[tuple[str, Cell]]:
     return cells
 
 
-def task_table(all_series: list[Series]) -> Table:
+def task_table(all_series: list[Series]) -> TextTable:
     """Tabulate the final accuracy on each task, with its name and classes where all seeds agree on them."""
     runs = [run for series in all_series for run in series.runs]
     rows: list[list[Cell]] = []
@@ -194,14 +194,14 @@ def task_table(all_series: list[Series]) -> Table:
         accuracies = [number(series.values("accuracy")[:, -1, position]) for series in all_series]
         rows.append([str(position), name, classes, *accuracies])
     labels = [series.label for series in all_series]
-    return Table(["task", "name", "classes", *labels], rows)
+    return TextTable(["task", "name", "classes", *labels], rows)
 
 
 def _if_agreed(texts: list[str]) -> str:
     return texts[0] if len(set(texts)) == 1 else "varies by seed"
 
 
-def cost_table(all_series: list[Series]) -> Table:
+def cost_table(all_series: list[Series]) -> TextTable:
     """Tabulate each method's size, training time and memory."""
     rows: list[list[Cell]] = []
     for series in all_series:
@@ -212,10 +212,10 @@ def cost_table(all_series: list[Series]) -> Table:
         state = Number(series.mean_cost("state_bytes") * 1e-6)
         peak = Number(series.mean_cost("peak_process_bytes") * 1e-6)
         rows.append([series.label, parameters, seconds, state, peak])
-    return Table(["method", "parameters (millions)", "training (s)", "state (MB)", "process peak (MB)"], rows)
+    return TextTable(["method", "parameters (millions)", "training (s)", "state (MB)", "process peak (MB)"], rows)
 
 
-def class_table(classes: Content) -> Table:
+def class_table(classes: Content) -> TextTable:
     """Tabulate each class's accuracy and its commonest mistake, with the least accurate class first."""
     predictions: dict[int, Counter[int]] = defaultdict(Counter)
     for true, predicted, count in classes["confusions"]:
@@ -230,4 +230,4 @@ def class_table(classes: Content) -> Table:
         mistakes = [names[predicted] for predicted, _ in predictions[true].most_common() if predicted != true]
         examples = Number(predictions[true].total(), digits=0)
         rows.append([names[true], examples, Number(100 * accuracy(true)), mistakes[0] if mistakes else ""])
-    return Table(["class", "test examples", "accuracy", "most often taken for"], rows)
+    return TextTable(["class", "test examples", "accuracy", "most often taken for"], rows)

@@ -15,7 +15,7 @@ from cl_jax.data.preprocessing.table_features import TableFeatures
 from cl_jax.data.readers.images import as_array
 from cl_jax.errors import InputError
 from cl_jax.pretrained.backbone import Backbone
-from cl_jax.pretrained.sources import picture_spec
+from cl_jax.pretrained.encoder import picture_spec
 
 BATCH = "the batch"  # Messages use this name for inputs that come from Python.
 

@@ -13,7 +13,7 @@ from jax.extend.core import Var
 
 from cl_jax.core.values import Learner
 from cl_jax.errors import InputError
-from cl_jax.ops.resets import restarted, update_by_age
+from cl_jax.ops.plasticity import restarted, update_by_age
 from cl_jax.ops.trees import Params
 
 

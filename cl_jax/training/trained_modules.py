@@ -9,7 +9,7 @@ from flax import nnx
 
 from cl_jax.core.model import Model
 from cl_jax.core.values import Learner
-from cl_jax.models.adapters import NnxModel, nnx_variables
+from cl_jax.models.flax_modules import NnxModel, nnx_variables
 
 Predict = Callable[[Learner, Any, Any], jax.Array]  # It maps a learner, inputs and a task to the outputs.
 

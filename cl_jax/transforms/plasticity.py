@@ -10,8 +10,15 @@ import optax
 
 from cl_jax.methods import CBP, L2Init, ReDo, ShrinkPerturb
 from cl_jax.methods.plasticity.unit_reset import UnitReset, Usage
-from cl_jax.ops.plasticity import mean_magnitudes
-from cl_jax.ops.resets import Units, outgoing_magnitudes, restarted, shrunk_and_perturbed, spread_of, update_by_age
+from cl_jax.ops.plasticity import (
+    Units,
+    mean_magnitudes,
+    outgoing_magnitudes,
+    restarted,
+    shrunk_and_perturbed,
+    spread_of,
+    update_by_age,
+)
 from cl_jax.ops.trees import Params
 from cl_jax.transforms.penalty import UNCHANGED, copied, path_name, update_with_penalty
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from cl_jax.report.tables import Table
+from cl_jax.report.tables import TextTable
 from experiments.harness import Experiment, parser
 from experiments.speed import backbones, processes, steps
 from experiments.speed.steps import ratio
@@ -113,4 +113,4 @@ if __name__ == "__main__":
     arguments.add_argument("--rounds", type=int, default=6, help="turns of each step; whole runs take a third as many")
     options = arguments.parse_args()
     measured = rows(Experiment("speed", options.data_dir), options)
-    print(Table(["measure", "median (range)", "detail"], [list(row) for row in measured]).markdown())
+    print(TextTable(["measure", "median (range)", "detail"], [list(row) for row in measured]).markdown())

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from cl_jax.report.tables import Table
+from cl_jax.report.tables import TextTable
 from experiments.harness import Experiment, parser
 from experiments.speed.steps import RESNETS, STEPS, Stepper, alternate, ratio
 
@@ -27,4 +27,4 @@ if __name__ == "__main__":
         cell = experiment.cell(f"bfloat16/{network}/JAX {jax.__version__}", compare, network, experiment.data_dir)
         times = [cell[kind] for kind in KINDS]
         rows.append([network, *(f"{1e3 * np.median(own):.0f} ms" for own in times), ratio(*times)])
-    print(Table(["network", *KINDS, "times faster in bfloat16"], rows).markdown())
+    print(TextTable(["network", *KINDS, "times faster in bfloat16"], rows).markdown())

@@ -19,9 +19,9 @@ import pandas as pd
 import cl_jax
 from cl_jax.data.readers.layouts import Records
 from cl_jax.language.config import language_request
-from cl_jax.language.loop import TaskLoop, language_trainer
 from cl_jax.language.peft import export_adapter
 from cl_jax.language.pretrained import Pretrained
+from cl_jax.language.task_loop import TaskLoop, language_trainer
 from cl_jax.language.tasks import TextTask
 from cl_jax.pretrained.hub import open_model
 from cl_jax.pretrained.tokenizer import Example, Tokenizer

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from cl_jax.report.tables import Number, Table
+from cl_jax.report.tables import Number, TextTable
 from experiments.harness import Experiment, parser
 from experiments.speed.steps import RESNETS, STEPS, Stepper
 
@@ -74,4 +74,4 @@ if __name__ == "__main__":
     cells = [experiment.cell(f"profile/{name}", profile, *case, experiment.data_dir) for name, case in CASES.items()]
     rows: Any = [[kind, *(Number(100 * cell[kind] / sum(cell.values()), digits=0) for cell in cells)] for kind in KINDS]
     rows.append(["ms a step, on one core", *(Number(sum(cell.values())) for cell in cells)])
-    print(Table(["share (%)", *CASES], rows).markdown())
+    print(TextTable(["share (%)", *CASES], rows).markdown())

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from cl_jax.report.tables import Table
+from cl_jax.report.tables import TextTable
 from experiments.harness import Experiment, make_job, parser
 from experiments.plasticity import PROTOCOL
 from experiments.speed.steps import RESNETS, STEPS, Stepper, alternate, ratio
@@ -33,4 +33,4 @@ if __name__ == "__main__":
         cell = experiment.cell(f"resets/{network}", compare, network, experiment.data_dir)
         plain = cell.pop("sgd")
         rows.append([network, f"{1e3 * np.median(plain):.2f} ms", *(ratio(own, plain) for own in cell.values())])
-    print(Table(["network", "a plain step", "with cbp", "with redo"], rows).markdown())
+    print(TextTable(["network", "a plain step", "with cbp", "with redo"], rows).markdown())

@@ -12,9 +12,9 @@ from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
 import cl_jax
-from cl_jax.pretrained.decoder import LanguageModel, Tokens
-from cl_jax.pretrained.decoder_files import architecture_of, read_base
 from cl_jax.pretrained.generation import generate, sample
+from cl_jax.pretrained.language_model import LanguageModel, Tokens
+from cl_jax.pretrained.language_model_files import architecture_of, read_base
 from cl_jax.runtime.devices import Devices
 from tests.language.helpers import train
 from tests.language.tiny import CONFIGS, END, encode, numpy_logits, write_model

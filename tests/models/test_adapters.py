@@ -10,7 +10,7 @@ from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 
 from cl_jax.core.model import sites_running
-from cl_jax.models.adapters import adapt
+from cl_jax.models.flax_modules import adapt
 from tests.helpers import (
     Trained,
     digit_arrays,

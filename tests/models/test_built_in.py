@@ -8,8 +8,6 @@ from numpy.testing import assert_allclose
 
 from cl_jax.experiment.record import _count_parameters
 from cl_jax.methods.names import parts_of
-from cl_jax.models.columns import Columns
-from cl_jax.models.paths import Paths
 from cl_jax.models.primitives import (
     convolve,
     convolve_as_product,
@@ -18,7 +16,7 @@ from cl_jax.models.primitives import (
     dropout_and_pool,
     suits_winograd,
 )
-from cl_jax.models.stack import Layer
+from cl_jax.models.stack import Columns, Layer, Paths
 from tests.helpers import (
     CLOSED_FORMS,
     METHODS,

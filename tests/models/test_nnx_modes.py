@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from cl_jax.models.adapters import adapt
+from cl_jax.models.flax_modules import adapt
 from tests.helpers import flat
 
 X = np.random.default_rng(0).normal(3, size=(16, 4)).astype(np.float32)

@@ -8,7 +8,7 @@ from flax import nnx
 
 import cl_jax
 from cl_jax import activation
-from cl_jax.models.adapters import adapt
+from cl_jax.models.flax_modules import adapt
 from cl_jax.models.wiring import hidden_units
 
 

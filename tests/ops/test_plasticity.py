@@ -9,8 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import linalg, stats
 
 from cl_jax import ops
-from cl_jax.ops.noise import uniform_noise
-from cl_jax.ops.resets import Units, outgoing_magnitudes, reset_units, restarted, spread_of
+from cl_jax.ops.plasticity import Units, outgoing_magnitudes, reset_units, restarted, spread_of, uniform_noise
 
 KEY = jax.random.key(0)
 

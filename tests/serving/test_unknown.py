@@ -10,8 +10,8 @@ from scipy.spatial.distance import cdist
 from sklearn.metrics import confusion_matrix, log_loss, roc_auc_score
 
 import cl_jax
+from cl_jax.data.tasks.corpus import held_out
 from cl_jax.data.tasks.curriculum import SPLIT_STREAM
-from cl_jax.data.tasks.source import held_out
 from tests.helpers import ROOT, SMALL, digit_arrays
 
 KNOWN, UNKNOWN = digit_arrays(range(5)), digit_arrays(range(5, 10))

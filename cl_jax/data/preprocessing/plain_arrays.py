@@ -9,8 +9,8 @@ import numpy as np
 
 from cl_jax.config.schema import Config
 from cl_jax.data.preprocessing import fitting
-from cl_jax.data.preprocessing.arrays import checked_numbers, dense
 from cl_jax.data.preprocessing.base import CheckedInputs, Preprocessor
+from cl_jax.data.preprocessing.checks import checked_numbers, dense
 from cl_jax.data.preprocessing.input_spec import InputSpec, as_size
 from cl_jax.data.preprocessing.scales import coarse_centre, coarse_scale
 from cl_jax.data.readers.images import Decoder, image_source, is_image, working_size

@@ -15,8 +15,7 @@ from PIL import Image
 from cl_jax.config.benchmarks import BENCHMARKS
 from cl_jax.config.schema import MAX_TASKS, Config
 from cl_jax.data.names import class_names
-from cl_jax.data.tasks.corpus import Corpus
-from cl_jax.data.tasks.source import Source, held_out
+from cl_jax.data.tasks.corpus import Corpus, Source, held_out
 from cl_jax.errors import InputError, unknown
 
 # Each kind of draw has its own stream of random numbers, so that none disturbs another.

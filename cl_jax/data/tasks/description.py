@@ -4,9 +4,8 @@ import numpy as np
 
 from cl_jax.data.preprocessing.input_spec import InputSpec, as_size
 from cl_jax.data.preprocessing.schema import describe_schema
-from cl_jax.data.tasks.corpus import Corpus
+from cl_jax.data.tasks.corpus import Corpus, Source
 from cl_jax.data.tasks.curriculum import Examples, Task
-from cl_jax.data.tasks.source import Source
 from cl_jax.storage.disk import is_on_disk
 
 CLASSES_SHOWN = 1000

@@ -14,8 +14,7 @@ from cl_jax.core.stages import Apply, Average, Fit, Plan, Stage
 from cl_jax.core.strategy import Strategy
 from cl_jax.core.values import Batch, Context, Learner, Problem, View
 from cl_jax.errors import InputError
-from cl_jax.models.paths import Paths
-from cl_jax.models.stack import Stack, layer_name
+from cl_jax.models.stack import Paths, Stack, layer_name
 from cl_jax.ops.trees import Params
 
 

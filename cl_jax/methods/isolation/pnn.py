@@ -11,8 +11,7 @@ from cl_jax.core.extensions import Reporter
 from cl_jax.core.model import Model
 from cl_jax.core.stages import Apply, Plan
 from cl_jax.core.values import Batch, Context, Learner, Problem, View
-from cl_jax.models.columns import Columns
-from cl_jax.models.stack import Stack
+from cl_jax.models.stack import Columns, Stack
 from cl_jax.ops.trees import tree_repeat, tree_row, tree_set_row
 
 

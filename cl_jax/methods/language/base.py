@@ -13,8 +13,8 @@ from cl_jax.core.values import Batch, Context, Learner, Problem
 from cl_jax.errors import InputError
 from cl_jax.ops.trees import Params
 from cl_jax.pretrained.blocks import PADDING
-from cl_jax.pretrained.decoder import LanguageModel, Tokens
 from cl_jax.pretrained.generation import draw_tokens
+from cl_jax.pretrained.language_model import LanguageModel, Tokens
 from cl_jax.pretrained.lora import fisher_margins
 
 

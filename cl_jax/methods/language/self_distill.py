@@ -12,9 +12,9 @@ from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, Rehear
 from cl_jax.methods.language.base import AdapterMethod, language_model, text_batch
 from cl_jax.ops.trees import Params, tree_repeat, tree_row, tree_set_row
 from cl_jax.pretrained.blocks import PADDING
-from cl_jax.pretrained.decoder import Tokens
-from cl_jax.pretrained.decoder_config import HEAD
 from cl_jax.pretrained.generation import sample, unprompted
+from cl_jax.pretrained.language_model import Tokens
+from cl_jax.pretrained.language_model_files import HEAD
 
 MARKER_LENGTH = 2  # The model writes a whole example after this many start tokens.
 

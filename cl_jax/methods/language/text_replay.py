@@ -11,7 +11,7 @@ from cl_jax.core.values import Batch, Context, Learner, Rehearsal
 from cl_jax.methods.replay.er import ER
 from cl_jax.ops.trees import Params
 from cl_jax.pretrained.blocks import PADDING
-from cl_jax.pretrained.decoder import Tokens
+from cl_jax.pretrained.language_model import Tokens
 
 
 class TextReplay(ER):

@@ -10,7 +10,7 @@ from cl_jax.config.setting import SHARE, setting
 from cl_jax.core.extensions import AdamRestarter
 from cl_jax.core.values import Context, Learner
 from cl_jax.methods.plasticity.unit_reset import UnitReset, UnitResetState, Usage
-from cl_jax.ops.resets import NEVER, Units, weight_ages
+from cl_jax.ops.plasticity import NEVER, Units, weight_ages
 from cl_jax.ops.trees import Params
 
 

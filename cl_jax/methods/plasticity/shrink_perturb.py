@@ -9,7 +9,7 @@ from cl_jax.config.setting import AT_LEAST_ZERO, setting
 from cl_jax.core.strategy import Rewrite, Step, Strategy
 from cl_jax.core.values import Context, Learner, Problem
 from cl_jax.errors import InputError
-from cl_jax.ops.resets import shrunk_and_perturbed, spread_of
+from cl_jax.ops.plasticity import shrunk_and_perturbed, spread_of
 from cl_jax.ops.trees import Params
 
 

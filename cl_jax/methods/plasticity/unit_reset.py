@@ -10,8 +10,7 @@ from cl_jax.core.strategy import Rewrite, Step, Strategy
 from cl_jax.core.values import Context, Learner
 from cl_jax.errors import InputError
 from cl_jax.models.wiring import hidden_units
-from cl_jax.ops.plasticity import mean_magnitudes
-from cl_jax.ops.resets import Units, outgoing_magnitudes, reset_units, spread_of
+from cl_jax.ops.plasticity import Units, mean_magnitudes, outgoing_magnitudes, reset_units, spread_of
 from cl_jax.ops.trees import Params
 
 

@@ -14,7 +14,7 @@ from cl_jax.storage.disk import chunks
 from cl_jax.storage.files import Content
 
 if TYPE_CHECKING:
-    from cl_jax.data.tasks.source import Source
+    from cl_jax.data.tasks.corpus import Source
 
 
 def keeps_copies_together(entry: Content | None) -> bool:

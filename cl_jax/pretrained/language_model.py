@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from cl_jax.core.model import AdapterModel
 from cl_jax.ops.trees import Params
 from cl_jax.pretrained.blocks import ACTIVATIONS, apply_rope, grouped_attention, matmul, rms_norm
-from cl_jax.pretrained.decoder_config import HEAD, Architecture
+from cl_jax.pretrained.language_model_files import HEAD, Architecture
 from cl_jax.pretrained.lora import low_rank_update, new_adapter
 
 # It maps the layer's number, queries, keys, values and a cache to the attended values and the new cache.

@@ -1,4 +1,4 @@
-"""`cl_jax.trainer`, which checks a caller's arguments and makes a `Trainer` of them."""
+"""`cl_jax.trainer`, which checks its arguments and makes a `Trainer` of them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
@@ -17,7 +17,7 @@ from cl_jax.core.strategy import Strategy
 from cl_jax.core.values import Problem
 from cl_jax.errors import InputError
 from cl_jax.methods.names import METHOD_SETTINGS, as_name, build_method, merged_settings, method_settings
-from cl_jax.models.adapters import adapt
+from cl_jax.models.flax_modules import adapt
 from cl_jax.models.resnet import ResNet
 from cl_jax.models.stack import Stack
 from cl_jax.training.network import check_model

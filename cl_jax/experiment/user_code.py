@@ -18,14 +18,13 @@ from cl_jax.core.strategy import Strategy
 from cl_jax.core.values import Learner
 from cl_jax.errors import InputError
 from cl_jax.methods.names import parts_of
-from cl_jax.models.adapters import adapt, describe, named_model
-from cl_jax.pretrained.adapters import Adapted
-from cl_jax.pretrained.backbone import Backbone
+from cl_jax.models.flax_modules import adapt, describe, named_model
+from cl_jax.pretrained.backbone import Adapted, Backbone
 from cl_jax.training.optimizer import Optimizer
 
 
 @dataclasses.dataclass(frozen=True)
-class Custom:
+class UserCode:
     """The objects that settings cannot hold. A plain command has none."""
 
     model: Model | None = None
@@ -36,13 +35,13 @@ class Custom:
     augment: Callable[[Any, Any], Any] | None = None
     module: Any = dataclasses.field(default=None, compare=False)  # This is the `model` as the caller gave it.
 
-    def with_model(self, module: Any) -> "Custom":
+    def with_model(self, module: Any) -> "UserCode":
         """Add a Flax module, unless it is None."""
         if module is None:
             return self
         return dataclasses.replace(self, model=adapt(module), model_name=describe(module), module=module)
 
-    def with_named(self, config: Config, metrics: tuple[str, ...] = ()) -> "Custom":
+    def with_named(self, config: Config, metrics: tuple[str, ...] = ()) -> "UserCode":
         """Add the model and the metrics that a command names as `module:Name`."""
         named_metrics = [(name.rpartition(":")[2], imported(name)) for name in metrics]
         model = self.model
@@ -51,7 +50,7 @@ class Custom:
             model = named_model(name, **arguments)
         return dataclasses.replace(self, model=model, metrics=(*self.metrics, *named_metrics))
 
-    def with_adapters(self, backbone: Backbone | None) -> "Custom":
+    def with_adapters(self, backbone: Backbone | None) -> "UserCode":
         """Make the backbone the model, if it has adapters to train."""
         if not backbone or not backbone.rank:
             return self

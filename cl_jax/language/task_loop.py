@@ -24,7 +24,7 @@ from cl_jax.language.folder import SERVING
 from cl_jax.language.pretrained import Pretrained
 from cl_jax.language.tasks import TextTask
 from cl_jax.ops.trees import Params
-from cl_jax.pretrained.decoder import LanguageModel, Tokens
+from cl_jax.pretrained.language_model import LanguageModel, Tokens
 from cl_jax.runtime.devices import Devices
 from cl_jax.storage.files import Content
 from cl_jax.storage.stored_arrays import Checkpoint, restored
