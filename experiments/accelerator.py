@@ -26,7 +26,7 @@ import optax
 import cl_jax
 from cl_jax.core.composition import Combination
 from cl_jax.core.objectives import LANGUAGE
-from cl_jax.experiment.stacking import run_stacked
+from cl_jax.experiment.trials import run_stacked
 from cl_jax.language.task_loop import take_step
 from cl_jax.pretrained.language_model import LanguageModel, Tokens
 from cl_jax.pretrained.language_model_files import Architecture

@@ -19,8 +19,8 @@ from cl_jax.experiment.defaults import shared_config
 from cl_jax.experiment.prepare import prepare
 from cl_jax.experiment.request import make_request
 from cl_jax.experiment.sequence import Listener, SequenceLoop
-from cl_jax.experiment.stacking import run_stacked
 from cl_jax.experiment.streams import StreamLoop
+from cl_jax.experiment.trials import run_stacked
 from cl_jax.experiment.user_code import UserCode
 from cl_jax.methods.names import NAMES
 from cl_jax.models.flax_modules import adapt

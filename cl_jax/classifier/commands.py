@@ -35,7 +35,7 @@ class SourceFlags(NamedTuple):
 
 
 @dataclasses.dataclass
-class Outcome:
+class Messages:
     """What a command has to say: `lines` on what it did, and `notes` on its input."""
 
     lines: list[str] = dataclasses.field(default_factory=list)
@@ -47,31 +47,31 @@ class Outcome:
         self.notes.clear()
 
 
-def learn(path: Path, names: Sequence[str], settings: Mapping[str, Any], dry_run: bool) -> Outcome:
+def learn(path: Path, names: Sequence[str], settings: Mapping[str, Any], dry_run: bool) -> Messages:
     """Learn the sources with these `names`, and begin a classifier if the folder has none."""
-    outcome = Outcome()
+    messages = Messages()
 
     def apply(latest: Stored | None) -> Change | None:
-        outcome.clear()
+        messages.clear()
         config = store.continued_config(path, latest, settings)
         model = latest.model if latest else None
         _prepare_process(model, config)
         digests_before = model.ledger.digests if model else np.zeros(0, np.uint64)
         sources = []
         for name in names:
-            stored, learned, lines = learn_source(model, config, name, name, outcome.notes, path)
+            stored, learned, lines = learn_source(model, config, name, name, messages.notes, path)
             model, config = stored
             _check_head_settings(settings, model.head.name)
-            outcome.lines += lines
+            messages.lines += lines
             if learned.has_changed_model:
                 sources.append(learned.facts(Path(name).name))
 
         if dry_run:
             inputs = stored.model.inputs
             inputs.uncache("", None, np.setdiff1d(stored.model.ledger.digests, digests_before))
-            outcome.lines.append(f"This was a dry run, so nothing is stored in {path}.")
+            messages.lines.append(f"This was a dry run, so nothing is stored in {path}.")
             return None
-        outcome.lines.append(f"{path} now {holdings(stored.model)}")
+        messages.lines.append(f"{path} now {holdings(stored.model)}")
         if sources:
             return learning_change(stored, sources)
         if latest and config.class_weight != latest.config.class_weight:
@@ -79,36 +79,36 @@ def learn(path: Path, names: Sequence[str], settings: Mapping[str, Any], dry_run
         return None
 
     store.change(path, apply)
-    return outcome
+    return messages
 
 
-def forget(path: Path, names: Sequence[str], flags: SourceFlags) -> Outcome:
+def forget(path: Path, names: Sequence[str], flags: SourceFlags) -> Messages:
     """Remove the examples of these sources from every version."""
-    outcome = Outcome()
+    messages = Messages()
 
     def apply(latest: Stored | None) -> Change:
-        outcome.clear()
+        messages.clear()
         stored = store.required(path, latest)
         model, config = for_sources(stored, flags)
-        sources = [read_labelled(name, name, model.inputs.schema, config.reading, outcome.notes)[0] for name in names]
-        forgotten = forget_sources(model, sources, outcome.notes, partial(store.kept_models, path, config.text))
+        sources = [read_labelled(name, name, model.inputs.schema, config.reading, messages.notes)[0] for name in names]
+        forgotten = forget_sources(model, sources, messages.notes, partial(store.kept_models, path, config.text))
 
         def erase(older: ClassifierModel) -> None:
             older.inputs = older.inputs.with_text(config.text)
             erase_forgotten(older, forgotten)
 
         count = sum(len(source.ids) for source in forgotten)
-        outcome.lines.append(f"Forgot {count:,} example(s), also in the older versions and the feature cache.")
-        outcome.lines.append(f"{path} now {holdings(model)}")
+        messages.lines.append(f"Forgot {count:,} example(s), also in the older versions and the feature cache.")
+        messages.lines.append(f"{path} now {holdings(model)}")
         return Change(stored, "forget", f"{count:,} example(s)", erase=erase)
 
     store.change(path, apply)
-    return outcome
+    return messages
 
 
-def edit(path: Path, renames: Sequence[str], drops: Sequence[str]) -> Outcome:
+def edit(path: Path, renames: Sequence[str], drops: Sequence[str]) -> Messages:
     """Rename and drop classes. Each of the `renames` is `OLD=NEW`."""
-    outcome = Outcome()
+    messages = Messages()
 
     def apply(latest: Stored | None) -> Change:
         stored = store.required(path, latest)
@@ -117,14 +117,14 @@ def edit(path: Path, renames: Sequence[str], drops: Sequence[str]) -> Outcome:
         if len(new_labels) < len(renames):
             raise InputError("rename each class once")
         phrases = edit_classes(model, new_labels, drops)
-        outcome.lines = [f"{phrase[0].upper()}{phrase[1:]}." for phrase in phrases]
+        messages.lines = [f"{phrase[0].upper()}{phrase[1:]}." for phrase in phrases]
         if drops and model.head.sums.kind == "shared":
-            outcome.lines.append(SHARED_MATRIX)
-        outcome.lines.append(f"{path} now {holdings(model)}")
+            messages.lines.append(SHARED_MATRIX)
+        messages.lines.append(f"{path} now {holdings(model)}")
         return Change(stored, "edit", "; ".join(phrases))
 
     store.change(path, apply)
-    return outcome
+    return messages
 
 
 def for_sources(stored: Stored, flags: SourceFlags) -> Stored:

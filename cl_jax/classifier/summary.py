@@ -7,9 +7,8 @@ import numpy as np
 from cl_jax.classifier.learning import first_of, model_lines
 from cl_jax.classifier.model import ClassifierModel
 from cl_jax.errors import InputError
-from cl_jax.report.history import history_table
 from cl_jax.report.page import write_page
-from cl_jax.report.tables import Number, TextTable
+from cl_jax.report.tables import Number, TextTable, history_table
 from cl_jax.storage.files import Content, is_present
 
 HISTORY_COUNTS = ("examples", "classes")  # Each entry of a classifier's history has these numbers.

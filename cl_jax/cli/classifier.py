@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from cl_jax.classifier import commands, store
-from cl_jax.classifier.commands import Outcome, SourceFlags
+from cl_jax.classifier.commands import Messages, SourceFlags
 from cl_jax.classifier.config import ClassWeight, parse_settings
 from cl_jax.classifier.evaluation import evaluate_examples, read_test_examples
 from cl_jax.classifier.model import DECLINED
@@ -19,7 +19,7 @@ from cl_jax.config.parsing import check_local
 from cl_jax.config.setting import Settings
 from cl_jax.errors import InputError
 from cl_jax.report.evaluation import evaluation_text
-from cl_jax.report.history import history_table
+from cl_jax.report.tables import history_table
 from cl_jax.runtime.terminal import printable
 
 log = logging.getLogger("cl_jax")
@@ -93,7 +93,7 @@ def report(options: argparse.Namespace) -> None:
         check_local("--out", str(page))
         stored, entries = store.load_with_history(path)
         write_summary(page, path.resolve().name, stored.model, entries)
-        _print(Outcome([*summary_lines(str(path), stored.model, entries), "", f"Report: {page}"]))
+        _print(Messages([*summary_lines(str(path), stored.model, entries), "", f"Report: {page}"]))
     if has_results(path):
         report_results(options)
 
@@ -132,9 +132,9 @@ def _parse_class_weight(settings: Settings) -> ClassWeight:
     return "balanced" if value == "balanced" else None
 
 
-def _print(outcome: Outcome) -> None:
-    _log(outcome.notes)
-    print("\n".join(map(printable, outcome.lines)))
+def _print(messages: Messages) -> None:
+    _log(messages.notes)
+    print("\n".join(map(printable, messages.lines)))
 
 
 def _log(notes: list[str]) -> None:

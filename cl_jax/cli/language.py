@@ -10,14 +10,14 @@ from typing import Any
 from cl_jax.cli import predictions
 from cl_jax.cli.arguments import refuse_flags, with_settings
 from cl_jax.config.schema import GENERAL
-from cl_jax.data.readers.layouts import Columns, open_table, read_prompts
+from cl_jax.data.readers.layouts import NamedColumns, open_table, read_prompts
 from cl_jax.errors import InputError
 from cl_jax.language import learning
 from cl_jax.language.completing import Completer
 from cl_jax.language.folder import LanguageFolder
 from cl_jax.language.peft import export_adapter
 from cl_jax.language.results import RESULTS, results_of, results_text, write_report
-from cl_jax.report.history import history_table
+from cl_jax.report.tables import history_table
 from cl_jax.runtime.process import tune_process
 from cl_jax.runtime.terminal import printable
 
@@ -44,7 +44,7 @@ def predict(options: argparse.Namespace) -> None:
     if "generate.temperature" not in options.settings:
         refuse_flags(options, "greedy decoding: add --set generate.temperature=1", "seed")
     tune_process()
-    named = Columns(options.text or ())
+    named = NamedColumns(options.text or ())
     remembered = LanguageFolder(options.run).columns
     columns = [*named.names(), *remembered.names(), *options.keep]
     tables = [open_table(str(path), path, options.encoding or "", columns) for path in options.inputs]

@@ -32,7 +32,7 @@ from cl_jax.experiment.kept import kept_source_path, read_kept_source
 from cl_jax.pretrained.encoder import Encoder, draw_filters, encoded, encoded_spec
 from cl_jax.storage.disk import is_on_disk
 from cl_jax.storage.files import Content, cache_folder
-from cl_jax.storage.migrations.source_entries import keeps_copies_together, recognised
+from cl_jax.storage.migrations.experiment import keeps_copies_together, recognised
 
 log = logging.getLogger("cl_jax")
 

@@ -15,7 +15,7 @@ from cl_jax.data.tasks.curriculum import Task
 from cl_jax.errors import InputError
 from cl_jax.runtime.hosts import is_leader, together
 from cl_jax.storage.files import Content, NewerFormat, read_json, write_json
-from cl_jax.storage.migrations.results import current_results
+from cl_jax.storage.migrations.experiment import current_results
 
 RESULTS = "results.json"
 FIGURE = "accuracy.png"

@@ -15,8 +15,8 @@ from cl_jax.config.parsing import first_values, parse_choices
 from cl_jax.config.schema import section_of
 from cl_jax.config.setting import settings_by_key
 from cl_jax.data.readers.layouts import (
-    Columns,
     Conversation,
+    NamedColumns,
     Record,
     Text,
     as_conversation,
@@ -107,7 +107,7 @@ class Completer:
         `encoding`, `text` and `label` are the command's flags of those names.
         """
         name = str(source) if isinstance(source, str | Path) else "the source"
-        named = Columns([text] if isinstance(text, str) else text, label)
+        named = NamedColumns([text] if isinstance(text, str) else text, label)
         read = read_records(name, source, encoding, named, self._columns)
         longest = self._pretrained.longest
         encoded = encode_source(read, self._tokenizer, longest, datetime.datetime.now().isoformat(), self._open_endings)

@@ -31,7 +31,7 @@ from cl_jax.config.settings_file import read_flat
 from cl_jax.core.composition import Combination
 from cl_jax.core.fingerprints import fingerprint
 from cl_jax.core.strategy import Strategy
-from cl_jax.data.readers.layouts import Columns
+from cl_jax.data.readers.layouts import NamedColumns
 from cl_jax.errors import InputError
 from cl_jax.methods import language
 from cl_jax.methods.names import METHOD_SETTINGS, Entry, entries_of, entry_of, method_name
@@ -118,8 +118,8 @@ class Command(Section):
     dry_run: bool = GENERAL["dry_run"]  # type: ignore[assignment]
 
     @property
-    def columns(self) -> Columns:
-        return Columns(column_names(self.text), self.label)
+    def columns(self) -> NamedColumns:
+        return NamedColumns(column_names(self.text), self.label)
 
 
 LANGUAGE = settings_by_key(LanguageConfig)

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from cl_jax.data.readers.arrays import read_npz
-from cl_jax.data.readers.layouts import Columns
+from cl_jax.data.readers.layouts import NamedColumns
 from cl_jax.data.readers.limits import Limits
 from cl_jax.errors import InputError
 from cl_jax.ops.trees import Params
@@ -43,9 +43,9 @@ class LanguageFolder:
         return self._folder.facts
 
     @property
-    def columns(self) -> Columns:
+    def columns(self) -> NamedColumns:
         """The columns that `--text` and `--label` last named."""
-        return Columns(*self.facts.get("columns", ()))
+        return NamedColumns(*self.facts.get("columns", ()))
 
     def history(self) -> list[Content]:
         return self._folder.history or language_versions.implied_history(self._folder)

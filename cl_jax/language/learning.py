@@ -62,7 +62,7 @@ class Splits(NamedTuple):
     test: Records | None
 
 
-class Plan(NamedTuple):
+class PlannedTask(NamedTuple):
     """A task that is to be learned, the model with that task's settings, and the date that its template writes."""
 
     task: TextTask
@@ -151,7 +151,7 @@ class _Learning:
             elif appends:
                 raise InputError(f"{source.name} does not exist")
 
-    def plan(self, sources: list[Splits | Gone], appends: bool) -> list[Plan]:
+    def plan(self, sources: list[Splits | Gone], appends: bool) -> list[PlannedTask]:
         """Return the tasks that remain to be learned, and refuse a command that contradicts the folder."""
         self.start = self.folder.latest()
         self.learned = self.start.record["record"]["tasks"] if self.start else []
@@ -166,7 +166,7 @@ class _Learning:
             plans[0] = self._resumed(new[0], unfinished) or plans[0]
         return plans
 
-    def learn(self, plans: list[Plan]) -> None:
+    def learn(self, plans: list[PlannedTask]) -> None:
         """Learn the tasks, and commit each as it ends. The caller holds the folder's lock."""
         first = len(self.learned)
         for number, plan in enumerate(plans, first):
@@ -194,7 +194,7 @@ class _Learning:
 
     def _learn_task(
         self,
-        plan: Plan,
+        plan: PlannedTask,
         number: int,
         base: Params,
         tests: list[list[Example]],
@@ -283,7 +283,7 @@ class _Learning:
             plan = self._encode(source, self._config_with(task["settings"]), begun["date"])
             self.tests[task["fingerprint"]] = plan.task.test
 
-    def _resumed(self, source: Splits, unfinished: Checkpoint) -> Plan | None:
+    def _resumed(self, source: Splits, unfinished: Checkpoint) -> PlannedTask | None:
         """Go on from the checkpoint if it belongs to this source and these settings. Return None to start anew."""
         fingerprint = unfinished.record["learning"]
         if not self._is_source_of(source, fingerprint):
@@ -332,12 +332,12 @@ class _Learning:
         of_folder = {key: stored[key] for key in self.request.config.task_settings() if key in stored}
         return section_of(LanguageConfig, self.request.settings | of_folder | task_settings)
 
-    def _encode(self, source: Splits, config: LanguageConfig, date: str) -> Plan:
+    def _encode(self, source: Splits, config: LanguageConfig, date: str) -> PlannedTask:
         pretrained = self.pretrained.with_config(config)
         task = make_task(source.train, source.test, pretrained.tokenizer, pretrained.longest, config, date)
-        return Plan(task, pretrained, date)
+        return PlannedTask(task, pretrained, date)
 
-    def _announce(self, plan: Plan) -> None:
+    def _announce(self, plan: PlannedTask) -> None:
         task, pretrained, _ = plan
         print(task.describe(pretrained.tokenizer, pretrained.longest), file=sys.stderr)
         for key, limit in task_lengths(self.request.settings).items():
@@ -345,7 +345,7 @@ class _Learning:
             if longer > len(task.train) / 2:
                 log.warning(f"{longer:,} examples of {task.name} are longer than {key}, so it will be poorly protected")
 
-    def _record_beginning(self, plans: list[Plan], base: Params) -> None:
+    def _record_beginning(self, plans: list[PlannedTask], base: Params) -> None:
         """Record all that a later command needs to resume these tasks on the same tokens."""
         facts = self.folder.facts
         begun = dict(facts.get("begun", {}))
@@ -393,7 +393,7 @@ def _all_present(sources: list[Splits | Gone]) -> list[Splits]:
     return present
 
 
-def _usual_length(plans: list[Plan]) -> int:
+def _usual_length(plans: list[PlannedTask]) -> int:
     """Return a length that holds nine in ten examples of each task."""
     lengths_by_task = [plan.task.lengths() for plan in plans]
     return int(max((np.quantile(lengths, 0.9) for lengths in lengths_by_task if lengths), default=0))

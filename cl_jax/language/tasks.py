@@ -18,7 +18,7 @@ from cl_jax.runtime.terminal import printable
 log = logging.getLogger("cl_jax")
 
 
-class Examples(NamedTuple):
+class EncodedExamples(NamedTuple):
     """A source's examples, in the order of its records."""
 
     examples: list[Example]
@@ -102,7 +102,7 @@ def make_task(
 
 def encode_source(
     source: Records, tokenizer: Tokenizer, longest: int, date: str, open_endings: Collection[int] = ()
-) -> Examples:
+) -> EncodedExamples:
     """Encode every record. `date` is the one that a chat template may write.
 
     `predict` draws a prompt's last token again if it is one of the open endings, so such a token is scored as well.
@@ -136,7 +136,7 @@ def encode_source(
         log.warning(f"{source.name} has reasoning, which this model's chat template leaves out, so only answers count")
     if endings:
         examples = [_with_scored_endings(example, sorted(endings)) for example in examples]
-    return Examples(examples, questions, digests, too_long, endings)
+    return EncodedExamples(examples, questions, digests, too_long, endings)
 
 
 def encode_general(source: Records, tokenizer: Tokenizer, longest: int, most_tokens: int, date: str) -> list[Example]:

@@ -13,7 +13,7 @@ from cl_jax.config.schema import GENERAL
 from cl_jax.config.setting import Settings
 from cl_jax.errors import InputError
 from cl_jax.storage.files import Content, read_json
-from cl_jax.storage.migrations.results import current_results
+from cl_jax.storage.migrations.experiment import current_results
 
 CHANCE_MARGIN = 0.05  # A seed this close to chance has not learned. Where half of chance is less, that is the margin.
 

@@ -19,7 +19,7 @@ from cl_jax.errors import InputError, RunError, Unreadable
 from cl_jax.runtime.hosts import is_leader, together
 from cl_jax.storage.files import ABSENT, Content, NewerFormat, listed, machine_fault, read_json, rename, write_json
 from cl_jax.storage.migrations import checkpoint as migrations
-from cl_jax.storage.migrations.closed_form import current_head_arrays
+from cl_jax.storage.migrations.checkpoint import current_head_arrays
 from cl_jax.storage.stored_arrays import Arrays, Checkpoint
 
 RECORD = Path("record", "metadata")

@@ -23,6 +23,7 @@ from cl_jax.training.narrowing import narrowed
 from cl_jax.training.network import Network, make_network, with_shapes
 from cl_jax.training.optimizer import Optimizer
 from cl_jax.training.planning import AroundMain, TaskStage, around_main, plan_stages
+from cl_jax.training.predicting import trained_module
 from cl_jax.training.side_stages import SideStageLoop
 from cl_jax.training.state import (
     ENDED,
@@ -37,7 +38,6 @@ from cl_jax.training.state import (
     strongly_typed,
 )
 from cl_jax.training.step import batch_metrics, forward_all, train_step
-from cl_jax.training.trained_modules import trained_module
 
 StepFunction = Callable[[TrainerState, Any], tuple[TrainerState, Any]]
 

@@ -70,7 +70,7 @@ class Conversation(NamedTuple):
 Record = Text | Conversation
 
 
-class Columns(NamedTuple):
+class NamedColumns(NamedTuple):
     """The columns that `--text` and `--label` name."""
 
     text: Sequence[str] = ()
@@ -80,7 +80,7 @@ class Columns(NamedTuple):
         return [name for name in (*self.text, self.label) if name]
 
 
-UNNAMED = Columns()
+UNNAMED = NamedColumns()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -107,14 +107,14 @@ def content_digest(content: Any) -> bytes:
 
 
 def read_records(
-    name: str, origin: Any, encoding: str = "", named: Columns = UNNAMED, remembered: Columns = UNNAMED
+    name: str, origin: Any, encoding: str = "", named: NamedColumns = UNNAMED, remembered: NamedColumns = UNNAMED
 ) -> Records:
     """Read examples to learn or to score. If no columns are named, the `remembered` ones are tried first."""
     table = open_table(name, origin, encoding, [*named.names(), *remembered.names()])
     return _source_of(table, _chosen_columns(table, named, remembered), with_answers=True)
 
 
-def read_prompts(table: Table, named: Columns, remembered: Columns) -> list[Record]:
+def read_prompts(table: Table, named: NamedColumns, remembered: NamedColumns) -> list[Record]:
     """Read what is to be continued. A conversation is continued from before its last answer, if it ends with one."""
     columns = _chosen_columns(table, named, remembered._replace(label=""))
     prompts: list[Record] = []
@@ -159,13 +159,13 @@ def as_conversation(place: str, turns: Any, variables: Mapping[str, Any] | None 
     return Conversation(place, messages, answers, dict(variables or {}))
 
 
-def _chosen_columns(table: Table, named: Columns, remembered: Columns) -> Columns:
+def _chosen_columns(table: Table, named: NamedColumns, remembered: NamedColumns) -> NamedColumns:
     if not named.names() and all(map(table.find, remembered.names())):
         return remembered
     return named
 
 
-def _source_of(table: Table, named: Columns, with_answers: bool) -> Records:
+def _source_of(table: Table, named: NamedColumns, with_answers: bool) -> Records:
     """Recognise the table's layout. A lone `prompt` or `text` often repeats other columns, so those two come last."""
     reader = _Reader(table, with_answers)
     conversation_column = reader.first_of(*CONVERSATION_COLUMNS)
@@ -196,7 +196,7 @@ class _Reader:
         self.places = [table.row(index) for index in table.frame.index]
         self.used: list[str] = []
 
-    def named(self, columns: Columns) -> Records:
+    def named(self, columns: NamedColumns) -> Records:
         text = list(columns.text) or [self.first_of("prompt", "text") or "prompt"]
         if columns.label:
             return self.pairs(text, columns.label)

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from cl_jax.storage.files import Content, reading
-from cl_jax.storage.migrations import settings
-from cl_jax.storage.migrations.input_spec import current_input_spec
+from cl_jax.storage.migrations import experiment
+from cl_jax.storage.migrations.experiment import current_input_spec
 
 # Up to format 4, `learn` made its draft count by giving it this name. A kill may have left one whose files must move.
 COMMITTED_DRAFT = ".learned"
@@ -30,8 +30,8 @@ def _add_what_was_implied(manifest: Content, path: Path) -> Content:
         "given": manifest.get("given", {}),
         "sources": [source | {"exact": False} for source in manifest["sources"]],
         "preprocessing": current_input_spec(manifest["preprocessing"], path.parent),
-        "implied": settings.GENERAL | settings.OF_METHODS,
-        "sweep_order": settings.SWEEP_ORDER.split(),
+        "implied": experiment.GENERAL | experiment.OF_METHODS,
+        "sweep_order": experiment.SWEEP_ORDER.split(),
     }
 
 
