@@ -36,7 +36,7 @@ def _add_what_was_implied(manifest: Content, path: Path) -> Content:
 
 
 def _add_settings_of_format_4(manifest: Content, path: Path) -> Content:
-    return manifest | {"implied": manifest.get("implied", {}) | settings.SINCE_FORMAT_4}
+    return manifest | {"implied": manifest.get("implied", {}) | experiment.SINCE_FORMAT_4}
 
 
 STEPS = (_add_settings, _add_what_was_implied, _add_settings_of_format_4)
