@@ -36,8 +36,12 @@ if __name__ == "__main__":
     arguments = parser(__doc__)
     arguments.add_argument("images", nargs="?", default="mnist", choices=list(FORMS))
     options = arguments.parse_args()
-    (name, variants), benchmark = FORMS[options.images], f"permuted_{options.images}"
-    experiment, (grids, sample), cells, strengths = Experiment(name, options.data_dir), BENCHMARKS[benchmark], {}, {}
+    (name, variants) = FORMS[options.images]
+    benchmark = f"permuted_{options.images}"
+    experiment = Experiment(name, options.data_dir)
+    (grids, sample) = BENCHMARKS[benchmark]
+    cells = {}
+    strengths = {}
     for variant, (method, own) in variants.items():
         settings = {"benchmark": benchmark} | sample | own
         strengths[variant] = experiment.tuned(

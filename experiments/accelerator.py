@@ -40,7 +40,10 @@ from experiments.speed.steps import Stepper
 
 # Rounding flips a few ReLUs and gates, each of which changes a gradient far more than the rounding itself.
 TOLERANCE = 0.03
-TIMED_SECONDS, SEEDS, TEXTS, TOKENS = 1.0, 4, 8, 32
+TIMED_SECONDS = 1.0
+SEEDS = 4
+TEXTS = 8
+TOKENS = 32
 # This is a fifth of SmolLM2-135M's depth, with a sixth of its vocabulary.
 LLAMA = Architecture("llama", 6, 576, 1536, 9, 3, 64, 8192, 512, 1e-5, "silu", True, tuple(0.7 ** np.arange(32)))
 
@@ -52,7 +55,8 @@ class Outcome(NamedTuple):
 
 def synthetic(count: int, *shape: int) -> dict[str, np.ndarray]:
     """Return noisy copies of one random example for each of ten classes. Images are bytes."""
-    random, labels = np.random.default_rng(0), np.arange(count) % 10
+    random = np.random.default_rng(0)
+    labels = np.arange(count) % 10
     x = 128 + 20 * random.normal(size=(10, *shape))[labels] + 40 * random.normal(size=(count, *shape))
     x = x.clip(0, 255).astype(np.uint8) if len(shape) == 3 else np.float32(x / 128 - 1)
     return {"x_train": x, "y_train": labels, "x_test": x[:100], "y_test": labels[:100]}
@@ -78,13 +82,15 @@ def first_change(stepper: Stepper, fit: Any) -> np.ndarray:
 
 
 def network_step(method: str, kind: str, batch_size: int) -> Outcome:
-    stepper, changes = stepper_of(method, {"model.kind": kind, "train.batch_size": batch_size}, (32, 32, 3)), []
+    stepper = stepper_of(method, {"model.kind": kind, "train.batch_size": batch_size}, (32, 32, 3))
+    changes = []
     run_stacked([lambda fit: changes.append(first_change(stepper, fit))])
     return Outcome(changes[0], stepper.step_seconds)
 
 
 def stacked_seeds() -> Outcome:
-    steppers, changes = [stepper_of("ewc_xda", {"seeds": seed}, (784,)) for seed in range(SEEDS)], []
+    steppers = [stepper_of("ewc_xda", {"seeds": seed}, (784,)) for seed in range(SEEDS)]
+    changes = []
     run_stacked([lambda fit, own=own: changes.append(first_change(own, fit)) for own in steppers])
 
     def steps(stepper: Stepper, fit: Any) -> None:
@@ -113,7 +119,8 @@ def head(method: str, settings: dict[str, Any]) -> Outcome:
 
 
 def lora_step() -> Outcome:
-    random, problem = np.random.default_rng(0), cl_jax.Problem("domain", 0, 0, (), TEXTS, objective=LANGUAGE)
+    random = np.random.default_rng(0)
+    problem = cl_jax.Problem("domain", 0, 0, (), TEXTS, objective=LANGUAGE)
 
     def drawn(shapes: dict[str, tuple[int, ...]], *stack: int) -> dict[str, jax.Array]:
         return {
@@ -128,7 +135,8 @@ def lora_step() -> Outcome:
     # Adam's first step is only the gradient's sign, which rounding flips.
     trainer = cl_jax.Trainer(Combination(), model, Optimizer(custom=optax.sgd(0.01)), problem)
     state = trainer.open_task(trainer.init(jax.random.key(0), batch.inputs, batch.labels), batch)
-    (stage,), before = trainer.stages(state, batch), flat(state.learner.shared)
+    (stage,) = trainer.stages(state, batch)
+    before = flat(state.learner.shared)
 
     def seconds() -> float:
         nonlocal state
@@ -166,7 +174,8 @@ def measure(name: str) -> tuple[np.ndarray, float]:
     with jax.default_matmul_precision(None if is_cpu else "highest"):
         outcome = PATHS[name]()
     outcome.seconds()  # This may compile.
-    started, timings = time.perf_counter(), [outcome.seconds()]
+    started = time.perf_counter()
+    timings = [outcome.seconds()]
     while time.perf_counter() - started < TIMED_SECONDS:
         timings.append(outcome.seconds())
     return outcome.values, float(np.median(timings))
@@ -205,14 +214,16 @@ def main() -> int:
     parser.add_argument("paths", nargs="*", metavar="PATH", help=f"some of {', '.join(PATHS)} (default: all)")
     parser.add_argument("--out", type=Path, help="the JSON file to write (default: runs/accelerator-DEVICE.json)")
     parser.add_argument("--values", help=argparse.SUPPRESS)
-    options, started = parser.parse_args(), time.perf_counter()
+    options = parser.parse_args()
+    started = time.perf_counter()
     if unknown := set(names := options.paths or list(PATHS)) - PATHS.keys():
         parser.error(f"there is no path '{min(unknown)}': choose from {', '.join(PATHS)}")
     tune_process()
     if options.values:
         np.savez(options.values, **{name: PATHS[name]().values for name in names})
         return 0
-    figures, device = check(names, on_the_cpu(names)), jax.devices()[0].device_kind
+    figures = check(names, on_the_cpu(names))
+    device = jax.devices()[0].device_kind
     out = options.out or Path("runs", f"accelerator-{re.sub(r'[^a-z0-9]+', '-', device.lower())}.json")
     seconds = time.perf_counter() - started
     write_json(out, {"device": device, "jax": jax.__version__, "seconds": seconds, "paths": figures})

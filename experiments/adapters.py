@@ -20,9 +20,11 @@ RATES = [3e-4, 1e-3, 3e-3]
 
 
 def sample(data_dir: str) -> dict[str, np.ndarray]:
-    source, arrays = read_mnist("mnist", Path(data_dir or cache_folder() / "data")), {}
+    source = read_mnist("mnist", Path(data_dir or cache_folder() / "data"))
+    arrays = {}
     for split in ("train", "test"):
-        x, y = getattr(source, f"x_{split}"), getattr(source, f"y_{split}")
+        x = getattr(source, f"x_{split}")
+        y = getattr(source, f"y_{split}")
         rows = np.concatenate([np.flatnonzero(y == digit)[:100] for digit in range(10)])
         arrays |= {f"x_{split}": x[rows], f"y_{split}": y[rows]}
     return arrays

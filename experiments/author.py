@@ -73,7 +73,8 @@ def eight_table(cells: dict[str, Any]) -> TextTable:
 def full_table(cells: dict[str, Any]) -> TextTable:
     """Each run as far as it came. The cells are in the order of their ending."""
     latest = {name.split("/")[1]: cell for name, cell in cells.items() if name.startswith("full/")}
-    count, rows = len(HIS["task_order"]), list[Any]()
+    count = len(HIS["task_order"])
+    rows = list[Any]()
     for label, cell in latest.items():
         for key, moment in MOMENTS.items():
             each = [*cell[key], *[None] * (count - len(cell[key])), np.mean(cell[key])]

@@ -16,9 +16,16 @@ from peer_cifar import read_task
 from torch import Tensor, nn
 from torch.nn import functional
 
-ORDER, EPOCHS, BATCH, PATIENCE = (2, 8, 4, 9, 1, 6, 7, 3, 0, 5), 8, 64, 5
-RATE, STRENGTH, DAMPING, WIDTHS = 0.05, 0.1, 1e-3, (64, 128, 256, 2048, 2048)
-DROPOUT, SCALES = (0.2, 0.2, 0.5, 0.5, 0.5), (1, 1 / 2, 1 / 4, 1 / 32, 1 / 32)
+ORDER = (2, 8, 4, 9, 1, 6, 7, 3, 0, 5)
+EPOCHS = 8
+BATCH = 64
+PATIENCE = 5
+RATE = 0.05
+STRENGTH = 0.1
+DAMPING = 1e-3
+WIDTHS = (64, 128, 256, 2048, 2048)
+DROPOUT = (0.2, 0.2, 0.5, 0.5, 0.5)
+SCALES = (1, 1 / 2, 1 / 4, 1 / 32, 1 / 32)
 OPTIONS = {
     "--implicit": "take the penalty as an implicit step",
     "--task-gradient": "leave the penalty's gradient out of the path integral",
@@ -35,7 +42,8 @@ class Task:
         splits = (read_task(data_dir, f"{pattern}.bin", number % 5, self.classes, label_bytes) for pattern in patterns)
         (x, y), self.test = ((images, labels % self.classes) for images, labels in splits)
         held, rest = split or torch.randperm(len(x)).tensor_split([len(x) // 10])
-        self.valid, self.train = (x[held], y[held]), (x[rest], y[rest])
+        self.valid = (x[held], y[held])
+        self.train = (x[rest], y[rest])
         self.phi: list[Tensor] = []
         self.mu: list[Tensor] = []
 
@@ -49,7 +57,8 @@ class Learner:
         convolutions = map(nn.Conv2d, (3, *widths), widths, (4, 3, 2))
         self.body = nn.ModuleList([*convolutions, nn.Linear(4 * widths[2], widths[3]), nn.Linear(*widths[3:])])
         self.heads = {task: nn.Linear(widths[4], task.classes) for task in tasks}
-        self.weights, self.options = list(self.body.parameters()), options
+        self.weights = list(self.body.parameters())
+        self.options = options
         for layer in [*self.body, *self.heads.values()] if options.zero_biases else []:
             nn.init.zeros_(layer.bias)
         self.importance = [torch.zeros_like(weight) for weight in self.weights]
@@ -84,8 +93,12 @@ class Learner:
         return functional.cross_entropy(logits, y).item(), (logits.argmax(1) == y).float().mean().item()
 
     def learn(self, task: Task) -> None:
-        (x, y), rate, best, stale = task.train, RATE, np.inf, 0
-        anchors, integrals = [w.detach().clone() for w in self.weights], [torch.zeros_like(w) for w in self.weights]
+        (x, y) = task.train
+        rate = RATE
+        best = np.inf
+        stale = 0
+        anchors = [w.detach().clone() for w in self.weights]
+        integrals = [torch.zeros_like(w) for w in self.weights]
         held = list(zip(self.weights, self.importance, anchors, strict=True))
         for _ in range(EPOCHS):
             for rows in self.shuffled(len(x)).split(BATCH):
@@ -112,10 +125,13 @@ class Learner:
             objective = self.loss_and_accuracy(task, *task.valid)[0] + task.penalty().item() + STRENGTH * drift
             self.watch("epoch", task, objective=[torch.tensor(objective)])
             if objective < best:
-                best, kept, stale = objective, [value.detach().clone() for value in trained], 0
+                best = objective
+                kept = [value.detach().clone() for value in trained]
+                stale = 0
                 counted = [integral.clone() for integral in integrals] if self.options.until_best else integrals
             elif (stale := stale + 1) == PATIENCE:
-                rate, stale = rate / 3, 0
+                rate = rate / 3
+                stale = 0
         for value, at_best in zip(trained, kept, strict=True):
             value.data.copy_(at_best)
         pairs = zip(self.importance, counted, strict=True)
@@ -133,7 +149,8 @@ class Replay(Learner):
             splits = task.train, task.valid, [part[rows] for part in task.test]
             task.train, task.valid, task.test = ((x.to(torch.get_default_dtype()), y) for x, y in splits)
         super().__init__(self.tasks, options, record["widths"])
-        self.record, self.states = record, dict[str, list[dict[str, list[np.ndarray]]]]()
+        self.record = record
+        self.states = dict[str, list[dict[str, list[np.ndarray]]]]()
         heads = [weight for head in self.heads.values() for weight in head.parameters()]
         self.take([*self.weights, *heads], record["initial"])
 
@@ -184,7 +201,8 @@ if __name__ == "__main__":
         options.replay.write_bytes(pickle.dumps(replay.states))
         sys.exit()
     tasks = [Task(number, options.data_dir) for number in ORDER]
-    learner, rows = Learner(tasks, options), []
+    learner = Learner(tasks, options)
+    rows = []
     for count, task in enumerate(tasks, 1):
         learner.learn(task)
         rows.append([learner.loss_and_accuracy(seen, *seen.test)[1] for seen in tasks[:count]])

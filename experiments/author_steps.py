@@ -79,8 +79,11 @@ class Recorded(Listener):
             for task in whole.tasks
         ]
         tasks = [dataclasses.replace(task, **own) for task, own in zip(whole.tasks, cut, strict=True)]
-        self.job, self.states = dataclasses.replace(whole, tasks=tasks), {moment: [] for moment in COLUMNS}
-        self.shuffles, self.masks, self.handicaps = list[np.ndarray](), list[Arrays](), list[float]()
+        self.job = dataclasses.replace(whole, tasks=tasks)
+        self.states = {moment: [] for moment in COLUMNS}
+        self.shuffles = list[np.ndarray]()
+        self.masks = list[Arrays]()
+        self.handicaps = list[float]()
         self.loop = SequenceLoop(self.job, Saver(Checkpoints(folder), np.inf, StopRequest()), self, self.fit)
         learner = self.loop.state.learner
         heads = [array for task in range(len(tasks)) for array in self.head(learner, task)]
@@ -96,7 +99,8 @@ class Recorded(Listener):
 
     def handicapped(self, validate: Callable[..., list[float]], *arguments: Any) -> list[float]:
         """Short tasks improve in every epoch. So both forms count the second task's as worse after its second."""
-        (objective, accuracy), at = validate(*arguments), self.loop.cursor
+        (objective, accuracy) = validate(*arguments)
+        at = self.loop.cursor
         self.handicaps.append(HANDICAP * (at.task == 1 and at.epoch > 1))
         return [objective + self.handicaps[-1], accuracy]
 
@@ -123,7 +127,8 @@ class Recorded(Listener):
 
     def fit(self, trainer: Trainer, state: TrainerState, stage: TaskStage, chunk: Chunk, rate: Any) -> Any:
         """Take the loop's steps unchanged. A chunk is a whole epoch here, so its beginnings first run on copies."""
-        task, batches = self.loop.cursor.task, chunk.batches[: chunk.length]
+        task = self.loop.cursor.task
+        batches = chunk.batches[: chunk.length]
         if self.loop.cursor.epoch == 0:
             self.keep("first batch", state.learner)
             self.keep_masks(state, self.job.stages(task)[0], 0, batches[0, :, WEIGHT].sum())
@@ -171,7 +176,8 @@ def describe_schedule(run: Recorded) -> str:
 def describe_start(job: Job, run: Recorded) -> str:
     """The replay shares the first weights and the split too, so they are held against PyTorch's rules here."""
     scaled = [kernel * np.sqrt(kernel[0].size) for kernel in run.record["initial"][::2]]
-    bounds, deviations = [np.abs(own).max() for own in scaled], [own.std() * np.sqrt(3) for own in scaled]
+    bounds = [np.abs(own).max() for own in scaled]
+    deviations = [own.std() * np.sqrt(3) for own in scaled]
     sizes = {(len(task.train.rows), len(task.valid.rows)) for task in job.tasks}
     return (
         f"As shares of PyTorch's, the kernels' bounds are {min(bounds):.2f} to {max(bounds):.2f}, and their deviations "
@@ -212,7 +218,8 @@ def main(data_dir: str, peer_python: str, folder: Path) -> None:
     plain = Recorded(short_job(data_dir, {"model.dropout": [0.0]}), folder / "plain")
     job = short_job(data_dir, {})
     dropped = Recorded(job, folder / "dropped")
-    in_step, free = replay(plain), replay(plain, in_step=False)
+    in_step = replay(plain)
+    free = replay(plain, in_step=False)
     rows = {
         "no dropout": differences(plain.states, in_step),
         "dropout": differences(dropped.states, replay(dropped)),

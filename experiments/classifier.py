@@ -76,7 +76,8 @@ def logistic(x: np.ndarray, y: np.ndarray) -> LogisticRegression:
 
 def on_texts(_: str, files: Path, backbone: str, name: str) -> dict[str, float]:
     (x, y), (new, truth) = (texts(files, backbone, f"{name}_{split}") for split in ("train", "test"))
-    model, rival = in_steps(backbone, x, y, 10), logistic(x.features, y)
+    model = in_steps(backbone, x, y, 10)
+    rival = logistic(x.features, y)
     found = figures(model, new, truth) | {"logistic": rival.score(new.features, truth)}
     few = []
     for random in map(np.random.RandomState, range(DRAWS)):
@@ -85,7 +86,8 @@ def on_texts(_: str, files: Path, backbone: str, name: str) -> dict[str, float]:
         few.append([*own.values(), logistic(x.features[rows], y[rows]).score(new.features, truth)])
     found |= zip(("five", "five_calibration_error", "five_logistic"), np.mean(few, axis=0), strict=True)
     if name == "clinc150":
-        known, unknown = model.novelty(new), model.novelty(texts(files, backbone, "clinc150_out_of_scope")[0])
+        known = model.novelty(new)
+        unknown = model.novelty(texts(files, backbone, "clinc150_out_of_scope")[0])
         found["auroc"] = roc_auc_score([0] * len(known) + [1] * len(unknown), np.r_[known, unknown])
         found |= {"known_declined": np.mean(known > 0), "unknown_declined": np.mean(unknown > 0)}
     return found
@@ -98,7 +100,8 @@ def table_split(files: Path, name: str, seed: int) -> list[Any]:
 
 def table_rivals(model: Classifier, x: pd.DataFrame, y: Any, new: pd.DataFrame, truth: Any) -> dict[str, float]:
     """They get the columns that the classifier chose, so that no id or date leaks to them."""
-    columns, words = [*model.model_.inputs.columns], OneHotEncoder(handle_unknown="ignore", sparse_output=False)
+    columns = [*model.model_.inputs.columns]
+    words = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
     numbers = make_pipeline(SimpleImputer(strategy="median", add_indicator=True), StandardScaler())
     rivals = {"logistic": (numbers, LogisticRegression(max_iter=1000))}
     rivals["boosting"] = ("passthrough", HistGradientBoostingClassifier(random_state=0))
@@ -112,7 +115,8 @@ def table_rivals(model: Classifier, x: pd.DataFrame, y: Any, new: pd.DataFrame, 
 def on_table(_: str, files: Path, name: str) -> dict[str, float]:
     runs = []
     for seed in range(DRAWS):
-        (x, new, y, truth), model = table_split(files, name, seed), Classifier()
+        (x, new, y, truth) = table_split(files, name, seed)
+        model = Classifier()
         for rows in np.array_split(np.arange(len(x)), 5):
             model.partial_fit(x.iloc[rows], y.iloc[rows])
         late = Classifier().fit(x[:5], y[:5]).partial_fit(x[5:], y[5:])
@@ -124,8 +128,10 @@ def on_table(_: str, files: Path, name: str) -> dict[str, float]:
 def on_images(_: str, name: str, data_dir: str) -> dict[str, float]:
     data = image_job(name, data_dir)["data"]
     x, new = (encoded(IMAGE_BACKBONE, data[key]) for key in ("x_train", "x_test"))
-    y, truth = data["y_train"], data["y_test"]
-    known, half = y <= y.max() // 2, truth > y.max() // 2
+    y = data["y_train"]
+    truth = data["y_test"]
+    known = y <= y.max() // 2
+    half = truth > y.max() // 2
     novelty = in_steps(IMAGE_BACKBONE, taken(x, known), y[known], 1).novelty(new)
     return figures(in_steps(IMAGE_BACKBONE, x, y, SAMPLES[name][2]), new, truth) | {
         "auroc": roc_auc_score(half, novelty)
@@ -141,14 +147,16 @@ def validation(_: str, files: Path, name: str, data_dir: str) -> dict[str, float
             x, y = texts(files, TEXT_BACKBONE, f"{name}_train")
         elif name in SAMPLES:
             data = image_job(name, data_dir)["data"]
-            x, y = encoded(IMAGE_BACKBONE, data["x_train"]), data["y_train"]
+            x = encoded(IMAGE_BACKBONE, data["x_train"])
+            y = data["y_train"]
         elif name in TABLES:
             x, y = table_split(files, name, seed)[::2]
         else:
             x, y = getattr(datasets, f"load_{name}")(return_X_y=True)
         splits = train_test_split(np.arange(len(y)), test_size=0.2, random_state=100 + seed)
         parts = [taken(x, rows) if backbone else getattr(x, "iloc", x)[rows] for rows in splits]
-        (fitted, scored), scores = (np.asarray(y)[rows] for rows in splits), {}
+        (fitted, scored) = (np.asarray(y)[rows] for rows in splits)
+        scores = {}
         for head in HEADS:
             model = Classifier(backbone, head=head)
             if backbone:
@@ -173,7 +181,9 @@ if __name__ == "__main__":
     arguments.add_argument("--files", type=Path, default=Path("data"))
     arguments.add_argument("--backbone", default=TEXT_BACKBONE, help="for the texts")
     options = arguments.parse_args()
-    cell, files, short = Experiment("classifier").cell, options.files, options.backbone.rpartition("/")[2]
+    cell = Experiment("classifier").cell
+    files = options.files
+    short = options.backbone.rpartition("/")[2]
     measures = {
         "texts": lambda: {own: cell(f"{short}/{own}", on_texts, files, options.backbone, own) for own in TEXTS},
         "tables": lambda: {own: cell(own, on_table, files, own) for own in TABLES},

@@ -19,9 +19,17 @@ from experiments.harness import Experiment, parser
 ENVIRONMENT, USUAL = gymnax.make("CartPole-v1")
 PHYSICS = [{}, {"force_mag": 15.0}, {"gravity": 15.0}, {"length": 1.0, "polemass_length": 0.1}, {"force_mag": 6.0}]
 SENSOR_RANGES = np.array([1.0, 1.0, 0.1, 1.0])
-ACTORS, HORIZON, ITERATIONS, EPOCHS, MINIBATCHES = 32, 128, 32, 4, 4
-DISCOUNT, TRACE, CLIP, VALUE_SCALE = 0.99, 0.95, 0.2, 20.0
-SEEDS, TUNING_SEED = (0, 1, 2), 100
+ACTORS = 32
+HORIZON = 128
+ITERATIONS = 32
+EPOCHS = 4
+MINIBATCHES = 4
+DISCOUNT = 0.99
+TRACE = 0.95
+CLIP = 0.2
+VALUE_SCALE = 20.0
+SEEDS = (0, 1, 2)
+TUNING_SEED = 100
 STRENGTHS = {"sgd": {}, "ewc": {"ewc.strength": (10, 100, 1000)}, "si_xda": {"si.strength": (0.1, 1, 10)}}
 
 
@@ -69,7 +77,8 @@ def start(task: Task, key: jax.Array, actors: int) -> Any:
 
 def play(trainer: cl_jax.Trainer, state: Any, task: Task, worlds: Any, key: jax.Array, steps: int) -> Any:
     def act(worlds: Any, key: jax.Array) -> Any:
-        seen, keys = task.sense(worlds[0]), jax.random.split(key, len(worlds[0]) + 1)
+        seen = task.sense(worlds[0])
+        keys = jax.random.split(key, len(worlds[0]) + 1)
         outputs = trainer.predict(state, seen, task.number)
         action = jax.random.categorical(keys[0], outputs[:, :2])
         step = jax.vmap(ENVIRONMENT.step, (0, 0, 0, None))
@@ -82,7 +91,8 @@ def play(trainer: cl_jax.Trainer, state: Any, task: Task, worlds: Any, key: jax.
 def collect(trainer: cl_jax.Trainer, state: Any, task: Task, worlds: Any, key: jax.Array) -> tuple[Any, Experience]:
     """With generalised advantage estimates. An episode that only ran out of time keeps its value."""
     worlds, (seen, action, outputs, reward, fell, timed_out) = play(trainer, state, task, worlds, key, HORIZON)
-    values, last = outputs[..., 2], trainer.predict(state, task.sense(worlds[0]), task.number)[:, 2]
+    values = outputs[..., 2]
+    last = trainer.predict(state, task.sense(worlds[0]), task.number)[:, 2]
     following = jnp.where(timed_out, values, jnp.concatenate([values[1:], last[None]]))
     errors = reward / VALUE_SCALE + DISCOUNT * ~fell * following - values
 
@@ -128,13 +138,15 @@ def mean_return(trainer: cl_jax.Trainer, state: Any, task: Task, key: jax.Array)
 
 def make_trainer(method: str, settings: dict[str, float]) -> cl_jax.Trainer:
     rate = optax.linear_schedule(3e-3, 0, ITERATIONS * EPOCHS * MINIBATCHES)
-    optimizer, model = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(rate)), cl_jax.models.mlp([64, 64])
+    optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(rate))
+    model = cl_jax.models.mlp([64, 64])
     return cl_jax.trainer(method, model, optimizer, outputs=3, objective=PPO, settings=settings, tasks=len(PHYSICS))
 
 
 def run_sequence(trainer: cl_jax.Trainer, seed: int, count: int = len(PHYSICS)) -> list[list[float]]:
     """`[t][u]`: the return on task u after task t."""
-    tasks, returns = [make_task(number) for number in range(count)], []
+    tasks = [make_task(number) for number in range(count)]
+    returns = []
     state = trainer.init(jax.random.key(seed), jnp.zeros((1, 4)))
     for task in tasks:
         keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), task.number), 4)

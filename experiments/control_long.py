@@ -17,18 +17,23 @@ from cl_jax.report.tables import Number, TextTable
 from experiments import control, plasticity
 from experiments.harness import TUNING_SEED, Experiment, parser
 
-TASKS, ITERATIONS, WINDOW = 100, 8, 20
+TASKS = 100
+ITERATIONS = 8
+WINDOW = 20
 
 
 def returns(name: str, method: str, settings: dict[str, float], seed: int) -> list[int]:
     """Return what each cart-pole's episodes earn just after it was learned. Each seed has its own cart-poles."""
-    optimizer, model = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(3e-3)), cl_jax.models.mlp([64, 64])
+    optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(3e-3))
+    model = cl_jax.models.mlp([64, 64])
     options: Any = {"outputs": 3, "objective": control.PPO, "scenario": "domain", "tasks": 1}
     trainer = cl_jax.trainer(method, model, optimizer, settings=settings, **options)
-    state, found = trainer.init(jax.random.key(seed), jnp.zeros((1, 4))), []
+    state = trainer.init(jax.random.key(seed), jnp.zeros((1, 4)))
+    found = []
     for number in range(seed * TASKS, (seed + 1) * TASKS):
         # The learner is never told that its world has changed.
-        task, keys = control.make_task(number)._replace(number=0), jax.random.split(jax.random.key(number))
+        task = control.make_task(number)._replace(number=0)
+        keys = jax.random.split(jax.random.key(number))
         state = control.learn(trainer, state, task, keys[0], ITERATIONS)
         found.append(round(float(control.mean_return(trainer, state, task, keys[1]))))
     return found
@@ -36,7 +41,8 @@ def returns(name: str, method: str, settings: dict[str, float], seed: int) -> li
 
 if __name__ == "__main__":
     parser(__doc__).parse_args()
-    experiment, best = Experiment("control_long"), plasticity.best_for_learning(Experiment("plasticity"))
+    experiment = Experiment("control_long")
+    best = plasticity.best_for_learning(Experiment("plasticity"))
     key, values = plasticity.LEARNING[best]
 
     def score(value: float) -> float:

@@ -17,7 +17,11 @@ from cl_jax.models.resnet import like_pytorch
 from cl_jax.report.tables import TextTable
 from experiments.harness import Experiment, make_job, parser, percent
 
-SEEDS, EPOCHS, BATCH, RATE, SAMPLED = (0, 1, 2), 5, 10, 0.01, 300
+SEEDS = (0, 1, 2)
+EPOCHS = 5
+BATCH = 10
+RATE = 0.01
+SAMPLED = 300
 METHODS = {"sgd": "sgd", "gpm": GPM(shares=(0.95, 0.99, 0.99), batches=0)}
 
 
@@ -38,7 +42,8 @@ def measure(name: str, method: str, seed: int, data_dir: str) -> dict[str, Any]:
 
     trainer = cl_jax.trainer(METHODS[method], Network(), optax.sgd(RATE), sgd_rate=RATE, tasks=len(job.tasks))
     one_epoch = jax.jit(lambda state, batches: jax.lax.scan(trainer.step, state, batches)[0])
-    state, learned = trainer.init(jax.random.key(seed), np.zeros((1, 784), np.float32)), []
+    state = trainer.init(jax.random.key(seed), np.zeros((1, 784), np.float32))
+    learned = []
 
     def accuracy(task: int) -> float:
         x, y = examples(task, "test")
@@ -57,7 +62,8 @@ def measure(name: str, method: str, seed: int, data_dir: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    experiment, rows = Experiment("gpm", parser(__doc__).parse_args().data_dir), []
+    experiment = Experiment("gpm", parser(__doc__).parse_args().data_dir)
+    rows = []
     for method in METHODS:
         cells = [experiment.cell(f"{method}/{seed}", measure, method, seed, experiment.data_dir) for seed in SEEDS]
         means = (percent([np.mean(cell[key]) for cell in cells]) for key in ("learned", "final"))

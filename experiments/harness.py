@@ -127,7 +127,8 @@ class Experiment:
 
 def _beyond(key: str, chosen: float, values: list[float]) -> float | None:
     """A step of the grid's mean ratio past the end that was chosen; for a share, halfway to its limit."""
-    low, high = min(values), max(values)
+    low = min(values)
+    high = max(values)
     if low < chosen < high:
         return None
     if key.endswith((".share", ".prune")):

@@ -100,16 +100,19 @@ def measure(name: str, experiment: Experiment, scenario: str, options: dict[str,
 
 
 def compared(accuracies: list[float], published: float, spread: float) -> str:
-    mean, deviation = 100 * np.mean(accuracies), 100 * np.std(accuracies, ddof=1)
+    mean = 100 * np.mean(accuracies)
+    deviation = 100 * np.std(accuracies, ddof=1)
     verdict = "" if abs(mean - published) <= max(2, 2 * spread) else ", above" if mean > published else ", below"
     return f"{mean:.2f} ± {deviation:.2f} ({published:.2f} ± {spread:.2f}{verdict})"
 
 
 if __name__ == "__main__":
-    experiment, lines = Experiment("hsu", parser(__doc__).parse_args().data_dir), []
+    experiment = Experiment("hsu", parser(__doc__).parse_args().data_dir)
+    lines = []
     for label, (row, changes, scenarios) in ({row: (row, {}, SCENARIOS) for row in ROWS} | CONTROLS).items():
         method, settings, published = ROWS[row]
-        cells, options = dict.fromkeys(SCENARIOS, ""), {"method": method} | settings | changes
+        cells = dict.fromkeys(SCENARIOS, "")
+        options = {"method": method} | settings | changes
         for scenario in scenarios:
             measured = experiment.cell(f"{scenario}/{label}", measure, experiment, scenario, options)
             cells[scenario] = compared(measured, *published[SCENARIOS.index(scenario)])

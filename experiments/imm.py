@@ -70,7 +70,8 @@ def measure(name: str, experiment: Experiment, protocol: str, transfer: str) -> 
         tuning = (experiment.tune, "imm_mean", "imm.l2_strength", L2_STRENGTHS)
         options["imm.l2_strength"] = experiment.cell(f"tuning/{protocol}", *tuning, **options)["chosen"]
     experiment.run(name, "imm_mode", seeds=SEEDS, **options)
-    count, (images, labels) = PROTOCOLS[protocol]["tasks"], mnist_test(experiment.data_dir)
+    count = PROTOCOLS[protocol]["tasks"]
+    (images, labels) = mnist_test(experiment.data_dir)
     tasks = jnp.arange(count) if protocol == "shuffled" else None
     # Equal ratios first; then the last task's share grows, and the others split the rest.
     mixes = [[(1 - last) / (count - 1)] * (count - 1) + [last] for last in (1 / count, *LAST_SHARES)]
@@ -107,7 +108,8 @@ def ratios_figure(cells: dict[tuple[str, str], Any]) -> Figure:
 def surface_figure(surfaces: dict[str, Any]) -> Figure:
     figure = new_figure(8, 3.3)
     second, third = np.meshgrid(PLANE, PLANE)
-    panels, levels = figure.subplots(1, 2), np.linspace(0, 3, 16)
+    panels = figure.subplots(1, 2)
+    levels = np.linspace(0, 3, 16)
     for axes, (title, losses) in zip(panels, surfaces.items(), strict=True):
         filled = axes.contourf(second + third / 2, third * 3**0.5 / 2, losses, levels, cmap="viridis_r", extend="max")
         for label, x, y in (("task 0", 0, 0), ("task 1", 1, 0), ("task 2", 0.5, 3**0.5 / 2), ("mean", 0.5, 3**0.5 / 6)):

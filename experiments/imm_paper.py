@@ -16,7 +16,8 @@ from experiments.harness import Experiment, parser, percent
 
 PROTOCOL = imm.PROTOCOLS["shuffled"] | {"epochs": 60, "data.valid_share": 0, "imm.l2_strength": 1e-4}
 PROTOCOL |= {"train.learning_rate": 0.1, "train.batch_size": 50}
-INPUT_DROPOUT, HIDDEN_DROPOUT = 0.2, 0.5
+INPUT_DROPOUT = 0.2
+HIDDEN_DROPOUT = 0.5
 
 
 class TheirNetwork(nn.Module):
@@ -52,7 +53,8 @@ def measure(name: str, experiment: Experiment, transfer: str, seed: int) -> dict
     def mode(ratios: Any) -> Any:
         return cl_jax.load(experiment.runs / name, **own, settings={"imm.alphas": ratios})
 
-    solutions, test = [mode(corner) for corner in np.eye(3).tolist()], imm.mnist_test(experiment.data_dir)
+    solutions = [mode(corner) for corner in np.eye(3).tolist()]
+    test = imm.mnist_test(experiment.data_dir)
     merges = {"last": solutions[-1], "mean": imm.averaged(solutions, jnp.full(3, 1 / 3)), "mode": mode([1.0] * 3)}
     return {merge: float(imm.accuracy_and_loss(one, *test, jnp.arange(3))[0]) for merge, one in merges.items()}
 

@@ -158,7 +158,8 @@ def tradeoff(found: dict[str, Any]) -> Figure:
 def show(found: dict[str, Any], names: list[str]) -> None:
     rows: list[list[Any]] = []
     for method, own in found.items():
-        test, setting = own["test"], " ".join(f"{key}={value}" for key, value in own["settings"].items())
+        test = own["test"]
+        setting = " ".join(f"{key}={value}" for key, value in own["settings"].items())
         figures = [Number(test["general_loss"][-1], digits=2), *(Number(loss, digits=2) for loss in test["loss"])]
         figures += [Number(100 * exact) for name, exact in zip(names, test["exact"], strict=True) if name != "E2E"]
         is_sequence = len(own["valid"]["loss"]) > 1
@@ -184,7 +185,8 @@ if __name__ == "__main__":
     arguments.add_argument("--files", type=Path, default=Path("data"))
     arguments.add_argument("--methods", nargs="+", help="only these")
     options = arguments.parse_args()
-    experiment, files = Experiment(f"language_{options.part}"), options.files
+    experiment = Experiment(f"language_{options.part}")
+    files = options.files
     grid = {
         name: own
         for name, own in (ONE if options.part == "one" else THREE).items()

@@ -25,7 +25,8 @@ def step(backbone: str, rows: str, length: str, scored: str) -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(backbone, dtype=torch.float32)
     model = peft.get_peft_model(model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")).eval()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer, seconds = torch.optim.AdamW(trained, 1e-3, fused=True), []
+    optimizer = torch.optim.AdamW(trained, 1e-3, fused=True)
+    seconds = []
     ids = torch.randint(1000, (int(rows), int(length) + 1))
     for _ in range(8):
         started = time.perf_counter()

@@ -15,7 +15,8 @@ from experiments.harness import Experiment, parser, percent
 from experiments.speed.processes import command
 
 PEER = Path(__file__).with_name("online_peer.py")
-SEEDS, SIDES = (0, 1, 2, 3, 4), ("avalanche", "cl_jax", "newest")
+SEEDS = (0, 1, 2, 3, 4)
+SIDES = ("avalanche", "cl_jax", "newest")
 JOB = ("--benchmark", "split_cifar10", "--stream", "sharp", "--class-order", "natural")
 SHARED = ("model.kind=resnet18_reduced", "data.valid_share=0", "stream.evaluations=0")
 # Avalanche averages the new and the replayed batch's losses, where we add them: so half its rate is the same step.
@@ -27,7 +28,8 @@ METHODS = {
 
 
 def avalanche(name: str, method: str, seed: int, options: Any) -> dict[str, float]:
-    words, started = [options.peer_python, PEER, method, str(seed), options.data_dir], time.perf_counter()
+    words = [options.peer_python, PEER, method, str(seed), options.data_dir]
+    started = time.perf_counter()
     output = subprocess.run(words, check=True, capture_output=True, text=True).stdout
     return {"accuracy": float(output), "seconds": time.perf_counter() - started}
 
@@ -47,7 +49,8 @@ if __name__ == "__main__":
     arguments.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     arguments.add_argument("--methods", nargs="+", default=list(METHODS), choices=list(METHODS))
     options = arguments.parse_args()
-    experiment, rows = Experiment("online"), []
+    experiment = Experiment("online")
+    rows = []
     for method in options.methods:
         measured = {side: [] for side in options.sides}
         for seed, side in itertools.product(options.seeds, options.sides):  # The sides take turns.

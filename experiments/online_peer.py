@@ -19,7 +19,10 @@ from avalanche.training import ER_ACE, ClassBalancedBuffer, GDumb, Naive
 from avalanche.training.plugins import EvaluationPlugin, ReplayPlugin
 from peer_cifar import Examples, read_task
 
-BATCH, CAPACITY, RATE, GDUMB_EPOCHS = 10, 1000, 0.1, 5
+BATCH = 10
+CAPACITY = 1000
+RATE = 0.1
+GDUMB_EPOCHS = 5
 
 
 class Cosine(SupervisedPlugin):
@@ -27,7 +30,8 @@ class Cosine(SupervisedPlugin):
         self.step = 0
 
     def before_training_iteration(self, strategy: Any, **_: Any) -> None:
-        progress, self.step = self.step / (GDUMB_EPOCHS * CAPACITY / BATCH - 1), self.step + 1
+        progress = self.step / (GDUMB_EPOCHS * CAPACITY / BATCH - 1)
+        self.step = self.step + 1
         strategy.optimizer.param_groups[0]["lr"] = RATE * (1 + math.cos(math.pi * progress)) / 2
 
 
@@ -55,7 +59,8 @@ def accuracy(model: torch.nn.Module, tests: list[Examples]) -> float:
 
 def run(method: str, data_dir: Path) -> float:
     tasks = [dataset(*task, task_labels=0) for task in read(data_dir, "data_batch_*")]
-    strategy, tests = learner(method), read(data_dir, "test_batch.bin")
+    strategy = learner(method)
+    tests = read(data_dir, "test_batch.bin")
     for number, task in enumerate(benchmark_from_datasets(train=tasks).train_stream):
         # GDumb only stores what passes, and is trained where it is tested.
         strategy.train(task if method == "gdumb" else split_online_stream([task], BATCH), pin_memory=False)

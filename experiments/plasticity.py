@@ -16,7 +16,8 @@ from cl_jax.report.tables import Number, TextTable
 from experiments.harness import TUNING_SEED, Experiment, parser, percent, save_figure
 
 PROTOCOL = read_flat(Path(__file__).parent / "protocols" / "plasticity.toml")
-SEEDS, WINDOW = (0, 1, 2), 10
+SEEDS = (0, 1, 2)
+WINDOW = 10
 LEARNING = {  # The middle three values are tried, and an outer one if the best lies next to it.
     "l2_init": ("l2_init.strength", [1e-4, 1e-3, 1e-2, 1e-1, 1.0]),
     "shrink_perturb": ("shrink_perturb.shrink", [1e-6, 1e-5, 1e-4, 1e-3, 1e-2]),
@@ -102,7 +103,8 @@ def signs_figure(results: dict[str, dict[str, np.ndarray]]) -> Figure:
 
 def trade_off_figure(results: dict[str, dict[str, np.ndarray]], best: str) -> Figure:
     figure = new_figure(6, 4.2)
-    axes, names = figure.subplots(), ["sgd", *REMEMBERING]
+    axes = figure.subplots()
+    names = ["sgd", *REMEMBERING]
     for index, name in enumerate(names):
         arms = [own for own in (name, best if name == "sgd" else f"{name}+{best}") if own in results]
         points = np.array([[100 * results[arm][key] for key in ("final", "late")] for arm in arms])

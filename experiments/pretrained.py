@@ -23,7 +23,8 @@ from cl_jax.report.tables import Number, TextTable
 from cl_jax.storage.files import cache_folder
 from experiments.harness import Experiment, parser, percent
 
-IMAGES, TEXTS = "facebook/dinov2-small", "sentence-transformers/all-MiniLM-L6-v2"
+IMAGES = "facebook/dinov2-small"
+TEXTS = "sentence-transformers/all-MiniLM-L6-v2"
 SAMPLES = {"cifar10": (100, 50, 5), "cifar100": (50, 20, 10)}  # training and test images a class, and tasks
 TOPICS = ("art", "computers", "drugs", "education", "food", "law", "love", "politics", "science", "sports")
 HEADS = ("ncm", "slda", "fecam", "ranpac")
@@ -35,9 +36,11 @@ RIVALS = {
 
 
 def image_job(name: str, data_dir: str) -> dict[str, Any]:
-    source, arrays = read_cifar(name, Path(data_dir or cache_folder() / "data")), {}
+    source = read_cifar(name, Path(data_dir or cache_folder() / "data"))
+    arrays = {}
     for split, count in zip(("train", "test"), SAMPLES[name], strict=False):
-        x, y = getattr(source, f"x_{split}"), getattr(source, f"y_{split}")
+        x = getattr(source, f"x_{split}")
+        y = getattr(source, f"y_{split}")
         rows = np.concatenate([np.flatnonzero(y == label)[:count] for label in range(len(source.classes))])
         arrays |= {f"x_{split}": x[rows], f"y_{split}": y[rows]}
     return {"data": arrays, "backbone": IMAGES, "tasks": SAMPLES[name][2]}
@@ -64,7 +67,9 @@ def head(name: str, experiment: Experiment, method: str, job: dict[str, Any]) ->
     started = time.perf_counter()
     one_task = {"tasks": 1} if method == "ranpac" else {}  # Each task takes a minute, and the result is the same.
     experiment.run(name, method, **job | AS_EXPERIMENT | one_task)
-    seconds, predict, source = time.perf_counter() - started, cl_jax.load(experiment.runs / name), features(job)
+    seconds = time.perf_counter() - started
+    predict = cl_jax.load(experiment.runs / name)
+    source = features(job)
     shares = np.asarray(predict.predict_encoded(source.x_test).probabilities)
     right = np.array(predict.class_names())[shares.argmax(axis=1)] == np.array(source.classes)[source.y_test]
     return {
@@ -83,11 +88,13 @@ def rival(name: str, kind: str, job: dict[str, Any]) -> dict[str, Any]:
 
 def unknown(name: str, method: str, job: dict[str, Any]) -> dict[str, Any]:
     """With the first half of the classes known."""
-    data, half = job["data"], len(np.unique(job["data"]["y_test"])) // 2
+    data = job["data"]
+    half = len(np.unique(job["data"]["y_test"])) // 2
     known = {key: array[data[f"y{key[1:]}"] < half] for key, array in data.items()}
     with tempfile.TemporaryDirectory() as out:
         cl_jax.run(method, data=known, backbone=job["backbone"], settings=AS_EXPERIMENT, out=out)
-        novelty, is_new = np.asarray(cl_jax.load(out).novelty_encoded(features(job).x_test)), data["y_test"] >= half
+        novelty = np.asarray(cl_jax.load(out).novelty_encoded(features(job).x_test))
+        is_new = data["y_test"] >= half
     declined = {"known_declined": np.mean(novelty[~is_new] > 0), "unknown_declined": np.mean(novelty[is_new] > 0)}
     return {"auroc": roc_auc_score(is_new, novelty)} | declined
 

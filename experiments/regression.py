@@ -36,10 +36,12 @@ def errors(name: str, experiment: Experiment, method: str, settings: dict[str, f
 
 if __name__ == "__main__":
     parser(__doc__).parse_args()
-    experiment, rows = Experiment("regression"), []
+    experiment = Experiment("regression")
+    rows = []
     cells = [("sgd", experiment.cell("sgd-default", errors, experiment, "sgd", {}))]
     for method, cell in [*cells, *((method, experiment.cell(method, measure, experiment, method)) for method in GRIDS)]:
-        error, tuning = np.array(cell["error"], float), cell.get("tuning")
+        error = np.array(cell["error"], float)
+        tuning = cell.get("tuning")
         figures = (error[:, 0, 0], error[:, -1, 0], error[:, -1].mean(axis=1))
         chosen = f"{tuning['setting']}={tuning['chosen']:g}" if tuning else "the others' rate, 0.001"
         rows.append([method, chosen, *(number(one, 1, 2) for one in figures)])

@@ -52,7 +52,8 @@ def contestants(tasks: int) -> dict[str, tuple[str, dict[str, Any], list[float]]
 def measure(name: str, experiment: Experiment, method: str, seed: int, settings: dict[str, Any]) -> dict[str, Any]:
     started = time.perf_counter()
     results = experiment.run(name, method, seeds=[seed], **settings)
-    (run,), (cost,) = results["runs"], results["cost"]
+    (run,) = results["runs"]
+    (cost,) = results["cost"]
     cell = {name: own["average_accuracy"] for name, own in ({"accuracy": run} | run["readouts"]).items()}
     cell |= {key: run[key] for key in ("parameters", "contexts") if key in run}
     cell |= {"identified": run.get("readouts", {}).get("task_inferred", run).get("task_identification", [None])[-1]}
@@ -62,7 +63,8 @@ def measure(name: str, experiment: Experiment, method: str, seed: int, settings:
 def compare(experiment: Experiment, part: str, protocol: dict[str, Any], only: list[str] | None) -> None:
     for label, (method, own, strengths) in contestants(protocol["tasks"]).items():
         if not only or label.partition(",")[0] in only:
-            name, settings = f"{part}/{label}", protocol | own
+            name = f"{part}/{label}"
+            settings = protocol | own
             tuned = experiment.cell(f"{name}/tuning", experiment.tune, method, "si.strength", strengths, **settings)
             settings |= {"si.strength": tuned["chosen"]} | ({"sxda.compare": True} if label == "si_sxda" else {})
             for seed in SEEDS:
@@ -98,7 +100,8 @@ def predicting(name: str, experiment: Experiment, settings: dict[str, Any]) -> d
         chosen = orders[np.random.default_rng(0).integers(len(orders), size=2560)]
         return np.take_along_axis(digits[:2560], chosen, 1).reshape(10, 256, 28, 28)
 
-    inputs, predict = {key: batches(model) for key, model in models.items()}, jax.jit(lambda model, x: model(x))
+    inputs = {key: batches(model) for key, model in models.items()}
+    predict = jax.jit(lambda model, x: model(x))
     seconds: dict[str, list[float]] = {key: [] for key in models}
     found: dict[str, list[np.ndarray]] = {key: [] for key in models}
     for turn in range(10):
@@ -128,7 +131,8 @@ def tables(experiment: Experiment) -> None:
         rows.append([name, str(strength), *shares, contexts, *map(Number, (steps, learning, testing, size / 1e6))])
     costs = ["steps (s)", "all but testing (s)", "testing (s)", "state (MB)"]
     print(TextTable(["run", "strength", *READOUTS, "identified", "contexts", *costs], rows).markdown())
-    cells, thesis = experiment.cells, Experiment("thesis_small").cells
+    cells = experiment.cells
+    thesis = Experiment("thesis_small").cells
     seeds = [seed for seed in SEEDS if f"cifar/si_sxda/{seed}" in cells]
     for readout, rival in itertools.product(READOUTS[:2], ("si_ln", "hat")):
         gaps = [cells[f"cifar/si_sxda/{seed}"][readout] - thesis[f"{rival}/{seed}"][rival]["final"] for seed in seeds]

@@ -82,14 +82,16 @@ def chosen_strength(variant: str, form: Form, data_dir: str) -> dict[str, float]
         return {}
     if not form.tuned:
         return {f"{stem}.strength": METHOD_SETTINGS[f"{stem}.strength"].default}
-    method, key = TAKES_STRENGTH_OF.get(variant, variant), f"{stem}.strength"
+    method = TAKES_STRENGTH_OF.get(variant, variant)
+    key = f"{stem}.strength"
     tuning = Experiment("thesis_strengths", data_dir)
     return {key: tuning.tuned(method, method, key, STRENGTHS[stem], benchmark="cifar", **form.settings)}
 
 
 def measure(name: str, experiment: Experiment, variant: str, seed: int, form: Form) -> dict[str, dict[str, Any]]:
     method, own = VARIANTS[variant]
-    chosen, untuned = chosen_strength(variant, form, experiment.data_dir), Experiment("thesis_small").cells
+    chosen = chosen_strength(variant, form, experiment.data_dir)
+    untuned = Experiment("thesis_small").cells
     if form.tuned and name in untuned and all(METHOD_SETTINGS[key].default == chosen[key] for key in chosen):
         return untuned[name]  # the same run
     settings = form.settings | own | chosen
@@ -138,7 +140,8 @@ def methods_table(rows: Rows) -> TextTable:
 
 def verdict(estimate: Number, low: float, high: float) -> str:
     """Whether the 95% interval lies inside the range or outside it. One seed gives no interval, and so no verdict."""
-    least, most = estimate.mean - estimate.margin, estimate.mean + estimate.margin
+    least = estimate.mean - estimate.margin
+    most = estimate.mean + estimate.margin
     return "held" if low < least and most < high else "not held" if most <= low or least >= high else "undecided"
 
 
@@ -150,7 +153,8 @@ def paired_gap(rows: Rows, one: str, other: str) -> Number:
 def claims_table(rows: Rows) -> TextTable:
     lines: list[list[str | Number]] = []
     for claim, comparisons in CLAIMS.items():
-        evidence, verdicts = [], set()
+        evidence = []
+        verdicts = set()
         for one, relation, other in map(str.split, comparisons):
             gap = paired_gap(rows, one, other)
             evidence.append(f"{one} − {other}: {gap}")
@@ -172,7 +176,8 @@ if __name__ == "__main__":
     arguments.add_argument("--variants", nargs="*", choices=list(VARIANTS), help="only these")
     arguments.add_argument("--seeds", nargs="+", type=int, help="in place of the form's")
     options = arguments.parse_args()
-    experiment, form = Experiment(f"thesis_{options.form}", options.data_dir), FORMS[options.form]
+    experiment = Experiment(f"thesis_{options.form}", options.data_dir)
+    form = FORMS[options.form]
     for variant in form.seeds if options.variants is None else options.variants:
         for seed in options.seeds or range(form.seeds.get(variant, 1)):
             experiment.cell(f"{variant}/{seed}", measure, experiment, variant, seed, form)

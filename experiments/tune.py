@@ -45,7 +45,8 @@ SGD_RATES = [0.001, 0.003, 0.01, 0.03, 0.1]
 
 
 def tune(benchmark: str, data_dir: str, only: list[str] | None) -> None:
-    experiment, (grids, sample) = Experiment(f"tuning_{benchmark}", data_dir), BENCHMARKS[benchmark]
+    experiment = Experiment(f"tuning_{benchmark}", data_dir)
+    (grids, sample) = BENCHMARKS[benchmark]
     for scenario in ("task", "domain", "class") if benchmark.startswith("split") else ("task",):
         for method in EVERYWHERE + (WITH_TASK if scenario == "task" else WITHOUT_TASK):
             if only and method not in only:

@@ -37,7 +37,8 @@ def sbatch(script):
 
 
 def srun(*arguments):
-    command, tasks = arguments[arguments.index(sys.executable) :], []
+    command = arguments[arguments.index(sys.executable) :]
+    tasks = []
     for rank in range(int(option("ntasks", 1))):
         group = tasks[0].pid if tasks else 0
         tasks.append(subprocess.Popen(command, env=os.environ | {"SLURM_PROCID": str(rank)}, process_group=group))

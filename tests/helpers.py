@@ -47,7 +47,8 @@ def digits():
 def digit_arrays(classes=range(10), count=None):
     images, labels = digits()
     rows = np.flatnonzero(np.isin(labels, classes))[:count]
-    train, test = rows[np.arange(len(rows)) % 4 > 0], rows[::4]
+    train = rows[np.arange(len(rows)) % 4 > 0]
+    test = rows[::4]
     return {"x_train": images[train], "y_train": labels[train], "x_test": images[test], "y_test": labels[test]}
 
 
@@ -124,7 +125,8 @@ class MemoryCheckpoints:
     """It keeps every checkpoint in memory."""
 
     def __init__(self, start=None):
-        self.start, self.saved = start, []
+        self.start = start
+        self.saved = []
 
     def save(self, checkpoint):
         self.saved.append(Checkpoint(jax.tree.map(np.array, checkpoint.arrays), json.dumps(checkpoint.record)))
@@ -143,8 +145,11 @@ class Trained(Listener):
     """It trains a job, and keeps the state after each task."""
 
     def __init__(self, job, start=None, interval=np.inf, after_task=lambda: None, fit=None):
-        self.job, self.checkpoints, self.after_task = job, MemoryCheckpoints(start), after_task
-        self.states, self.observations = [], []
+        self.job = job
+        self.checkpoints = MemoryCheckpoints(start)
+        self.after_task = after_task
+        self.states = []
+        self.observations = []
         self.session = open_loop(job, self.checkpoints, interval, self, fit)
         self.session.learn()
         self.learners = [state.learner for state in self.states]

@@ -7,7 +7,8 @@ import optax
 import cl_jax
 from tests.helpers import digits
 
-X, Y = digits()[0].reshape(-1, 64).astype(np.float32) / 8 - 0.6, digits()[1]
+X = digits()[0].reshape(-1, 64).astype(np.float32) / 8 - 0.6
+Y = digits()[1]
 TASKS = [[(np.roll(X[i : i + 32], 9 * task, 1), Y[i : i + 32]) for i in range(0, 640, 32)] for task in range(5)]
 
 

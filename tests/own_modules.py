@@ -20,7 +20,8 @@ class Scanned(nnx.Module):
         def block(rngs):
             return nnx.Sequential(nnx.Linear(width, width, rngs=rngs), nnx.Dropout(0.1, rngs=rngs))
 
-        self.first, self.blocks = nnx.Linear(64, width, rngs=nnx.Rngs(0)), block(nnx.Rngs(1))
+        self.first = nnx.Linear(64, width, rngs=nnx.Rngs(0))
+        self.blocks = block(nnx.Rngs(1))
 
     def __call__(self, x):
         h = self.first(x.reshape(len(x), -1))

@@ -15,7 +15,8 @@ def test_importing_the_library_leaves_the_process_alone():
 
 def imports_of(path, modules):
     """Return our modules that a file imports, also inside functions, but not only for its annotations."""
-    found, nodes = set(), [ast.parse(path.read_text("utf-8"))]
+    found = set()
+    nodes = [ast.parse(path.read_text("utf-8"))]
     while nodes:
         node = nodes.pop()
         if isinstance(node, ast.Import):

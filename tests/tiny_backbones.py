@@ -100,7 +100,8 @@ def write_bert():
 
 def write_text_model(kind):
     """Write an MPNet, a RoBERTa or an XLM-RoBERTa into `bert/`. Its weights are returned under BERT's names."""
-    drawn, random = write_bert(), np.random.default_rng(9)
+    drawn = write_bert()
+    random = np.random.default_rng(9)
     drawn["embeddings.position_embeddings.weight"] = random.normal(0, 0.15, (162, WIDTH))
     drawn |= {name.replace("weight", "bias"): random.normal(0, 0.15, WIDTH) for name in drawn if "layer.0" in name}
     names = {name: f"roberta.{name}" for name in drawn}
@@ -128,7 +129,8 @@ def write_resnet(of_timm):
         names += [f"encoder.stages.{stage}.layers.0.layer.{index}" for stage in (0, 1) for index in (0, 1)]
         units = {f"{name}.convolution": f"{name}.normalization" for name in names}
         config = {"model_type": "resnet", "depths": [1, 1]}
-    drawn, random = {}, np.random.default_rng(0)
+    drawn = {}
+    random = np.random.default_rng(0)
     for (convolution, norm), side in zip(units.items(), (7, 1, 3, 3, 3, 3), strict=True):
         drawn[f"{convolution}.weight"] = random.normal(0, 0.2, (4, 3 if side == 7 else 4, side, side))
         drawn |= {f"{norm}.{n}": random.uniform(0.5, 1, 4) for n in ("weight", "bias", "running_mean", "running_var")}

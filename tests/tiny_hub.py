@@ -19,20 +19,26 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(self.do_HEAD())
 
     def do_HEAD(self):
-        status, body, headers = 404, b"", {"X-Error-Code": "RepoNotFound"}
+        status = 404
+        body = b""
+        headers = {"X-Error-Code": "RepoNotFound"}
         listing = re.match(r"/api/models/(.+)/tree/", self.path)
         download = re.match(r"/(.+)/resolve/\w+/(.+)", self.path)
         name = (listing or download)[1]
         if refusal := re.fullmatch(r"refused/(\d+)", name):
-            status, headers = int(refusal[1]), {}
+            status = int(refusal[1])
+            headers = {}
         elif (folder := self.server.root / name).is_dir():
             if listing:
                 files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
                 entries = [{"type": "file", "path": file, "size": 1, "oid": "0"} for file in files]
-                status, body, headers = 200, json.dumps(entries).encode(), {}
+                status = 200
+                body = json.dumps(entries).encode()
+                headers = {}
             elif (folder / download[2]).is_file():
                 body = (folder / download[2]).read_bytes()
-                status, headers = 200, {"ETag": hashlib.sha256(body).hexdigest()}
+                status = 200
+                headers = {"ETag": hashlib.sha256(body).hexdigest()}
             else:
                 headers = {"X-Error-Code": "EntryNotFound"}
         self.send_response(status)

@@ -9,7 +9,7 @@ class Chart(NamedTuple):
     Attributes:
         name: the name of its file.
         kind: how the values are drawn.
-        values: a label for each key of the diagnostics or the history. A key is the method's name, a dot and its own.
+        values: a label for each key of the diagnostics or the history. A key is written as `xda.distance`.
         caption: a sentence to stand below it.
     """
 

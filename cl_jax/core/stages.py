@@ -18,7 +18,7 @@ class Fit:
         name: hooks see it as `ctx.stage`.
         epoch_share: the share of the task's epochs that it gets.
         all_tasks: whether it trains on every task so far, mixed.
-        freeze_body: whether only the heads and `own` learn.
+        freeze_body: whether only the heads and the method's own parameters learn.
         freeze_stats: whether the model runs in evaluation mode. `freeze_body` implies it.
         draw: `batch = draw(learner, ctx)` gives each step's batch, in place of the task's examples.
         steps: how many batches it draws. They are all taken at the first rate, with no schedule.

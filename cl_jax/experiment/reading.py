@@ -265,11 +265,11 @@ def _conformed(
     if not spec.columns:
         splits = {split: spec.read(f"{name}: {split}", x, notes, is_decoded) for split, x in splits.items()}
     x_train = splits["x_train"]
-    spec = fitting.measured(spec, x_train) if needs_statistics else fitting.extended(spec, x_train)
+    spec = fitting.with_statistics(spec, x_train) if needs_statistics else fitting.with_new_scales(spec, x_train)
     for split, x in splits.items():
         if split == "x_test" or not needs_statistics:
             spec.check_scale(f"{name}: {split}", x)
-        far = [] if spec.columns else fitting.far_off(spec, x)
+        far = [] if spec.columns else fitting.far_off_columns(spec, x)
         if far:
             notes.append(f"{name}: {split} lies far outside the values that the run began with, in column(s) {far[:5]}")
     x_test = splits.get("x_test", x_train[:0])
@@ -287,7 +287,7 @@ def _benchmark_corpus(config: Config, data_dir: str, spec: InputSpec | None, enc
         spec = spec or encoded_spec(sources[0], encoder)
     if spec is None:
         x = sources[0].x_train
-        spec = fitting.measured(fitting.of_bytes(x.shape[1:], benchmark.padding), x)
+        spec = fitting.with_statistics(fitting.byte_image_spec(x.shape[1:], benchmark.padding), x)
         if benchmark.normalisation:
             mean, deviation = benchmark.normalisation
             spec = dataclasses.replace(spec, mean=mean, deviation=deviation)

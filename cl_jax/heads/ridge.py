@@ -21,7 +21,9 @@ NARROWEST_EMBEDDING = 256  # Narrower arrays are seldom embeddings.
 
 
 class FeatureMap(NamedTuple):
-    """Features on which ridge regression draws curved boundaries: a constant, then waves, then the inputs themselves.
+    """Features on which ridge regression draws curved boundaries: a constant, waves, and the inputs themselves.
+
+    The waves are random Fourier features (Rahimi and Recht, 2007): cosines of random projections of the inputs.
 
     No map depends on the labels, or changes an earlier example's features. A map is stored as a list in this order.
 

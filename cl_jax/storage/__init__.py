@@ -1,1 +1,1 @@
-"""These modules write and read what cl_jax keeps on disk."""
+"""Writing and reading what cl_jax keeps on disk."""

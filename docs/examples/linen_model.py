@@ -16,8 +16,8 @@ class Features(nn.Module):
 
 x, y = load_digits(return_X_y=True)
 data = {"x_train": x[:1400], "y_train": y[:1400], "x_test": x[1400:], "y_test": y[1400:]}
-own = {"data": data, "model": Features(), "optimizer": optax.adamw(3e-3)}
-results = cl_jax.run("si_xda", **own, tasks=3, epochs=5, reference="none", out="runs/linen")
+options = {"data": data, "model": Features(), "optimizer": optax.adamw(3e-3)}
+results = cl_jax.run("si_xda", **options, tasks=3, epochs=5, reference="none", out="runs/linen")
 
 predict = cl_jax.load("runs/linen", model=Features())
 print("classes", predict.class_names(0), "probabilities", predict(x[:1], task=0).probabilities)

@@ -16,6 +16,6 @@ class Features(nnx.Module):
         return self.dropout(nnx.relu(self.norm(self.conv(images))))
 
 
-own = {"model": Features(nnx.Rngs(0)), "optimizer": optax.adam(3e-3)}
-results = cl_jax.run("ewc", **own, benchmark="split_digits", tasks=3, epochs=5, reference="none", out="runs/nnx")
+options = {"model": Features(nnx.Rngs(0)), "optimizer": optax.adam(3e-3)}
+results = cl_jax.run("ewc", **options, benchmark="split_digits", tasks=3, epochs=5, reference="none", out="runs/nnx")
 print("accuracy", results["runs"][0]["average_accuracy"])

@@ -24,7 +24,8 @@ def step(params, state, x, y):
     return optax.apply_updates(params, updates), state
 
 
-solutions, fishers = [], []
+solutions = []
+fishers = []
 for inputs in tasks:
     for _ in range(150):
         params, state = step(params, state, inputs[:1400], y[:1400])

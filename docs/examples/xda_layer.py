@@ -18,7 +18,8 @@ class Net(nn.Module):
 x, y = load_digits(return_X_y=True)
 tasks = [x[:, np.random.default_rng(seed).permutation(64)] / 8 - 0.6 for seed in range(2)]
 variables = Net().init(jax.random.key(0), tasks[0], 0)
-params, contexts = variables["params"], variables["xda"]
+params = variables["params"]
+contexts = variables["xda"]
 optimizer = transforms.si(optax.sgd(0.2), strength=0.1, sgd_rate=0.2)
 state = optimizer.init(params)
 

@@ -26,7 +26,9 @@ PEERS = {
 
 
 def rows(experiment: Experiment, options: Any) -> Any:
-    data_dir, peer_python, rounds = experiment.data_dir, options.peer_python, options.rounds
+    data_dir = experiment.data_dir
+    peer_python = options.peer_python
+    rounds = options.rounds
     few = max(1, rounds // 3)
     # Whole runs come first: a process inherits its parent's peak memory, which the steps below raise.
     cell = experiment.cell("split_mnist", processes.compare_split_mnist, data_dir, peer_python, few)
@@ -50,7 +52,8 @@ def rows(experiment: Experiment, options: Any) -> Any:
     }
     for name, how in first_runs.items():
         cell = experiment.cell(name, processes.default_run, *how, few)
-        seconds, saving = np.median(cell["seconds"]), np.median(np.divide(cell["saving_seconds"], cell["seconds"]))
+        seconds = np.median(cell["seconds"])
+        saving = np.median(np.divide(cell["saving_seconds"], cell["seconds"]))
         detail = f"{seconds:.0f} s; checkpoints {saving:.1%}"
         yield f"{name}, in bare imports", ratio(cell["seconds"], cell["bare"]), detail
 
@@ -71,7 +74,8 @@ def rows(experiment: Experiment, options: Any) -> Any:
 
     for method, peers in PEERS.items():
         cell = experiment.cell(f"step/{method}", steps.compare_step, method, peers, data_dir, peer_python, rounds)
-        ours, peak = np.median(cell["ours"]), max(cell["peak_flops"])
+        ours = np.median(cell["ours"])
+        peak = max(cell["peak_flops"])
         yield (
             f"AlexNet {method} step",
             f"{1e3 * ours:.0f} ms",
@@ -82,7 +86,8 @@ def rows(experiment: Experiment, options: Any) -> Any:
 
     for size in steps.RESNETS:
         cell = experiment.cell(f"resnet/{size}", steps.compare_resnet, size, data_dir, options, rounds)
-        peer, peak = min(cell["contiguous_format"], cell["channels_last"], key=np.median), max(cell["peak_flops"])
+        peer = min(cell["contiguous_format"], cell["channels_last"], key=np.median)
+        peak = max(cell["peak_flops"])
         for side, label in {"ours": "", "newest": ", newest JAX"}.items():
             ours = np.median(cell[side])
             share = cell["flops"] / ours / peak

@@ -21,13 +21,15 @@ from experiments.speed.steps import alternate, own_measure, peer_measure
 NAMES = ("facebook/dinov2-small", "google/vit-base-patch16-224", "microsoft/resnet-50", "timm/resnet18.a1_in1k")
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 BESIDE_ONNX = (NAMES[0], TEXT_MODEL)
-TEXTS, TOKENS = 32, 32
+TEXTS = 32
+TOKENS = 32
 
 
 def our_features(model: str) -> Callable[[], float]:
     backbone = load_backbone(model, False)
     size = backbone.batch_size
-    images, texts = np.zeros((1, size, 224, 224, 3), np.uint8), np.ones((TEXTS // size, size, TOKENS), np.int32)
+    images = np.zeros((1, size, 224, 224, 3), np.uint8)
+    texts = np.ones((TEXTS // size, size, TOKENS), np.int32)
     batches = texts if backbone.reads_text else images
 
     def seconds() -> float:
@@ -63,15 +65,18 @@ def learn_a_class(name: str) -> dict[str, float]:
             "env": os.environ
             | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
         }
-        command, run = [sys.executable, "run.py"], f"{folder}/run"
+        command = [sys.executable, "run.py"]
+        run = f"{folder}/run"
         subprocess.run(
             [*command, "--backbone", NAMES[0], "--data", f"{folder}/jan", "--out", run],
             check=True,
             capture_output=True,
             **fresh,
         )
-        encoder, started = Encoder(load_backbone(NAMES[0], False)), time.perf_counter()
+        encoder = Encoder(load_backbone(NAMES[0], False))
+        started = time.perf_counter()
         encoder.encode("feb", sorted(Path(folder, "feb").rglob("*.jpg")), Decoder())
-        features, started = time.perf_counter() - started, time.perf_counter()
+        features = time.perf_counter() - started
+        started = time.perf_counter()
         subprocess.run([*command, "learn", run, f"{folder}/feb"], check=True, capture_output=True, **fresh)
         return {"features": features, "rest": time.perf_counter() - started}

@@ -7,7 +7,8 @@ from cl_jax.report.tables import TextTable
 from experiments.harness import Experiment, parser
 from experiments.speed.steps import RESNETS, STEPS, Stepper, alternate, ratio
 
-ROUNDS, KINDS = 8, ("float32", "bfloat16")
+ROUNDS = 8
+KINDS = ("float32", "bfloat16")
 NETWORKS = {  # Each has its method, its settings, and the steps of one turn.
     "mlp": ("si", {"model.kind": "mlp", "model.widths": [2000, 2000]}, STEPS),
     "alexnet": ("si", {}, STEPS),
@@ -22,7 +23,8 @@ def compare(name: str, network: str, data_dir: str) -> dict[str, list[float]]:
 
 
 if __name__ == "__main__":
-    experiment, rows = Experiment("speed", parser(__doc__).parse_args().data_dir), []
+    experiment = Experiment("speed", parser(__doc__).parse_args().data_dir)
+    rows = []
     for network in NETWORKS:
         cell = experiment.cell(f"bfloat16/{network}/JAX {jax.__version__}", compare, network, experiment.data_dir)
         times = [cell[kind] for kind in KINDS]

@@ -44,8 +44,10 @@ def process(*command: object) -> float:
 
 def on_texts(files: Path, peer: str, folder: Path) -> None:
     frame = pd.read_csv(files / "text" / "clinc150_train.csv").sample(frac=1, random_state=0)
-    model, later = Classifier(TEXT_BACKBONE).fit(frame.text[1000:], frame.category[1000:]), frame[:1000]
-    ours, theirs = [], []
+    model = Classifier(TEXT_BACKBONE).fit(frame.text[1000:], frame.category[1000:])
+    later = frame[:1000]
+    ours = []
+    theirs = []
     for _ in range(3):
         ours.append(seconds(lambda: model.predict([TEXT]), 300))
         theirs.append(float(subprocess.check_output([peer, "-c", PEER], stderr=subprocess.DEVNULL)))
@@ -55,7 +57,8 @@ def on_texts(files: Path, peer: str, folder: Path) -> None:
         model.predict(["card " * words])
     print(f"texts of 299 lengths compiled {Backbone.features._cache_size() - before} more programs")  # type: ignore[attr-defined]
 
-    calls, memory = [], []
+    calls = []
+    memory = []
     for text, label in zip(later.text, later.category, strict=True):
         calls.append(seconds(lambda text=text, label=label: model.partial_fit([text], [label]).predict([TEXT])))
         memory.append(psutil.Process().memory_info().rss / 1e6)
@@ -69,10 +72,12 @@ def on_texts(files: Path, peer: str, folder: Path) -> None:
 
 def on_tables(files: Path, folder: Path) -> None:
     for name, label in {"white_wine": "quality", "bank_marketing": "y"}.items():
-        table, turns = files / "tables" / f"{name}.csv", []
+        table = files / "tables" / f"{name}.csv"
+        turns = []
         for turn in range(5):
             model = folder / f"{name}-{turn}"
-            learn, predict = ["learn", model, table, "--label", label], ["predict", model, table]
+            learn = ["learn", model, table, "--label", label]
+            predict = ["predict", model, table]
             turns.append(
                 [process(sys.executable, "-c", IMPORTS), process(*COMMAND, *learn), process(*COMMAND, *predict)]
             )

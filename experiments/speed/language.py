@@ -34,7 +34,9 @@ from experiments.language import intents
 
 PEER = Path(__file__).parents[1] / "language_peer.py"
 COMMAND = [sys.executable, Path(__file__).parents[2] / "run.py"]
-ROWS, LENGTH, SCORED = 8, 32, 8
+ROWS = 8
+LENGTH = 32
+SCORED = 8
 TEXT = "The quick brown fox jumps over the lazy dog, and then it asks about its card's arrival."
 
 
@@ -59,7 +61,8 @@ def logits(options: argparse.Namespace, folder: Path) -> None:
     model = cl_jax.load(folder / "run")
     ids = [Tokenizer(open_model(options.backbone)).encode_text(TEXT)]
     output(options.peer_python, PEER, "logits", options.backbone, folder / "adapter", ids, folder / "theirs.npy")
-    theirs, adapted = np.load(folder / "theirs.npy"), model.logits(ids)
+    theirs = np.load(folder / "theirs.npy")
+    adapted = model.logits(ids)
     model.adapters = {}
     base_gap, adapted_gap = (
         np.abs(ours - own).max() for ours, own in zip((model.logits(ids), adapted), theirs, strict=True)
@@ -70,7 +73,8 @@ def logits(options: argparse.Namespace, folder: Path) -> None:
 
 def our_step(options: argparse.Namespace, folder: Path) -> None:
     request = language_request({"backbone": options.backbone, "method": "sgd", "epochs": 8}, {})
-    pretrained, ends = Pretrained(request.config, Devices()), []
+    pretrained = Pretrained(request.config, Devices())
+    ends = []
     examples = [
         Example(ids, np.arange(LENGTH + 1) > LENGTH - SCORED)
         for ids in np.random.randint(1000, size=(ROWS, LENGTH + 1))

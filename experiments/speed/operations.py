@@ -47,7 +47,8 @@ def kind_of(name: str, line: str, weights: set[tuple[int, ...]]) -> str:
 
 def profile(name: str, method: str, settings: dict[str, Any], data_dir: str) -> dict[str, float]:
     """Milliseconds a step."""
-    stepper, options = Stepper.on_cifar(method, data_dir, settings), jax.profiler.ProfileOptions()
+    stepper = Stepper.on_cifar(method, data_dir, settings)
+    options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     lines = dict(re.findall(r"%([\w.-]+) = (.*)", stepper.compiled_text()))
     weights = {leaf.shape for leaf in jax.tree.leaves(stepper.state.learner.shared) if leaf.ndim > 1}
@@ -57,7 +58,8 @@ def profile(name: str, method: str, settings: dict[str, Any], data_dir: str) -> 
             stepper.step_seconds()
         trace = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
     events = sorted((e.start_ns, e.name) for plane in trace.planes for line in plane.lines for e in line.events)
-    starts, totals = {}, Counter(dict.fromkeys(KINDS, 0.0))
+    starts = {}
+    totals = Counter(dict.fromkeys(KINDS, 0.0))
     for time, event in events:
         operation = event.removeprefix("end: ")
         if operation in lines and not operation.startswith(("while", "cond", "call")):

@@ -21,7 +21,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-BATCH, RATE, SCALES = 64, 0.05, (1, 1 / 2, 1 / 4, 1 / 32, 1 / 32)
+BATCH = 64
+RATE = 0.05
+SCALES = (1, 1 / 2, 1 / 4, 1 / 32, 1 / 32)
 
 
 class XdA(nn.Module):
@@ -50,7 +52,8 @@ def plain_steps(kind: str, method: str, x: Tensor, y: Tensor) -> Callable[[], fl
     """The same mathematics as cl_jax, in place wherever PyTorch allows, and with channels last where that is faster."""
     model = alexnet(XdA if method == "si_xda" else lambda *shape: nn.ReLU(inplace=True))
     if method != "si_xda":
-        model, x = model.to(memory_format=torch.channels_last), x.contiguous(memory_format=torch.channels_last)
+        model = model.to(memory_format=torch.channels_last)
+        x = x.contiguous(memory_format=torch.channels_last)
     gates = [layer for layer in model if isinstance(layer, XdA)]
     weights = [weight for name, weight in model.named_parameters() if not name.endswith("phi")]
     # The implicit step's factor is constant within a task.
@@ -72,7 +75,8 @@ def plain_steps(kind: str, method: str, x: Tensor, y: Tensor) -> Callable[[], fl
                 omega.addcmul_(grad, update, value=-1)
 
     if kind != "eager":
-        loss, descend = torch.compile(loss), torch.compile(descend)
+        loss = torch.compile(loss)
+        descend = torch.compile(descend)
     batches = list(zip(x.split(BATCH), y.split(BATCH), strict=True))
 
     def measure() -> float:
@@ -93,7 +97,8 @@ def resnet_steps(layout: str, width: int, batch: int, steps: int) -> Callable[[]
 
     model = SlimResNet18(20, width).to(memory_format=getattr(torch, layout))
     x = torch.randn(batch, 3, 32, 32).contiguous(memory_format=getattr(torch, layout))
-    y, optimizer = torch.randint(20, [batch]), torch.optim.SGD(model.parameters(), 0.01)
+    y = torch.randint(20, [batch])
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
 
     def measure() -> float:
         started = time.perf_counter()
@@ -193,17 +198,17 @@ def split_mnist(data_dir: Path) -> None:
             content = gzip.decompress((data_dir / f"{prefix}-{kind}-ubyte.gz").read_bytes())
             return torch.frombuffer(bytearray(content[header:]), dtype=torch.uint8)
 
-        images, labels = idx("images-idx3", 16).reshape(-1, 28, 28), idx("labels-idx1", 8).long()
+        images = idx("images-idx3", 16).reshape(-1, 28, 28)
+        labels = idx("labels-idx1", 8).long()
         keep = len(labels) * 9 // 10 if prefix == "train" else None
-        images, labels = (functional.pad(images[:keep], (2, 2, 2, 2)).flatten(1) / 255 - 0.1) / 0.2752, labels[:keep]
+        images = (functional.pad(images[:keep], (2, 2, 2, 2)).flatten(1) / 255 - 0.1) / 0.2752
+        labels = labels[:keep]
         return [(images[labels // 2 == task], labels[labels // 2 == task] % 2) for task in range(5)]
 
     model = nn.Sequential(nn.Linear(1024, 400), nn.ReLU(), nn.Linear(400, 400), nn.ReLU(), nn.Linear(400, 2))
     options = {"train_mb_size": 128, "eval_mb_size": 128, "train_epochs": 4}
-    strategy, tests = (
-        avalanche_strategy("ewc", model, torch.optim.Adam(model.parameters()), **options),
-        experiences(read("t10k")),
-    )
+    strategy = avalanche_strategy("ewc", model, torch.optim.Adam(model.parameters()), **options)
+    tests = experiences(read("t10k"))
     for number, experience in enumerate(experiences(read("train"))):
         strategy.train(experience)
         strategy.eval(tests[: number + 1])
@@ -220,7 +225,8 @@ if __name__ == "__main__":
         measure = resnet_steps(name, *map(int, data))
     else:
         arrays = np.load(data[0])
-        x, y = torch.tensor(arrays["x"]).permute(0, 3, 1, 2).contiguous(), torch.tensor(arrays["y"]).long()
+        x = torch.tensor(arrays["x"]).permute(0, 3, 1, 2).contiguous()
+        y = torch.tensor(arrays["y"]).long()
         measure = avalanche_steps(name, x, y) if kind == "avalanche" else plain_steps(kind, name, x, y)
     for _ in sys.stdin:
         print(measure(), flush=True)

@@ -26,7 +26,8 @@ def command(*arguments: Any, cold: bool = False, python: str = sys.executable) -
         started = time.perf_counter()
         words = [python, "run.py", "--reference", "none", "--out", out, *map(str, arguments)]
         subprocess.run(words, env=environment, check=True, capture_output=True)
-        seconds, results = time.perf_counter() - started, read_json(Path(out, "results.json"))
+        seconds = time.perf_counter() - started
+        results = read_json(Path(out, "results.json"))
         return {"seconds": seconds, "accuracy": results["runs"][0]["pooled_accuracy"]} | results["cost"][0]
 
 
@@ -85,7 +86,8 @@ def full_size_cifar(name: str, data_dir: str) -> dict[str, Any]:
     """All images are in memory, but few steps are taken: memory does not depend on their number."""
     with tempfile.TemporaryDirectory() as folder:
         for binary, _ in LAYOUTS.values():
-            source, target = Path(data_dir, binary.folder), Path(folder, binary.folder)
+            source = Path(data_dir, binary.folder)
+            target = Path(folder, binary.folder)
             target.mkdir()
             (target / binary.names).write_bytes((source / binary.names).read_bytes())
             for batch in binary.batches:
@@ -103,7 +105,8 @@ def vectorising(name: str, rounds: int) -> dict[str, Any]:
 
 def large_data(name: str) -> dict[str, Any]:
     """One epoch of a small MLP on noise, at CIFAR's size and at ten times that, so that reading the data dominates."""
-    costs, job = {}, ("--method", "sgd", "--epochs", 1, "--set", "model.kind=mlp", "model.widths=[16]")
+    costs = {}
+    job = ("--method", "sgd", "--epochs", 1, "--set", "model.kind=mlp", "model.widths=[16]")
     for kind, count in (("npz", 60_000), ("npz", 600_000), ("folder", 6_000), ("folder", 60_000)):
         with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as helper:
             # In another process, or the run would inherit this one's peak memory.
@@ -114,7 +117,8 @@ def large_data(name: str) -> dict[str, Any]:
 
 def from_disk(name: str, rounds: int) -> dict[str, Any]:
     """One epoch of SI on the default MLP, over 12 GB of images on disk and over 0.9 GB of them in memory."""
-    job, costs = ("--method", "si", "--epochs", 1, "--set", "model.kind=mlp", "data.valid_share=0.01"), {}
+    job = ("--method", "si", "--epochs", 1, "--set", "model.kind=mlp", "data.valid_share=0.01")
+    costs = {}
     with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1) as helper:
         counts = {"resident": 280_000, "disk": 3_900_000}
         sources = {side: helper.apply(_write_arrays, (Path(folder, side), n)) for side, n in counts.items()}
@@ -137,10 +141,8 @@ def _write_arrays(folder: Path, count: int) -> Path:
 
 
 def _write_noise(folder: Path, kind: str, count: int) -> Path:
-    images, labels = (
-        np.random.default_rng(0).integers(256, size=(count, 32, 32, 3), dtype=np.uint8),
-        np.arange(count) % 10,
-    )
+    images = np.random.default_rng(0).integers(256, size=(count, 32, 32, 3), dtype=np.uint8)
+    labels = np.arange(count) % 10
     if kind == "npz":
         np.savez(folder / "noise.npz", x_train=images, y_train=labels)
         return folder / "noise.npz"

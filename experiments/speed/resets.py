@@ -28,7 +28,8 @@ def compare(name: str, network: str, data_dir: str) -> dict[str, list[float]]:
 
 
 if __name__ == "__main__":
-    experiment, rows = Experiment("speed", parser(__doc__).parse_args().data_dir), []
+    experiment = Experiment("speed", parser(__doc__).parse_args().data_dir)
+    rows = []
     for network in NETWORKS:
         cell = experiment.cell(f"resets/{network}", compare, network, experiment.data_dir)
         plain = cell.pop("sgd")

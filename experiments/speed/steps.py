@@ -30,7 +30,9 @@ class Stepper:
     """Runs a few batches of the second task again and again, through the same compiled code as an experiment."""
 
     def __init__(self, job: Job, steps: int = STEPS) -> None:
-        self.job, self.steps, self.batches = job, steps, job.batches([1], "train")[:steps]
+        self.job = job
+        self.steps = steps
+        self.batches = job.batches([1], "train")[:steps]
         self.chunk = Chunk(job.data, job.feed.resident, self.batches, np.int32(steps))
         self.stages = {type(stage.definition): stage for stage in job.stages(1)}
         state = job.within(job.untrained(), 1)
@@ -60,7 +62,8 @@ class Stepper:
         return *given, compiled.zero_mean(*given), np.float32(64 * self.steps)
 
     def fisher_seconds(self) -> float:
-        arguments, started = jax.block_until_ready(self.fisher_arguments()), time.perf_counter()
+        arguments = jax.block_until_ready(self.fisher_arguments())
+        started = time.perf_counter()
         self.state, _ = jax.block_until_ready(compiled.visit(*arguments))
         return (time.perf_counter() - started) / self.steps
 
@@ -144,7 +147,8 @@ def fisher_cost(name: str, data_dir: str, rounds: int) -> dict[str, Any]:
 
 def _step_flops(job: Job) -> int:
     """Three products a layer: forward, and backward to the kernel and to the input, which the first does not need."""
-    shape, products = (64, *job.network.problem.input_shape), []
+    shape = (64, *job.network.problem.input_shape)
+    products = []
     for layer, site in zip(job.network.model.layers, job.network.problem.sites, strict=True):
         fan_in = layer.kernel**2 * shape[-1] if layer.kernel else np.prod(shape[1:])
         products.append(2 * 64 * int(np.prod(site)) * int(fan_in))
@@ -154,7 +158,8 @@ def _step_flops(job: Job) -> int:
 
 def _resnet_flops(stepper: Stepper) -> int:
     """Count as `_step_flops` does. A convolution's width tells its stage, and each stage halves the image's side."""
-    widths, size = stepper.job.config.model.widths, stepper.job.problem.batch_size
+    widths = stepper.job.config.model.widths
+    size = stepper.job.problem.batch_size
     kernels = {name: layer["kernel"] for name, layer in stepper.state.learner.shared["body"].items()}
     products = {name: 2 * size * k.size * (32 >> widths.index(k.shape[-1])) ** 2 for name, k in kernels.items()}
     return 3 * sum(products.values()) - products["stem"]

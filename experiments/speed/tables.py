@@ -18,7 +18,8 @@ from cl_jax.data.preprocessing.schema import infer_schema, read_with_schema
 from cl_jax.data.preprocessing.values import table_labels, table_values
 from cl_jax.experiment.reading import read_corpus
 
-ROWS, TURNS = 1_000_000, 5
+ROWS = 1_000_000
+TURNS = 5
 SIDES = {"pandas": "pandas", "frame": "read", "values": "and typed", "all": "and split, and encoded for a network"}
 FORMS: dict[str, dict[str, str]] = {"numbers": {}, "mixed": {}, "mixed, decimal commas": {"sep": ";", "decimal": ","}}
 
@@ -27,7 +28,8 @@ def write_table(path: Path, form: str) -> None:
     random = np.random.default_rng(0)
     frame = pd.DataFrame(random.normal(0, 100, (ROWS, 19)).round(4)).add_prefix("x")
     if form != "numbers":
-        frame["x0"], frame["x1"] = np.arange(ROWS), random.choice(pd.date_range("2024", "2025").astype(str), ROWS)
+        frame["x0"] = np.arange(ROWS)
+        frame["x1"] = random.choice(pd.date_range("2024", "2025").astype(str), ROWS)
         for name in ("x2", "x3", "x4", "x5"):
             frame[name] = random.choice(["mail", "phone", "app", "shop, north", "shop, south"], ROWS)
         for name in ("x6", "x7", "x8"):
@@ -52,7 +54,8 @@ def measure(side: str, path: str, form: str) -> None:
         status = Path("/proc/self/status").read_text()
         return int(status.split("VmHWM:")[1].split()[0]) / 1024
 
-    before, started = peak(), time.perf_counter()
+    before = peak()
+    started = time.perf_counter()
     read(side, path, form)
     print(json.dumps([time.perf_counter() - started, peak() - before]))
 

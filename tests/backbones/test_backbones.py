@@ -36,7 +36,8 @@ def weights(own_folder):
 @pytest.fixture
 def computed(monkeypatch):
     """The size of each batch that reaches the network."""
-    sizes, features = [], Backbone.features
+    sizes = []
+    features = Backbone.features
 
     def counted(backbone, images):
         sizes.extend([len(images)] * isinstance(images, np.ndarray))
@@ -79,7 +80,8 @@ def test_patch_features_match_a_calculation_by_hand():
 
 @pytest.mark.slow
 def test_patch_filters_come_from_the_first_task_and_stay_with_the_run(cli):
-    first, later = pictures([0, 1]), pictures([2, 3])
+    first = pictures([0, 1])
+    later = pictures([2, 3])
     options = {"backbone": "patches", "settings": {"backbone.size": 16, "data.show_examples": True}}
     cl_jax.run("ncm", data=first, out="run", **options)
     results = cl_jax.run("ncm", data=[None, later], out="run", **options)
@@ -119,8 +121,10 @@ def test_texts_are_learned_month_by_month(cli):
 @pytest.mark.parametrize("method", ["ewc", "slda", "imm_mode"])
 @pytest.mark.slow
 def test_only_the_adapters_train_and_a_closed_form_freezes_them_after_the_first_task(method, weights):
-    data, settings = [pictures([0, 1]), pictures([2, 3])], {"backbone.rank": 2, "train.learning_rate": 0.01}
-    bodies, options = [], {"backbone": "tiny", "scenario": "task", "epochs": 5, "settings": settings, "out": "run"}
+    data = [pictures([0, 1]), pictures([2, 3])]
+    settings = {"backbone.rank": 2, "train.learning_rate": 0.01}
+    bodies = []
+    options = {"backbone": "tiny", "scenario": "task", "epochs": 5, "settings": settings, "out": "run"}
     for count in (1, 2):
         results = cl_jax.run(method, data=data[:count], **options)
         learner = learned_by(predict := cl_jax.load("run"))
@@ -143,7 +147,8 @@ def test_classes_are_added_month_by_month_and_predicted_with_no_task(cli, comput
     shutil.copytree("jan/test", "new")
     shutil.rmtree("jan")
     assert cli(*job, "feb")[0] == 0
-    results, before = results_in("run"), sum(computed)
+    results = results_in("run")
+    before = sum(computed)
     assert (results["method"], results["config"]["scenario"]) == ("fecam", "class")
     rows = list(csv.DictReader(io.StringIO(cli("predict", "run", "new")[1])))
     right = np.mean([row["class"] == Path(row["file"]).parent.name for row in rows])
@@ -176,7 +181,8 @@ def test_the_main_command_with_a_backbone_leaves_a_classifier_that_takes_every_c
 def test_a_trained_method_learns_from_arrays_and_the_loaded_run_takes_any_size_and_range():
     data = pictures([0, 1, 2, 3])
     results = cl_jax.run("er", data=data, backbone="tiny", tasks=2, epochs=10, out="run")
-    predict, x = cl_jax.load("run"), data["x_test"]
+    predict = cl_jax.load("run")
+    x = data["x_test"]
     assert results["runs"][0]["average_accuracy"] > 0.75
     for form in (x, x / 255, np.stack([x] * 3, 1), np.array([Image.fromarray(one).resize((24, 30)) for one in x])):
         named = np.array(predict.class_names())[jax.jit(predict)(form).probabilities.argmax(1)]

@@ -15,7 +15,8 @@ from tests.tiny_backbones import WIDTH, edit, features_of, fit_classifier, safet
 
 IMAGE = np.random.default_rng(0).integers(256, size=(30, 45, 3), dtype=np.uint8)
 PROCESSOR = "tiny/preprocessor_config.json"
-CLIP_MEAN, CLIP_STD = np.array([0.48145466, 0.4578275, 0.40821073]), np.array([0.26862954, 0.26130258, 0.27577711])
+CLIP_MEAN = np.array([0.48145466, 0.4578275, 0.40821073])
+CLIP_STD = np.array([0.26862954, 0.26130258, 0.27577711])
 
 
 def resized(height, width, filter="BILINEAR"):

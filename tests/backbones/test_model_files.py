@@ -104,7 +104,8 @@ def test_half_precision_weights_are_computed_in_float32(dtype):
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, ml_dtypes.float8_e4m3fn])
 def test_8_bit_weights_are_refused(dtype):
-    weights, name = write_bert(), "encoder.layer.0.output.dense.weight"
+    weights = write_bert()
+    name = "encoder.layer.0.output.dense.weight"
     safetensors.save_file(weights | {name: np.abs(100 * weights[name]).astype(dtype)}, "bert/model.safetensors")
     with pytest.raises(cl_jax.InputError, match=f"{name} as .*8.* quantized"):
         fit_classifier("bert")

@@ -25,8 +25,11 @@ from tests.tiny_backbones import (
     write_texts,
 )
 
-CONFIG, POOLING, TOKENIZER = "bert/config.json", "bert/1_Pooling/config.json", "bert/tokenizer.json"
-TRANSFORMER, TOKENIZER_CONFIG = "bert/sentence_bert_config.json", "bert/tokenizer_config.json"
+CONFIG = "bert/config.json"
+POOLING = "bert/1_Pooling/config.json"
+TOKENIZER = "bert/tokenizer.json"
+TRANSFORMER = "bert/sentence_bert_config.json"
+TOKENIZER_CONFIG = "bert/tokenizer_config.json"
 MODEL = "bert/config_sentence_transformers.json"
 
 
@@ -50,7 +53,8 @@ def token_vectors(weights, words, kind="bert", epsilon=1e-6):
         buckets = [[mpnet_bucket(query, key) for key in range(len(ids))] for query in range(len(ids))]
         bias = weights["encoder.relative_attention_bias.weight"][buckets]
     else:
-        x, bias = x + weights["embeddings.token_type_embeddings.weight"][0], np.zeros(2)
+        x = x + weights["embeddings.token_type_embeddings.weight"][0]
+        bias = np.zeros(2)
     x = norm("embeddings", x)
     q, k, v = (np.split(dense(f"attention.self.{name}", x), 2, 1) for name in ("query", "key", "value"))
     heads = [softmax(q[h] @ k[h].T / 24**0.5 + bias[..., h], 1) @ v[h] for h in (0, 1)]
@@ -76,7 +80,8 @@ def tokens_of(text, vocabulary=VOCABULARY):
 def test_each_family_matches_numpy_whatever_the_padding(kind):
     weights = write_bert() if kind == "bert" else write_text_model(kind)
     backbone = load_backbone("bert", False)
-    processor, long = backbone.preprocessing, np.random.default_rng(0).choice(VOCABULARY[4:], 200)
+    processor = backbone.preprocessing
+    long = np.random.default_rng(0).choice(VOCABULARY[4:], 200)
     assert processor.length == (24 if kind == "bert" else 160)
     # The unknown token has id 1 here, which all but BERT take for padding when they count positions.
     for text, words in [("The hoots OWL", "the [UNK] owl"), (" ".join(long), " ".join(long[: processor.length - 2]))]:
@@ -189,8 +194,10 @@ def test_without_modules_json_the_other_files_of_sentence_transformers_are_not_r
 
 
 def test_dense_modules_normalising_and_truncate_dim_apply_in_order():
-    pooled, random = token_vectors(write_bert(), "owl").mean(0), np.random.default_rng(0)
-    weight, bias = random.normal(size=(6, WIDTH)), random.normal(size=6)
+    pooled = token_vectors(write_bert(), "owl").mean(0)
+    random = np.random.default_rng(0)
+    weight = random.normal(size=(6, WIDTH))
+    bias = random.normal(size=6)
     write_modules(("Transformer", ""), ("Pooling", "1_Pooling"), ("Normalize", "n"), ("Dense", "d"), ("Normalize", "n"))
     edit("bert/d/config.json", activation_function="torch.nn.modules.activation.Tanh")
     safetensors.save_file({"linear.weight": weight, "linear.bias": bias}, "bert/d/model.safetensors")
@@ -251,7 +258,8 @@ def test_the_other_families_take_adapters_and_export_to_onnx(kind, rank, cli):
     options = {"backbone": "bert", "settings": {"backbone.rank": rank, "backbone.size": 32}, "out": "run"}
     results = cl_jax.run("sgd" if rank else "ncm", data="texts.csv", label="team", text="body", **options)
     assert results["runs"][0]["average_accuracy"] > 0.7
-    predict, processor = cl_jax.load("run"), load_backbone("bert", False, size=32).preprocessing
+    predict = cl_jax.load("run")
+    processor = load_backbone("bert", False, size=32).preprocessing
     if rank:
         adapters = learned_by(predict).shared["body"]
         assert len(adapters) == 4 and all(np.abs(adapter).max() > 0 for adapter in adapters.values())

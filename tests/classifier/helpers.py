@@ -8,7 +8,8 @@ import pandas as pd
 
 def normals(count, *means, seed=0, z=0.0):
     """One class for each mean of x, named a, b, c, ...; z is noise unless it is given."""
-    random, classes = np.random.default_rng(seed), np.arange(count) % len(means)
+    random = np.random.default_rng(seed)
+    classes = np.arange(count) % len(means)
     x = random.normal(np.take(means, classes))
     return pd.DataFrame({"x": x, "z": random.normal(z, 1, count), "y": np.take([*"abcdefgh"], classes)})
 

@@ -22,7 +22,9 @@ from cl_jax.heads.ridge import MAPS
 from tests.classifier.helpers import content_of, done, normals, predicted, saved, xy
 from tests.helpers import COMMAND, ROOT, python, results_in, snapshot
 
-JAN, FEB, NEW = normals(200, 0, 4), normals(90, 0, 4, 8, seed=1), normals(150, 0, 4, 8, seed=2)
+JAN = normals(200, 0, 4)
+FEB = normals(90, 0, 4, 8, seed=1)
+NEW = normals(150, 0, 4, 8, seed=2)
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +74,9 @@ def test_predict_gives_the_top_classes_keeps_columns_and_declines(cli, model):
 
 def test_evaluate_agrees_with_scikit_learn_and_shows_examples_only_in_a_report(cli, model):
     saved(NEW.replace({"y": {"c": "<script>"}}), "new.csv")
-    before, truth, guesses = snapshot("."), NEW.y.replace("c", "<script>"), Classifier.load(model).predict(NEW)
+    before = snapshot(".")
+    truth = NEW.y.replace("c", "<script>")
+    guesses = Classifier.load(model).predict(NEW)
     figures = json.loads(done(cli, "evaluate", model, "new.csv", "--json"))
     assert snapshot(".") == before and figures["unknown_classes"] == ["<script>"]
     assert (figures["accuracy"], figures["examples"]) == (np.mean(guesses == truth), 150)
@@ -260,7 +264,8 @@ def test_a_mistake_gets_one_message_and_changes_nothing(cli, model, command, mes
 @pytest.mark.parametrize("command", ["learn model feb.csv", "forget model some.csv"])
 def test_a_change_that_fails_at_any_write_leaves_the_folder_as_it_was(cli, model, monkeypatch, failure, command):
     saved(JAN[:5], "some.csv")
-    before, sync = snapshot(model), os.fsync
+    before = snapshot(model)
+    sync = os.fsync
     for allowed in range(9):
         writes = iter(range(allowed + 1))
 
@@ -334,7 +339,8 @@ def test_the_main_command_leaves_a_classifier_that_has_every_row(cli):
     assert "the content of feb.csv has changed" in cli(*begin, "feb.csv")[2]
     Path("feb.csv").unlink()
     assert "only the new ones are tested" in cli(*begin, "feb.csv", "new.csv")[2]
-    served, model = cl_jax.load("run"), Classifier.load("run")
+    served = cl_jax.load("run")
+    model = Classifier.load("run")
     assert model.class_count_.sum() == 440 and served.class_names() == model.classes_.tolist()
     assert_allclose(served(NEW).probabilities, model.predict_proba(NEW), atol=1e-4)
     assert_allclose(served.novelty(NEW), model.novelty(NEW), atol=1e-3)
@@ -373,7 +379,8 @@ def test_a_folder_of_the_last_release_predicts_the_same_and_goes_on(cli, name):
     if name.startswith("texts"):
         pytest.importorskip("tokenizers")
     shutil.copytree(ROOT / "tests" / "fixtures" / "format-2", ".", dirs_exist_ok=True)
-    (learned, later), expected = OLD[name], pd.read_csv(f"predicted/{name}.csv", dtype={"class": str})
+    (learned, later) = OLD[name]
+    expected = pd.read_csv(f"predicted/{name}.csv", dtype={"class": str})
     first = Classifier.load(name).classes_[0]
     done(cli, "edit", name, "--rename", f"{first}={first}")
     rows = pd.DataFrame(predicted(cli, name, "pictures.npy" if name.startswith("pic") else learned, "--unknown"))

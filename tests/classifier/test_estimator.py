@@ -27,7 +27,8 @@ from cl_jax import Classifier, InputError
 from tests.classifier.helpers import normals, xy
 from tests.helpers import digits
 
-X, Y = digits()[0].reshape(-1, 64), digits()[1]
+X = digits()[0].reshape(-1, 64)
+Y = digits()[1]
 HEADS = pytest.mark.parametrize("head", [None, "slda"])
 
 
@@ -73,7 +74,8 @@ def test_it_learns_from_single_rows_and_tells_unknown_digits(head):
         assert model.partial_fit(X[[row]], Y[[row]]).predict(X[[row]]) == Y[row]
     known = Y < 5
     model.partial_fit(X[3:900][known[3:900]], Y[3:900][known[3:900]])
-    novelty, known = model.novelty(X[900:]), known[900:]
+    novelty = model.novelty(X[900:])
+    known = known[900:]
     assert model.score(X[900:][known], Y[900:][known]) > 0.85
     assert np.mean(novelty[known] > 0) < 0.2 and np.mean(novelty[~known] > 0) > 0.4
     assert np.mean(model.novelty(X[900:][known], decline=0.4) > 0) > 0.3
@@ -84,7 +86,8 @@ def test_probabilities_follow_the_classes_frequencies(head):
     def payments(seed):
         return pd.concat([normals(970, 0, seed=seed), normals(30, 1, seed=seed + 1).assign(y="fraud")])
 
-    model, (new, truth) = fitted(payments(0), head=head), xy(payments(2))
+    model = fitted(payments(0), head=head)
+    (new, truth) = xy(payments(2))
     shares = model.predict_proba(new)
     assert np.sum(shares[:, 1] > 0.5) < 10 and shares[:, 1].mean() == pytest.approx(0.03, abs=0.015)
     assert model.evaluate(new, truth)["calibration_error"] < 0.03
@@ -108,7 +111,8 @@ def rounding_noise(seed):
 
 def late_column(absent):
     def tables(seed):
-        first, later = normals(200, 0, 4, seed=seed), normals(200, 0, 4, seed=seed + 1)
+        first = normals(200, 0, 4, seed=seed)
+        later = normals(200, 0, 4, seed=seed + 1)
         later = later.assign(z=later.x, x=later.z + 2)
         return ((first.drop(columns="z") if absent else first.assign(z=np.nan)), later)[seed > 0 :]
 
@@ -144,7 +148,8 @@ def test_the_first_table_does_not_limit_the_later_ones(case, head):
 @pytest.mark.parametrize("factor", [1e-3, 1e3])
 def test_a_column_in_other_units_is_named(caplog, factor):
     logging.getLogger("cl_jax").addHandler(caplog.handler)
-    model, new = fitted(normals(200, 0, 5)), normals(50, 0, 5, seed=1)
+    model = fitted(normals(200, 0, 5))
+    new = normals(50, 0, 5, seed=1)
     model.predict(new)
     assert "other units" not in caplog.text
     model.predict(new.assign(x=new.x * factor))
@@ -167,7 +172,8 @@ def test_copies_do_not_raise_the_cross_validated_accuracy():
 
 def test_a_mistake_changes_nothing():
     frame = normals(40, 0, 3)
-    model, before = fitted(frame), fitted(frame).predict_proba(frame)
+    model = fitted(frame)
+    before = fitted(frame).predict_proba(frame)
     for mistake, message in [
         (lambda: model.forget(*xy(pd.concat([frame[:3], normals(1, 9)]))), "example 4 was never learned"),
         (lambda: model.forget(*xy(frame[:1].assign(y="b"))), "was learned as 'a', not as 'b'"),
@@ -222,8 +228,10 @@ def test_the_feature_cache_keeps_to_its_limit(monkeypatch, tiny):
 def test_an_image_is_the_same_example_as_a_file_a_pillow_image_or_an_array(tiny):
     tiny.write_vit()
     data = tiny.pictures([0, 1])
-    x, y = data["x_train"][:12], data["y_train"][:12]
-    images, paths = [Image.fromarray(own) for own in x], [f"{row}.png" for row in range(12)]
+    x = data["x_train"][:12]
+    y = data["y_train"][:12]
+    images = [Image.fromarray(own) for own in x]
+    paths = [f"{row}.png" for row in range(12)]
     for image, path in zip(images, paths, strict=True):
         image.save(path)
     model = Classifier("tiny").fit(paths, y).partial_fit(images, y).partial_fit(x, y)
@@ -239,7 +247,8 @@ def test_an_image_is_the_same_example_as_a_file_a_pillow_image_or_an_array(tiny)
 
 
 def test_memory_stays_flat_over_many_calls():
-    model, frame = Classifier(head="slda"), normals(60, 0, 3)
+    model = Classifier(head="slda")
+    frame = normals(60, 0, 3)
     model.fit(*xy(frame[:20]))
     tracemalloc.start()
     sizes = []

@@ -15,7 +15,8 @@ from cl_jax import Classifier, InputError
 from tests.classifier.helpers import normals, xy
 from tests.helpers import digits
 
-RANDOM, COUNT = np.random.default_rng(0), 60
+RANDOM = np.random.default_rng(0)
+COUNT = 60
 TRUTH = np.arange(COUNT) % 4
 VECTORS = RANDOM.normal(size=(COUNT, 6)) + 2 * np.eye(6)[TRUTH]
 TABLE = pd.DataFrame(
@@ -66,7 +67,8 @@ def test_any_sequence_of_changes_gives_one_fit_on_what_remains(kind, request):
     @settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
     @given(st.lists(STEPS, min_size=4, max_size=10))
     def check(steps):
-        model, remaining = begin().partial_fit(rows_of(x, [anchor]), ["a"]), {anchor: "a"}
+        model = begin().partial_fit(rows_of(x, [anchor]), ["a"])
+        remaining = {anchor: "a"}
         for action, argument in steps:
             if action in ("learn", "merge") and (rows := [row for row in argument if row not in remaining]):
                 labels = ["abcd"[TRUTH[row]] for row in rows]
@@ -95,7 +97,8 @@ def test_any_sequence_of_changes_gives_one_fit_on_what_remains(kind, request):
 
 @pytest.mark.parametrize("head", ["ridge", "slda"])
 def test_a_table_that_grew_and_forgot_is_the_one_from_before(head):
-    first, later = normals(80, 0, 3), normals(40, 6, 9, 12, seed=1).assign(new=1.5, shop="north")
+    first = normals(80, 0, 3)
+    later = normals(40, 6, 9, 12, seed=1).assign(new=1.5, shop="north")
     model = Classifier(head=head, **FIXED).fit(*xy(first))
     before = model.predict_proba(first)
     model.partial_fit(*xy(later)).forget(*xy(later.iloc[::-1, ::-1]))
@@ -104,7 +107,8 @@ def test_a_table_that_grew_and_forgot_is_the_one_from_before(head):
 
 
 def test_slda_is_linear_discriminant_analysis_with_the_classes_frequencies():
-    x, y = digits()[0].reshape(-1, 64)[:600] * 1.0, digits()[1][:600].clip(max=5)
+    x = digits()[0].reshape(-1, 64)[:600] * 1.0
+    y = digits()[1][:600].clip(max=5)
     theirs = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.1).fit(x, y)
     ours = Classifier(head="slda", temperature=1, settings={"slda.shrinkages": [0.1]}).fit(x, y)
     assert_allclose(ours.predict_proba(x), theirs.predict_proba(x), atol=1e-8)
@@ -112,11 +116,10 @@ def test_slda_is_linear_discriminant_analysis_with_the_classes_frequencies():
 
 @pytest.mark.parametrize("head", ["ridge", "ncm"])
 def test_a_dropped_class_is_never_predicted_and_forgetting_removes_the_rest(head):
-    options, kept = {"head": head, "temperature": 0.5}, TRUTH != 2
-    model, without = (
-        Classifier(**options).fit(VECTORS, TRUTH).drop([2]),
-        Classifier(**options).fit(VECTORS[kept], TRUTH[kept]),
-    )
+    options = {"head": head, "temperature": 0.5}
+    kept = TRUTH != 2
+    model = Classifier(**options).fit(VECTORS, TRUTH).drop([2])
+    without = Classifier(**options).fit(VECTORS[kept], TRUTH[kept])
     assert model.classes_.tolist() == [0, 1, 3] and 2 not in model.predict(VECTORS)
     if head == "ridge":
         model.partial_fit(VECTORS[:1] + 1, [2]).forget(VECTORS[:1] + 1, [2])

@@ -142,7 +142,8 @@ def test_a_heads_tuning_on_five_rows_is_made_again():
 
 
 def test_a_scale_stays_if_the_new_rows_lack_the_earlier_classes():
-    first, later = normals(20, 0, 5), normals(400, 30, 60, seed=1).replace({"y": {"a": "c", "b": "d"}})
+    first = normals(20, 0, 5)
+    later = normals(400, 30, 60, seed=1).replace({"y": {"a": "c", "b": "d"}})
     assert in_steps(pd.concat([first, later]), [20]).score(*xy(normals(100, 0, 5, seed=2))) > 0.85
 
 
@@ -225,7 +226,8 @@ def test_a_column_that_is_ten_times_off_is_named(caplog, factor):
         return frame.assign(x=39 + 4 * frame.x, z=np.exp(frame.z))
 
     logging.getLogger("cl_jax").addHandler(caplog.handler)
-    model, new = Classifier().fit(*xy(birds(0))), birds(1)
+    model = Classifier().fit(*xy(birds(0)))
+    new = birds(1)
     model.predict(new)
     model.predict(new[new.y == "a"])
     assert "other units" not in caplog.text

@@ -88,7 +88,8 @@ def test_bad_input_gets_one_message_and_changes_nothing(cli, arguments, message)
 def test_a_run_prints_stores_and_repeats_its_results(cli):
     status, output, _ = cli(*EWC, "--reference", "all", "--seeds", "0", "1", "--tensorboard")
     (folder,) = Path("runs").iterdir()
-    results, stored = results_in(folder), snapshot(folder)
+    results = results_in(folder)
+    stored = snapshot(folder)
     run = results["runs"][0]
     assert status == 0 and all(word in output for word in ("after task", "average accuracy", "forgetting ratio", "±"))
     assert (results["format"], results["method"], results["config"]["ewc.online"]) == (1, "ewc", False)

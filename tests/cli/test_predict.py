@@ -36,7 +36,8 @@ def predictions(cli, *arguments):
 
 
 def test_images_and_arrays_get_the_accuracy_of_the_run(cli):
-    run, x = train("si"), TASKS[0]["x_test"]
+    run = train("si")
+    x = TASKS[0]["x_test"]
     Path("images").mkdir()
     for row, image in enumerate(x):
         Image.fromarray(image).convert("RGB").save(f"images/{row}.png")
@@ -75,7 +76,8 @@ def test_the_task_is_printed_where_it_is_inferred(cli):
 
 def test_a_loaded_run_is_a_pure_jittable_function():
     run = train("er", scenario="class")
-    predict, x = cl_jax.load(shutil.move("run", "moved")), TASKS[1]["x_test"]
+    predict = cl_jax.load(shutil.move("run", "moved"))
+    x = TASKS[1]["x_test"]
     probabilities, task = jax.jit(predict)(x)
     names = np.array(predict.class_names())[np.argmax(probabilities, axis=1)]
     assert np.mean(names == TASKS[1]["y_test"]) == run["accuracy"][1][1] and (task == -1).all()

@@ -33,7 +33,8 @@ def test_a_pipe_gets_the_same_plain_lines_in_the_same_order_with_any_threads(cli
 
 
 def test_a_long_silence_gets_a_line_but_never_from_a_background_thread(cli, monkeypatch):
-    writers, write_line = set(), progress.Display.write_line
+    writers = set()
+    write_line = progress.Display.write_line
 
     def noted(display, line):
         writers.add(threading.current_thread())
@@ -74,7 +75,9 @@ def test_a_terminal_gets_one_bar_that_also_covers_the_references():
 
 
 def test_references_on_spare_cores_change_no_figure_and_are_trained_once(monkeypatch, tmp_path):
-    trained, learn_only, runs = [], SequenceLoop.learn_only, []
+    trained = []
+    learn_only = SequenceLoop.learn_only
+    runs = []
 
     def noted(loop, last):
         trained.append((last, threading.current_thread() is threading.main_thread()))

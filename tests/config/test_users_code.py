@@ -102,7 +102,8 @@ def test_a_method_is_named_combined_swept_resumed_and_used_but_never_imported_by
 @pytest.mark.parametrize("name", ["Net", "Small"])
 @pytest.mark.slow
 def test_a_model_is_named_swept_and_used(cli, name):
-    key, model = f"{name.lower()}.width", ["--model", f"mine:{name}"]
+    key = f"{name.lower()}.width"
+    model = ["--model", f"mine:{name}"]
     status, _, errors = cli(*JOB, *model, "--method", "mine:Twice", "--set", f"{key}=1,24", "twice.capacity=50")
     assert status == 0, errors
     results = results_in("run")

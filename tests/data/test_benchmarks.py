@@ -28,7 +28,8 @@ from tests.helpers import (
 )
 
 IMAGES = np.random.default_rng(0).integers(256, size=(300, 32, 32, 3), dtype=np.uint8)
-DIGITS, LABELS = IMAGES[:60, :28, :28, 0], np.arange(300)
+DIGITS = IMAGES[:60, :28, :28, 0]
+LABELS = np.arange(300)
 
 
 def write(path, content):
@@ -45,8 +46,10 @@ def write_mnist(folder, suffix=".gz", labels=LABELS[:60] % 10):
 def write_cifar(folder, pickled=False):
     planes = IMAGES.transpose(0, 3, 1, 2).reshape(300, -1)
     for name, count in {"cifar10": 10, "cifar100": 100}.items():
-        layout, names = readers.LAYOUTS[name][pickled], [f"{name}_{i}" for i in range(count)]
-        home, key = f"{folder}/{layout.folder}", layout.label_key
+        layout = readers.LAYOUTS[name][pickled]
+        names = [f"{name}_{i}" for i in range(count)]
+        home = f"{folder}/{layout.folder}"
+        key = layout.label_key
         write(
             f"{home}/{layout.names}", pickle.dumps({f"{key}_names": names}) if pickled else "\r\n".join(names).encode()
         )

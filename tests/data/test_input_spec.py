@@ -56,7 +56,9 @@ def pixels():
 @pytest.mark.slow
 def test_a_dim_class_is_not_taken_for_another_scale(cli, shape):
     data = split(np.random.default_rng(0).random((300, *shape)) * per_class([5, 0.9], shape))
-    (reported,), x, y = train(data), data["x_test"], data["y_test"].astype(str)
+    (reported,) = train(data)
+    x = data["x_test"]
+    y = data["y_test"].astype(str)
     assert (
         np.mean(classes(cl_jax.load("run"), x) == y) == np.mean(command_classes(cli, "run", x) == y) == reported > 0.95
     )
@@ -78,12 +80,16 @@ def test_predicting_gives_the_reported_accuracy(cli, shape, dtype, tops, low, ou
     for position, value in outliers:
         x.flat[position] = value
     x = (x if "f" in dtype else x.round().clip(np.iinfo(dtype).min, np.iinfo(dtype).max)).astype(dtype)
-    data, out = split(x), tempfile.mkdtemp(dir=".")
-    (reported,), predict = train(data, out, epochs=1), cl_jax.load(out)
-    x, y = data["x_test"], data["y_test"].astype(str)
+    data = split(x)
+    out = tempfile.mkdtemp(dir=".")
+    (reported,) = train(data, out, epochs=1)
+    predict = cl_jax.load(out)
+    x = data["x_test"]
+    y = data["y_test"].astype(str)
     assert np.mean(classes(predict, x) == y) == reported == np.mean(command_classes(cli, out, x) == y)
 
-    jitted, x = jax.jit(lambda predict, x: predict(x).probabilities), x.astype(x.dtype.newbyteorder("="))
+    jitted = jax.jit(lambda predict, x: predict(x).probabilities)
+    x = x.astype(x.dtype.newbyteorder("="))
     together = jitted(predict, x)
     assert_allclose(together, predict(x).probabilities, atol=1e-4)
 
@@ -100,7 +106,8 @@ def test_one_stray_value_leaves_the_clean_result(stray):
 def test_a_run_takes_pixels_in_both_ranges_and_a_stray_flips_neither(cli, white):
     data = pixels()
     train(data | {key: data[key] / (255 / white) for key in ("x_train", "x_test")})
-    predict, x = cl_jax.load("run"), data["x_test"]
+    predict = cl_jax.load("run")
+    x = data["x_test"]
     expected = classes(predict, x)
     assert np.mean(expected.astype(int) == data["y_test"]) > 0.85
     for stray in (1.016, 1.9):
@@ -113,7 +120,8 @@ def test_a_run_takes_pixels_in_both_ranges_and_a_stray_flips_neither(cli, white)
 def test_the_range_is_that_of_the_source_and_no_image_has_a_vote(cli):
     data = pixels() | {key: pixels()[key].astype("f4") for key in ("x_train", "x_test")}
     train(data)
-    predict, x = cl_jax.load("run"), data["x_test"].copy()
+    predict = cl_jax.load("run")
+    x = data["x_test"].copy()
     x[:3] /= 255
     black = predict(np.zeros((3, 8, 8), np.uint8)).probabilities
     assert_allclose(predict(x).probabilities[:3], black, atol=0.02)
@@ -195,7 +203,8 @@ def test_a_column_that_begins_to_vary_later_is_learned_from():
 def test_unix_times_a_minute_apart_differ(cli, caplog, dtype):
     data = split(np.column_stack([1_700_000_000 + 60 * Y, np.arange(300) % 7]).astype(dtype))
     assert train(data) == [1]
-    predict, x = cl_jax.load("run"), data["x_test"]
+    predict = cl_jax.load("run")
+    x = data["x_test"]
     assert_array_equal(classes(predict, x).astype(int), Y[200:])
     assert_array_equal(command_classes(cli, "run", x).astype(int), Y[200:])
     cl_jax.serving.predictor.log.addHandler(caplog.handler)
@@ -238,6 +247,7 @@ def test_a_dry_run_prints_what_a_run_prints_first_and_writes_nothing(cli):
 def test_a_loaded_run_exports_with_any_batch_size(method):
     data = pixels() | {key: pixels()[key].repeat(3, 1).repeat(3, 2) for key in ("x_train", "x_test")}
     cl_jax.run(method, data=data, out="run", epochs=1, reference="none", settings={"model.widths": [2, 2, 2, 8]})
-    predict, shape = cl_jax.load("run"), jax.export.symbolic_shape("batch, 24, 24")
+    predict = cl_jax.load("run")
+    shape = jax.export.symbolic_shape("batch, 24, 24")
     exported = jax.export.export(jax.jit(lambda x: predict(x).probabilities))(jax.ShapeDtypeStruct(shape, np.uint8))
     assert_allclose(exported.call(data["x_test"][:5]), predict(data["x_test"][:5]).probabilities, atol=1e-5)

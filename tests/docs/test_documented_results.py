@@ -34,7 +34,8 @@ def test_the_readmes_first_experiment_gives_the_documented_figure():
 
 @pytest.mark.parametrize("name", [name for name in cells("classifier") if "logistic" in cells("classifier")[name]])
 def test_the_classifiers_page_gives_the_stored_accuracies(name):
-    cell, page = cells("classifier")[name], (ROOT / "docs" / "results" / "classifier.md").read_text()
+    cell = cells("classifier")[name]
+    page = (ROOT / "docs" / "results" / "classifier.md").read_text()
     assert f"| {100 * cell['accuracy']:.1f} | {100 * cell['logistic']:.1f} |" in page
 
 
@@ -49,7 +50,8 @@ def test_the_shipped_defaults_are_those_that_validated_best(benchmark):
 
 
 def test_the_page_on_plasticity_gives_the_stored_online_accuracies():
-    late, page = {}, (ROOT / "docs" / "results" / "plasticity.md").read_text()
+    late = {}
+    page = (ROOT / "docs" / "results" / "plasticity.md").read_text()
     for name, cell in cells("plasticity").items():
         late.setdefault(name.rpartition("/")[0], []).append(100 * cell["late"])
     for method, values in late.items():

@@ -31,7 +31,8 @@ def test_every_built_in_method_has_a_docstring_of_its_own(name):
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_every_argument_is_documented(name):
-    value, text = PUBLIC[name], PUBLIC[name].__doc__
+    value = PUBLIC[name]
+    text = PUBLIC[name].__doc__
     assert text
     if inspect.isfunction(value):
         assert re.findall(r"^ +\**(\w+): ", inspect.getdoc(value), re.M) == list(inspect.signature(value).parameters)

@@ -28,7 +28,8 @@ def sharded_steps():
 
 def mapped_trainer():
     """Three tasks, so that the state grows. The last shard of each batch is all padding."""
-    x, y = digits()[0].reshape(-1, 64) / 8 - 0.6, digits()[1]
+    x = digits()[0].reshape(-1, 64) / 8 - 0.6
+    y = digits()[1]
     weights = np.arange(32) < 21
     tasks = [[(np.roll(x[i : i + 32], task, 1), y[i : i + 32], weights) for i in (0, 32)] for task in range(3)]
 
@@ -54,7 +55,8 @@ def mapped_trainer():
 
 
 def sharded_trainer():
-    x, y = digits()[0].reshape(-1, 64)[:32] / 8 - 0.6, digits()[1][:32]
+    x = digits()[0].reshape(-1, 64)[:32] / 8 - 0.6
+    y = digits()[1][:32]
     trainer = cl_jax.trainer("er+ewc+si", cl_jax.models.mlp([24], dropout=0.1), optax.sgd(0.05), outputs=10)
 
     def train(batch):

@@ -47,7 +47,8 @@ def test_memory_is_checked_against_the_devices(monkeypatch):
 def test_evaluation_takes_fewer_images_the_larger_they_are(as_on_a_gpu, monkeypatch):
     as_on_a_gpu()
     data = {"x_train": np.zeros((8, 96, 96, 3), np.uint8), "y_train": np.arange(8) % 2}
-    job, widths = make_job("sgd", [data], model__widths=[64, 8, 8, 8], data__image_size=96), []
+    job = make_job("sgd", [data], model__widths=[64, 8, 8, 8], data__image_size=96)
+    widths = []
 
     def count_hits(network, metrics, method, pool, data, state, lanes):
         widths.append(lanes[..., 0].size)

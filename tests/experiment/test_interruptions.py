@@ -87,7 +87,8 @@ def test_kills_during_a_save_and_during_the_reference_change_no_bit(start, unint
 @pytest.mark.slow
 def test_signals_save_first_and_a_second_process_is_turned_away(start, cli, uninterrupted):
     for number, status in ((signal.SIGINT, 130), (signal.SIGTERM, 143)):
-        process, before = start("run", *OFTEN), saved("run")
+        process = start("run", *OFTEN)
+        before = saved("run")
         wait_for(process, lambda before=before: saved("run") != before)
         process.send_signal(signal.SIGSTOP)
         os.waitpid(process.pid, os.WUNTRACED)

@@ -103,7 +103,8 @@ def test_workers_see_the_gpus_that_their_parent_sees(launch, monkeypatch, visibl
 def test_workers_stop_with_their_parent(launch, request, options, number):
     if options:
         request.getfixturevalue("slurm")
-    parent, workers = launch(2, *options), started(2)
+    parent = launch(2, *options)
+    workers = started(2)
     if options:
         wait_for(lambda: any(call.startswith("sacct") for call in lines("calls")))
     parent.send_signal(number)

@@ -43,7 +43,8 @@ def test_it_adds_a_source_under_a_used_name_resumes_and_prints_each_class(cli, m
     status, output, errors = cli("learn", "run", "jan.npz")
     assert status == 0 and " done: " not in errors
     rows = {line.split()[0]: line.split()[1:] for line in output.splitlines()[3:6]}
-    accuracy, counts = results_in("run")["runs"][0]["accuracy"], [int(rows[name][2]) for name in "18"]
+    accuracy = results_in("run")["runs"][0]["accuracy"]
+    counts = [int(rows[name][2]) for name in "18"]
     assert len(accuracy) == 2 and rows["3"][:2] == ["-", f"{100 * accuracy[1][1]:.1f}"]
     for after in (0, 1):
         pooled = np.average([float(rows[name][after]) for name in "18"], weights=counts)

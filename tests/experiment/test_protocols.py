@@ -91,7 +91,8 @@ def test_the_three_means_differ_on_uneven_tasks(cli):
         "run",
     ]
     job += ["--epochs", 1, "--reference", "none", "--set", "model.widths=[48,48]"]
-    output, (run,) = cli(*job)[1], results_in("run")["runs"]
+    output = cli(*job)[1]
+    (run,) = results_in("run")["runs"]
     counts = [task["n_test"] for task in run["tasks"]]
     pooled = [np.dot(row[: t + 1], counts[: t + 1]) / sum(counts[: t + 1]) for t, row in enumerate(run["accuracy"])]
     assert (run["pooled_accuracy"], run["average_incremental_accuracy"]) == pytest.approx((pooled[-1], np.mean(pooled)))

@@ -55,7 +55,8 @@ class Spy(cl_jax.Strategy):
 def test_the_method_is_told_nothing_and_each_task_has_one_column():
     settings = {"stream.visits": 2, "stream.evaluations": 4, "model.widths": [48], "train.batch_size": 50}
     results = cl_jax.run("sgd", strategies=[Spy()], tasks=3, stream="sharp", settings=settings, out="run")
-    (run,), state = results["runs"], learned_by(cl_jax.load("run", strategies=[Spy()])).state["spy"]
+    (run,) = results["runs"]
+    state = learned_by(cl_jax.load("run", strategies=[Spy()])).state["spy"]
     examples = 2 * sum(task["n_train"] for task in run["tasks"])
     assert (state["told"], state["steps"]) == (0, 6 * -(-run["tasks"][0]["n_train"] // 50))
     assert np.shape(run["accuracy"]) == (3, 3) and results["config"]["scenario"] == "domain"

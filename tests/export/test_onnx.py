@@ -117,7 +117,8 @@ def test_a_table(exported):
 
 
 def test_a_table_takes_raw_categories_and_unix_times(exported):
-    random, kinds = np.random.default_rng(0), ["iPhone", "Straße", "ÉCOLE x", " spaced", ""]
+    random = np.random.default_rng(0)
+    kinds = ["iPhone", "Straße", "ÉCOLE x", " spaced", ""]
     frame = pd.DataFrame({"time": 1.7e9 + random.uniform(0, 200, 200), "kind": random.choice(kinds, 200)})
     frame["team"] = frame.kind.str.len() + 10 * (frame.time > 1.7e9 + 100)
     cl_jax.run("slda", data=frame, label="team", scenario="domain", out="run")
@@ -133,7 +134,8 @@ def test_the_documented_example_classifies_texts_with_the_tokeniser_in_the_file(
     texts = [text for text, _ in write_texts("texts.csv", ["fruit", "tool"], 20)]
     cl_jax.run(data="texts.csv", label="team", text="body", backbone="bert", out="run")
     _, facts = exported()
-    example, names = (ROOT / "docs" / "export.md").read_text().split("## Texts")[1].split("```")[1], {}
+    example = (ROOT / "docs" / "export.md").read_text().split("## Texts")[1].split("```")[1]
+    names = {}
     exec(example.removeprefix("python"), names)
     assert_as_predicted(cli, "texts.csv", names["classify"](texts), facts)
 
@@ -150,7 +152,8 @@ class Own(nn.Module):
 
 @slow
 def test_your_own_model_is_written_or_refused_by_the_operation_that_is_missing(cli, exported):
-    data, name = pictures([0, 1]), "tests.export.test_onnx:Own"
+    data = pictures([0, 1])
+    name = "tests.export.test_onnx:Own"
     cl_jax.run("sgd", data=data, model=name, epochs=1, reference="none", out="run")
     shares = exported("--model", name)[0](images=data["x_test"][..., None])
     assert_allclose(shares, cl_jax.load("run", model=name)(data["x_test"]).probabilities, atol=1e-4)

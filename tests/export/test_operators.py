@@ -36,7 +36,8 @@ def in_onnx(function):
     from cl_jax.export.model import OPSETS
     from cl_jax.export.tracing import trace
 
-    graph, result = Graph(), jax.eval_shape(function, X)
+    graph = Graph()
+    result = jax.eval_shape(function, X)
     name = trace(graph, lambda _, x: function(x), None, {"x": jax.ShapeDtypeStruct(X.shape, X.dtype)})
     graph.add("Identity", name, name="y")
     ends = [described("x", X.dtype, X.shape)], [described("y", result.dtype, result.shape)]

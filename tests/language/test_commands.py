@@ -38,7 +38,8 @@ def test_it_learns_reports_the_cost_predicts_and_goes_on_without_its_first_file(
     stored_bytes = max(path.stat().st_size for path in Path("run/versions").iterdir())
     assert stored_bytes < 2.5 * flat(cl_jax.load("run").adapters).nbytes  # It holds no copy of the base model.
 
-    before, other = snapshot("run"), ["--objective", "language", "--out", "run", "--data"]
+    before = snapshot("run")
+    other = ["--objective", "language", "--out", "run", "--data"]
     for arguments, message in (
         ([*other, "digits.csv", "digits.csv"], "is not what run learned as task 0"),
         ([*other, "letters.csv", "digits.csv", "--epochs", 3], "epochs was 0, now 3"),

@@ -24,8 +24,10 @@ def context(tasks, task):
 
 
 def test_the_margins_are_the_row_and_column_sums_of_the_whole_weights_fisher():
-    adapter, random = random_adapter(0), np.random.RandomState(1)
-    x, weight = jnp.array(random.randn(7, 5)), jnp.array(random.randn(5, 3))
+    adapter = random_adapter(0)
+    random = np.random.RandomState(1)
+    x = jnp.array(random.randn(7, 5))
+    weight = jnp.array(random.randn(5, 3))
 
     def log_likelihood(adapters):
         return jnp.sin(low_rank_update(jax.tree.map(lambda stack: stack[0], adapters["layer"]), x, x @ weight)).sum()
@@ -38,8 +40,12 @@ def test_the_margins_are_the_row_and_column_sums_of_the_whole_weights_fisher():
 
 
 def test_ewc_penalises_the_product_of_the_factors():
-    now, anchor, rows, columns = random_adapter(0), random_adapter(1), jnp.arange(1.0, 6), jnp.arange(4.0, 7)
-    method, ctx = AdapterEWC(strength=3), context(2, 0)
+    now = random_adapter(0)
+    anchor = random_adapter(1)
+    rows = jnp.arange(1.0, 6)
+    columns = jnp.arange(4.0, 7)
+    method = AdapterEWC(strength=3)
+    ctx = context(2, 0)
     learner = method.init(cl_jax.Learner({"body": {"layer": anchor}}), ctx)
     learner = method.protect_task(learner, {"layer": {"inputs": rows[None], "outputs": columns[None]}}, ctx)
     change = 2 * (now["down"] @ now["up"] - anchor["down"] @ anchor["up"])[0]
@@ -49,16 +55,15 @@ def test_ewc_penalises_the_product_of_the_factors():
 
 @pytest.mark.parametrize("decay", [1.0, 0.25])
 def test_imm_merges_the_products_by_their_fishers(decay):
-    method, adapters, fishers = (
-        AdapterIMM(mode=True, decay=decay),
-        [*map(random_adapter, (0, 1))],
-        np.array([[1.0, 2, 3], [3, 2, 9]]),
-    )
+    method = AdapterIMM(mode=True, decay=decay)
+    adapters = [*map(random_adapter, (0, 1))]
+    fishers = np.array([[1.0, 2, 3], [3, 2, 9]])
     learner = method.init(cl_jax.Learner({"body": {"layer": adapters[0]}}), context(3, 0))
     for task, (adapter, fisher) in enumerate(zip(adapters, fishers, strict=True)):
         margins = {"layer": {"inputs": jnp.ones((1, 5)), "outputs": fisher[None]}}
         learner = method.record(learner.replace(shared={"body": {"layer": adapter}}), margins, context(3, task))
-    merged, weights = method.deploy(learner, context(3, 1)).shared["body"]["layer"], fishers * [[decay], [1]]
+    merged = method.deploy(learner, context(3, 1)).shared["body"]["layer"]
+    weights = fishers * [[decay], [1]]
     expected = sum(
         weight * (own["down"] @ own["up"]) for weight, own in zip(weights, adapters, strict=True)
     ) / weights.sum(0)

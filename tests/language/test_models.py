@@ -42,11 +42,13 @@ def test_logits_are_those_of_the_published_weights_alone_or_joined_with_other_le
 
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_the_cache_generates_what_running_the_whole_text_again_would(kind):
-    (weights, model, base), prompts = opened(kind), [[*IDS[0, :7]], [*IDS[1, :2]]]
+    (weights, model, base) = opened(kind)
+    prompts = [[*IDS[0, :7]], [*IDS[1, :2]]]
     for prompt in prompts:
         for _ in range(6):
             prompt.append(numpy_logits(weights, prompt)[-1].argmax())
-    expected, batch = [prompt[-6:] for prompt in prompts], np.array([IDS[0, :7], [*IDS[1, :2], *[-1] * 5]])
+    expected = [prompt[-6:] for prompt in prompts]
+    batch = np.array([IDS[0, :7], [*IDS[1, :2], *[-1] * 5]])
     assert generate(model, {}, base, batch, 6).ids.tolist() == expected
     stop = int(expected[0][2])
     until = expected[0].index(stop)
@@ -110,10 +112,8 @@ def test_the_exported_adapter_added_to_the_published_weights_gives_the_same_logi
     )
     assert cli(*command.split(), "--epochs", 1, "--out", "run", "--set", f"backbone.layers={layers}")[0] == 0
     assert cli("export", "run", "adapter")[0] == 0
-    options, adapter = (
-        json.loads(Path("adapter/adapter_config.json").read_text()),
-        load_file("adapter/adapter_model.safetensors"),
-    )
+    options = json.loads(Path("adapter/adapter_config.json").read_text())
+    adapter = load_file("adapter/adapter_model.safetensors")
     assert options["r"] == (32 if method == "imm_mean" else 16) and len(adapter) == (10 if kind == "llama" else 12)
     merged = dict(weights)
     for name in (key.removesuffix(".lora_A.weight") for key in adapter if "lora_A" in key):
@@ -129,10 +129,8 @@ def test_the_exported_adapter_added_to_the_published_weights_gives_the_same_logi
             [log_softmax(numpy_logits(own, ids), 1)[range(first - 1, len(ids) - 1), ids[first:]] for ids in texts]
         ).mean()
 
-    general, passages = (
-        json.loads(Path("run/results.json").read_text())["runs"][0]["general_loss"],
-        [IDS[0], encode("on a mat")],
-    )
+    general = json.loads(Path("run/results.json").read_text())["runs"][0]["general_loss"]
+    passages = [IDS[0], encode("on a mat")]
     assert general[::2] == pytest.approx([loss(weights, passages), loss(merged, passages)], abs=1e-4)
     assert abs(general[2] - general[0]) > 0.01
     pairs = [[*encode(prompt + answer), END] for prompt, answer in pd.read_csv("letters.csv").to_numpy()]

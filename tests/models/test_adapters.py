@@ -25,7 +25,8 @@ DATA = [digit_arrays([0, 1, 2], 200), digit_arrays([3, 4], 150)]
 class NnxNet(nnx.Module):
     def __init__(self):
         rngs = nnx.Rngs(0)
-        self.dense, self.norm = nnx.Linear(64, 32, rngs=rngs), nnx.BatchNorm(32, momentum=0.5, rngs=rngs)
+        self.dense = nnx.Linear(64, 32, rngs=rngs)
+        self.norm = nnx.BatchNorm(32, momentum=0.5, rngs=rngs)
         self.dropout = nnx.Dropout(0.1, rngs=rngs)
 
     def __call__(self, x):
@@ -34,10 +35,12 @@ class NnxNet(nnx.Module):
 
 @pytest.mark.parametrize("module", [LinenNet, NnxNet])
 def test_padding_stays_out_of_batch_statistics_and_dropout_follows_the_key(module):
-    model, x = adapt(module()), np.random.default_rng(0).normal(size=(8, 64)).astype(np.float32)
+    model = adapt(module())
+    x = np.random.default_rng(0).normal(size=(8, 64)).astype(np.float32)
     params, stats = model.init(jax.random.key(0), x)
     apply = jax.jit(lambda x, weight, seed: model.apply(params, stats, x, weight, jax.random.key(seed), True))
-    (features, padded), (_, alone) = apply(x, np.arange(8) < 5, 0), apply(x[:5], np.ones(5), 0)
+    (features, padded) = apply(x, np.arange(8) < 5, 0)
+    (_, alone) = apply(x[:5], np.ones(5), 0)
     assert_allclose(flat(padded), flat(alone), atol=1e-5)
     assert (flat(padded) != flat(stats)).all()
     assert_array_equal(features, apply(x, np.arange(8) < 5, 0)[0])
@@ -75,7 +78,8 @@ def test_with_batch_norm_a_huge_strength_keeps_the_first_task(module, method):
 
 @pytest.mark.parametrize("module", [LinenNet, NnxNet])
 def test_held_statistics_normalise_as_in_testing_and_leave_dropout_on(module):
-    model, x = adapt(module()), np.random.default_rng(0).normal(size=(8, 64)).astype(np.float32)
+    model = adapt(module())
+    x = np.random.default_rng(0).normal(size=(8, 64)).astype(np.float32)
     arguments = (*model.init(jax.random.key(0), x), x, np.ones(8), jax.random.key(0))
     with sites_running(jax.nn.relu, hold_statistics=True):
         held = np.asarray(model.apply(*arguments, True)[0])

@@ -59,7 +59,8 @@ def test_winograds_convolution_matches_the_direct_one(height, width, margin):
     def padded_and_direct(x, kernel):
         return convolve_as_product(jnp.pad(x, ((0, 0), (margin, margin), (margin, margin), (0, 0))), kernel)
 
-    x, kernel = normal(4, height, width, 16), normal(3, 3, 16, 17)[::-1]
+    x = normal(4, height, width, 16)
+    kernel = normal(3, 3, 16, 17)[::-1]
     assert suits_winograd(x, kernel, margin) and not suits_winograd(x[:1], kernel, margin)
     direct = with_gradients(padded_and_direct, x, kernel)
     fast = with_gradients(lambda x, kernel: convolve_by_winograd(x, kernel, margin), x, kernel)
@@ -88,17 +89,21 @@ def test_dropout_is_like_independent_coin_flips():
 
 
 def test_a_column_reads_the_earlier_ones_through_its_adapter():
-    model, x = Columns((Layer(3), Layer(4)), tasks=3), np.asarray(normal(2, 5))
+    model = Columns((Layer(3), Layer(4)), tasks=3)
+    x = np.asarray(normal(2, 5))
     old, new = (jax.tree.map(np.array, model.init(jax.random.key(seed), x)[0]["column"]) for seed in (1, 2))
     earlier = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf + 1, leaf + 2]), old)  # only the first counts
     features, _ = model.apply({"column": new, "earlier": earlier, "count": 1}, None, x, None, KEY, False)
-    own, side, top = (x @ new["layer0"]["kernel"]).clip(0), (x @ old["layer0"]["kernel"]).clip(0), new["layer1"]
+    own = (x @ new["layer0"]["kernel"]).clip(0)
+    side = (x @ old["layer0"]["kernel"]).clip(0)
+    top = new["layer1"]
     adapted = (top["scale"][0] * side @ top["projection"][0]).clip(0)
     assert_allclose(features, (own @ top["kernel"] + adapted @ top["lateral"]).clip(0), atol=1e-5)
 
 
 def test_a_path_sums_its_distinct_modules():
-    model, x = Paths((Layer(3),), modules=4, active=3), normal(2, 5)
+    model = Paths((Layer(3),), modules=4, active=3)
+    x = normal(2, 5)
     params = model.init(KEY, x)[0]
     features, _ = model.apply(params | {"path": jnp.array([[3, 1, 3]])}, None, x, None, KEY, False)
     assert_allclose(features, sum((x @ params["layer0"]["kernel"][module]).clip(0) for module in (1, 3)), atol=1e-5)

@@ -17,7 +17,8 @@ slow = pytest.mark.slow
 
 
 def test_the_resnet_matches_flaxs_layers_and_ignores_padding():
-    model, x = cl_jax.models.resnet18([4, 6]), jax.random.normal(jax.random.key(0), (5, 9, 9, 3))
+    model = cl_jax.models.resnet18([4, 6])
+    x = jax.random.normal(jax.random.key(0), (5, 9, 9, 3))
     params, stats = model.init(jax.random.key(1), x)
 
     def unit(name, x, stride=1):

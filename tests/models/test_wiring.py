@@ -14,10 +14,12 @@ from cl_jax.models.wiring import hidden_units
 
 def wired(module, shape):
     """Return the names of each site's incoming and outgoing weights."""
-    model, x = adapt(module), jnp.zeros((1, *shape))
+    model = adapt(module)
+    x = jnp.zeros((1, *shape))
     body, stats = jax.tree.map(jnp.zeros_like, jax.eval_shape(model.init, jax.random.key(0), x))
     names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in jax.tree.leaves_with_path(body)]
-    found, names = hidden_units(model, body, stats, x, len(names)), [*names, "head"]
+    found = hidden_units(model, body, stats, x, len(names))
+    names = [*names, "head"]
     return {site: [" ".join(names[i] for i in side) for side in units[1:3]] for site, units in found.items()}
 
 

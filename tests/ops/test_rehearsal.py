@@ -17,7 +17,8 @@ def test_a_balanced_buffer_keeps_each_classs_lowest_lots():
         new = np.append(labels[start : start + 8], 0)
         new_lots = np.append(lots[start : start + 8], np.float32(2))
         places = np.asarray(slots(kept, kept_lots, new, new_lots))
-        kept[places[places < 21]], kept_lots[places[places < 21]] = new[places < 21], new_lots[places < 21]
+        kept[places[places < 21]] = new[places < 21]
+        kept_lots[places[places < 21]] = new_lots[places < 21]
         assert np.all(kept_lots[: start + 8] <= 1) and places[-1] == 21
     for label, count in enumerate([9, 9, 3]):
         assert sorted(kept_lots[kept == label]) == sorted(lots[labels == label])[:count]

@@ -14,13 +14,15 @@ from cl_jax.data.tasks.corpus import held_out
 from cl_jax.data.tasks.curriculum import SPLIT_STREAM
 from tests.helpers import ROOT, SMALL, digit_arrays
 
-KNOWN, UNKNOWN = digit_arrays(range(5)), digit_arrays(range(5, 10))
+KNOWN = digit_arrays(range(5))
+UNKNOWN = digit_arrays(range(5, 10))
 CLASS = {"scenario": "class", "reference": "none", "data": KNOWN, "out": "run"}
 
 
 def test_sldas_novelty_is_the_mahalanobis_distance_beyond_that_of_95_percent_of_validation_examples(cli):
     cl_jax.run("slda", class_order="natural", settings={"data.show_examples": True}, **CLASS)
-    x, y = KNOWN["x_train"].reshape(-1, 64) * 1.0, KNOWN["y_train"]
+    x = KNOWN["x_train"].reshape(-1, 64) * 1.0
+    y = KNOWN["y_train"]
     valid = held_out(y, 0.1, np.random.RandomState([0, SPLIT_STREAM]).permutation(len(y)))
     means = np.array([x[~valid & (y == c)].mean(0) for c in range(5)])
     within = np.cov((x - means[y])[~valid].T, bias=True)
@@ -33,7 +35,8 @@ def test_sldas_novelty_is_the_mahalanobis_distance_beyond_that_of_95_percent_of_
     new = np.concatenate([KNOWN["x_test"], UNKNOWN["x_test"]])
     np.save("new.npy", new)
     rows = list(csv.DictReader(io.StringIO(cli("predict", "run", "new.npy", "--unknown")[1])))
-    novelty, declined = np.array([float(row["novelty"]) for row in rows]), np.array([not row["class"] for row in rows])
+    novelty = np.array([float(row["novelty"]) for row in rows])
+    declined = np.array([not row["class"] for row in rows])
     assert_allclose(novelty, distance(new) - threshold, atol=2e-3)
     assert_allclose(cl_jax.load("run").novelty(new), novelty, atol=1e-3)
     assert np.array_equal(declined, novelty > 0) and declined[: len(KNOWN["x_test"])].mean() < 0.12 < declined.mean()
@@ -50,7 +53,8 @@ def test_every_head_tells_unknown_digits_from_known_ones(method):
 
 def test_a_trained_network_is_calibrated_on_request_and_its_confusions_are_those_of_predict():
     slow = SMALL | {"epochs": 2, "train.learning_rate": 0.01}
-    losses, truth = [], KNOWN["y_test"]
+    losses = []
+    truth = KNOWN["y_test"]
     for calibrate in (False, True):
         options = CLASS | {"out": f"run-{calibrate}", "class_order": "natural"}
         results = cl_jax.run("sgd", settings=slow | {"data.calibrate": calibrate}, **options)
@@ -58,7 +62,8 @@ def test_a_trained_network_is_calibrated_on_request_and_its_confusions_are_those
         losses.append(log_loss(truth, shares))
     assert losses[1] < 0.9 * losses[0]
 
-    classes, expected = results["runs"][0]["classes"], confusion_matrix(truth, shares.argmax(1))
+    classes = results["runs"][0]["classes"]
+    expected = confusion_matrix(truth, shares.argmax(1))
     assert classes["confusions"] == [[*place, expected[*place]] for place in np.argwhere(expected).tolist()]
     worst = np.where(shares.argmax(1) != truth, shares.max(1), 0).argmax()
     assert (results["mistakes"][0]["true"], results["mistakes"][0]["confidence"]) == (

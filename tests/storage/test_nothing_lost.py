@@ -46,7 +46,8 @@ def months(count, out="run", **options):
 @pytest.mark.slow
 def test_last_months_model_serves_while_the_next_trains_and_after_it_is_killed(at_each_save, scenario):
     months(1, scenario=scenario)
-    before, seen = cl_jax.load("run")(X, 0).probabilities, []
+    before = cl_jax.load("run")(X, 0).probabilities
+    seen = []
 
     def predict_then_die(cursor):
         seen.append(cl_jax.load("run")(X, 0).probabilities[:, :2])
@@ -101,7 +102,8 @@ def change_a_digit(path, after):
 def test_one_changed_digit_is_noticed_in_every_stored_file(cli):
     job = [*JOB, "--reference", "all", "--out", "run"]
     cli(*job)
-    runs, latest = results_in("run")["runs"], "run/checkpoints/seed-0/2/record/metadata"
+    runs = results_in("run")["runs"]
+    latest = "run/checkpoints/seed-0/2/record/metadata"
     shutil.copytree("run", "whole")
     reference = next(Path("run/references").iterdir())
 
@@ -142,7 +144,8 @@ def test_damaged_kept_examples_are_noticed_and_kept_anew_while_the_source_is_the
 @pytest.mark.parametrize("error", [MemoryError(), OSError(errno.EMFILE, os.strerror(errno.EMFILE))])
 def test_a_machine_out_of_resources_is_not_taken_for_damage(cli, monkeypatch, error):
     cli(*JOB, "--out", "run")
-    before, errors = snapshot("run/checkpoints"), [error]
+    before = snapshot("run/checkpoints")
+    errors = [error]
 
     def fail_once(*arguments, restore=ocp.Checkpointer.restore):
         if errors:

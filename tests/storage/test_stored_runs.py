@@ -35,7 +35,8 @@ def stored(own_folder):
 def test_format_1_opens_predicts_and_reports(cli, stored):
     assert cli(*CONTINUE)[::2] == (0, "")
     assert results_in("run")["runs"][0]["params_sha256"] == stored["params_sha256"]
-    predict, arrays = cl_jax.load("run"), np.load("first.npz")
+    predict = cl_jax.load("run")
+    arrays = np.load("first.npz")
     names = np.array(predict.class_names(0))[predict(arrays["x_test"], 0).probabilities.argmax(axis=1)]
     assert np.mean(names == arrays["y_test"]) == stored["accuracy"][1][0] > 0.9
     assert cli("report", "run")[0] == 0
@@ -52,7 +53,9 @@ def test_format_1_continues_without_its_training_files(cli, stored):
 
 def test_format_2_opens_predicts_and_continues(cli):
     shutil.copytree(FORMAT_1.with_name("format-2"), ".", dirs_exist_ok=True)
-    stored, arrays, predict = results_in("second-format")["runs"][0], np.load("first.npz"), cl_jax.load("second-format")
+    stored = results_in("second-format")["runs"][0]
+    arrays = np.load("first.npz")
+    predict = cl_jax.load("second-format")
     names = np.array(predict.class_names(0))[predict(arrays["x_test"], 0).probabilities.argmax(axis=1)]
     assert np.mean(names == arrays["y_test"]) == stored["accuracy"][1][0] > 0.8
     Path("first.npz").unlink()
@@ -78,7 +81,8 @@ def test_format_2_predicts_as_its_release_did_and_knows_its_sources(cli, name):
     shutil.copytree(FORMAT_1.with_name("format-2"), ".", dirs_exist_ok=True)
     status, output, errors = cli("predict", name, *PREDICTED_ON[name].split(), "--unknown")
     assert status == 0, errors
-    expected, accuracy = pd.read_csv(f"predicted/{name}.csv"), results_in(name)["runs"][0]["accuracy"]
+    expected = pd.read_csv(f"predicted/{name}.csv")
+    accuracy = results_in(name)["runs"][0]["accuracy"]
     pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(output))[expected.columns], expected, rtol=1e-3, atol=2e-3)
     assert cli("--config", f"{name}/settings.toml", "--out", name)[0] == 0
     assert results_in(name)["runs"][0]["accuracy"] == accuracy
@@ -109,7 +113,8 @@ def test_a_format_2_sweep_over_two_methods_keeps_the_numbers_of_its_candidates(c
 
 def zero_some_bytes(folder):
     for path in folder.glob("arrays/**/d/*"):
-        content, middle = path.read_bytes(), path.stat().st_size // 2
+        content = path.read_bytes()
+        middle = path.stat().st_size // 2
         path.write_bytes(content[:middle] + bytes(16) + content[middle + 16 :])
 
 
@@ -173,7 +178,8 @@ def test_a_run_from_before_a_setting_existed_goes_on_without_it(cli):
 @pytest.mark.parametrize("name", ["series", "pixels"])
 @pytest.mark.slow
 def test_format_1_predicts_as_it_was_trained_and_knows_its_source(cli, name):
-    arrays, predict = np.load(f"{name}.npz"), cl_jax.load(name)
+    arrays = np.load(f"{name}.npz")
+    predict = cl_jax.load(name)
     names = np.array(predict.class_names())[predict(arrays["x_test"]).probabilities.argmax(axis=1)]
     assert np.mean(names == arrays["y_test"]) == results_in(name)["runs"][0]["average_accuracy"] == 1
     assert cli("--config", f"{name}/settings.toml", "--out", name, "--data", f"{name}.npz", f"{name}.npz")[0] == 0
@@ -181,7 +187,8 @@ def test_format_1_predicts_as_it_was_trained_and_knows_its_source(cli, name):
 
 def test_format_1_serves_while_it_is_continued(cli, monkeypatch):
     x = np.load("first.npz")["x_test"]
-    before, seen = cl_jax.load("run")(x, 1).probabilities, []
+    before = cl_jax.load("run")(x, 1).probabilities
+    seen = []
 
     def save(self, checkpoint, save=Checkpoints.save):
         save(self, checkpoint)

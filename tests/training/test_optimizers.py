@@ -49,7 +49,8 @@ def test_under_adam_no_kind_of_decay_changes_a_thresholds_step(coupled):
 
 
 def test_xda_trains_its_thresholds_under_fromage():
-    model, batch = nn.Sequential([nn.Dense(8), cl_jax.activation]), (np.stack([VALUES, GRADIENT]), np.arange(2))
+    model = nn.Sequential([nn.Dense(8), cl_jax.activation])
+    batch = (np.stack([VALUES, GRADIENT]), np.arange(2))
     trainer = cl_jax.trainer("xda", model, optax.fromage(0.05), outputs=2)
     state = begun = trainer.begin_task(trainer.init(jax.random.key(0), batch[0]), batch)
     step = jax.jit(trainer.step)

@@ -42,7 +42,8 @@ def loss(trainer, state, number):
 
 def test_the_loss_is_the_mean_over_the_scored_tokens_however_the_mask_is_given():
     trainer, state = learned("sgd", tasks=1)
-    (ids, (targets, mask)), rows = task(1), np.arange(16) < 5
+    (ids, (targets, mask)) = task(1)
+    rows = np.arange(16) < 5
     mask = mask & (np.random.RandomState(0).rand(16, 8) < 0.5)
     each = -np.take_along_axis(log_softmax(trainer.predict(state, ids), axis=2), targets[..., None], 2)[..., 0]
     for batch in ((ids, (targets, mask)), (ids, targets, mask), (ids, np.where(mask, targets, -100))):
@@ -72,7 +73,8 @@ def test_the_fisher_is_taken_for_each_scored_token():
     ],
 )
 def test_a_method_keeps_the_first_task_better_than_plain_training(method, settings):
-    plain, own = learned("sgd"), learned(method, **settings)
+    plain = learned("sgd")
+    own = learned(method, **settings)
     assert loss(*own, 0) < 0.8 * loss(*plain, 0) and loss(*own, 1) < 0.5 * loss(*learned("sgd", tasks=1), 1)
 
 
@@ -88,8 +90,6 @@ def test_a_method_keeps_the_first_task_better_than_plain_training(method, settin
 )
 def test_what_cannot_work_is_refused(method, options, targets, message):
     with pytest.raises(cl_jax.InputError, match=message):
-        trainer, batch = (
-            cl_jax.trainer(method, Bigrams(), optax.sgd(1.0), objective="language", **options),
-            (task(0)[0], targets),
-        )
+        trainer = cl_jax.trainer(method, Bigrams(), optax.sgd(1.0), objective="language", **options)
+        batch = (task(0)[0], targets)
         trainer.step(trainer.begin_task(trainer.init(jax.random.key(0), batch[0]), batch), batch)

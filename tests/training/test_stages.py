@@ -139,7 +139,8 @@ def learn_stage_by_stage(trainer, tasks, take_steps):
     for batches in tasks:
         state = trainer.open_task(state, batches[0])
         for stage in trainer.stages(state, batches[0]):
-            state, mean = trainer.begin_stage(state, stage, len(batches)), None
+            state = trainer.begin_stage(state, stage, len(batches))
+            mean = None
             if not isinstance(stage.definition, cl_jax.Apply):
                 state, values = take_steps(trainer, state, stage, batches * max(stage.epochs, 1))
                 mean = jax.tree.map(lambda leaf: leaf.mean(axis=0), values)
@@ -160,13 +161,15 @@ def learn_stage_by_stage(trainer, tasks, take_steps):
 @pytest.mark.slow
 def test_a_loop_over_the_stages_agrees_with_the_five_functions(method, take_steps):
     trainer = make(method, cl_jax.models.mlp([24], dropout=0.1), optax.sgd(0.05, momentum=0.5), epochs=2, tasks=2)
-    by_hand, expected = learn_stage_by_stage(trainer, FEW, take_steps), learn_with_all_batches(trainer, FEW, 2)
+    by_hand = learn_stage_by_stage(trainer, FEW, take_steps)
+    expected = learn_with_all_batches(trainer, FEW, 2)
     assert_allclose(flat(by_hand.learner), flat(expected.learner), atol=1e-5)
     assert_allclose(trainer.predict(by_hand, X[:9], 1), trainer.predict(expected, X[:9], 1), atol=1e-4)
 
 
 def test_a_stage_without_batches_refuses_a_step():
-    trainer, batch = make("packnet"), TASKS[0][0]
+    trainer = make("packnet")
+    batch = TASKS[0][0]
     state = trainer.open_task(fresh(trainer), batch)
     _, pruning, _ = trainer.stages(state, batch)
     with pytest.raises(cl_jax.InputError, match="takes no batches: call end_stage"):

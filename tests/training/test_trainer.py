@@ -152,7 +152,8 @@ def test_the_step_compiles_once_for_each_size_of_the_state():
 
 @pytest.mark.slow
 def test_the_state_goes_through_orbax_and_training_goes_on_exactly():
-    trainer, few = make("er+ewc+xda", None, optax.adam(0.01)), [batches[:2] for batches in TASKS]
+    trainer = make("er+ewc+xda", None, optax.adam(0.01))
+    few = [batches[:2] for batches in TASKS]
     state = learn(trainer, few[:3])
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(Path("state").absolute(), state)
@@ -177,7 +178,8 @@ def test_classes_are_predicted_only_once_a_task_has_brought_them():
 
 class Normed(nnx.Module):
     def __init__(self):
-        self.dense, self.norm = nnx.Linear(64, 32, rngs=nnx.Rngs(0)), nnx.BatchNorm(32, momentum=0.5, rngs=nnx.Rngs(0))
+        self.dense = nnx.Linear(64, 32, rngs=nnx.Rngs(0))
+        self.norm = nnx.BatchNorm(32, momentum=0.5, rngs=nnx.Rngs(0))
 
     def __call__(self, x):
         return cl_jax.activation(self.norm(self.dense(x)))
@@ -242,7 +244,8 @@ def test_what_cannot_work_is_refused(method, options, message):
 
 
 def test_calls_out_of_order_do_not_pass_silently():
-    trainer, batch = make("ewc_xda"), TASKS[0][0]
+    trainer = make("ewc_xda")
+    batch = TASKS[0][0]
     fresh = trainer.init(jax.random.key(0), X[:1])
     assert np.isnan(flat(trainer.step(fresh, batch)[0].learner.shared)).all()
     begun = trainer.begin_task(fresh, batch)

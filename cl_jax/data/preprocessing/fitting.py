@@ -30,12 +30,12 @@ class ModelNeeds(Protocol):
 
 
 def infer_spec(name: str, x: np.ndarray, config: Config, model: ModelNeeds | None, decoded: bool) -> InputSpec:
-    """Infer the whole spec except for the statistics, which `measured` adds. `decoded` images come from files."""
+    """Infer all of the spec but what `with_statistics` adds. `decoded` images come from files."""
     kind = str(config.data.kind)
     if decoded:
         if kind not in ("auto", "images") or config.data.pixel_range not in (0, pixels.BYTE):
             raise InputError(f"{name} holds image files, to which data.kind and data.pixel_range do not apply")
-        return dataclasses.replace(of_bytes(x.shape[1:]), binary=_is_binary(x))
+        return dataclasses.replace(byte_image_spec(x.shape[1:]), binary=_is_binary(x))
     if kind == "auto":
         kind = _kind(x, model, asked_for_images=bool(config.data.image_size or config.data.pixel_range))
     if kind == "images":
@@ -53,12 +53,12 @@ def infer_spec(name: str, x: np.ndarray, config: Config, model: ModelNeeds | Non
     return _with_offset(InputSpec(kind, shape), x)
 
 
-def of_bytes(shape: tuple[int, ...], padding: int = 0) -> InputSpec:
+def byte_image_spec(shape: tuple[int, ...], padding: int = 0) -> InputSpec:
     """Return the spec of images whose pixels run from 0 to 255."""
     return InputSpec("images", shape, padding, resizes=True, pixel_range=pixels.BYTE, either_range=True)
 
 
-def measured(spec: InputSpec, x: np.ndarray) -> InputSpec:
+def with_statistics(spec: InputSpec, x: np.ndarray) -> InputSpec:
     """Return the spec with the mean and deviation of examples that it has read."""
     if spec.kind == "tokens":
         return spec
@@ -69,10 +69,10 @@ def measured(spec: InputSpec, x: np.ndarray) -> InputSpec:
     is_constant = columns.min(axis=0) == columns.max(axis=0)
     mean[is_constant] = columns[0, is_constant]
     deviation[is_constant] = 0
-    return extended(dataclasses.replace(spec, mean=tuple(mean.tolist()), deviation=tuple(deviation.tolist())), x)
+    return with_new_scales(dataclasses.replace(spec, mean=tuple(mean.tolist()), deviation=tuple(deviation.tolist())), x)
 
 
-def extended(spec: InputSpec, x: np.ndarray) -> InputSpec:
+def with_new_scales(spec: InputSpec, x: np.ndarray) -> InputSpec:
     """Give a scale to each value that varies for the first time in `x`.
 
     Earlier examples all lie at its mean, so they read as 0 at any scale, and nothing that was learned changes.
@@ -86,7 +86,7 @@ def extended(spec: InputSpec, x: np.ndarray) -> InputSpec:
     return dataclasses.replace(spec, deviation=tuple(deviation.tolist()))
 
 
-def far_off(spec: InputSpec, x: np.ndarray) -> list[int]:
+def far_off_columns(spec: InputSpec, x: np.ndarray) -> list[int]:
     """Return the features or channels whose usual values in `x` would reach the model as huge numbers."""
     if spec.kind == "tokens":
         return []

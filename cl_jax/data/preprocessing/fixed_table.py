@@ -64,13 +64,13 @@ class FixedTablePreprocessor(ArrayPreprocessor):
         return len(self.sizes)
 
     def table_features(self) -> TableFeatures:
-        return self._stated({})
+        return self._table_features({})
 
     def source_features(self, name: str, values: Values, rows: np.ndarray, notes: list[str]) -> np.ndarray:
         """Return the features of some `rows` of a run's source, as they were when the run first read that source."""
         categorical = [column for column in self.spec.columns if column.slots]
         limits = {column.name: column.slots_for_source(values[column.name]) for column in categorical}
-        return self._features(name, self._stated(limits), values, rows, notes)
+        return self._features(name, self._table_features(limits), values, rows, notes)
 
     def read(self, name: str, x: Any, notes: list[str], purpose: str) -> CheckedInputs:
         table = _as_table(name, x)
@@ -108,7 +108,7 @@ class FixedTablePreprocessor(ArrayPreprocessor):
     def stored(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         return self.spec.to_stored(), {"sizes": np.array(self.sizes, int)}
 
-    def _stated(self, slot_limits: dict[str, int]) -> TableFeatures:
+    def _table_features(self, slot_limits: dict[str, int]) -> TableFeatures:
         """State the features. A column in `slot_limits` uses only so many of its slots."""
         numbers = {}
         categories = {}
@@ -138,10 +138,10 @@ class FixedTablePreprocessor(ArrayPreprocessor):
         )
 
     def _features(
-        self, name: str, stated: TableFeatures, values: Values, rows: np.ndarray, notes: list[str]
+        self, name: str, described: TableFeatures, values: Values, rows: np.ndarray, notes: list[str]
     ) -> np.ndarray:
         """Return these rows' features in float32. `notes` gets a line for each column that looks unfamiliar."""
-        categories = {column.name: column for column in stated.categories}
+        categories = {column.name: column for column in described.categories}
         places = {}
         for column in self.spec.columns:
             cells = values[column.name]
@@ -152,7 +152,7 @@ class FixedTablePreprocessor(ArrayPreprocessor):
             places[column.name] = text_places[cells.codes]
             if unknown := sorted(cells.categories[text_places < 0]):
                 notes.append(f"{name}: the run knows no category {unknown[:5]} in the column '{column.name}'")
-        return stated.compute(values, places, rows, np.float32)
+        return described.compute(values, places, rows, np.float32)
 
 
 def _places(column: FixedColumn, start: int, limit: int, texts: Sequence[str]) -> np.ndarray:

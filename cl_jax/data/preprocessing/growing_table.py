@@ -42,17 +42,19 @@ from cl_jax.storage.digests import digest_of
 PRESENT = "\0present"  # A column of numbers has these two features. No category has their names.
 VALUE = "\0value"
 FLAG = 0.5  # A flag that is set has this value.
-COLUMNS_SEEN = 5.5  # Each of the head's waves sees about so many columns.
+COLUMNS_SEEN = 5.5  # Each of the head's random Fourier features depends on about so many columns.
+FEW_ROWS = 100  # A column's kind may be decided again while it rests on fewer rows than this.
+LEAST_DEVIATION = 3e-5  # A column that varies less is constant but for rounding.
 MAX_FLAGS_PER_COLUMN = 1000
 MAX_FEATURES = 6000
-SHORT = np.uint64(2**14 - 1)  # So few bits of a digest count a column's distinct values, but identify none.
+SHORT_MASK = np.uint64(2**14 - 1)  # So few bits of a digest count a column's distinct values, but identify none.
 
 
 class Feature(NamedTuple):
     """One input of the head. It is stored as a list in this order."""
 
     column: str
-    share: float  # This share of the head's waves sees it.
+    share: float  # This share of the head's random Fourier features depends on it.
     value: int  # It is the digest of a category, of `PRESENT` or of `VALUE`.
     seed: str  # The head draws its random numbers from it.
     is_inherited: bool = False  # It came with a shard, and stays even if no row has it.
@@ -121,7 +123,7 @@ class TablePreprocessor(Preprocessor):
     @cached_property
     def used(self) -> list[str]:
         """The keys that a prediction uses, in the order of the schema."""
-        in_use = {feature.column for feature in self.features if feature.value in self._known}
+        in_use = {feature.column for feature in self.features if feature.value in self._known_values}
         in_use &= self.columns.keys()
         return [key for field in self.schema for key in field.inputs if key in in_use]
 
@@ -168,7 +170,7 @@ class TablePreprocessor(Preprocessor):
                     notes += self._unknown_categories(name, key, cells)
             elif purpose != "forget":
                 notes += self._other_units(name, key, cells)
-        return self._checked(table, values, Reading(self.schema, self.columns), only_known=purpose == "predict")
+        return self._checked_inputs(table, values, Reading(self.schema, self.columns), only_known=purpose == "predict")
 
     def as_learned(self, name: str, x: Any, reading: int) -> CheckedInputs:
         table = self._table(name, x)
@@ -178,7 +180,7 @@ class TablePreprocessor(Preprocessor):
         values = table_values(schemas.without_strays(table, fields), fields)
         known = {table.find(field.name) for field in past.schema if field.kind != "empty"}
         is_partial = any(schemas.filled_count(table, header) for header in table.frame if header not in known)
-        return self._checked(table, values, past, only_known=False)._replace(is_partial=is_partial)
+        return self._checked_inputs(table, values, past, only_known=False)._replace(is_partial=is_partial)
 
     def as_added(self, features: np.ndarray, ids: np.ndarray) -> np.ndarray:
         rare = self.rare.taken(np.isin(self.rare.ids, ids))
@@ -215,7 +217,7 @@ class TablePreprocessor(Preprocessor):
             rare=self.rare.taken(np.isin(self.rare.ids, ledger.ids)) if has_forgotten else self.rare,
         )
 
-        named = {value for value, count in pruned._holders.items() if count >= SEVERAL_ROWS}
+        named = {value for value, count in pruned._row_counts.items() if count >= SEVERAL_ROWS}
         if not has_forgotten:
             named |= {feature.value for feature in features if feature.is_inherited}
         spellings = {value: texts for value, texts in self.spellings.items() if value in named}
@@ -228,7 +230,7 @@ class TablePreprocessor(Preprocessor):
         features = tuple(
             feature._replace(is_inherited=True)
             for feature in self.features
-            if feature.column in self.columns and (feature.is_inherited or feature.value in self._known)
+            if feature.column in self.columns and (feature.is_inherited or feature.value in self._known_values)
         )
         moments = np.zeros((2, len(features)))
         return dataclasses.replace(self, features=features, moments=moments, rare=RareCells(), readings={})
@@ -294,9 +296,9 @@ class TablePreprocessor(Preprocessor):
 
     def table_features(self) -> TableFeatures:
         categorical = {field.name for field in self.schema if field.kind == "category"}
-        stated = self._stated({key: self.columns[key] for key in self.used}, categorical, only_known=True)
-        categories = tuple(column._replace(spellings=self._known_texts(column.name)) for column in stated.categories)
-        return stated._replace(categories=categories)
+        described = self._table_features({key: self.columns[key] for key in self.used}, categorical, only_known=True)
+        categories = tuple(column._replace(spellings=self._known_texts(column.name)) for column in described.categories)
+        return described._replace(categories=categories)
 
     # What the learned rows hold.
 
@@ -306,25 +308,27 @@ class TablePreprocessor(Preprocessor):
         return {(feature.value, feature.share): place for place, feature in enumerate(self.features)}
 
     @cached_property
-    def _holders(self) -> Counter[int]:
+    def _row_counts(self) -> Counter[int]:
         """The number of rows that hold each value that has a feature, including those from before it had."""
         values = np.unique(np.array([feature.value for feature in self.features], np.uint64))
-        holders = Counter(dict(zip(values.tolist(), occurrences(values, self.rare.values).tolist(), strict=True)))
+        row_counts = Counter(dict(zip(values.tolist(), occurrences(values, self.rare.values).tolist(), strict=True)))
         for feature in self.features:
-            holders[feature.value] += self._rows_with(feature)
-        return holders
+            row_counts[feature.value] += self._rows_with(feature)
+        return row_counts
 
     @cached_property
-    def _known(self) -> set[int]:
+    def _known_values(self) -> set[int]:
         """The values whose features a prediction uses. A category that has become rare again is not among them."""
-        known = {value for value, count in self._holders.items() if count >= SEVERAL_ROWS}
+        known = {value for value, count in self._row_counts.items() if count >= SEVERAL_ROWS}
         known |= {feature.value for feature in self.features if not feature.is_inherited} & self.spellings.keys()
         numbers = (key for field in self.schema if field.kind != "category" for key in field.inputs)
         return known | {_part_digest(key, part) for key in numbers for part in (PRESENT, VALUE)}
 
     def _known_texts(self, key: str) -> list[str]:
         """Return the spellings of the categories that a prediction knows in a column."""
-        values = [feature.value for feature in self.features if feature.column == key and feature.value in self._known]
+        values = [
+            feature.value for feature in self.features if feature.column == key and feature.value in self._known_values
+        ]
         return [text for value in values for text in self.spellings.get(value, ())]
 
     def _place(self, key: str, column: ColumnScale, part: str) -> int:
@@ -341,7 +345,7 @@ class TablePreprocessor(Preprocessor):
         """Return the place of each category's digest among the features, or -1."""
         places = np.array([self._places.get((value, column.share), -1) for value in values.tolist()], int)
         if only_known:
-            return np.where([value in self._known for value in values.tolist()], places, -1)
+            return np.where([value in self._known_values for value in values.tolist()], places, -1)
         return places
 
     def _rows_with(self, feature: Feature) -> int:
@@ -359,7 +363,7 @@ class TablePreprocessor(Preprocessor):
                 counts[feature.column] += self._rows_with(feature)
         return counts
 
-    def _count(self, key: str) -> int:
+    def _filled_count(self, key: str) -> int:
         """Return the number of a column's filled cells that were learned."""
         return self._flag_counts[key] + len(self.rare.of_column(key).ids)
 
@@ -398,15 +402,15 @@ class TablePreprocessor(Preprocessor):
             return field.kind
         if field.kind == "empty":
             return "category" if schemas.may_hold_codes(table, field.name, 0) else field.kind
-        earlier = self._count(field.name) if field.inputs else earlier_rows
-        if not self.is_settled and earlier < 100:
+        earlier = self._filled_count(field.name) if field.inputs else earlier_rows
+        if not self.is_settled and earlier < FEW_ROWS:
             revised = self._revised_kind(table, field, earlier)
             if revised:
                 return revised
         if field.kind not in ("id", "text"):
             return field.kind
-        _, new_digests = _sampled(table, field.name)
-        digests = np.concatenate([self.rare.of_column(field.name).values & SHORT, new_digests])
+        _, new_digests = _sample_digests(table, field.name)
+        digests = np.concatenate([self.rare.of_column(field.name).values & SHORT_MASK, new_digests])
         return schemas.kind_by_repeats(table, field, len(np.unique(digests)), len(digests))
 
     def _revised_kind(self, table: Table, field: Field, earlier: int) -> str | None:
@@ -434,8 +438,8 @@ class TablePreprocessor(Preprocessor):
             cells = all_cells[arrival.rows]
             column = columns.get(key, ColumnScale(share))
             if isinstance(cells, pd.Categorical):
-                again = may_revise and is_due(self._count(key), len(cells))
-                columns[key] = _with_share(column, share, again)
+                is_revised = may_revise and is_due(self._filled_count(key), len(cells))
+                columns[key] = _with_share(column, share, is_revised)
                 new_features, new_spellings = self._new_categories(key, columns[key], cells)
                 features += new_features
                 spellings |= new_spellings
@@ -444,8 +448,8 @@ class TablePreprocessor(Preprocessor):
             if not len(present):
                 continue
             earlier = self._spread(key) if key in columns else Spread()
-            again = may_revise and is_due(earlier.rows, len(present))
-            columns[key] = _with_share(rescaled(column, present, earlier, again), share, again)
+            is_revised = may_revise and is_due(earlier.rows, len(present))
+            columns[key] = _with_share(rescaled(column, present, earlier, is_revised), share, is_revised)
             if self._place(key, columns[key], PRESENT) < 0:
                 features += [Feature.of(key, columns[key].share, part) for part in (PRESENT, VALUE)]
         moments = np.pad(self.moments, ((0, 0), (0, len(features) - len(self.features))))
@@ -460,18 +464,18 @@ class TablePreprocessor(Preprocessor):
         texts = cells.categories.tolist()
         values = value_digests(key, texts)
         rare = self.rare.of_column(key)
-        earlier = np.maximum(occurrences(values, rare.values), [self._holders[value] for value in values.tolist()])
-        holders = occurrences(values, values[cells.codes]) + earlier
-        common = np.flatnonzero((holders >= SEVERAL_ROWS) & (values != 0))
+        earlier = np.maximum(occurrences(values, rare.values), [self._row_counts[value] for value in values.tolist()])
+        row_counts = occurrences(values, values[cells.codes]) + earlier
+        common = np.flatnonzero((row_counts >= SEVERAL_ROWS) & (values != 0))
 
         unflagged = common[self._value_places(values[common], column) < 0]
-        candidates = sorted({(-holders[code], category_key(texts[code])) for code in unflagged})
+        candidates = sorted({(-row_counts[code], category_key(texts[code])) for code in unflagged})
         room = MAX_FLAGS_PER_COLUMN - sum(feature.column == key for feature in self.features)
         if column.is_closed or room < 0:
             room = 0
         features = [Feature.of(key, column.share, part) for _, part in candidates[:room]]
 
-        flagged = self._holders.keys() | {feature.value for feature in features}
+        flagged = self._row_counts.keys() | {feature.value for feature in features}
         named = [code for code in common if int(values[code]) in flagged]
         counts = np.bincount(cells.codes, minlength=len(texts))[named]
         counts += occurrences(text_digests(key, [texts[code] for code in named]), rare.spellings)
@@ -498,8 +502,10 @@ class TablePreprocessor(Preprocessor):
             x = pd.DataFrame(x, columns=[field.name for field in self.schema])
         return read_table(name, x, [field.name for field in self.schema if field.inputs])
 
-    def _stated(self, columns: dict[str, ColumnScale], categorical: Container[str], only_known: bool) -> TableFeatures:
-        """State the features of these columns, but for the spellings, which only an export needs."""
+    def _table_features(
+        self, columns: dict[str, ColumnScale], categorical: Container[str], only_known: bool
+    ) -> TableFeatures:
+        """Describe the features of these columns, but for the spellings, which only an export needs."""
         numbers = []
         categories = []
         for key, column in columns.items():
@@ -520,16 +526,16 @@ class TablePreprocessor(Preprocessor):
             numbers.append(number)
         return TableFeatures(len(self.features), tuple(numbers), tuple(categories))
 
-    def _checked(self, table: Table, values: Values, reading: Reading, only_known: bool) -> CheckedInputs:
+    def _checked_inputs(self, table: Table, values: Values, reading: Reading, only_known: bool) -> CheckedInputs:
         """Return the table's rows as that `reading` takes them."""
         columns = {key: reading.columns[key] for key in values if key in reading.columns}
         categorical = {key for key, cells in values.items() if isinstance(cells, pd.Categorical)}
-        stated = self._stated(columns, categorical, only_known)
-        places = stated.category_places(values)
+        described = self._table_features(columns, categorical, only_known)
+        places = described.category_places(values)
         return CheckedInputs(
             size=len(table),
             digests=cache(partial(_row_digests, values, len(table))),
-            features=partial(stated.compute, values, places),
+            features=partial(described.compute, values, places),
             others=cache(partial(_left_out_digests, table, reading.schema)),
             rare_cells=partial(self._rare_cells, table, values, places),
         )
@@ -551,8 +557,8 @@ class TablePreprocessor(Preprocessor):
 
         unused = [field.name for field in self.schema if field.kind in ("id", "text") and table.find(field.name)]
         for key in unused:
-            sampled, digests = _sampled(table.taken(rows), key)
-            earlier = self.rare.of_column(key).values & SHORT
+            sampled, digests = _sample_digests(table.taken(rows), key)
+            earlier = self.rare.of_column(key).values & SHORT_MASK
             if len(earlier) < schemas.CELLS_SAMPLED and len(np.union1d(earlier, digests)) <= schemas.MAX_CATEGORIES:
                 found.append(RareCells(ids[sampled], np.full(len(digests), column_digest(key)), digests, digests))
         return RareCells().joined(*found)
@@ -570,7 +576,7 @@ class TablePreprocessor(Preprocessor):
         if key not in self.columns:
             return []
         spread = self._spread(key)
-        if spread.rows < schemas.FEW_VALUES or spread.deviation < 3e-5:
+        if spread.rows < schemas.FEW_VALUES or spread.deviation < LEAST_DEVIATION:
             return []
         squashed = self.columns[key].squashed
         return other_units(name, key, values, lambda x: (squashed(x) - spread.mean) / spread.deviation, far=5)
@@ -589,10 +595,10 @@ def _is_almost_empty(key: str, cells: pd.Categorical | np.ndarray) -> bool:
     return bool(np.count_nonzero(cell_digests(key, cells)) < SEVERAL_ROWS)
 
 
-def _with_share(column: ColumnScale, share: float, again: bool) -> ColumnScale:
-    """Give a column another share of the waves, if the first rows had far fewer or far more columns."""
+def _with_share(column: ColumnScale, share: float, is_revised: bool) -> ColumnScale:
+    """Give a column another share of the random features, if the first rows had far fewer or far more columns."""
     is_near = 2 / 3 < column.share / share < 3 / 2
-    return column._replace(share=share) if again and not is_near else column
+    return column._replace(share=share) if is_revised and not is_near else column
 
 
 def _merged_schema(first: Sequence[Field], second: Sequence[Field]) -> tuple[Field, ...]:
@@ -626,11 +632,11 @@ def _reverted(current: Reading, past: Reading) -> Reading:
     return Reading(schema, columns)
 
 
-def _sampled(table: Table, key: str) -> tuple[np.ndarray, np.ndarray]:
+def _sample_digests(table: Table, key: str) -> tuple[np.ndarray, np.ndarray]:
     """Return evenly spread rows in which a column is filled, and short digests of its cells there."""
     rows = np.arange(0, len(table), 1 + len(table) // schemas.CELLS_SAMPLED)
     digests = cell_digests(key, _plain_texts(table.taken(rows), key))
-    return rows[digests != 0], digests[digests != 0] & SHORT
+    return rows[digests != 0], digests[digests != 0] & SHORT_MASK
 
 
 def _plain_texts(table: Table, key: str) -> pd.Categorical:

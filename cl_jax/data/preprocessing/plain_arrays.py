@@ -101,7 +101,7 @@ def _spec_of_files(images: Any, side: int) -> InputSpec:
     files = [image_source(image) for image in images]
     decoder = Decoder().for_source(files)
     size = working_size((decoder.read(file).shape[:2] for file in files), side, keep_large=False)
-    return dataclasses.replace(fitting.of_bytes((*size, 3)), decoder=decoder)
+    return dataclasses.replace(fitting.byte_image_spec((*size, 3)), decoder=decoder)
 
 
 def _spec_of_features(x: np.ndarray) -> InputSpec:

@@ -49,7 +49,7 @@ def squash(values: np.ndarray, centre: float, scale: float) -> np.ndarray:
 class ColumnScale(NamedTuple):
     """What a closed-form head has drawn from the data for one column. It is stored as a list in this order."""
 
-    share: float  # This share of the head's waves sees the column.
+    share: float  # This share of the head's random Fourier features depends on the column.
     centre: float = 0.0
     scale: float = 0.0  # It is 0 until the column first varies.
     is_closed: bool = False  # It has learned cells that had no feature without noting them, so it takes no category.
@@ -76,17 +76,17 @@ def is_due(earlier: int, new: int) -> bool:
     return stop_being_few or are_outnumbered
 
 
-def rescaled(column: ColumnScale, values: np.ndarray, earlier: Spread, again: bool) -> ColumnScale:
+def rescaled(column: ColumnScale, values: np.ndarray, earlier: Spread, is_revised: bool) -> ColumnScale:
     """Return the column with the centre and the scale that it has once these `values` are learned.
 
-    Earlier rows cannot be scaled anew, and stay where they were in the sums. So a scale changes only when it is
-    decided `again`, or when the column first varies, which moves no earlier row.
+    Earlier rows cannot be scaled anew, and stay where they were in the sums. So a scale changes only when it
+    `is_revised`, or when the column first varies, which moves no earlier row.
     """
-    if column.scale and not (again and earlier.rows):
+    if column.scale and not (is_revised and earlier.rows):
         return column
     if not earlier.rows:
         return _fitted(column, values, _winsorised_mean(values))
-    if not again:
+    if not is_revised:
         return _fitted(column, values, column.unsquashed(earlier.mean))
 
     # Two values with the same mean and deviation stand for the earlier rows.

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 Values = dict[str, Any]  # Each input is an array of floats with NaN where one is missing, or a `pd.Categorical`.
 
 SEVERAL_ROWS = 3  # A value that fewer rows hold gets no feature, and is not stored.
+LARGEST_NUMBER = 1e30
+ROWS_FOR_MARK = 1000  # A column's first rows show its decimal mark.
 NO_CATEGORY = ("na", "n/a", "#n/a", "nan", "null", "\\n")
 NO_TEXTS = pd.Series([], dtype="string[pyarrow]")
 USUAL_MARKS = {",": ".", ";": ","}  # Each of these separators goes with a decimal mark.
@@ -100,7 +102,7 @@ def column_numbers(table: Table, name: str, mark: str = "", fallback: str = "") 
         values[column.index.get_indexer(typed.index)] = typed
         chosen_mark = _choose_mark(table, name, cells, mark, fallback)
         values[column.index.get_indexer(cells.index)] = parse_numbers(cells, chosen_mark)
-    _check_size(table, name, np.abs(values) > 1e30)
+    _check_size(table, name, np.abs(values) > LARGEST_NUMBER)
     return values
 
 
@@ -124,7 +126,7 @@ def decimal_marks_of(table: Table, names: Sequence[str]) -> dict[str, str]:
 def _shows_stored_marks(table: Table, schema: Sequence["Field"]) -> bool:
     """Return whether no column plainly has another decimal mark than it had in the first table."""
     fields = [field for field in schema if field.kind == "number" and field.decimal]
-    if len(table) <= 1000 and not any(_may_be_unclear(table.column(field.name)) for field in fields):
+    if len(table) <= ROWS_FOR_MARK and not any(_may_be_unclear(table.column(field.name)) for field in fields):
         return True  # The marks decide nothing here, and parsing for them would slow a small prediction.
     return all(_shown_mark(table, table.column(field.name)) in ("", field.decimal) for field in fields)
 
@@ -139,14 +141,14 @@ def _field_numbers(table: Table, field: "Field", is_written_alike: bool) -> np.n
     usual = USUAL_MARKS.get(table.separator)
     if field.separator is None:
         # The first table's separator is unknown, so a comma or a semicolon in this one comes first.
-        decides = usual in (None, field.decimal)
-        helps = True
+        is_binding = usual in (None, field.decimal)
+        is_fallback = True
     else:
-        decides = field.separator == table.separator or field.decimal == usual
+        is_binding = field.separator == table.separator or field.decimal == usual
         # pandas leaves numbers with a decimal comma as texts, so a data frame may come from that same file.
-        helps = decides or (field.decimal == "," and not table.separator)
-    mark = field.decimal if decides and is_written_alike else ""
-    return column_numbers(table, field.name, mark, fallback=field.decimal if helps else "")
+        is_fallback = is_binding or (field.decimal == "," and not table.separator)
+    mark = field.decimal if is_binding and is_written_alike else ""
+    return column_numbers(table, field.name, mark, fallback=field.decimal if is_fallback else "")
 
 
 def _choose_mark(table: Table, name: str, cells: pd.Series, mark: str, fallback: str) -> str:
@@ -194,7 +196,7 @@ def _shown_mark(table: Table, column: pd.Series) -> str:
         return table.decimal
     if column.dtype.kind in "biu":
         return ""
-    texts = [cell for cell in column.iloc[:1000].tolist() if isinstance(cell, str)]
+    texts = [cell for cell in column.iloc[:ROWS_FOR_MARK].tolist() if isinstance(cell, str)]
     possible = decimal_marks(filled_cells(pd.Series(texts, dtype=object)))
     return possible if len(possible) == 1 else ""
 
@@ -208,7 +210,7 @@ def _vectors(table: Table, name: str, length: int) -> np.ndarray:
             values[place] = np.asarray(column.iloc[place], float).reshape(length)
         except (ValueError, TypeError) as error:
             raise InputError(f"{table.row(column.index[place])} has no list of {length} numbers in '{name}'") from error
-    _check_size(table, name, (np.abs(values) > 1e30).any(axis=1))
+    _check_size(table, name, (np.abs(values) > LARGEST_NUMBER).any(axis=1))
     return values
 
 

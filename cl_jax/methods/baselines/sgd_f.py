@@ -6,7 +6,7 @@ from cl_jax.core.values import Problem
 
 
 class FrozenBody(Strategy):
-    """Only the head learns after the first task.
+    """FrozenBody trains only the head after the first task.
 
     With a head for each task it cannot forget, but later tasks must make do with the first one's features.
     """

@@ -1,1 +1,1 @@
-"""These modules bring what earlier releases stored into today's formats. No other code knows an old format."""
+"""Bringing what earlier releases stored into today's formats. No other code knows an old format."""
