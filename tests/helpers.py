@@ -1,16 +1,22 @@
-"""Small runs on the bundled digits, and a view into an experiment while it trains."""
+"""Small runs on the bundled digits.
+
+Most tests need only `small_run`. `make_job` and `Trained` look inside the loop, for the tests of single algorithms.
+"""
 
 import json
 import os
 import subprocess
 import sys
+import tempfile
 from functools import cache, partial
 from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from sklearn.datasets import load_digits
 
+import cl_jax
 from cl_jax.experiment import compiled
 from cl_jax.experiment.accuracy import deploy
 from cl_jax.experiment.batches import index_batches
@@ -25,6 +31,7 @@ from cl_jax.experiment.user_code import UserCode
 from cl_jax.methods.names import NAMES
 from cl_jax.models.flax_modules import adapt
 from cl_jax.runtime.signals import StopRequest
+from cl_jax.storage.checkpoints import Checkpoints
 from cl_jax.storage.stored_arrays import Checkpoint
 from cl_jax.training.loop import Saver
 from cl_jax.training.predicting import predict_context
@@ -56,6 +63,43 @@ def unequal_tasks():
     """The tasks have 3, 2, 3 and 2 classes, and no batch size divides the number of their examples."""
     sizes = {(0, 1, 2): 411, (3, 4): 230, (5, 6, 7): 333, (8, 9): 301}
     return [digit_arrays(classes, count) for classes, count in sizes.items()]
+
+
+def small_run(method, data=None, *, out=None, model=None, optimizer=None, strategies=(), **settings):
+    """Return the first seed's results. The keys of the settings have a double underscore in place of the dot."""
+    settings = SMALL | {key.replace("__", "."): value for key, value in settings.items()}
+    out = out or tempfile.mkdtemp(dir=".")
+    objects = {"model": model, "optimizer": optimizer, "strategies": list(strategies)}
+    return cl_jax.run(method, data=data, out=out, settings=settings, **objects)["runs"][0]
+
+
+def after_each_save(monkeypatch, action):
+    """Call `action` with the cursor of each checkpoint that is saved. A test can strike there, as a crash would."""
+    save = Checkpoints.save
+
+    def save_and_act(self, checkpoint):
+        save(self, checkpoint)
+        action(checkpoint.record["cursor"])
+
+    monkeypatch.setattr(Checkpoints, "save", save_and_act)
+
+
+class Killed(BaseException):
+    pass
+
+
+def resumed_run(is_killed, method, data=None, **options):
+    """Kill a `small_run` at the first cursor that `is_killed`, and return the results of running it again."""
+
+    def strike(cursor):
+        if is_killed(cursor):
+            raise Killed
+
+    out = tempfile.mkdtemp(dir=".")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        after_each_save(patch, strike)
+        small_run(method, data, out=out, checkpoint_every=0, **options)
+    return small_run(method, data, out=out, **options)
 
 
 def config_of(**given):

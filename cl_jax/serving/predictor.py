@@ -61,7 +61,10 @@ class Predictor(abc.ABC):
         return self.predict_encoded(self.encode(inputs), task)
 
     def novelty(self, inputs: Any, task: TaskId = None) -> jax.Array:
-        """Return a score that is above 0 for `inputs` less like the known classes than 95% of validation examples."""
+        """Return a score that is above 0 for `inputs` less like the known classes than 95% of validation examples.
+
+        `task` is as in a call.
+        """
         return self.novelty_encoded(self.encode(inputs), task)
 
     @abc.abstractmethod

@@ -7,8 +7,10 @@ import tomllib
 from importlib.util import find_spec
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
+import cl_jax
 from tests.docs.helpers import SETUP, blocks
 from tests.helpers import ROOT, results_in
 
@@ -36,7 +38,12 @@ def test_the_language_tutorial_learns_both_tasks_on_a_real_model_and_keeps_gener
     pytest.importorskip("tokenizers")
     answers = run_page("docs/language-tutorial.md", cli, monkeypatch)["answers"]
     (run,) = results_in("runs/lm")["runs"]
-    assert answers[0] == " shipping" and re.fullmatch(r" We will send \d (cups|pens|hats)\.", answers[1])
+    assert re.fullmatch(r" We will send \d (cups|pens|hats)\.", answers[1])
+    # Rounding decides single answers after so few steps, so the first task is judged on all of its tickets.
+    tickets = pd.read_csv("tickets.csv")
+    completions = cl_jax.load("runs/lm")(tickets.prompt.tolist())
+    print(completions)
+    assert (tickets.completion == completions).mean() >= 0.7
     assert run["general_loss"][-1] < run["general_loss"][0] + 0.5
 
 

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import cl_jax
-from cl_jax.storage.checkpoints import Checkpoints
-from tests.helpers import QUICK, ROOT, digit_arrays, results_in, snapshot
+from tests.helpers import QUICK, ROOT, after_each_save, digit_arrays, results_in, snapshot
 
 BEGIN = ["--method", "er", "--scenario", "class", *QUICK, "--out", "run", "--data", "jan.npz"]
 
@@ -23,12 +22,11 @@ def begun(own_folder, cli):
 def interrupted(cli, monkeypatch, *command):
     """Stop when the first new task has just been saved."""
 
-    def save(self, checkpoint, save=Checkpoints.save):
-        save(self, checkpoint)
+    def interrupt(cursor):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patched:
-        patched.setattr(Checkpoints, "save", save)
+        after_each_save(patched, interrupt)
         assert cli(*command)[0] == 130
 
 

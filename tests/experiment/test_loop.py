@@ -8,13 +8,7 @@ import pytest
 import cl_jax
 from cl_jax.experiment.diagnostics import overlap
 from cl_jax.experiment.sequence import Plateau, Schedule
-from tests.helpers import ROOT, SMALL, config_of, digit_arrays, python, unequal_tasks
-
-
-def run(method, out, data=None, strategies=(), **settings):
-    """Return the results of the first seed. The settings have a double underscore in place of the dot."""
-    settings = SMALL | {key.replace("__", "."): value for key, value in settings.items()}
-    return cl_jax.run(method, data=data, strategies=list(strategies), out=out, settings=settings)["runs"][0]
+from tests.helpers import ROOT, config_of, digit_arrays, python, small_run, unequal_tasks
 
 
 def test_plateaus_divide_the_rate_until_it_is_too_small():
@@ -50,7 +44,7 @@ def reported(figures, name):
 
 def test_a_task_returns_to_its_best_epoch_with_the_strategys_state():
     settings = {"epochs": 60, "train__learning_rate": 0.3, "train__patience": 2, "train__min_rate": 0.05}
-    results = run("sgd", "run", strategies=[StepCounter()], tasks=1, **settings)
+    results = small_run("sgd", strategies=[StepCounter()], tasks=1, **settings)
     history = results["history"]
     best = np.argmin([epoch["valid_objective"] for epoch in history])
     assert best + 1 < len(history) < 60
@@ -81,7 +75,7 @@ def spy_on_an_epoch(count, seed=0):
     y = np.arange(68) % 2
     data = {"x_train": x[:count], "y_train": y[:count], "x_test": x[:4], "y_test": y[:4]}
     settings = {"epochs": 1, "train__batch_size": 30, "train__schedule": "fixed", "data__valid_share": 0}
-    (epoch,) = run("sgd", f"run-{count}-{seed}", data, [BatchSpy()], tasks=1, seeds=seed, **settings)["history"]
+    (epoch,) = small_run("sgd", data, strategies=[BatchSpy()], tasks=1, seeds=seed, **settings)["history"]
     return {name: np.array(reported(epoch, name)) for name in ("weights", "taken", "step_of")}
 
 
@@ -102,9 +96,9 @@ def test_another_seed_gives_other_weights_and_another_order():
 
 def test_a_seed_fixes_all_results_and_chooses_the_tasks():
     settings = {"benchmark": "split_digits", "tasks": 2}
-    first = run("sgd", "first", seeds=0, **settings)
-    assert run("sgd", "again", seeds=0, **settings) == first
-    other = run("sgd", "other", seeds=1, **settings)
+    first = small_run("sgd", seeds=0, **settings)
+    assert small_run("sgd", seeds=0, **settings) == first
+    other = small_run("sgd", seeds=1, **settings)
     assert [task["classes"] for task in other["tasks"]] != [task["classes"] for task in first["tasks"]]
 
 
@@ -112,7 +106,7 @@ def test_one_example_left_over_does_not_spoil_a_task():
     def worst_task(balance):
         options = {"data__train_per_task": 5 * 128 + 1, "train__batch_size": 128, "train__learning_rate": 0.2}
         options |= {"tasks": 4, "epochs": 10, "train__schedule": "fixed", "train__balance_tail": balance}
-        accuracy = run("sgd", f"run-{balance}", **options)["accuracy"]
+        accuracy = small_run("sgd", **options)["accuracy"]
         return min(row[task] for task, row in enumerate(accuracy))
 
     assert worst_task(True) > 0.8 > worst_task(False)
@@ -120,15 +114,15 @@ def test_one_example_left_over_does_not_spoil_a_task():
 
 def test_nothing_is_chosen_on_test_data():
     arrays = digit_arrays([0, 1, 2])
-    honest = run("sgd", "honest", [arrays], tasks=1)
-    scrambled = run("sgd", "scrambled", [arrays | {"y_test": arrays["y_test"][::-1]}], tasks=1)
+    honest = small_run("sgd", [arrays], tasks=1)
+    scrambled = small_run("sgd", [arrays | {"y_test": arrays["y_test"][::-1]}], tasks=1)
     assert honest["params_sha256"] == scrambled["params_sha256"]
     assert honest["accuracy"] != scrambled["accuracy"]
 
 
 def test_the_reported_accuracy_is_that_of_the_stored_model():
     tasks = unequal_tasks()
-    accuracies = run("sgd", "run", tasks, epochs=1)["accuracy"][-1]
+    accuracies = small_run("sgd", tasks, epochs=1)["accuracy"][-1]
     predict = cl_jax.load("run")
     for number, task in enumerate(tasks):
         names = np.array(predict.class_names(number))
@@ -149,15 +143,17 @@ def test_the_reported_accuracy_is_that_of_the_stored_model():
 )
 @pytest.mark.slow
 def test_more_tasks_give_what_the_longer_run_gives(method, settings):
-    run(method, "continued", tasks=2, epochs=2, **settings)
-    continued = run(method, "continued", tasks=4, epochs=2, **settings)
-    assert continued == run(method, "direct", tasks=4, epochs=2, **settings)
+    small_run(method, out="continued", tasks=2, epochs=2, **settings)
+    continued = small_run(method, out="continued", tasks=4, epochs=2, **settings)
+    assert continued == small_run(method, out="direct", tasks=4, epochs=2, **settings)
 
 
 def test_a_shared_head_grows_with_new_classes():
     tasks = [digit_arrays([0, 1]), digit_arrays([2, 3, 4])]
-    run("er+si", "continued", tasks[:1], scenario="class", epochs=2, tasks=1)
-    continued, direct = (run("er+si", out, tasks, scenario="class", epochs=2) for out in ("continued", "direct"))
+    small_run("er+si", tasks[:1], out="continued", scenario="class", epochs=2, tasks=1)
+    continued, direct = (
+        small_run("er+si", tasks, out=out, scenario="class", epochs=2) for out in ("continued", "direct")
+    )
     for key in ("loss", "valid_objective"):
         assert continued["history"][-1][key] == pytest.approx(direct["history"][-1][key], abs=1e-5)
     assert continued["accuracy"] == direct["accuracy"]

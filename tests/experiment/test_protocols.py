@@ -14,11 +14,10 @@ from cl_jax.experiment.request import make_request
 from tests.helpers import (
     ROOT,
     SMALL,
-    Trained,
     digit_arrays,
-    make_job,
     python,
     results_in,
+    small_run,
     unequal_tasks,
 )
 
@@ -26,9 +25,8 @@ slow = pytest.mark.slow
 
 
 def classes(**settings):
-    return [
-        "".join(task.classes) for task in make_job("sgd", benchmark="split_digits", scenario="class", **settings).tasks
-    ]
+    run = small_run("sgd", benchmark="split_digits", scenario="class", epochs=1, **settings)
+    return ["".join(task["classes"]) for task in run["tasks"]]
 
 
 def test_classes_come_in_the_order_and_the_groups_that_are_asked_for():
@@ -65,9 +63,9 @@ def test_a_rotation_matches_scipys():
 
 def test_schedules_the_first_tasks_own_and_no_validation_split():
     def rates(**settings):
-        job = make_job("sgd", unequal_tasks()[:2], data__valid_share=0, train__learning_rate=0.1, **settings)
-        assert len(job.tasks[0].train.rows) == len(unequal_tasks()[0]["y_train"])
-        return [entry["rate"] for entry in Trained(job).record["history"]]
+        run = small_run("sgd", unequal_tasks()[:2], data__valid_share=0, train__learning_rate=0.1, **settings)
+        assert run["tasks"][0]["n_train"] == len(unequal_tasks()[0]["y_train"])
+        return [entry["rate"] for entry in run["history"]]
 
     step = {"train__schedule": "step", "train__milestones": [1, 3], "train__rate_divisor": 10}
     first = {"train__first_epochs": 3, "train__first_learning_rate": 0.2, "train__first_milestones": [2]}

@@ -13,6 +13,7 @@ from tests.helpers import (
     make_job,
     results_in,
     set_steps_per_chunk,
+    small_run,
 )
 
 ONLINE = {"benchmark": "split_digits", "class_order": "natural", "epochs": 1, "train__batch_size": 10}
@@ -91,13 +92,12 @@ def test_buffers_fill_as_examples_pass_and_a_stream_resumes_exactly(method, kind
 
 
 def test_the_anytime_accuracy_counts_only_classes_that_have_arrived():
-    whole = Trained(
-        job := make_job("sgd", stream="sharp", stream__evaluations=10_000, **ONLINE | {"train__batch_size": 100})
-    )
-    ends = np.cumsum([len(task.train.rows) for task in job.tasks])
-    at_ends = [entry["accuracy"] for entry in whole.record["anytime"] if entry["examples"] in ends]
-    counts = [len(task.test.rows) for task in job.tasks]
-    np.testing.assert_allclose(at_ends, [np.average(row, weights=counts[: len(row)]) for row in whole.accuracy])
+    run = small_run("sgd", stream="sharp", stream__evaluations=10_000, **ONLINE | {"train__batch_size": 100})
+    ends = np.cumsum([task["n_train"] for task in run["tasks"]])
+    at_ends = [entry["accuracy"] for entry in run["anytime"] if entry["examples"] in ends]
+    counts = [task["n_test"] for task in run["tasks"]]
+    pooled = [np.average(row[: task + 1], weights=counts[: task + 1]) for task, row in enumerate(run["accuracy"])]
+    np.testing.assert_allclose(at_ends, pooled)
 
 
 @pytest.mark.parametrize(

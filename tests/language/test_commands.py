@@ -11,8 +11,7 @@ import pandas as pd
 import pytest
 
 import cl_jax
-from cl_jax.storage.checkpoints import Checkpoints
-from tests.helpers import ROOT, flat, python, results_in, snapshot
+from tests.helpers import ROOT, after_each_save, flat, python, results_in, snapshot
 from tests.language.helpers import completions
 
 START = ["--objective", "language", "--backbone", "llama", "--data", "letters.csv"]
@@ -91,11 +90,7 @@ def test_a_run_that_is_interrupted_again_and_again_ends_bit_for_bit_the_same(cli
     ]
     assert cli(*command, "--out", "whole")[0] == 0
 
-    def save(self, checkpoint, save=Checkpoints.save):
-        save(self, checkpoint)
-        signal.raise_signal(signal.SIGINT)
-
-    monkeypatch.setattr(Checkpoints, "save", save)
+    after_each_save(monkeypatch, lambda cursor: signal.raise_signal(signal.SIGINT))
     starts = 1
     while cli(*command, "--out", "cut", "--checkpoint-every", 0)[0] == 130:
         starts += 1

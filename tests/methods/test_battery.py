@@ -16,6 +16,7 @@ from tests.helpers import (
     Trained,
     make_job,
     set_steps_per_chunk,
+    small_run,
     unequal_tasks,
 )
 
@@ -116,8 +117,8 @@ PROTECT_NOTHING += ("l2_init", "shrink_perturb", "redo", "cbp")  # These are for
 
 @cache
 def first_task_at_the_end(method, setting):
-    job = make_job(method, tasks=5, train__schedule="fixed", **FORGETFUL[setting] | settings_of(method))
-    return Trained(job).accuracy[-1][0]
+    run = small_run(method, tasks=5, train__schedule="fixed", **FORGETFUL[setting] | settings_of(method))
+    return run["accuracy"][-1][0]
 
 
 @pytest.mark.parametrize(

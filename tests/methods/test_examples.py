@@ -4,8 +4,7 @@ import pytest
 
 from tests.helpers import (
     ROOT,
-    Trained,
-    make_job,
+    small_run,
 )
 
 EXAMPLES = sorted(ROOT.glob("docs/examples/*.py"))
@@ -22,7 +21,6 @@ def test_the_example_method_holds_the_first_task():
     source = (ROOT / "docs" / "examples" / "new_method.py").read_text()
     names = {}
     exec(source.partition("\noptions =")[0], names)
-    free, held = (
-        Trained(make_job("sgd", strategies=[names["MAS"](strength)], tasks=3)).accuracy for strength in (0.0, 1e6)
-    )
+    free = small_run("sgd", strategies=[names["MAS"](0.0)], tasks=3)["accuracy"]
+    held = small_run("sgd", strategies=[names["MAS"](1e6)], tasks=3)["accuracy"]
     assert held[2][0] > held[0][0] - 0.01 > free[2][0]

@@ -16,6 +16,7 @@ from tests.helpers import (
     digit_arrays,
     flat,
     make_job,
+    small_run,
 )
 from tests.own_modules import LinenNet, Scanned
 
@@ -100,4 +101,4 @@ class Sowing(nn.Module):
 @pytest.mark.slow
 def test_modules_that_sow_or_scan_train_in_an_accelerators_loop(module, monkeypatch):
     monkeypatch.setattr(type(adapt(module())), "runs_in_loops", True)
-    assert min(Trained(make_job("ewc", DATA, module=module(), epochs=8)).accuracy[1]) > 0.8
+    assert min(small_run("ewc", DATA, model=module(), epochs=8)["accuracy"][1]) > 0.8

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import cl_jax
 from cl_jax.experiment.record import _count_parameters
 from cl_jax.methods.names import parts_of
 from cl_jax.models.primitives import (
@@ -20,12 +21,13 @@ from cl_jax.models.stack import Columns, Layer, Paths
 from tests.helpers import (
     CLOSED_FORMS,
     METHODS,
-    Trained,
     digit_arrays,
     first_state,
     flat,
+    learned_by,
     make_job,
     shapes_of,
+    small_run,
 )
 
 KEY = jax.random.key(0)
@@ -134,9 +136,9 @@ def digit_pictures(classes):
 @pytest.mark.slow
 def test_alexnet_learns_and_keeps_two_tasks(method, precision):
     settings = {"model__widths": [8, 16, 32, 64], "model__dropout": 0.1, "model__precision": precision, "epochs": 20}
-    trained = Trained(make_job(method, [digit_pictures([0, 1]), digit_pictures([3, 4])], **settings))
-    assert min(trained.accuracy[1]) > 0.8
-    assert all(leaf.dtype == np.float32 for leaf in jax.tree.leaves(trained.learners[1].shared))
+    run = small_run(method, [digit_pictures([0, 1]), digit_pictures([3, 4])], out="run", **settings)
+    assert min(run["accuracy"][1]) > 0.8
+    assert all(leaf.dtype == np.float32 for leaf in jax.tree.leaves(learned_by(cl_jax.load("run")).shared))
 
 
 def test_pytorchs_first_weights_lie_within_one_over_the_root_of_the_inputs():

@@ -8,8 +8,8 @@ from numpy.testing import assert_allclose
 
 import cl_jax
 from tests.helpers import (
-    Trained,
-    make_job,
+    resumed_run,
+    small_run,
     unequal_tasks,
 )
 
@@ -48,8 +48,11 @@ def test_the_resnet_matches_flaxs_layers_and_ignores_padding():
 @pytest.mark.parametrize(("method", "scenario"), [("si_xda", "task"), ("er", "class"), ("icarl", "class")])
 def test_a_resnet_learns_with_augmentation_and_resumes_exactly(method, scenario):
     pytest.importorskip("dm_pix")
-    own = {"model__kind": "resnet18", "model__widths": [8, 16], "augment": ["crop"], "train__learning_rate": 0.1}
-    job = make_job(method, unequal_tasks()[:2], scenario=scenario, epochs=8, **own)
-    whole = Trained(job, interval=0)
-    assert min(row[-1] for row in whole.accuracy) > 0.75 and (scenario == "task" or whole.accuracy[1][0] > 0.75)
-    assert Trained(job, whole.checkpoints.saved[-6]).record == whole.record
+    data = unequal_tasks()[:2]
+    settings = {"model__kind": "resnet18", "model__widths": [8, 16], "augment": ["crop"], "train__learning_rate": 0.1}
+    settings |= {"scenario": scenario, "epochs": 8}
+    whole = small_run(method, data, **settings)
+    accuracy = whole["accuracy"]
+    assert min(row[-1] for row in accuracy) > 0.75 and (scenario == "task" or accuracy[1][0] > 0.75)
+    resumed = resumed_run(lambda cursor: cursor["task"] == 1 and cursor["epoch"] == 5, method, data, **settings)
+    assert resumed == whole

@@ -14,28 +14,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import cl_jax
-from cl_jax.storage.checkpoints import Checkpoints
-from tests.helpers import COMMAND, QUICK, SMALL, digit_arrays, python, results_in, snapshot
+from tests.helpers import COMMAND, QUICK, SMALL, Killed, after_each_save, digit_arrays, python, results_in, snapshot
 
 MONTHS = [digit_arrays([0, 1]), digit_arrays([2, 3, 4]), digit_arrays([5, 6])]
 JOB = ["--method", "sgd", "--tasks", "2", *QUICK]
 X = MONTHS[0]["x_test"]
-
-
-class Killed(BaseException):
-    pass
-
-
-@pytest.fixture
-def at_each_save(monkeypatch):
-    def install(action):
-        def save(self, checkpoint, save=Checkpoints.save):
-            save(self, checkpoint)
-            action(checkpoint.record["cursor"])
-
-        monkeypatch.setattr(Checkpoints, "save", save)
-
-    return install
 
 
 def months(count, out="run", **options):
@@ -44,7 +27,7 @@ def months(count, out="run", **options):
 
 @pytest.mark.parametrize("scenario", ["task", "class"])
 @pytest.mark.slow
-def test_last_months_model_serves_while_the_next_trains_and_after_it_is_killed(at_each_save, scenario):
+def test_last_months_model_serves_while_the_next_trains_and_after_it_is_killed(monkeypatch, scenario):
     months(1, scenario=scenario)
     before = cl_jax.load("run")(X, 0).probabilities
     seen = []
@@ -54,7 +37,7 @@ def test_last_months_model_serves_while_the_next_trains_and_after_it_is_killed(a
         if cursor["epoch"] == 3:
             raise Killed
 
-    at_each_save(predict_then_die)
+    after_each_save(monkeypatch, predict_then_die)
     with pytest.raises(Killed):
         months(2, scenario=scenario)
     assert_array_equal(seen, [before] * 3)
@@ -63,14 +46,14 @@ def test_last_months_model_serves_while_the_next_trains_and_after_it_is_killed(a
 
 
 @pytest.mark.slow
-def test_a_first_run_that_is_killed_serves_the_tasks_that_it_finished(at_each_save):
+def test_a_first_run_that_is_killed_serves_the_tasks_that_it_finished(monkeypatch):
     months(2, "shorter")
 
     def die(cursor):
         if (cursor["task"], cursor["epoch"]) == (2, 3):
             raise Killed
 
-    at_each_save(die)
+    after_each_save(monkeypatch, die)
     with pytest.raises(Killed):
         months(3)
     killed, shorter = (cl_jax.load(out) for out in ("run", "shorter"))

@@ -12,7 +12,7 @@ import cl_jax
 from cl_jax.experiment import batches as feed
 from cl_jax.storage import disk
 from tests.data.helpers import description, tiny_run
-from tests.helpers import SMALL, Trained, digit_arrays, make_job, results_in
+from tests.helpers import SMALL, digit_arrays, results_in, resumed_run, small_run
 
 ARRAYS = digit_arrays([0, 1, 2, 3], 300)
 ON_DISK = {"data__resident_gb": 0}
@@ -87,11 +87,13 @@ def test_every_kind_of_source_holds_the_same_rows_on_disk(kind, monkeypatch):
 def test_training_from_disk_gives_the_same_weights_and_resumes_exactly(monkeypatch):
     monkeypatch.setattr(feed, "PART_BYTES", 3 * 32 * 64)
     data = [mapped(ARRAYS), digit_arrays([4, 5], 200)]
-    held, left = (Trained(make_job("er+ewc+xda", data, epochs=2, **options), interval=0) for options in ({}, ON_DISK))
-    assert (left.record["params_sha256"], left.accuracy) == (held.record["params_sha256"], held.accuracy)
-    assert len(left.checkpoints.saved) > len(held.checkpoints.saved)
-    for checkpoint in left.checkpoints.saved[2::9]:
-        assert Trained(left.job, checkpoint).record == left.record
+    held = small_run("er+ewc+xda", data, epochs=2)
+    left = small_run("er+ewc+xda", data, epochs=2, **ON_DISK)
+    assert (left["params_sha256"], left["accuracy"]) == (held["params_sha256"], held["accuracy"])
+    # Only a source on disk is read in parts so small that a run stops within an epoch.
+    for is_killed in (lambda cursor: cursor["batch"], lambda cursor: cursor["task"] == 1 and cursor["batch"]):
+        resumed = resumed_run(is_killed, "er+ewc+xda", data, epochs=2, **ON_DISK)
+        assert resumed == left
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from cl_jax.storage.files import read_json, replacing, write_json
 from cl_jax.storage.folder import open_folder
 from tests.helpers import (
     ROOT,
+    after_each_save,
     results_in,
     snapshot,
 )
@@ -190,12 +191,11 @@ def test_format_1_serves_while_it_is_continued(cli, monkeypatch):
     before = cl_jax.load("run")(x, 1).probabilities
     seen = []
 
-    def save(self, checkpoint, save=Checkpoints.save):
-        save(self, checkpoint)
-        if checkpoint.record["cursor"]["task"] == 2 and checkpoint.record["cursor"]["epoch"] == 4:
+    def predict(cursor):
+        if cursor["task"] == 2 and cursor["epoch"] == 4:
             seen.append(cl_jax.load("run")(x, 1).probabilities)
 
-    monkeypatch.setattr(Checkpoints, "save", save)
+    after_each_save(monkeypatch, predict)
     cli(*CONTINUE, "--data", "first.npz", "second.npz", "third.npz", "--checkpoint-every", "0")
     np.testing.assert_array_equal(seen[0], before)
 
