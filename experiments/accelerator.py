@@ -128,9 +128,9 @@ def lora_step() -> Outcome:
             for name, shape in shapes.items()
         }
 
-    base = drawn(LLAMA.outer_shapes) | {"blocks": drawn(LLAMA.block_shapes, LLAMA.depth)}
+    base = drawn(LLAMA.outer_shapes) | {"blocks": drawn(LLAMA.block_shapes, LLAMA.num_layers)}
     model = LanguageModel(LLAMA, tuple(LLAMA.linear_layers), rank=16, start=0, adds_start=False)
-    ids = random.integers(LLAMA.vocabulary, size=(TEXTS, TOKENS + 1), dtype=np.int32)
+    ids = random.integers(LLAMA.vocab_size, size=(TEXTS, TOKENS + 1), dtype=np.int32)
     batch = cl_jax.Batch(Tokens.whole(ids[:, :-1]), ids[:, 1:], np.int32(0), np.ones(TEXTS, np.float32))
     # Adam's first step is only the gradient's sign, which rounding flips.
     trainer = cl_jax.Trainer(Combination(), model, Optimizer(custom=optax.sgd(0.01)), problem)

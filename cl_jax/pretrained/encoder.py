@@ -227,7 +227,7 @@ def encoded_spec(source: Source, encoder: Encoder) -> InputSpec:
     Features are standardised like any others. The inputs of adapters are standardised as their backbone's files say.
     """
     spec = encoder.spec()
-    return fitting.measured(spec, source.x_train) if spec.kind == "features" else spec
+    return fitting.with_statistics(spec, source.x_train) if spec.kind == "features" else spec
 
 
 def picture_spec(name: str, shape: tuple[int, ...], config: Config) -> InputSpec:
@@ -247,7 +247,7 @@ def picture_spec(name: str, shape: tuple[int, ...], config: Config) -> InputSpec
         channels = 1
     if channels not in (1, 3):
         raise InputError(f"{name} has {channels} channels, but a backbone takes grey or RGB images")
-    spec = fitting.of_bytes((height, width, channels))
+    spec = fitting.byte_image_spec((height, width, channels))
     white = config.data.pixel_range
     return dataclasses.replace(spec, channels_first=channels_first, pixel_range=white or 255, either_range=not white)
 
