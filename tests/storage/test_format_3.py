@@ -5,10 +5,12 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
-from tests.helpers import ROOT, results_in
+import cl_jax
+from tests.helpers import ROOT, flat, learned_by, results_in
 
 FIXTURES = ROOT / "tests" / "fixtures"
 PREDICTED_ON = {
@@ -84,3 +86,12 @@ def test_an_unfinished_run_ends_as_it_would_have(cli):
     assert run["accuracy"] == expected["accuracy"]
     losses = [[epoch["loss"] for epoch in each["history"]] for each in (run, expected)]
     assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["slda-in-task-0", "slda-in-task-1"])
+def test_a_head_that_was_stopped_inside_a_task_counts_each_example_once(cli, name):
+    for out in (name, "fresh"):
+        status, _, errors = cli("--config", f"{name}/settings.toml", "--out", out)
+        assert status == 0, errors
+    resumed, fresh = (learned_by(cl_jax.load(out)).state["slda"] for out in (name, "fresh"))
+    np.testing.assert_allclose(flat(resumed["sums"]), flat(fresh["sums"]), atol=1e-3)
