@@ -84,11 +84,11 @@ class Predictor(abc.ABC):
 
     @abc.abstractmethod
     def predict_encoded(self, encoded: Any, task: TaskId = None) -> Prediction:
-        """Predict on what `encode` has returned."""
+        """Predict on the `encoded` inputs, which `encode` has returned. `task` is as in a call."""
 
     @abc.abstractmethod
     def novelty_encoded(self, encoded: Any, task: TaskId = None) -> jax.Array:
-        """Return the `novelty` of what `encode` has returned."""
+        """Return the `novelty` of the `encoded` inputs. `task` is as in a call."""
 
     @abc.abstractmethod
     def table_features(self) -> TableFeatures | None:

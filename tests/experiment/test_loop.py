@@ -122,7 +122,7 @@ def test_nothing_is_chosen_on_test_data():
 
 def test_the_reported_accuracy_is_that_of_the_stored_model():
     tasks = unequal_tasks()
-    accuracies = small_run("sgd", tasks, epochs=1)["accuracy"][-1]
+    accuracies = small_run("sgd", tasks, out="run", epochs=1)["accuracy"][-1]
     predict = cl_jax.load("run")
     for number, task in enumerate(tasks):
         names = np.array(predict.class_names(number))
