@@ -67,7 +67,8 @@ def unequal_tasks():
 
 def small_run(method, data=None, *, out=None, model=None, optimizer=None, strategies=(), **settings):
     """Return the first seed's results. The keys of the settings have a double underscore in place of the dot."""
-    settings = SMALL | {key.replace("__", "."): value for key, value in settings.items()}
+    small = {key: value for key, value in SMALL.items() if model is None or key != "model.widths"}
+    settings = small | {key.replace("__", "."): value for key, value in settings.items()}
     out = out or tempfile.mkdtemp(dir=".")
     objects = {"model": model, "optimizer": optimizer, "strategies": list(strategies)}
     return cl_jax.run(method, data=data, out=out, settings=settings, **objects)["runs"][0]

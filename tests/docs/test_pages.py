@@ -42,7 +42,6 @@ def test_the_language_tutorial_learns_both_tasks_on_a_real_model_and_keeps_gener
     # Rounding decides single answers after so few steps, so the first task is judged on all of its tickets.
     tickets = pd.read_csv("tickets.csv")
     completions = cl_jax.load("runs/lm")(tickets.prompt.tolist())
-    print(completions)
     assert (tickets.completion == completions).mean() >= 0.7
     assert run["general_loss"][-1] < run["general_loss"][0] + 0.5
 

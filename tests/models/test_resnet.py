@@ -53,6 +53,6 @@ def test_a_resnet_learns_with_augmentation_and_resumes_exactly(method, scenario)
     settings |= {"scenario": scenario, "epochs": 8}
     whole = small_run(method, data, **settings)
     accuracy = whole["accuracy"]
-    assert min(row[-1] for row in accuracy) > 0.75 and (scenario == "task" or accuracy[1][0] > 0.75)
+    assert min(accuracy[0][0], accuracy[1][1]) > 0.75 and (scenario == "task" or accuracy[1][0] > 0.75)
     resumed = resumed_run(lambda cursor: cursor["task"] == 1 and cursor["epoch"] == 5, method, data, **settings)
     assert resumed == whole
