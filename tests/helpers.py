@@ -13,6 +13,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from sklearn.datasets import load_digits
 
@@ -83,6 +84,19 @@ def after_each_save(monkeypatch, action):
         action(checkpoint.record["cursor"])
 
     monkeypatch.setattr(Checkpoints, "save", save_and_act)
+
+
+def fail_next_restore(monkeypatch, error):
+    """Make the next read of a checkpoint raise `error`. Return a list that is empty once it has."""
+    errors = [error]
+
+    def fail_once(*arguments, restore=ocp.Checkpointer.restore):
+        if errors:
+            raise errors.pop()
+        return restore(*arguments)
+
+    monkeypatch.setattr(ocp.Checkpointer, "restore", fail_once)
+    return errors
 
 
 class Killed(BaseException):

@@ -13,7 +13,7 @@ import pytest
 
 import cl_jax
 from tests.classifier.helpers import done, normals, saved
-from tests.helpers import QUICK, digit_arrays, snapshot
+from tests.helpers import QUICK, digit_arrays, fail_next_restore, snapshot
 
 JOB = ["--method", "sgd", *QUICK, "--out", "run", "--data", "jan.npz"]
 READS = [(io, "open"), (os, "stat"), (os, "listdir"), (os, "scandir")]
@@ -89,14 +89,7 @@ def test_no_failed_read_changes_a_finished_experiment(cli, monkeypatch, experime
 )
 def test_one_failed_read_of_a_checkpoint_is_not_damage(cli, monkeypatch, experiment, error):
     before = snapshot("run/checkpoints")
-    errors = [error]
-
-    def fail_once(*arguments, restore=ocp.Checkpointer.restore):
-        if errors:
-            raise errors.pop()
-        return restore(*arguments)
-
-    monkeypatch.setattr(ocp.Checkpointer, "restore", fail_once)
+    errors = fail_next_restore(monkeypatch, error)
     assert "damaged" not in cli(*JOB)[2]
     assert not errors and snapshot("run/checkpoints") == before
 

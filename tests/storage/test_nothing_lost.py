@@ -9,12 +9,22 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 from numpy.testing import assert_array_equal
 
 import cl_jax
-from tests.helpers import COMMAND, QUICK, SMALL, Killed, after_each_save, digit_arrays, python, results_in, snapshot
+from tests.helpers import (
+    COMMAND,
+    QUICK,
+    SMALL,
+    Killed,
+    after_each_save,
+    digit_arrays,
+    fail_next_restore,
+    python,
+    results_in,
+    snapshot,
+)
 
 MONTHS = [digit_arrays([0, 1]), digit_arrays([2, 3, 4]), digit_arrays([5, 6])]
 JOB = ["--method", "sgd", "--tasks", "2", *QUICK]
@@ -128,14 +138,7 @@ def test_damaged_kept_examples_are_noticed_and_kept_anew_while_the_source_is_the
 def test_a_machine_out_of_resources_is_not_taken_for_damage(cli, monkeypatch, error):
     cli(*JOB, "--out", "run")
     before = snapshot("run/checkpoints")
-    errors = [error]
-
-    def fail_once(*arguments, restore=ocp.Checkpointer.restore):
-        if errors:
-            raise errors.pop()
-        return restore(*arguments)
-
-    monkeypatch.setattr(ocp.Checkpointer, "restore", fail_once)
+    fail_next_restore(monkeypatch, error)
     status, _, message = cli(*JOB, "--out", "run")
     assert status == 1 and "damaged" not in message and snapshot("run/checkpoints") == before
 
