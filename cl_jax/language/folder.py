@@ -5,8 +5,7 @@ all scores. Checkpoints exist only while a task is unfinished.
 """
 
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import numpy as np
@@ -70,11 +69,9 @@ class LanguageFolder:
         # A kill just after a task's commit leaves that task's checkpoints behind.
         return checkpoint if len(checkpoint.record["record"]["tasks"]) == len(self.history()) else None
 
-    @contextmanager
-    def changing(self) -> Iterator[None]:
+    def changing(self) -> AbstractContextManager[None]:
         """Hold the lock, which every method that writes needs."""
-        with self._folder.changing():
-            yield
+        return self._folder.changing()
 
     def record(self, changes: Content) -> None:
         """Change some of the facts."""

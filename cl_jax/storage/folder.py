@@ -142,7 +142,7 @@ class Folder:
             patience: how many seconds to wait for another process.
             forgets: whether the change has failed if an old version stays on the disk. Otherwise that only warns.
         """
-        before = dataclasses.replace(self)
+        history_before = self.history
         try:
             with _locked(self.path, patience):
                 if open_folder(self.path) != self:
@@ -155,7 +155,7 @@ class Folder:
             raise InputError(f"cannot write to {self.path}: {error.strerror}") from error
         except OSError as error:
             outcome = "The model is as it was"
-            if open_folder(self.path).history != before.history:
+            if open_folder(self.path).history != history_before:
                 outcome = "The model has changed, but a power cut may undo that"
             raise RunError(
                 f"cannot write to {self.path}: {error.strerror or error}. {outcome}. "
