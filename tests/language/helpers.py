@@ -2,9 +2,13 @@
 
 import io
 import json
+import signal
 from pathlib import Path
 
 import pandas as pd
+import pytest
+
+from tests.helpers import after_each_save
 
 
 def jsonl(*records, name="source.jsonl"):
@@ -41,6 +45,18 @@ def train(cli, model, source, *flags, out="run"):
     status, output, errors = cli(*command(model, source, *plain, *flags))
     assert status == 0, errors
     return output + errors
+
+
+def interrupt(cli, *arguments, at_batch=1):
+    """Run a command, and stop it with Ctrl-C once it has saved so many batches of a task."""
+
+    def press_keys(cursor):
+        if cursor["batch"] >= at_batch:
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.MonkeyPatch.context() as patch:
+        after_each_save(patch, press_keys)
+        assert cli(*arguments, "--set", "checkpoint_every=0")[0] == 130
 
 
 def completions(cli, *arguments):

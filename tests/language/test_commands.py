@@ -5,14 +5,13 @@ import signal
 from pathlib import Path
 from types import SimpleNamespace
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
 
 import cl_jax
 from tests.helpers import ROOT, after_each_save, flat, python, results_in, snapshot
-from tests.language.helpers import completions
+from tests.language.helpers import completions, interrupt
 
 START = ["--objective", "language", "--backbone", "llama", "--data", "letters.csv"]
 PLAIN = [*START, "--method", "sgd", "--out", "run", "--set", "train.learning_rate=0.01"]
@@ -146,18 +145,11 @@ def test_a_later_task_may_take_smaller_batches_and_the_estimate_counts_the_sampl
 
 
 def test_the_training_time_of_a_resumed_task_is_that_of_all_its_parts(cli, files, monkeypatch):
-    steps = []
-    isfinite = np.isfinite
-
-    def count_steps(value):
-        if np.ndim(value) == 0 and isinstance(value, jax.Array):
-            steps.append(value)
-            if len(steps) == 6:
-                signal.raise_signal(signal.SIGINT)
-        return isfinite(value)
-
-    monkeypatch.setattr(np, "isfinite", count_steps)
-    monkeypatch.setattr("time.perf_counter", lambda: float(len(steps)))  # Each step takes one second of this clock.
-    assert cli(*PLAIN, "--epochs", 1)[0] == 130
+    """On this clock, each save takes a second and nothing else takes any time."""
+    saves = []
+    after_each_save(monkeypatch, saves.append)
+    monkeypatch.setattr("time.perf_counter", lambda: float(len(saves)))
+    interrupt(cli, *PLAIN, "--epochs", 1, at_batch=5)
+    seconds_before = len(saves) - 1  # A checkpoint cannot know how long its own saving takes.
     assert cli(*PLAIN, "--epochs", 1)[0] == 0
-    assert results_in("run")["cost"][0]["training_seconds"] == 9
+    assert results_in("run")["cost"][0]["training_seconds"] == seconds_before > 3

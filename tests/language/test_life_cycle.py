@@ -1,6 +1,5 @@
 """A language model's folder through `learn`, `history`, `undo` and `report`, and through the loaded model."""
 
-import signal
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 
 import cl_jax
 from tests.helpers import flat, results_in, snapshot
-from tests.language.helpers import completions
+from tests.language.helpers import completions, interrupt
 
 BEGIN = ["learn", "bot", "letters.csv", "--objective", "language", "--backbone", "llama", "--method", "sgd"]
 SHORT = ["--epochs", 1, "--set", "train.learning_rate=0.01"]
@@ -17,14 +16,6 @@ SHORT = ["--epochs", 1, "--set", "train.learning_rate=0.01"]
 
 def task_settings(key):
     return [task["settings"][key] for task in results_in("bot")["runs"][0]["tasks"]]
-
-
-def interrupted(cli, monkeypatch, *arguments):
-    """Run a command, and stop it after its first step."""
-    isfinite = np.isfinite
-    with monkeypatch.context() as patch:
-        patch.setattr(np, "isfinite", lambda value: signal.raise_signal(signal.SIGINT) or isfinite(value))
-        assert cli(*arguments)[0] == 130
 
 
 def test_tasks_are_learned_with_their_own_settings_listed_reported_and_taken_back(cli, files):
@@ -63,9 +54,9 @@ def test_learn_makes_the_folder_that_the_main_command_makes_and_the_loaded_model
     assert np.array_equal(flat(model.undo().adapters), first_adapters)
 
 
-def test_an_unfinished_task_keeps_its_settings_and_is_lost_only_on_request(cli, files, monkeypatch):
+def test_an_unfinished_task_keeps_its_settings_and_is_lost_only_on_request(cli, files):
     assert cli(*BEGIN, *SHORT)[0] == 0
-    interrupted(cli, monkeypatch, "learn", "bot", "digits.csv", "--epochs", 2)
+    interrupt(cli, "learn", "bot", "digits.csv", "--epochs", 2)
     before = snapshot("bot")
     status, _, errors = cli("learn", "bot", "digits.csv", "--epochs", 3)
     assert status == 2 and "epochs was 2, now 3" in errors and snapshot("bot") == before
@@ -73,14 +64,14 @@ def test_an_unfinished_task_keeps_its_settings_and_is_lost_only_on_request(cli, 
     assert "never finished" in cli("undo", "bot")[1]
     assert len(cli("history", "bot")[1].splitlines()) == 2
 
-    interrupted(cli, monkeypatch, "learn", "bot", "digits.csv", "--epochs", 3)
+    interrupt(cli, "learn", "bot", "digits.csv", "--epochs", 3)
     assert cli("learn", "bot", "digits.csv")[0] == 0
     assert task_settings("epochs") == [1, 3]
 
 
 @pytest.mark.slow
-def test_an_unfinished_task_starts_again_with_smaller_batches(cli, files, monkeypatch):
-    interrupted(cli, monkeypatch, *BEGIN, *SHORT)
+def test_an_unfinished_task_starts_again_with_smaller_batches(cli, files):
+    interrupt(cli, *BEGIN, *SHORT)
     status, _, errors = cli(*BEGIN, *SHORT, "train.batch_size=4", "train.accumulate=2")
     assert status == 0 and "starts again" in errors
     assert task_settings("train.batch_size") == [4]

@@ -2,7 +2,6 @@
 
 import datetime
 import json
-import signal
 from pathlib import Path
 
 import jax
@@ -14,7 +13,7 @@ from scipy.special import log_softmax, softmax
 import cl_jax
 from cl_jax.methods.language import TextReplay
 from tests.helpers import flat, results_in, snapshot
-from tests.language.helpers import command, completions, dry_run, jsonl, refusal, train, turns
+from tests.language.helpers import command, completions, dry_run, interrupt, jsonl, refusal, train, turns
 from tests.language.tiny import (
     END,
     TEMPLATE,
@@ -136,10 +135,7 @@ def test_a_template_that_writes_the_date_resumes_and_is_finished_on_the_next_day
     set_today(monkeypatch, 1)
     assert dry_run(cli, "model", source)[1].startswith("01<turn>")
     assert cli(*arguments, "whole")[0] == 0
-    with monkeypatch.context() as patch:
-        isfinite = np.isfinite
-        patch.setattr(np, "isfinite", lambda x: signal.raise_signal(signal.SIGINT) or isfinite(x))
-        assert cli(*arguments, "cut")[0] == 130
+    interrupt(cli, *arguments, "cut")
 
     set_today(monkeypatch, 2)
     assert cli(*arguments, "cut")[0] == 0
