@@ -74,8 +74,7 @@ class Experiment:
         if name not in stored["cells"] or (self.afresh and (self.path, name) not in self.measured):
             self._run_settings = {}
             value = measure(name, *arguments, **options)
-            plain = [argument for argument in arguments if isinstance(argument, str | int | float | dict | list)]
-            self._store(name, value, {"arguments": [*plain, options]})
+            self._store(name, value, {"arguments": [*filter(_is_setting, arguments), options]})
             return self.cells[name]
         version = stored["origins"][name]["cl_jax"]
         if version not in self._noted_versions:
@@ -103,6 +102,11 @@ class Experiment:
         self._run_settings[name] = {key: value for key, value in results["config"].items() if key != "data"}
         return results
 
+    def run_language(self, name: str, method: str | None, **options: Any) -> dict[str, Any]:
+        results = cl_jax.run(method, objective="language", out=self.runs / name, **options)
+        self._run_settings[name] = results["config"]
+        return results
+
     def tune(self, name: str, method: str, key: str, values: list[float], **options: Any) -> dict[str, Any]:
         """Chooses one setting on validation data. No test figure leaves this function."""
         results = self.run(name, method, seeds=[TUNING_SEED], **options | {key: values})
@@ -123,6 +127,13 @@ class Experiment:
             cell["validation_accuracy"].append(score)
             self._store(name, cell, {"arguments": [method, key, cell["values"], options]})
         return cell["chosen"]
+
+
+def _is_setting(argument: Any) -> bool:
+    """Return whether an argument belongs in a cell's origin, which objects and the paths of this machine do not."""
+    if isinstance(argument, str):
+        return not Path(argument).is_absolute()
+    return isinstance(argument, int | float | dict | list)
 
 
 def _beyond(key: str, chosen: float, values: list[float]) -> float | None:

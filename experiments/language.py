@@ -1,208 +1,187 @@
-"""What fine-tuning a language model learns and forgets. `--files` holds `text/` with the intents, E2E and Wikipedia.
+"""What a language model keeps of each task, and of its ordinary chat. `--files` holds `text/`, with the data.
 
-`one` teaches SmolLM2-135M the intents of Banking77. `three` teaches distilgpt2 three tasks in turn. Each setting is
-trained once and judged on validation data, and only each method's best is then scored on test data.
+`three` teaches distilgpt2 three tasks in turn, and `halves` the two halves of Banking77. `chat` teaches
+SmolLM2-135M-Instruct three tasks, with instructions or without. Nothing is tuned: all runs have the default settings,
+but for weights in bfloat16. With `--peer-python`, PEFT loads and answers for each merged adapter.
 """
 
-import dataclasses
-import datetime
+import json
+import subprocess
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 import cl_jax
-from cl_jax.data.readers.layouts import read_records
-from cl_jax.language.config import LanguageConfig
-from cl_jax.language.pretrained import Pretrained
-from cl_jax.language.results import score
-from cl_jax.language.tasks import encode_general
-from cl_jax.report.figures import line_style, new_figure
 from cl_jax.report.tables import Number, TextTable
-from cl_jax.runtime.devices import Devices
-from experiments.harness import Experiment, parser, save_figure
+from experiments.harness import Experiment, parser
 
 Splits = dict[str, pd.DataFrame]
-Grid = dict[str, list[dict[str, float]]]
 
-ONE: Grid = {
-    "sgd": [{"train.learning_rate": 2e-3}],
-    "self_distill": [{"self_distill.written_strength": strength} for strength in (0.1, 1)],
+SMALL_MODEL = "distilbert/distilgpt2"
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PEER = Path(__file__).with_name("language_peer.py")
+SETTINGS = {"backbone.precision": "bfloat16", "data.general_tokens": 1024}
+RIVALS = {"sgd": {}, "er": {}, "self_distill": {"self_distill.written_rows": 1}}
+INSTRUCTIONS = {
+    "Banking77": "Route this ticket: ",
+    "E2E": "Describe this restaurant: ",
+    "CLINC150": "Name the intent: ",
 }
-THREE: Grid = {
-    "sgd": [{}],
-    "smaller rate": [{"train.learning_rate": rate} for rate in (7e-4, 2e-4)],
-    "self_distill": [{"self_distill.written_strength": strength} for strength in (0.1, 1)],
-    "ewc": [{"ewc.strength": 100, "ewc.online": False}, {"ewc.strength": 3000}],
-    "si": [{"si.strength": strength} for strength in (0.1, 1)],
-    "imm_mean": [{}],
-    "imm_mode": [{}],
-    "er": [{"er.strength": 1}],
-}
+TEST_EXAMPLES = 200
+ANSWER_TOKENS = 24
+SHOWN_QUESTIONS = ["Hi, how are you?", "What is the capital of France?", "How do I boil an egg?"]
 
 
-@dataclasses.dataclass(frozen=True)
-class Setup:
-    name: str
-    backbone: str
-    tasks: list[Splits]
-    files: Path
-    general_tokens: int
-
-    def general(self, split: str) -> str:
-        return str(self.files / "text" / f"wikipedia_{split}.txt")
-
-
-def intents(files: Path, name: str, every: int, train: int, valid: int) -> Splits:
-    """Take every so-manieth intent in alphabetical order, with its whole test split."""
+def intents(files: Path, name: str, kept: slice, train: int | None = None) -> Splits:
+    """Take some of the intents, in alphabetical order, with all their test examples."""
     frames = {split: pd.read_csv(files / "text" / f"{name}_{split}.csv") for split in ("train", "test")}
-    kept = sorted(frames["train"].category.unique())[::every]
-    own = {split: frame[frame.category.isin(kept)] for split, frame in frames.items()}
-    pairs = {
-        split: pd.DataFrame({"prompt": f.text + "\nIntent:", "completion": " " + f.category})
-        for split, f in own.items()
-    }
-    shuffled = pairs["train"].sample(frac=1, random_state=0)
-    return {"train": shuffled[:train], "valid": shuffled[train : train + valid], "test": pairs["test"]}
+    categories = sorted(frames["train"].category.unique())[kept]
+    splits = {}
+    for split, frame in frames.items():
+        rows = frame[frame.category.isin(categories)].sample(frac=1, random_state=0)
+        splits[split] = pd.DataFrame({"prompt": rows.text + "\nIntent:", "completion": " " + rows.category})
+    return {"train": splits["train"][:train], "test": splits["test"]}
 
 
-def restaurants(files: Path, train: int, valid: int, test: int) -> Splits:
-    """Take the shorter examples. Validation and test have one description for each set of facts, and share none."""
+def restaurants(files: Path, train: int, test: int) -> Splits:
+    """Take E2E's shorter examples. The test has one description for each set of facts."""
     splits = {}
     for split in ("train", "test"):
-        own = pd.read_csv(files / "text" / f"e2e_{split}.csv").sample(frac=1, random_state=0)
-        own = own[own.mr.str.len() + own.ref.str.len() <= 220]
-        splits[split] = pd.DataFrame({"prompt": own.mr + "\nDescription:", "completion": " " + own.ref})
-    held, tests = (
-        splits[split].drop_duplicates("prompt")[:count] for split, count in (("train", valid), ("test", test))
-    )
-    return {"train": splits["train"][~splits["train"].prompt.isin(held.prompt)][:train], "valid": held, "test": tests}
+        rows = pd.read_csv(files / "text" / f"e2e_{split}.csv").sample(frac=1, random_state=0)
+        rows = rows[rows.mr.str.len() + rows.ref.str.len() <= 220]
+        splits[split] = pd.DataFrame({"prompt": rows.mr + "\nDescription:", "completion": " " + rows.ref})
+    return {"train": splits["train"][:train], "test": splits["test"].drop_duplicates("prompt")[:test]}
 
 
-def trained(experiment: Experiment, cell: str, setup: Setup, method: str, settings: dict[str, float]) -> dict[str, Any]:
-    """Train, and return the figures on validation data."""
-    tasks = [{"train": task["train"], "test": task["valid"]} for task in setup.tasks]
-    results = cl_jax.run(
-        "sgd" if method == "smaller rate" else method,
-        objective="language",
-        backbone=setup.backbone,
-        data=tasks,
-        general=setup.general("valid"),
-        epochs=1,
-        out=experiment.runs / cell,
-        settings=settings | {"data.general_tokens": setup.general_tokens},
-    )
-    return {key: results["runs"][0][key] for key in ("loss", "exact", "general_loss", "loss_before")}
+def three_tasks(files: Path) -> dict[str, Splits]:
+    return {
+        "Banking77": intents(files, "banking77", slice(None, None, 8), 240),
+        "E2E": restaurants(files, 240, 64),
+        "CLINC150": intents(files, "clinc150", slice(None, None, 15), 240),
+    }
 
 
-def tested(experiment: Experiment, cell: str, setup: Setup) -> dict[str, Any]:
-    """Score the last model, and the base model on general text, on test data."""
-    model = cl_jax.load(experiment.runs / cell)
-    scores = [model.score(task["test"]) for task in setup.tasks]
-    pretrained = Pretrained(LanguageConfig(backbone=setup.backbone), Devices())
-    source = read_records("Wikipedia", setup.general("test"))
-    today = datetime.date.today().isoformat()
-    passages = encode_general(source, pretrained.tokenizer, pretrained.longest, 2 * setup.general_tokens, today)
-
-    def general_loss(adapters: Any) -> float:
-        return score(pretrained, pretrained.weights(), adapters, passages).loss
-
-    general = [experiment.cell(f"{setup.name}/base", lambda _: general_loss({})), general_loss(model.adapters)]
-    return {"loss": [own.loss for own in scores], "exact": [own.exact for own in scores], "general_loss": general}
+def as_conversations(pairs: pd.DataFrame, instruction: str) -> pd.DataFrame:
+    """Make each prompt a user's turn, without its cue."""
+    questions = instruction + pairs.prompt.str.rpartition("\n")[0]
+    return pd.DataFrame({"instruction": questions, "output": pairs.completion.str.strip()})
 
 
-def objective(figures: dict[str, Any]) -> float:
-    """What tuning lowers: the mean final loss on the tasks, plus the final loss on general text over their number."""
-    return (sum(figures["loss"][-1]) + figures["general_loss"][-1]) / len(figures["loss"][-1])
+def unrelated_questions(files: Path) -> dict[str, list[str]]:
+    """Return 200 questions. The router's constants were chosen on other rows of the same two files."""
+    science = pd.read_json(files / "text" / "superni" / "task591_sciq_test.jsonl", lines=True).input
+    requests = pd.read_csv(files / "text" / "clinc150_out_of_scope.csv").text
+    return {"SciQ": science[:100].tolist(), "CLINC150's out of scope": requests[:100].tolist()}
 
 
-def measure(experiment: Experiment, setup: Setup, grid: Grid) -> dict[str, Any]:
-    found = {}
-    for method, candidates in grid.items():
-        cells = {
-            f"{setup.name}/{method} {' '.join(f'{k}={v}' for k, v in own.items())}".strip(): own for own in candidates
-        }
-        valid = {
-            cell: experiment.cell(cell, lambda c, own=own, m=method: trained(experiment, c, setup, m, own))
-            for cell, own in cells.items()
-        }
-        # Plain fine-tuning is the rival at its best on the task alone.
-        best = min(valid, key=lambda cell: objective(valid[cell]) if method != "sgd" else -valid[cell]["exact"][-1][-1])
-        test = experiment.cell(f"{best}/test", lambda _, best=best: tested(experiment, best, setup))
-        found[method] = {"settings": cells[best], "valid": valid[best], "test": test, "all": list(valid.values())}
-    return found
+def train(experiment: Experiment, cell: str, method: str | None, tasks: dict[str, Splits], **options: Any) -> Any:
+    """Learn the tasks from files, as a user would, and return the loaded model with the run's results."""
+    paths = []
+    for name, splits in tasks.items():
+        paths.append(experiment.runs / f"{cell}-data" / f"{name}.jsonl")
+        paths[-1].parent.mkdir(parents=True, exist_ok=True)
+        splits["train"].to_json(paths[-1], orient="records", lines=True)
+    results = experiment.run_language(cell, method, data=paths, **SETTINGS | options)
+    return cl_jax.load(experiment.runs / cell, settings={"generate.tokens": ANSWER_TOKENS}), results["runs"][0]
 
 
-def learned_and_forgotten(figures: dict[str, Any]) -> tuple[float, float]:
-    """Return the tasks' loss just after learning each, and how far the earlier ones' rose afterwards."""
-    loss = np.array(figures["loss"], float)
-    return float(np.diagonal(loss).mean()), float((loss[-1] - np.diagonal(loss))[:-1].mean())
+def scores(model: Any, tasks: dict[str, Splits], told: bool = False) -> dict[str, dict[str, float]]:
+    return {name: model.score(splits["test"], task=name if told else None)._asdict() for name, splits in tasks.items()}
 
 
-def tradeoff(found: dict[str, Any]) -> Figure:
-    figure = new_figure(8, 3.6)
-    tasks, general = figure.subplots(1, 2, sharey=True)
-    for index, (method, own) in enumerate(found.items()):
-        learned, forgotten = np.transpose([learned_and_forgotten(figures) for figures in own["all"]])
-        rises = [figures["general_loss"][-1] - figures["general_loss"][0] for figures in own["all"]]
-        tasks.plot(forgotten, learned, marker="o", label=method, **line_style(index))
-        general.plot(rises, learned, marker="o", **line_style(index))
-    tasks.set(xlabel="rise in the first two tasks' loss", ylabel="loss on each task just after learning it")
-    general.set(xlabel="rise in the loss on Wikipedia")
-    figure.legend(loc="outside right center")
-    return figure
+def in_sequence(cell: str, experiment: Experiment, method: str | None, tasks: Any, **options: Any) -> dict[str, Any]:
+    model, run = train(experiment, cell, method, tasks, **options)
+    figures = {"final": scores(model, tasks), "general_loss": run["general_loss"]}
+    if model.is_routed:
+        figures["own"] = scores(model, tasks, told=True)
+    return figures
 
 
-def show(found: dict[str, Any], names: list[str]) -> None:
-    rows: list[list[Any]] = []
-    for method, own in found.items():
-        test = own["test"]
-        setting = " ".join(f"{key}={value}" for key, value in own["settings"].items())
-        figures = [Number(test["general_loss"][-1], digits=2), *(Number(loss, digits=2) for loss in test["loss"])]
-        figures += [Number(100 * exact) for name, exact in zip(names, test["exact"], strict=True) if name != "E2E"]
-        is_sequence = len(own["valid"]["loss"]) > 1
-        figures.append(Number(learned_and_forgotten(own["valid"])[1] if is_sequence else np.nan, digits=2))
-        rows.append([method, setting, *figures])
-    header = [
-        "method",
-        "setting",
-        "Wikipedia",
-        *names,
-        *(f"{name} exact" for name in names if name != "E2E"),
-        "forgetting",
-    ]
-    print(
-        TextTable(header, rows).without_empty_columns().markdown(),
-        f"The base model has {test['general_loss'][0]:.2f} on Wikipedia.\n",
-    )
+def chat_answers(cell: str, experiment: Experiment, run: str, questions: dict[str, list[str]]) -> dict[str, Any]:
+    """Compare the answers to unrelated questions with the base model's."""
+    model = cl_jax.load(experiment.runs / run, settings={"generate.tokens": ANSWER_TOKENS})
+    same = {}
+    for name, asked in questions.items():
+        same[name] = float(np.mean(np.array(model(asked)) == np.array(model(asked, task="base"))))
+    return {"same": same, "answers": model(SHOWN_QUESTIONS)}
+
+
+def merged_by_peft(
+    cell: str, experiment: Experiment, run: str, tasks: dict[str, Splits], peer: str, refit: int
+) -> dict[str, Any]:
+    """Export one adapter, and let transformers and PEFT score the test examples and answer ordinary questions."""
+    folder = experiment.runs / f"{cell}-adapter"
+    print(cl_jax.load(experiment.runs / run).export(folder, refit=refit))
+    examples = {name: splits["test"].to_numpy().tolist() for name, splits in tasks.items()}
+    (folder / "examples.json").write_text(json.dumps({"tasks": examples, "questions": SHOWN_QUESTIONS}))
+    return json.loads(subprocess.run([peer, PEER, "score", folder], check=True, stdout=subprocess.PIPE).stdout)
+
+
+def show(rows: dict[str, dict[str, dict[str, float]]]) -> None:
+    """Print the loss on E2E, and the share of exact answers on every other task."""
+    names = list(next(iter(rows.values())))
+    table: list[list[Any]] = []
+    for label, of_tasks in rows.items():
+        cells = [Number(of_tasks[name]["exact"] * 100) for name in names]
+        if "E2E" in names:
+            cells[names.index("E2E")] = Number(of_tasks["E2E"]["loss"], digits=3)
+        table.append([label, *cells])
+    print(TextTable(["", *names], table).markdown())
+
+
+def with_merges(experiment: Experiment, run: str, routed: Any, tasks: Any, peer: str | None) -> dict[str, Any]:
+    rows = {"each task's own adapter": routed["own"], "the default": routed["final"]}
+    for label, refit in {"merged": 128, "merged, with --refit 0": 0}.items():
+        if peer or f"{run}-merged-{refit}" in experiment.cells:
+            merged = experiment.cell(f"{run}-merged-{refit}", merged_by_peft, experiment, run, tasks, peer, refit)
+            rows[label] = merged["tasks"]
+            print(f"{label}: {merged['answers']}")
+    return rows
+
+
+def three(files: Path, peer: str | None) -> None:
+    experiment = Experiment("language_three")
+    tasks = three_tasks(files)
+    options = {"backbone": SMALL_MODEL, "general": files / "text" / "wikipedia_test.txt"}
+    runs = {"default": experiment.cell("default", in_sequence, experiment, None, tasks, **options)}
+    rows = with_merges(experiment, "default", runs["default"], tasks, peer)
+    for method, settings in RIVALS.items():
+        runs[method] = experiment.cell(method, in_sequence, experiment, method, tasks, **options | settings)
+        rows[method] = runs[method]["final"]
+    show(rows)
+    for method, run in runs.items():
+        print(
+            f"{method}: the loss on Wikipedia goes from {run['general_loss'][0]:.2f} to {run['general_loss'][-1]:.2f}"
+        )
+
+
+def halves(files: Path, peer: str | None) -> None:
+    experiment = Experiment("language_halves")
+    tasks = {name: intents(files, "banking77", slice(start, None, 2)) for start, name in enumerate(("even", "odd"))}
+    routed = experiment.cell("default", in_sequence, experiment, None, tasks, backbone=SMALL_MODEL)
+    show({"each task's own adapter": routed["own"], "the default": routed["final"]})
+
+
+def chat(files: Path, peer: str | None) -> None:
+    experiment = Experiment("language_chat")
+    for run, instructions in {"instructed": INSTRUCTIONS, "bare": dict.fromkeys(INSTRUCTIONS, "")}.items():
+        tasks = {}
+        for name, splits in three_tasks(files).items():
+            chosen = {"train": splits["train"], "test": splits["test"][:TEST_EXAMPLES]}
+            tasks[name] = {split: as_conversations(pairs, instructions[name]) for split, pairs in chosen.items()}
+        routed = experiment.cell(run, in_sequence, experiment, None, tasks, backbone=CHAT_MODEL)
+        answers = experiment.cell(f"{run}-questions", chat_answers, experiment, run, unrelated_questions(files))
+        print(f"{run}: {answers}")
+        show(with_merges(experiment, run, routed, tasks, peer if run == "instructed" else None))
 
 
 if __name__ == "__main__":
+    parts = {part.__name__: part for part in (three, halves, chat)}
     arguments = parser(__doc__)
-    arguments.add_argument("part", choices=["one", "three"])
+    arguments.add_argument("part", choices=parts)
     arguments.add_argument("--files", type=Path, default=Path("data"))
-    arguments.add_argument("--methods", nargs="+", help="only these")
-    options = arguments.parse_args()
-    experiment = Experiment(f"language_{options.part}")
-    files = options.files
-    grid = {
-        name: own
-        for name, own in (ONE if options.part == "one" else THREE).items()
-        if name in (options.methods or [name])
-    }
-    if options.part == "one":
-        setup = Setup("one", "HuggingFaceTB/SmolLM2-135M", [intents(files, "banking77", 4, 640, 160)], files, 2048)
-        show(measure(experiment, setup, grid), ["Banking77"])
-    else:
-        tasks = [
-            intents(files, "banking77", 8, 240, 80),
-            restaurants(files, 240, 32, 64),
-            intents(files, "clinc150", 15, 240, 80),
-        ]
-        show(
-            found := measure(experiment, Setup("three", "distilbert/distilgpt2", tasks, files, 1024), grid),
-            ["Banking77", "E2E", "CLINC150"],
-        )
-        save_figure("language", tradeoff, found)
+    arguments.add_argument("--peer-python", help="a Python that has transformers and peft")
+    given = arguments.parse_args()
+    parts[given.part](given.files, given.peer_python)

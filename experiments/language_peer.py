@@ -1,10 +1,11 @@
-"""The PyTorch side of `experiments.speed.language`. It runs in an environment with transformers and peft."""
+"""The PyTorch side of the language experiments. It runs in an environment with transformers and peft."""
 
 import json
 import resource
 import statistics
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import peft
@@ -18,6 +19,39 @@ def logits(backbone: str, adapter: str, ids: str, out: str) -> None:
     with torch.no_grad():
         base = model(inputs).logits.numpy()
         np.save(out, [base, peft.PeftModel.from_pretrained(model, adapter).eval()(inputs).logits.numpy()])
+
+
+@torch.no_grad()
+def score(adapter: str) -> None:
+    """Print an adapter's loss and exact answers on the `examples.json` beside it, and its answers to the questions."""
+    backbone = peft.PeftConfig.from_pretrained(adapter).base_model_name_or_path
+    tokenizer = transformers.AutoTokenizer.from_pretrained(backbone)
+    base = transformers.AutoModelForCausalLM.from_pretrained(backbone, dtype=torch.float32)
+    model = peft.PeftModel.from_pretrained(base, adapter).merge_and_unload().eval()
+    given = json.loads(Path(adapter, "examples.json").read_text())
+
+    def as_prompt(question: str) -> str:
+        if not tokenizer.chat_template:
+            return question
+        turns = [{"role": "user", "content": question}]
+        return tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+
+    tasks = {}
+    for name, pairs in given["tasks"].items():
+        losses = []
+        exact = []
+        for question, answer in pairs:
+            ids = torch.tensor(tokenizer.encode(as_prompt(question) + answer + tokenizer.eos_token))
+            count = len(ids) - len(tokenizer.encode(as_prompt(question)))
+            outputs = model(ids[None, :-1], logits_to_keep=count).logits[0]
+            losses += torch.nn.functional.cross_entropy(outputs, ids[-count:], reduction="none").tolist()
+            exact.append(bool((outputs.argmax(1) == ids[-count:]).all()))
+        tasks[name] = {"loss": statistics.mean(losses), "exact": statistics.mean(exact)}
+    answers = []
+    for question in given["questions"]:
+        ids = torch.tensor([tokenizer.encode(as_prompt(question))])
+        answers.append(tokenizer.decode(model.generate(ids, max_new_tokens=24, do_sample=False)[0, ids.shape[1] :]))
+    print(json.dumps({"tasks": tasks, "answers": answers}))
 
 
 def step(backbone: str, rows: str, length: str, scored: str) -> None:
@@ -40,4 +74,4 @@ def step(backbone: str, rows: str, length: str, scored: str) -> None:
 
 
 if __name__ == "__main__":
-    {"logits": logits, "step": step}[sys.argv[1]](*sys.argv[2:])
+    {"logits": logits, "score": score, "step": step}[sys.argv[1]](*sys.argv[2:])

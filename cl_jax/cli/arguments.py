@@ -27,7 +27,7 @@ other commands:
   %(prog)s learn FOLDER SRC...          begin a classifier or a language model, or give any folder more data
   %(prog)s predict FOLDER INPUT...      CSV on standard output
   %(prog)s evaluate FOLDER SRC          how well it does on labelled data
-  %(prog)s edit FOLDER --rename A=B     rename, merge or drop a classifier's classes
+  %(prog)s edit FOLDER --rename A=B     rename, merge or drop classes; --drop also takes a model's task
   %(prog)s forget FOLDER SRC...         remove examples that it has learned
   %(prog)s history FOLDER               list its changes; undo FOLDER takes back the last
   %(prog)s export FOLDER FILE.onnx      the model, to run without cl_jax
@@ -118,6 +118,14 @@ def refuse_flags(options: argparse.Namespace, subject: str, *names: str) -> None
             raise InputError(f"--{name.replace('_', '-')} has no effect on {subject}")
 
 
+def task_number(options: argparse.Namespace) -> int | None:
+    """Return an experiment's `--task`."""
+    try:
+        return None if options.task is None else int(options.task)
+    except ValueError as error:
+        raise InputError(f"--task takes the number of an experiment's task, not '{options.task}'") from error
+
+
 def with_settings(options: argparse.Namespace, flags: dict[str, Any]) -> dict[str, Any]:
     """Return the settings of `--set` together with those of the `flags`. A flag wins, and a note says so."""
     for key in options.settings.keys() & flags.keys():
@@ -178,6 +186,10 @@ def _add_learn(commands: Commands) -> None:
     parser.add_argument("--backbone", metavar="NAME", help="for texts or images; by default one is picked")
     parser.add_argument("--objective", type=str.lower, choices=["language"], help="begin a language model")
     parser.add_argument("--epochs", metavar="N", help="for a language model: the passes over these tasks")
+    parser.add_argument("--max-steps", metavar="N", help="for a language model: the most steps on each source")
+    parser.add_argument("--task", metavar="NAME", help="for a language model: the task to begin or to continue")
+    help = "for a language model: examples to test on, in place of a part of the source. Repeat it for each source"
+    parser.add_argument("--valid", action="append", metavar="FILE", help=help)
     parser.add_argument("--general", metavar="FILE", help=FLAGS["general"].help)
     parser.add_argument("--head", type=str.lower, metavar="NAME", help="ridge, ncm, slda, fecam or ranpac")
     parser.add_argument("--class-weight", choices=("balanced", "none"), help="balanced gives all classes one prior")
@@ -209,6 +221,10 @@ def _add_evaluate(commands: Commands) -> None:
     _add_reading(parser)
     _add_text(parser, "the column of texts or prompts, if it has another name than in training")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    parser.add_argument("--task", metavar="NAME", help="for a language model: a task's name, base, or merged")
+    for flag, side in {"--min": "below", "--max": "above"}.items():
+        help = f"exit with 1 if a figure, such as accuracy, exact or loss, is {side} this"
+        parser.add_argument(flag, action="append", default=[], metavar="FIGURE=NUMBER", help=help)
     help = "write a page with the worst mistakes (default: report.html)"
     parser.add_argument("--report", nargs="?", const=Path("report.html"), type=Path, metavar="FILE", help=help)
 
@@ -220,10 +236,11 @@ def _add_changes(commands: Commands) -> None:
     _add_reading(forget)
     _add_text(forget, "the column of texts, if it has another name than in training")
 
-    description = "Rename, merge or drop a classifier's classes."
+    description = "Rename, merge or drop a classifier's classes, or drop a language model's tasks."
     edit = _folder_command(commands, "edit", description)
     edit.add_argument("--rename", metavar="OLD=NEW", help="an existing name merges the two", **SEVERAL)
-    edit.add_argument("--drop", metavar="CLASS", help="stop predicting it", **SEVERAL)
+    edit.add_argument("--drop", metavar="NAME", help="take this class or task out", **SEVERAL)
+    edit.add_argument("--erase", action="store_true", help="for a language model: keep no version that has the task")
 
     _folder_command(commands, "history", "List the changes to a classifier or a language model.")
 
@@ -236,7 +253,11 @@ def _add_export(commands: Commands) -> None:
         "Write a classifier, or a run's last finished model, as one ONNX file, or a language model as a PEFT folder."
     )
     parser = _folder_command(commands, "export", description)
-    parser.add_argument("file", type=Path, metavar="FILE.onnx")
+    parser.add_argument("file", type=Path, metavar="OUT", help="FILE.onnx, or a language model's folder")
+    parser.add_argument("--rank", type=int, metavar="R", help="for a language model: the adapter's highest rank")
+    help = "for a language model: the examples of each source on which a merge trains once more; 0 is none"
+    parser.add_argument("--refit", type=int, metavar="N", help=help)
+    parser.add_argument("--merged", action="store_true", help="for a language model: a whole model for transformers")
     _add_choice_of_model(parser)
 
 
@@ -283,7 +304,8 @@ def _add_reading(parser: Parser) -> None:
 
 
 def _add_choice_of_model(parser: Parser) -> None:
-    parser.add_argument("--task", type=int, metavar="K", help="the inputs' task, counted from 0")
+    help = "the inputs' task: an experiment's number from 0; a language model's name, base, or merged"
+    parser.add_argument("--task", metavar="TASK", help=help)
     parser.add_argument("--seed", type=int, metavar="S", help="which seed's network (default: the first)")
     _add_code(parser)
     _add_set(parser, "a setting that acts only after training, as in imm.alphas=[0.3,0.7]")

@@ -12,7 +12,7 @@ from cl_jax.classifier.config import ClassWeight, parse_settings
 from cl_jax.classifier.evaluation import evaluate_examples, read_test_examples
 from cl_jax.classifier.model import DECLINED
 from cl_jax.classifier.summary import HISTORY_COUNTS, default_page, has_results, page_path, summary_lines, write_summary
-from cl_jax.cli import predictions
+from cl_jax.cli import predictions, thresholds
 from cl_jax.cli.arguments import refuse_flags, with_settings
 from cl_jax.cli.report import report as report_results
 from cl_jax.config.parsing import check_local
@@ -45,6 +45,8 @@ def predict(options: argparse.Namespace) -> None:
 
 
 def evaluate(options: argparse.Namespace) -> None:
+    refuse_flags(options, "a classifier", "task")
+    limits = thresholds.parse(options, ("accuracy",))
     page = page_path(options.report, "--report") if options.report else None
     predictions.check_reading_flags(options, [options.source])
     stored = commands.for_sources(store.load(options.run), SourceFlags(options.label, options.encoding, options.text))
@@ -55,6 +57,7 @@ def evaluate(options: argparse.Namespace) -> None:
         notes.append(f"the report, which shows some of the examples, is {page}")
     _log(notes)
     print(json.dumps(figures) if options.json else evaluation_text(figures))
+    thresholds.check(limits, figures)
 
 
 def forget(options: argparse.Namespace) -> None:
@@ -63,6 +66,7 @@ def forget(options: argparse.Namespace) -> None:
 
 
 def edit(options: argparse.Namespace) -> None:
+    refuse_flags(options, "a classifier, whose `forget` erases examples", "erase")
     if not options.rename and not options.drop:
         raise InputError("edit needs --rename OLD=NEW or --drop CLASS")
     _print(commands.edit(options.run, options.rename, options.drop))

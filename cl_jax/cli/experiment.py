@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from cl_jax.cli import predictions
-from cl_jax.cli.arguments import refuse_flags
+from cl_jax.cli.arguments import refuse_flags, task_number
 from cl_jax.cli.predictions import Row
 from cl_jax.config.schema import GENERAL
 from cl_jax.errors import InputError
@@ -41,6 +41,7 @@ def learn(options: argparse.Namespace) -> None:
 def predict(options: argparse.Namespace) -> None:
     """Print a row of CSV for each example in the inputs."""
     predictions.check_predict_flags(options)
+    options.task = task_number(options)
     if options.decline is not None:
         raise InputError("--decline needs a classifier's folder; an experiment has only the threshold of --unknown")
     tune_process()

@@ -3,7 +3,7 @@
 import argparse
 
 from cl_jax.api import load
-from cl_jax.cli.arguments import refuse_flags
+from cl_jax.cli.arguments import refuse_flags, task_number
 from cl_jax.export.writing import check_export, export_onnx
 from cl_jax.runtime.process import tune_process
 from cl_jax.storage.folder import open_folder
@@ -11,6 +11,7 @@ from cl_jax.storage.folder import open_folder
 
 def export(options: argparse.Namespace) -> None:
     """Write the folder's model as an ONNX file, and print its inputs and outputs."""
+    refuse_flags(options, "an ONNX file", "rank", "refit", "merged")
     check_export(options.file)
     if open_folder(options.run).product == "classifier":
         refuse_flags(options, "a classifier", "task", "seed", "method", "model")
@@ -18,6 +19,6 @@ def export(options: argparse.Namespace) -> None:
     predictor = load(
         options.run, model=options.model, method=options.method, seed=options.seed, settings=options.settings
     )
-    for line in export_onnx(predictor, options.file, options.task):
+    for line in export_onnx(predictor, options.file, task_number(options)):
         print(line)
     print(f"Model: {options.file}")

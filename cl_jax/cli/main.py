@@ -39,12 +39,14 @@ HANDLERS = {
         "learn": "language:learn",
         "predict": "language:predict",
         "evaluate": "language:evaluate",
+        "edit": "language:edit",
         "history": "language:history",
         "undo": "language:undo",
         "report": "language:report",
         "export": "language:export",
     },
 }
+LANGUAGE_FLAGS = ("objective", "epochs", "max_steps", "task", "valid", "general")  # `learn` has these.
 
 
 def main() -> NoReturn:
@@ -114,7 +116,7 @@ def _product(options: argparse.Namespace) -> str:
             raise InputError(f"{path} holds {PRODUCT_NAMES[product]}, which takes only {', '.join(HANDLERS[product])}")
         return product
     if command == "learn":
-        refuse_flags(options, PRODUCT_NAMES[product or "classifier"], "objective", "epochs", "general")
+        refuse_flags(options, PRODUCT_NAMES[product or "classifier"], *LANGUAGE_FLAGS)
         return "experiment" if product == "experiment" and not can_convert(path) else "classifier"
     if command in HANDLERS["experiment"]:
         return product or "experiment"  # Each method of a comparison has a folder with no manifest of its own.

@@ -179,19 +179,22 @@ class RidgeHead(Head):
         self._drop_solution()
 
     def held_out(self, x: np.ndarray, members: np.ndarray, among: np.ndarray | None = None) -> HeldOut:
-        """Leave each example out in turn, together with its copies. For least squares that has a closed form."""
         parameters = self.solved()
-        solution = parameters["solution"]
-        features = self.embed(x)
-        leverage = self._leverage(features)
-        rest = np.maximum(1 - members.sum(axis=1) * leverage, 1e-12)
-        scores = (features @ solution["weights"].T - leverage[:, None] * members) / rest[:, None]
-        logits = _link(scores, solution["softness"], parameters["exponent"])
-        novelty = 1 - scores.max(axis=1) if self.map.kind == "embeddings" else leverage / rest
+        scores, leverage = self.held_out_scores(x, members)
+        logits = _link(scores, parameters["solution"]["softness"], parameters["exponent"])
+        novelty = 1 - scores.max(axis=1) if self.map.kind == "embeddings" else leverage
         has_others = self.sums.counts > members
         if among is not None:
             has_others &= among
         return HeldOut(np.where(has_others, logits, -np.inf), novelty)
+
+    def held_out_scores(self, x: np.ndarray, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return each example's scores and leverage if it is left out with its copies, which has a closed form."""
+        features = self.embed(x)
+        leverage = self._leverage(features)
+        rest = np.maximum(1 - members.sum(axis=1) * leverage, 1e-12)
+        scores = features @ self.solved()["solution"]["weights"].T
+        return (scores - leverage[:, None] * members) / rest[:, None], leverage / rest
 
     def squares(self) -> np.ndarray | None:
         if self.map.kind == "embeddings":

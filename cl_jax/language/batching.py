@@ -52,24 +52,30 @@ class Group(NamedTuple):
         return Batch(Tokens(ids, places, packed), targets, np.int32(task), weights)  # type: ignore[arg-type]
 
 
-def scoring_groups(examples: Sequence[Example], batch_size: int) -> list[Group]:
-    """Group examples of like length, which needs the least padding."""
-    by_length = sorted(examples, key=_input_length)
-    return _with_shapes([by_length[start : start + batch_size] for start in range(0, len(examples), batch_size)])
+def scoring_groups(
+    examples: Sequence[Example], adapters: np.ndarray, batch_size: int
+) -> tuple[list[Group], list[np.ndarray]]:
+    """Group examples that have the same of the `adapters` and are of like length. Also return each group's places."""
+    by_length = np.argsort([_input_length(example) for example in examples], kind="stable")
+    places = []
+    for adapter in np.unique(adapters):
+        rows = by_length[adapters[by_length] == adapter]
+        places += [rows[start : start + batch_size] for start in range(0, len(rows), batch_size)]
+    return _with_shapes([[examples[row] for row in rows] for rows in places]), places
 
 
 def training_groups(
-    examples: Sequence[Example], batch_size: int, accumulate: int, epochs: int, seed: Sequence[int]
+    epochs: Sequence[Sequence[Example]], batch_size: int, accumulate: int, seed: Sequence[int]
 ) -> list[Group]:
-    """Return the batches of all epochs. Every `accumulate` of them make one step.
+    """Return the batches of all epochs' examples. Every `accumulate` of them make one step.
 
     Each step takes one random example from each range of lengths, and so resembles the whole task. Steps of only short
     or only long answers would pull the model to and fro, and clipping would favour the short ones.
     """
-    steps = steps_per_epoch(len(examples), batch_size * accumulate)
-    lengths = np.array([_input_length(example) for example in examples])
     batches = []
-    for epoch in range(epochs):
+    for epoch, examples in enumerate(epochs):
+        steps = steps_per_epoch(len(examples), batch_size * accumulate)
+        lengths = np.array([_input_length(example) for example in examples])
         random = np.random.RandomState([*seed, epoch])
         by_length = np.lexsort((random.permutation(len(examples)), lengths))
         ranges = [random.permutation(by_length[start : start + steps]) for start in range(0, len(examples), steps)]

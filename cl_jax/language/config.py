@@ -38,7 +38,11 @@ from cl_jax.methods.names import METHOD_SETTINGS, Entry, entries_of, entry_of, m
 from cl_jax.storage.folder import open_folder
 
 METHODS = entries_of(language)
-DEFAULT_METHOD = "self_distill"
+DEFAULT_METHOD = "routed+self_distill"
+# `--task` takes these for the base model and for the merge of all adapters, so no task may have such a name.
+BASE_TASK = "base"
+MERGED_TASK = "merged"
+RESERVED_TASKS = (BASE_TASK, MERGED_TASK)
 
 
 class LanguageConfig(Section):
@@ -56,12 +60,22 @@ class LanguageConfig(Section):
     general_tokens: int = setting(
         4096, "the most tokens of --general that are scored", COUNT, key="data.general_tokens"
     )
+    answers_per_task: int = setting(
+        32,
+        "examples of free text that are answered for ROUGE-L",
+        "[0, 1e9]",
+        key="data.answers_per_task",
+        may_change=True,
+    )
 
     size: int = setting(
         512, "the most tokens of an example, within the model's limit", "[4, 1e6]", key="backbone.size", per_task=True
     )
     epochs: int = setting(
         0, "passes over a task; with 0, enough for 80 steps, but from 1 to 10", "[0, 1e4]", per_task=True
+    )
+    max_steps: int = setting(
+        0, "the most steps on a task; 0 is no limit", "[0, 1e9]", key="train.max_steps", per_task=True
     )
     learning_rate: float = setting(2e-3, "AdamW's highest rate", POSITIVE, key="train.learning_rate", per_task=True)
     weight_decay: float = setting(0.0, "AdamW's weight decay", AT_LEAST_ZERO, key="train.weight_decay", per_task=True)
@@ -108,6 +122,8 @@ class Command(Section):
     method: tuple[str, ...] = GENERAL["method"]  # type: ignore[assignment]
     objective: str = setting("language", "what the targets are", ("language",))
     data: tuple[str, ...] = setting((), "the sources, each of which is one task")
+    task: str = setting("", "the task's name; an earlier task of that name is continued")
+    valid: tuple[str, ...] = setting((), "a source to test each task on, in place of a part of its own")
     general: str = setting("", "text that is only scored, to measure what fine-tuning costs")
     encoding: str = setting("", "the encoding of a file that is neither Unicode nor Windows-1252")
     text: str = setting("", "the column of prompts", names_columns=True)
@@ -135,6 +151,10 @@ class LanguageRequest:
     settings: Settings  # These are the config, the method's name and its settings, as they are stored.
     given: Settings  # These are the settings that the command itself gives.
     code: dict[str, str]  # Each of the user's own methods has a fingerprint.
+
+    @property
+    def is_routed(self) -> bool:
+        return bool(self.method.of_kind(language.Routed))
 
 
 def as_language(given: Mapping[str, Any], file: Path | None = None) -> Settings | None:
@@ -197,7 +217,9 @@ def language_request(
 
 def task_lengths(settings: Settings) -> Settings:
     """Return the settings by which methods limit the tokens of an example that they protect."""
-    return {key: value for key, value in settings.items() if key.endswith(".task_length")}
+    lengths = {key: value for key, value in settings.items() if key.endswith(".task_length")}
+    # A method that writes no examples has no use for their length.
+    return {key: value for key, value in lengths.items() if settings.get(key.replace("task_length", "written_rows"), 1)}
 
 
 def _method_entries(given: Mapping[str, Any], stored: Settings) -> dict[str, Entry]:
@@ -210,6 +232,8 @@ def _method_entries(given: Mapping[str, Any], stored: Settings) -> dict[str, Ent
     method = method_name(named[0]) if named else stored.get("method", DEFAULT_METHOD)
     parts = [part for part in method.split("+") if part != "sgd"]
     for part in parts:
+        if part == "regmean":
+            raise InputError("regmean merges what routed has learned: use routed, and then export or --task merged")
         if part not in METHODS and not is_code(part):
             raise InputError(f"a language model has no method '{part}': join any of sgd, {', '.join(METHODS)} by +")
     built_in = {part: entry for part, entry in METHODS.items() if part in parts}

@@ -1,73 +1,50 @@
-"""Learning the sources that a folder has not learned yet, with the scores before and after each."""
+"""Learning the sources that a folder has not learned yet, with the figures before and after each."""
 
-import datetime
 import hashlib
 import logging
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
-from functools import partial
+from contextlib import closing, suppress
+from functools import cached_property, partial
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from cl_jax.config.parsing import describe_changes
-from cl_jax.config.schema import section_of
-from cl_jax.config.setting import Settings
-from cl_jax.core.fingerprints import was_edited
 from cl_jax.core.strategy import Strategy
-from cl_jax.data.readers.layouts import Records, read_records
 from cl_jax.errors import InputError
-from cl_jax.language.config import (
-    LANGUAGE,
-    LanguageConfig,
-    LanguageRequest,
-    language_request,
-    task_lengths,
-)
-from cl_jax.language.folder import LanguageFolder, serving_adapters
+from cl_jax.language.answers import right_answer
+from cl_jax.language.config import BASE_TASK, LanguageRequest, language_request, task_lengths
+from cl_jax.language.folder import LanguageFolder
+from cl_jax.language.general import General, draw_general
+from cl_jax.language.planning import PlannedTask, Planner, today, tokens_digest
 from cl_jax.language.pretrained import Pretrained
-from cl_jax.language.results import base_samples, score, write_results
-from cl_jax.language.task_loop import TaskLoop, check_memory, language_trainer
-from cl_jax.language.tasks import TextTask, encode_general, make_task, show_example
-from cl_jax.ops.trees import Params
+from cl_jax.language.results import write_results
+from cl_jax.language.router import BASE, LabelledPrompts, PromptEncoder, Router, RouterFit, Share
+from cl_jax.language.task_loop import Progress, TaskLoop, check_memory, language_trainer
+from cl_jax.language.tasks import TextTask
+from cl_jax.language.tuned_model import Adapter, TunedModel, prompt_encoder, tuned_model
+from cl_jax.methods.language import Routed
+from cl_jax.methods.language.regmean import measure_moments
 from cl_jax.pretrained.tokenizer import Example
 from cl_jax.runtime.devices import Devices
 from cl_jax.runtime.progress import Display
 from cl_jax.runtime.signals import deferring_signals
 from cl_jax.storage.checkpoints import Checkpoint
 from cl_jax.storage.files import Content
-from cl_jax.storage.migrations.language import first_fingerprint, is_first_format
+from cl_jax.storage.stored_arrays import Arrays
 from cl_jax.training.loop import Saver
 
-GENERAL = "general"
+FREE_TEXT_WORDS = 3  # Answers with more words than this on average are seldom exact, so they get a ROUGE-L.
+CONFUSED_SHARE = 0.25  # If so many of a source's prompts would go elsewhere, the user is told.
+LEAST_PROMPTS_TO_JUDGE = 8
+
+Advanced = Callable[[Progress], None]
 
 log = logging.getLogger("cl_jax")
-
-
-class Gone(NamedTuple):
-    """A source that no longer exists, or that a Python caller gave as None."""
-
-    name: str
-    is_none: bool
-
-
-class Splits(NamedTuple):
-    """A source as it was read. Only a Python caller can bring its test examples apart."""
-
-    train: Records
-    test: Records | None
-
-
-class PlannedTask(NamedTuple):
-    """A task that is to be learned, the model with that task's settings, and the date that its template writes."""
-
-    task: TextTask
-    pretrained: Pretrained
-    date: str
 
 
 def run_language(
@@ -85,289 +62,308 @@ def run_language(
         raise InputError("--objective language needs --data: a table of prompt and completion, JSON Lines, or a .txt")
     folder = LanguageFolder(_path(given, origins, strategies))
     request = language_request(given, folder.facts.get("settings", {}), strategies)
-    learning = _Learning(folder, request)
-    sources = [learning.read(number, origin) for number, origin in enumerate(origins)]
-    if request.command.dry_run:
-        learning.show(sources, appends)
+    command = request.command
+    pretrained = Pretrained(request.config, Devices.first(command.devices), folder.facts.get("backbone", ()))
+    planner = Planner(folder, request, pretrained)
+    general_texts = []
+    if command.general:
+        general_texts = planner.sources.general(command.general, command.encoding, request.config.general_tokens)
+    sources = planner.read(origins)
+    if command.dry_run:
+        planner.show(sources, appends)
         return {}, folder.path
 
-    plans = learning.plan(sources, appends)
+    plans = planner.plan(sources, appends)
     if not folder.facts:
-        learning.request = language_request(given, {}, strategies, _usual_length(plans))
+        request = language_request(given, {}, strategies, _usual_length(plans))
     with folder.changing():
+        folder.note_locations(planner.locations)
         if plans:
-            learning.learn(plans)
+            _Learning(planner, request, general_texts).learn(plans)
         return write_results(folder), folder.path
 
 
-def undo(path: Path) -> str:
-    """Drop a task that is unfinished, or else take back the last finished one. Return what was done, in words."""
-    folder = LanguageFolder(path)
-    with folder.changing():
-        if folder.unfinished():
-            folder.drop_unfinished()
-            return "Dropped the task that was begun and never finished."
-        entry = folder.take_back_task()
-        write_results(folder)
-    return f"Took back change {entry['number']}, {entry['action']}: {entry['summary']}."
-
-
 class _Learning:
-    """One command's work on a folder. Nothing is written before `learn`."""
+    """The training and the measuring of one command. The caller holds the folder's lock.
 
-    def __init__(self, folder: LanguageFolder, request: LanguageRequest) -> None:
-        self.folder = folder
+    Attributes:
+        version: the folder's latest version, if it has one.
+        record: all figures so far.
+        model: the model that predicts.
+    """
+
+    def __init__(self, planner: Planner, request: LanguageRequest, general_texts: list[Example]) -> None:
+        self.folder = planner.folder
+        self.pretrained = planner.pretrained
+        self.sources = planner.sources
         self.request = request
-        self.today = datetime.datetime.now().isoformat(timespec="seconds")
-        devices = Devices.first(request.command.devices)
-        self.pretrained = Pretrained(request.config, devices, folder.facts.get("backbone", ()))
-        self.general = self._read_general()
-        self.start: Checkpoint | None = None  # The first new task begins or resumes here.
-        self.learned: list[Content] = []
-        self.tests: dict[str, list[Example]] = {}  # These belong to learned tasks whose sources are at hand.
-
-    def read(self, number: int, origin: Any) -> Splits | Gone:
-        name = origin if isinstance(origin, str) else f"data[{number}]"
-        is_missing = isinstance(origin, str) and not Path(origin).expanduser().exists()
-        if origin is None or (self.folder.facts and is_missing):
-            return Gone(name, origin is None)
-        command = self.request.command
-        read = partial(
-            read_records, name, encoding=command.encoding, named=command.columns, remembered=self.folder.columns
-        )
-        if not isinstance(origin, Mapping):
-            return Splits(read(origin), None)
-        if origin.keys() != {"train", "test"}:
-            raise InputError(f"{name} must be a path, a data frame, or a mapping of train and test to such")
-        return Splits(read(origin["train"]), read(origin["test"]))
-
-    def show(self, sources: list[Splits | Gone], appends: bool) -> None:
-        """Print how each source is read, and one of its examples."""
-        for source in sources:
-            if isinstance(source, Splits):
-                task, pretrained, _ = self._encode(source, self.request.config, self.today)
-                print(task.describe(pretrained.tokenizer, pretrained.longest))
-                print(show_example(task.train[0], pretrained.tokenizer))
-            elif appends:
-                raise InputError(f"{source.name} does not exist")
-
-    def plan(self, sources: list[Splits | Gone], appends: bool) -> list[PlannedTask]:
-        """Return the tasks that remain to be learned, and refuse a command that contradicts the folder."""
-        self.start = self.folder.latest()
-        self.learned = self.start.record["record"]["tasks"] if self.start else []
-        unfinished = self.folder.unfinished()
-        if self.start or unfinished:
-            self._check_code()
-        new = self._further_sources(sources) if appends else self._later_sources(sources)
-        if not new:
-            self._check_nothing_is_ignored()
-        plans = [self._encode(source, self.request.config, self.today) for source in new]
-        if new and unfinished:
-            plans[0] = self._resumed(new[0], unfinished) or plans[0]
-        return plans
+        self.version = planner.latest
+        self.record: Content = self.version.record["record"] if self.version else {"tasks": []}
+        self.model = TunedModel(self.pretrained)
+        self._resumed = planner.resumed
+        self._given_texts = general_texts
+        self._preparation: Arrays = {}  # This waits to be stored with the task that made it.
+        self._display = Display()
 
     def learn(self, plans: list[PlannedTask]) -> None:
-        """Learn the tasks, and commit each as it ends. The caller holds the folder's lock."""
-        first = len(self.learned)
+        """Learn the tasks, and commit each as it ends."""
+        first = len(self.record["tasks"])
         for number, plan in enumerate(plans, first):
             self._announce(plan)
-            check_memory(language_trainer(self.request.method, plan.pretrained), plan.pretrained, plan.task, number)
-        base = self.pretrained.weights()
-        tests = [self.tests.get(task["fingerprint"]) or self.folder.kept(task["fingerprint"]) for task in self.learned]
-        if self.start is None or self.start.record["serves"]:
-            self.folder.drop_unfinished()
-        self._record_beginning(plans, base)
-        self.general = self.general or self.folder.kept(GENERAL)
-
-        with deferring_signals() as stop, closing(Display()) as display:
-            saver = Saver(self.folder.checkpoints, self.request.command.checkpoint_every, stop)
-            display.expect(None, len(plans))
-            for number, plan in enumerate(plans, first):
-                label = f"{self.request.settings['method']}: task {number} ({number + 1}/{first + len(plans)})"
-                display.show(label)
-                tests.append(plan.task.test)
-                progress = partial(_show_progress, display, label, number - first)
-                self.start = self._learn_task(plan, number, base, tests, saver, progress)
-                self.folder.commit_task(self.start, plan.task.test)
-                loss = self.start.record["record"]["tasks"][-1]["after"][-1]["loss"]
-                display.write_line(f"{label} done: loss {loss:.3f}")
-
-    def _learn_task(
-        self,
-        plan: PlannedTask,
-        number: int,
-        base: Params,
-        tests: list[list[Example]],
-        saver: Saver,
-        progress: Callable[[int, int], None],
-    ) -> Checkpoint:
-        """Train on one task, and return the checkpoint that ends it, with every score in its record."""
-        task, pretrained, _ = plan
-        record = self.start.record["record"] if self.start else {"tasks": []}
-        scored = partial(score, pretrained, base)
-        if self.start is None or self.start.record["serves"]:
-            adapters = serving_adapters(self.start) if self.start else {}
-            record["before"] = scored(adapters, task.test)._asdict()
-            record["base_loss"] = record.get("base_loss") or scored({}, self.general).loss
-
-        loop = TaskLoop(language_trainer(self.request.method, pretrained), pretrained, base, task, number, self.start)
-        loop.run(saver, record, progress)
-        adapters = jax.block_until_ready(loop.adapters())
-        entry = task.facts() | {"settings": pretrained.config.task_settings(), "training_seconds": loop.seconds}
-        entry["before"] = record.pop("before")
-        entry["after"] = [scored(adapters, examples)._asdict() for examples in tests]
-        entry["general_loss"] = scored(adapters, self.general).loss
-        record["tasks"].append(entry)
-        return loop.checkpoint(record, adapters)
-
-    def _read_general(self) -> list[Example]:
-        """Return the examples of `--general`, encoded as they were when the run began."""
-        command = self.request.command
-        if not command.general:
-            return []
-        stored = self.folder.facts.get(GENERAL, {"verbatim": False, "date": self.today})
-        pretrained = self.pretrained.with_config(self._config_with({}))
-        tokenizer = pretrained.verbatim_tokenizer if stored["verbatim"] else pretrained.tokenizer
-        source = read_records(command.general, command.general, command.encoding)
-        most_tokens = self.request.config.general_tokens
-        examples = encode_general(source, tokenizer, pretrained.longest, most_tokens, stored["date"] or self.today)
-        if self.folder.facts and stored["content"] != _digest(examples):
-            raise InputError(
-                f"{self.folder.path} scores general loss on other text: leave out --general, or give another --out"
-            )
-        return examples
-
-    def _later_sources(self, sources: list[Splits | Gone]) -> list[Splits]:
-        """Return what follows the learned tasks in a list of all sources. A learned one may be gone by now."""
-        path = self.folder.path
-        if len(sources) < len(self.learned):
-            raise InputError(
-                f"{path} holds a run of {len(self.learned)} tasks, not {len(sources)}: use `learn`, or another --out"
-            )
-        for number, (source, task) in enumerate(zip(sources, self.learned, strict=False)):
-            if isinstance(source, Gone):
-                if not source.is_none and PurePath(source.name).name != task["name"]:
-                    raise InputError(f"{source.name} does not exist")
-            elif not self._is_source_of(source, task["fingerprint"]):
-                name = source.train.name
-                raise InputError(f"{name} is not what {path} learned as task {number}: use `learn`, or another --out")
-            else:
-                self._note_test(source, task)
-        return _all_present(sources[len(self.learned) :])
-
-    def _further_sources(self, sources: list[Splits | Gone]) -> list[Splits]:
-        """Return the sources that hold other examples than any task before them."""
-        new: list[Splits] = []
-        for source in _all_present(sources):
-            matches = [self._is_source_of(source, task["fingerprint"]) for task in self.learned]
-            matches += [source.train.fingerprint == other.train.fingerprint for other in new]
-            if not any(matches):
-                new.append(source)
-                continue
-            number = matches.index(True)
-            log.info(f"{source.train.name} is skipped: it holds the same examples as task {number}")
-            if number < len(self.learned):
-                self._note_test(source, self.learned[number])
-        return new
-
-    def _is_source_of(self, source: Splits, fingerprint: str) -> bool:
-        """Return whether the source is the one that the folder knows by this fingerprint."""
-        if is_first_format(self.folder.facts, fingerprint):
-            pretrained = self.pretrained.with_config(self._config_with({}))
-            return first_fingerprint(source.train, pretrained.verbatim_tokenizer, pretrained.longest) == fingerprint
-        return source.train.fingerprint == fingerprint
-
-    def _note_test(self, source: Splits, task: Content) -> None:
-        """Make a learned task's test examples from its source, so that the folder's copy of them is not needed."""
-        if begun := self.folder.facts["begun"].get(task["fingerprint"]):
-            plan = self._encode(source, self._config_with(task["settings"]), begun["date"])
-            self.tests[task["fingerprint"]] = plan.task.test
-
-    def _resumed(self, source: Splits, unfinished: Checkpoint) -> PlannedTask | None:
-        """Go on from the checkpoint if it belongs to this source and these settings. Return None to start anew."""
-        fingerprint = unfinished.record["learning"]
-        if not self._is_source_of(source, fingerprint):
-            log.warning("another source was begun and never finished: what was learned of it is dropped")
-            return None
-        begun = self.folder.facts["begun"].get(fingerprint, {"date": self.today, "settings": {}})
-        old = self._config_with(begun["settings"]).task_settings()
-        changed = {key: value for key, value in self._given_for_tasks().items() if value != old[key]}
-        changes = describe_changes(old, changed)
-        if not all(LANGUAGE[key].saves_memory for key in changed):
-            raise InputError(
-                f"{source.train.name} was begun with other settings: {changes}. Leave them as they were to resume it, "
-                f"or drop it with `undo {self.folder.path}`"
-            )
-        if changed:
-            log.warning(f"{source.train.name} starts again, since {changes}")
+            trainer = language_trainer(self.request.method, plan.pretrained)
+            check_memory(trainer, plan.pretrained, plan.task, 0 if self.request.is_routed else number)
+        self.pretrained.weights()
+        if self.version:
+            self.model = tuned_model(self.folder, self.version, self.pretrained)
+        if self._resumed:
+            self.record = self._resumed.record["record"]
         else:
-            self.start = unfinished
-        return self._encode(source, self._config_with(old | changed), begun["date"])
+            self.folder.drop_unfinished()
+        self._record_beginning(plans)
 
-    def _check_code(self) -> None:
-        stored = self.folder.facts.get("code", {})
-        edited = [name for name, code in self.request.code.items() if name in stored and was_edited(stored[name], code)]
-        if edited:
-            raise InputError(
-                f"{self.folder.path} holds a run with other code: {' and '.join(edited)} changed since it began. "
-                "Give another --out, or undo the change"
-            )
+        with closing(self._display):
+            self._display.expect(None, len(plans))
+            self._draw_general()
+            with deferring_signals() as stop:
+                saver = Saver(self.folder.checkpoints, self.request.command.checkpoint_every, stop)
+                for number, plan in enumerate(plans, first):
+                    label = f"{plan.name} ({number + 1}/{first + len(plans)})"
+                    self._display.show(label)
+                    self._learn_task(plan, saver, partial(self._show_progress, label, number - first))
+                    loss = self.record["tasks"][-1]["after"][-1]["loss"]
+                    self._display.write_line(f"{label} done: loss {loss:.3f} on its test examples")
 
-    def _check_nothing_is_ignored(self) -> None:
-        """Refuse training settings that no task was learned with, where nothing is left to learn."""
-        given = self._given_for_tasks()
-        used = [self._config_with(task.get("settings", {})).task_settings() for task in self.learned]
-        changes = [describe_changes(settings, given) for settings in used]
-        if all(changes):
-            raise InputError(
-                f"{self.folder.path} has learned all this with other settings: {changes[-1]}. Give another folder"
-            )
+    def _learn_task(self, plan: PlannedTask, saver: Saver, advanced: Advanced) -> None:
+        self.sources.add(plan.task)
+        if not self._resumed:
+            self.record["before"] = self._score(plan.task.test)
+        train = self._train_own_adapter if self.request.is_routed else self._train_shared_adapter
+        seconds, arrays = train(plan, saver, advanced)
+        self._resumed = None
 
-    def _given_for_tasks(self) -> Settings:
-        return {key: value for key, value in self.request.config.task_settings().items() if key in self.request.given}
+        entry = plan.task.facts() | {"task": plan.name, "settings": plan.pretrained.config.task_settings()}
+        entry |= {"training_seconds": seconds, "before": self.record.pop("before")}
+        earlier = self.record["tasks"][-1] if self.record["tasks"] else {"after": [], "general": self.record["base"]}
+        tasks = zip([*self.record["tasks"], entry], [*earlier["after"], None], strict=True)
+        entry["after"] = [self._measure_task(task, known) for task, known in tasks]
+        entry["general"] = self._measure_general(earlier["general"])
+        self.record["tasks"].append(entry)
+        self.version = Checkpoint(arrays, {"serves": True, "record": self.record})
+        self.folder.commit_task(self.version)
 
-    def _config_with(self, task_settings: Settings) -> LanguageConfig:
-        """Return the settings of a task that has these for itself, and the folder's for the rest."""
-        stored = self.folder.facts.get("settings", {})
-        of_folder = {key: stored[key] for key in self.request.config.task_settings() if key in stored}
-        return section_of(LanguageConfig, self.request.settings | of_folder | task_settings)
+    # Training.
 
-    def _encode(self, source: Splits, config: LanguageConfig, date: str) -> PlannedTask:
-        pretrained = self.pretrained.with_config(config)
-        task = make_task(source.train, source.test, pretrained.tokenizer, pretrained.longest, config, date)
-        return PlannedTask(task, pretrained, date)
+    def _train_shared_adapter(self, plan: PlannedTask, saver: Saver, advanced: Advanced) -> tuple[float, Arrays]:
+        """Train the one adapter of all tasks further. Return the seconds that it took, and the version's arrays."""
+        tasks = self.record["tasks"]
+        trainer = language_trainer(self.request.method, plan.pretrained)
+        start = self._resumed or self.version
+        loop = TaskLoop(trainer, plan.pretrained, plan.task, len(tasks), start, saver, self.record)
+        loop.run(advanced)
+        weights = jax.block_until_ready(loop.adapters())
+        fingerprints = [*(task["fingerprint"] for task in tasks), plan.task.source.fingerprint]
+        self.model = TunedModel(self.pretrained, [Adapter("", fingerprints, weights)])
+        return loop.seconds, loop.checkpoint(weights).arrays
+
+    def _train_own_adapter(self, plan: PlannedTask, saver: Saver, advanced: Advanced) -> tuple[float, Arrays]:
+        """Train an adapter for this task alone. Return the seconds that it took, and the router's arrays.
+
+        A task that is continued starts from its latest adapter. If that one's sources are at hand, they are replayed
+        and it is replaced. Otherwise it stays, and goes on answering the prompts that are like its own.
+        """
+        entries = list(self.record.get("adapters", []))
+        adapters = list(self.model.adapters)
+        places = [place for place, adapter in enumerate(adapters) if adapter.task == plan.name]
+        previous = adapters[places[-1]] if places else None
+        earlier = self._earlier_tasks(previous) if previous else []
+        if earlier:
+            del entries[places[-1]]
+            del adapters[places[-1]]
+        task = plan.task.continuing(earlier)
+        prompts = self._encoder.labelled([*task.replayed, *task.train])
+        share = self._encoder.share(plan.name, prompts)
+        router = self._new_router([*map(self.folder.read_share, entries), share], prompts, plan)
+
+        if self._resumed and self.record["replayed"] != len(task.replayed):
+            log.warning(f"{task.name} starts again, since an earlier source of {plan.name} has come or gone")
+            self._resumed = None
+        self.record["replayed"] = len(task.replayed)
+        trainer = language_trainer(self.request.method, plan.pretrained)
+        loop = TaskLoop(trainer, plan.pretrained, task, 0, self._resumed, saver, self.record)
+        if not self._resumed:
+            self._prepare(loop)
+            if previous:
+                loop.start_from(previous.weights)
+        loop.run(advanced)
+        weights = jax.block_until_ready(loop.adapters())
+        seconds = loop.seconds
+        (routed,) = self.request.method.of_kind(Routed)
+        moments = measure_moments(plan.pretrained.model, weights, loop.base, loop.first_batches(routed.batches))
+
+        fingerprints = [source.source.fingerprint for source in (*earlier, task)]
+        file = self.folder.write_adapter(weights, moments, share.sums)
+        entry = {"task": plan.name, "sources": fingerprints, "answers": share.answers, "file": file}
+        self.record["adapters"] = [*entries, entry]
+        if self._preparation and "prepared" not in self.record:
+            self.record["prepared"] = self.folder.write_arrays(self._preparation)
+        self.model = TunedModel(self.pretrained, [*adapters, Adapter(plan.name, fingerprints, weights)], router)
+        return seconds, router.arrays()
+
+    def _earlier_tasks(self, adapter: Adapter) -> list[TextTask]:
+        """Return all that an adapter has learned, or nothing if one of its sources is gone."""
+        tasks = [task for task in map(self.sources.task, adapter.sources) if task]
+        if len(tasks) == len(adapter.sources):
+            return tasks
+        log.info(f"an earlier source of {adapter.task} is gone, so its adapter is kept beside the new one")
+        return []
+
+    def _prepare(self, loop: TaskLoop) -> None:
+        """Give a new adapter's method what it takes from the base model, such as samples. That is made only once."""
+        if "prepared" in self.record:
+            loop.prepare(self.folder.read_arrays(self.record["prepared"]))
+        else:
+            self._preparation = loop.prepare(None)
+
+    def _new_router(self, shares: list[Share], prompts: LabelledPrompts, plan: PlannedTask) -> Router:
+        """Return the router with the last share, and say so if it cannot recognise that one's `prompts`."""
+        fit = RouterFit(self._encoder, self._general.prompts, shares)
+        if len(prompts.classes) < LEAST_PROMPTS_TO_JUDGE:
+            return fit.router
+        destinations = [BASE_TASK if place == BASE else shares[place].task for place in fit.destinations(prompts)]
+        for name, count in Counter(destinations).items():
+            share = count / len(destinations)
+            if name == plan.name or share < CONFUSED_SHARE:
+                continue
+            if name == BASE_TASK:
+                log.warning(
+                    f"{share:.0%} of prompts like those of {plan.task.name} look like ordinary ones, and will go to "
+                    f"the base model. Begin each with an instruction, or predict with --task {plan.name}"
+                )
+            else:
+                log.warning(
+                    f"{plan.task.name} cannot be told from the task {name}, which will get {share:.0%} of such "
+                    f"prompts. If it is more of that task, take it back with `undo`, and learn it with --task {name}"
+                )
+        return fit.router
+
+    @cached_property
+    def _encoder(self) -> PromptEncoder:
+        return self.model.router.encoder if self.model.router else prompt_encoder(self.folder, self.pretrained)
+
+    # Measuring.
+
+    def _score(self, examples: list[Example]) -> Content:
+        return self.model.score(examples, self.model.choose_for(examples)).mean()._asdict()
+
+    def _measure_task(self, task: Content, known: Content | None) -> Content | None:
+        """Return a task's figures, or None if its source is gone. The `known` ones hold while its adapters do."""
+        examples = self.sources.test(task["fingerprint"])
+        if not examples:
+            return None
+        model = self.model
+        chosen = model.choose_for(examples)
+        if known and known.get("signature") == model.signature(chosen):
+            return known
+        scored = model.score(examples, chosen)
+        figures: Content = scored.mean()._asdict() | {"signature": model.signature(chosen)}
+        words = [len(right_answer(example, self.pretrained.tokenizer).split()) for example in examples]
+        if np.mean(words) > FREE_TEXT_WORDS:
+            figures["rouge_l"] = model.rouge_l(examples, chosen, scored.is_exact, self.request.config.answers_per_task)
+        if model.router:
+            figures["routed"] = float(np.mean([model.task_of(number) == task["task"] for number in chosen]))
+        return figures
+
+    def _measure_general(self, known: Content) -> Content:
+        """Return the loss on general text, and the share of general prompts that get the base model's answer."""
+        model = self.model
+        figures: Content = {"loss": None, "signature": None, "same": 1.0}
+        if texts := self._general_texts:
+            chosen = model.choose_for(texts)
+            figures["signature"] = model.signature(chosen)
+            is_known = known.get("signature") == figures["signature"]
+            figures["loss"] = known["loss"] if is_known else model.score(texts, chosen).mean().loss
+        answers = self._general.answers
+        chosen = model.choose_for(answers)
+        if rows := np.flatnonzero(chosen != BASE).tolist():
+            is_same = model.score([answers[row] for row in rows], chosen[rows]).is_exact
+            figures["same"] = 1 - int(np.sum(~is_same)) / len(answers)
+        return figures
+
+    def _draw_general(self) -> None:
+        """Let the base model write its samples, and measure it, unless that was done for this folder."""
+        if "samples" not in self.record:
+            self._say("drawing the base model's own samples, once for this folder")
+            needs_texts = not self.folder.facts["general"]["name"] and not self.folder.kept("general")
+            self.record["samples"] = draw_general(self.pretrained, needs_texts, self.request.is_routed).stored()
+        if "base" not in self.record:
+            self.record["base"] = self._measure_general({})
+
+    @cached_property
+    def _general(self) -> General:
+        return General.restored(self.record["samples"])
+
+    @cached_property
+    def _general_texts(self) -> list[Example]:
+        """The texts of the general loss, which are none if the file of `--general` is gone."""
+        stored = self.folder.facts["general"]
+        if stored["path"] and not self._given_texts:
+            with suppress(InputError):
+                return self.sources.general(stored["path"], stored["encoding"], self.request.config.general_tokens)
+        return self._given_texts or self._general.texts or self.folder.kept("general")
+
+    # Telling the user, and later commands.
 
     def _announce(self, plan: PlannedTask) -> None:
-        task, pretrained, _ = plan
-        print(task.describe(pretrained.tokenizer, pretrained.longest), file=sys.stderr)
+        task = plan.task
+        print(task.describe(plan.pretrained.tokenizer, plan.pretrained.longest), file=sys.stderr)
         for key, limit in task_lengths(self.request.settings).items():
             longer = sum(length > limit for length in task.lengths())
             if longer > len(task.train) / 2:
                 log.warning(f"{longer:,} examples of {task.name} are longer than {key}, so it will be poorly protected")
 
-    def _record_beginning(self, plans: list[PlannedTask], base: Params) -> None:
-        """Record all that a later command needs to resume these tasks on the same tokens."""
+    def _say(self, status: str) -> None:
+        self._display.show(status)
+        self._display.write_line(status)
+
+    def _show_progress(self, label: str, tasks_done: int, progress: Progress) -> None:
+        if progress.loss is None:
+            self._say(f"{label}: compiling the first step, which takes a while")
+            return
+        self._display.advance(None, tasks_done + progress.step / progress.steps)
+        status = f"{label}: step {progress.step + 1} of {progress.steps}, training loss {progress.loss:.3f}"
+        self._display.show(status)
+        if progress.is_last:
+            self._display.write_line(status)
+
+    def _record_beginning(self, plans: list[PlannedTask]) -> None:
+        """Record all that a later command needs to resume these tasks on the same tokens, or to read them again."""
         facts = self.folder.facts
         begun = dict(facts.get("begun", {}))
-        for task, pretrained, date in plans:
-            begun[task.source.fingerprint] = {"date": date, "settings": pretrained.config.task_settings()}
-        named = self.request.command.columns
+        for plan in plans:
+            begun[plan.task.source.fingerprint] = {
+                "task": plan.name,
+                "date": plan.date,
+                "settings": plan.pretrained.config.task_settings(),
+                "location": plan.location,
+                "has_valid": plan.task.has_own_test,
+            }
+        command = self.request.command
         changes = {
             "backbone": self.pretrained.identity,
             "begun": begun,
-            "columns": named if named.names() else self.folder.columns,
+            "columns": command.columns if command.columns.names() else self.folder.columns,
             "code": self.request.code,
         }
-        if not self.learned:  # The first task's settings are the defaults of all later ones.
+        if not self.record["tasks"]:  # The first task's settings are the defaults of all later ones.
             changes["settings"] = self.request.settings | plans[0].pretrained.config.task_settings()
         if not facts:
-            examples = self.general or base_samples(self.pretrained, base)
-            self.folder.keep(GENERAL, examples)
-            changes[GENERAL] = {
-                "name": PurePath(self.request.command.general).name,
-                "content": _digest(self.general),
-                "tokens": sum(int(example.scored.sum()) for example in examples),
-                "date": self.today,
+            changes["general"] = {
+                "name": PurePath(command.general).name,
+                "path": command.general and str(Path(command.general).expanduser().absolute()),
+                "encoding": command.encoding,
+                "content": tokens_digest(self._given_texts),
+                "tokens": sum(int(example.scored.sum()) for example in self._given_texts),
+                "date": today(),
                 "verbatim": False,
             }
         self.folder.record(changes)
@@ -384,25 +380,7 @@ def _path(given: Mapping[str, Any], origins: Sequence[Any], strategies: Sequence
     return Path("runs", re.sub(r"[^\w+-]", "_", name))
 
 
-def _all_present(sources: list[Splits | Gone]) -> list[Splits]:
-    present = []
-    for source in sources:
-        if isinstance(source, Gone):
-            raise InputError(f"{source.name} does not exist")
-        present.append(source)
-    return present
-
-
 def _usual_length(plans: list[PlannedTask]) -> int:
     """Return a length that holds nine in ten examples of each task."""
     lengths_by_task = [plan.task.lengths() for plan in plans]
     return int(max((np.quantile(lengths, 0.9) for lengths in lengths_by_task if lengths), default=0))
-
-
-def _show_progress(display: Display, label: str, tasks_done: int, batch: int, batches: int) -> None:
-    display.advance(None, tasks_done + batch / batches)
-    display.show(f"{label}, batch {batch} of {batches}")
-
-
-def _digest(examples: list[Example]) -> str:
-    return hashlib.sha256(b"".join(example.ids.tobytes() for example in examples)).hexdigest()[:24]

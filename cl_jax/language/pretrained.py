@@ -2,13 +2,16 @@
 
 import copy
 import dataclasses
+import datetime
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import psutil
 
 from cl_jax.core.values import Batch
@@ -17,11 +20,13 @@ from cl_jax.language.batching import Group
 from cl_jax.language.config import LanguageConfig
 from cl_jax.ops.trees import Params
 from cl_jax.pretrained.generation import SAMPLING_CACHE_BYTES
-from cl_jax.pretrained.hub import CONFIG, checksum_of, open_model, reading_model, weight_files
+from cl_jax.pretrained.hub import CONFIG, ModelFolder, checksum_of, open_model, reading_model, weight_files
 from cl_jax.pretrained.language_model import LanguageModel, Tokens
-from cl_jax.pretrained.language_model_files import HEAD, Architecture, architecture_of, read_base
+from cl_jax.pretrained.language_model_files import HEAD, Architecture, architecture_of, read_base, read_embedding
 from cl_jax.pretrained.tokenizer import Tokenizer
 from cl_jax.runtime.devices import Devices
+
+SAMPLES_DATE = datetime.datetime(2025, 1, 1)  # A chat template that writes the date has this one in all samples.
 
 
 class Identity(NamedTuple):
@@ -32,28 +37,57 @@ class Identity(NamedTuple):
     tokenizer_checksum: str = ""  # It covers the chat template's files and the map of special tokens.
 
 
+@dataclasses.dataclass
+class _Weights:
+    """A model's weights, which are downloaded, checked and read only when they are first needed."""
+
+    files: ModelFolder
+    architecture: Architecture
+    precision: str
+    devices: Devices
+    stored_checksum: str
+
+    @cached_property
+    def checked(self) -> tuple[list[Path], str]:
+        """The files, and their checksum."""
+        with reading_model(self.files.name):
+            paths = weight_files(self.files, self.files.read(CONFIG))
+            return paths, checksum_of(self.files, paths, self.stored_checksum)
+
+    @cached_property
+    def base(self) -> Params:
+        with reading_model(self.files.name):
+            return read_base(self.checked[0], self.architecture, self.precision, self.devices)
+
+
 class Pretrained:
     """A model and its tokenizer. The files must still have the `identity` that a run has stored."""
 
     def __init__(self, config: LanguageConfig, devices: Devices, identity: Sequence[str] = ()) -> None:
         self.config = config
         self.devices = devices
-        self.identity = Identity(*identity)
+        stored = Identity(*identity)
         with reading_model(self.config.backbone):
-            self._files = open_model(config.backbone, self.identity.revision)
-            architecture = architecture_of(self._files.read(CONFIG))
+            self.files = open_model(config.backbone, stored.revision)
+            architecture = architecture_of(self.files.read(CONFIG))
             self.longest = min(config.size, architecture.max_positions)
             self.check_memory(architecture)
-            self.tokenizer = Tokenizer(self._files)
-        if self.identity.tokenizer_checksum not in ("", self.tokenizer.checksum):
-            raise self._files.unverified or InputError(
+            self.tokenizer = Tokenizer(self.files)
+        if stored.tokenizer_checksum not in ("", self.tokenizer.checksum):
+            raise self.files.unverified or InputError(
                 f"the files of the backbone {config.backbone} differ from those that the run began with: "
                 "its chat template or its special tokens have changed"
             )
-        layers = _adapted_layers(config.layers, architecture)
-        adds_start = bool(self.tokenizer.prefix)
+        self._weights = _Weights(self.files, architecture, config.precision, devices, stored.checksum)
         self.model = LanguageModel(
-            architecture, layers, config.rank, self.tokenizer.start, adds_start, config.rematerialise
+            architecture,
+            _adapted_layers(config.layers, architecture),
+            config.rank,
+            self.tokenizer.start,
+            adds_start=bool(self.tokenizer.prefix),
+            rematerialise=config.rematerialise,
+            chat=self.tokenizer.chat_format(SAMPLES_DATE),
+            stops=self.tokenizer.stops,
         )
 
     def with_config(self, config: LanguageConfig) -> "Pretrained":
@@ -61,21 +95,30 @@ class Pretrained:
         other = copy.copy(self)
         other.config = config
         other.longest = min(config.size, self.model.architecture.max_positions)
-        other.model = dataclasses.replace(self.model, rematerialise=config.rematerialise)
+        other.model = dataclasses.replace(self.model, rank=config.rank, rematerialise=config.rematerialise)
         return other
 
     @cached_property
     def verbatim_tokenizer(self) -> Tokenizer:
         with reading_model(self.config.backbone):
-            return Tokenizer(self._files, verbatim=True)
+            return Tokenizer(self.files, verbatim=True)
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(self.files.revision, self._weights.checked[1], self.tokenizer.checksum)
+
+    @property
+    def weight_files(self) -> list[Path]:
+        return self._weights.checked[0]
 
     def weights(self) -> Params:
-        """Download and read them, and complete the `identity`."""
+        """Return the published weights on the devices."""
+        return self._weights.base
+
+    def embedding(self) -> np.ndarray:
+        """Read the tokens' embeddings, and none of the blocks."""
         with reading_model(self.config.backbone):
-            files = weight_files(self._files, self._files.read(CONFIG))
-            checksum = checksum_of(self._files, files, self.identity.checksum)
-            self.identity = Identity(self._files.revision, checksum, self.tokenizer.checksum)
-            return read_base(files, self.model.architecture, self.config.precision, self.devices)
+            return read_embedding(self.weight_files, self.model.architecture)
 
     def batch(self, group: Group, task: int = 0) -> Batch:
         """Pad a group of examples. Several devices each take whole texts, so only one device skips the padding."""

@@ -1,53 +1,14 @@
-"""What a language model reports: its loss on each task and on general text, as figures and as a table."""
+"""A language model's figures on each task and on general text: as `results.json`, and as a table with notes."""
 
-from pathlib import Path
-from typing import NamedTuple
-
-import jax
-import numpy as np
-
-from cl_jax.language.batching import scoring_groups
 from cl_jax.language.folder import LanguageFolder
-from cl_jax.language.pretrained import Pretrained
-from cl_jax.language.task_loop import batch_scores
-from cl_jax.ops.trees import Params
-from cl_jax.pretrained.generation import unprompted
-from cl_jax.pretrained.tokenizer import Example
-from cl_jax.report.page import write_page
 from cl_jax.report.tables import Number, TextTable
+from cl_jax.runtime.terminal import printable
 from cl_jax.runtime.versions import versions
 from cl_jax.storage.files import Content, sealed, write_json
 
 RESULTS = "results.json"
-SAMPLES = 32
-SAMPLE_LENGTH = 48
-SAMPLE_SEED = 2**31 - 1  # These samples are the same for all methods and seeds, and no method draws them.
-NOT_MEASURED = float("nan")
-
-
-class Score(NamedTuple):
-    """How well a model predicts some examples."""
-
-    loss: float  # It is in nats for each scored token.
-    exact: float  # This share of the examples would be written exactly by greedy decoding.
-
-
-def score(pretrained: Pretrained, base: Params, adapters: Params, examples: list[Example]) -> Score:
-    """Score the model on examples. With no adapters, that is the base model."""
-    sums = []
-    for group in scoring_groups(examples, pretrained.config.batch_size):
-        batch = pretrained.batch(group)
-        sums.append(np.asarray(batch_scores(pretrained.devices, pretrained.model, base, adapters, batch)))
-    loss, tokens, exact = np.sum(sums, axis=0, dtype=float).tolist()
-    return Score(loss / tokens, exact / len(examples))
-
-
-def base_samples(pretrained: Pretrained, base: Params) -> list[Example]:
-    """Return texts that stand in for general text, where the user gives none."""
-    sample = jax.jit(unprompted, static_argnums=(0, 4, 5))
-    length = min(SAMPLE_LENGTH, pretrained.longest)
-    ids, _ = sample(pretrained.model, {}, base, jax.random.key(SAMPLE_SEED), SAMPLES, length)
-    return [Example.plain(text) for text in np.asarray(ids).tolist()]
+MEASURES = ("loss", "exact", "rouge_l", "routed")
+TASK_FACTS = ("name", "task", "n_train", "n_test", "held_out", "too_long", "settings")
 
 
 def write_results(folder: LanguageFolder) -> Content:
@@ -62,74 +23,97 @@ def results_of(folder: LanguageFolder) -> Content:
     record = folder.finished().record["record"]
     tasks = record["tasks"]
     settings = folder.facts["settings"]
-    shown = ("name", "n_train", "n_test", "held_out", "too_long", "settings")
+    general = [record["base"], *(task["general"] for task in tasks)]
     run = {
         "seed": settings["seeds"][0],
-        "general_loss": [record["base_loss"], *(task["general_loss"] for task in tasks)],
-        "tasks": [{key: task[key] for key in shown if key in task} for task in tasks],
+        "general_loss": [figures["loss"] for figures in general],
+        "general_same": [figures.get("same") for figures in general],
+        "tasks": [{key: task[key] for key in TASK_FACTS if key in task} for task in tasks],
+        "loss_before": [task["before"]["loss"] for task in tasks],
+        "exact_before": [task["before"]["exact"] for task in tasks],
     }
-    for metric in Score._fields:
-        rows = [[scores[metric] for scores in task["after"]] for task in tasks]
-        run[metric] = [row + [None] * (len(tasks) - len(row)) for row in rows]
-        run[f"{metric}_before"] = [task["before"][metric] for task in tasks]
+    for measure in MEASURES:
+        rows = [[figures and figures.get(measure) for figures in task["after"]] for task in tasks]
+        run[measure] = [row + [None] * (len(tasks) - len(row)) for row in rows]
+    samples = record.get("samples", {"texts": [], "answers": []})
+    tokens = folder.facts["general"]["tokens"] or sum(sum(text["scored"]) for text in samples["texts"])
     return {
         "method": settings["method"],
         "config": settings | {"objective": "language"},
         "versions": versions(),
         "runs": [run],
-        "general": {key: folder.facts["general"][key] for key in ("name", "tokens")},
+        "general": {"name": folder.facts["general"]["name"], "tokens": tokens, "prompts": len(samples["answers"])},
         "cost": [{"training_seconds": sum(task["training_seconds"] for task in tasks)}],
+        "is_outdated": tasks[-1].get("is_outdated", False),
     }
 
 
 def results_text(results: Content) -> str:
     """Return what learning the last task gained and cost, for a terminal."""
-    return "\n".join([_heading(results), _table(results).text(), *_notes(results)])
+    return "\n".join([printable(heading(results)), results_table(results).text(), *map(printable, notes(results))])
 
 
-def write_report(path: Path, out: Path | None = None) -> Path:
-    """Write the same as a page, into the folder `out` or the model's own, and return the page's path."""
-    results = results_of(LanguageFolder(path))
-    page = (out or path) / "report.html"
-    write_page(page, path.resolve().name, " ".join(_notes(results)), {_heading(results): _table(results)})
-    return page
-
-
-def _heading(results: Content) -> str:
+def heading(results: Content) -> str:
     last_task = results["runs"][0]["tasks"][-1]["name"]
-    return f"{results['method']}: loss in nats per token, before and after {last_task}"
+    return f"{results['method']}: loss in nats per token before and after {last_task}, and the answers after it"
 
 
-def _table(results: Content) -> TextTable:
+def results_table(results: Content) -> TextTable:
     """Set each loss beside that before the last task, and beside those before and after its own task."""
     (run,) = results["runs"]
     last = len(run["tasks"]) - 1
     rows: list[list[str | Number]] = []
     for number, task in enumerate(run["tasks"]):
+        losses = [None, None, run["loss_before"][number]]
         if number < last:
             losses = [run["loss_before"][number], run["loss"][number][number], run["loss"][last - 1][number]]
-        else:
-            losses = [NOT_MEASURED, NOT_MEASURED, run["loss_before"][number]]
         losses.append(run["loss"][last][number])
-        exact = Number(100 * run["exact"][last][number])
-        rows.append([task["name"], *_nats(losses), exact, Number(task["n_test"], digits=0)])
+        shares = [run[measure][last][number] for measure in ("exact", "rouge_l", "routed")]
+        examples = Number(task["n_test"], digits=0)
+        rows.append([task["task"], task["name"], *map(_nats, losses), *map(percent, shares), examples])
 
     general = run["general_loss"]
-    losses = [general[0] if last else NOT_MEASURED, NOT_MEASURED, *general[-2:]]
-    rows.append(["general text", *_nats(losses), Number(NOT_MEASURED), Number(NOT_MEASURED)])
-    header = ["", "unlearned", "when learned", "before", "after", "exact (%)", "examples"]
-    return TextTable(header, rows).without_empty_columns()
+    losses = [general[0] if last else None, None, *general[-2:]]
+    rows.append(["general text", "", *map(_nats, losses), *map(percent, [None] * 4)])
+    header = ["task", "source", "unlearned", "when learned", "before", "after"]
+    return TextTable([*header, "exact (%)", "ROUGE-L", "routed (%)", "examples"], rows).without_empty_columns()
 
 
-def _nats(losses: list[float]) -> list[Number]:
-    return [Number(loss, digits=3) for loss in losses]
-
-
-def _notes(results: Content) -> list[str]:
+def notes(results: Content) -> list[str]:
+    (run,) = results["runs"]
     general = results["general"]
     origin = general["name"] or "samples of the base model that no method has seen, since no --general was given"
-    notes = [f"General text: {general['tokens']:,} tokens of {origin}."]
-    for task in results["runs"][0]["tasks"]:
-        if not task["held_out"]:
-            notes.append(f"{task['name']} is too small to hold examples out, so it is tested on its own.")
-    return notes
+    lines = [f"General text: {general['tokens']:,} tokens of {origin}."]
+    if run["general_loss"][-1] is None:
+        lines.append(f"{general['name']} is gone or has changed, so the general loss was not measured.")
+    if run["general_same"][-1] is not None:
+        count = round(run["general_same"][-1] * general["prompts"])
+        lines.append(f"{count} of {general['prompts']} general prompts are still answered as the base model answers.")
+    for number, task in enumerate(run["tasks"]):
+        if run["loss"][-1][number] is None:
+            lines.append(_note_on_gone_source(results, number))
+        elif not task["held_out"]:
+            lines.append(f"{task['name']} is too small to hold examples out, so it is tested on its own.")
+    if results["is_outdated"]:
+        lines.append("A task has been dropped since these figures were measured. `evaluate` measures them anew.")
+    return lines
+
+
+def percent(share: float | None) -> Number:
+    return Number(float("nan") if share is None else 100 * share)
+
+
+def _nats(loss: float | None) -> Number:
+    return Number(float("nan") if loss is None else loss, digits=3)
+
+
+def _note_on_gone_source(results: Content, number: int) -> str:
+    """Say what is known of a source without its examples."""
+    (run,) = results["runs"]
+    last = max(after for after, losses in enumerate(run["loss"]) if losses[number] is not None)
+    known = f"It last had a loss of {run['loss'][last][number]:.3f}, and {run['exact'][last][number]:.1%} exact"
+    if run["routed"][last][number] is None:
+        consequence = "but later tasks have changed the adapter"
+    else:
+        consequence = "and its adapter is the same, so only the routing can have changed"
+    return f"{run['tasks'][number]['name']} is gone or has changed, so it was not tested. {known}, {consequence}."

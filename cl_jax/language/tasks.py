@@ -9,11 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cl_jax.data.readers.layouts import Conversation, Records, content_digest
+from cl_jax.data.readers.layouts import Conversation, Record, Records, content_digest
 from cl_jax.errors import InputError
 from cl_jax.language.config import LanguageConfig
 from cl_jax.pretrained.tokenizer import Example, Tokenizer
 from cl_jax.runtime.terminal import printable
+
+OPENING_TOKENS = 32  # A piece of a document has no prompt, so it is routed by so many of its first tokens.
+LEAST_REPLAYED = 32
+MOST_REPLAYS = 4
 
 log = logging.getLogger("cl_jax")
 
@@ -36,10 +40,28 @@ class TextTask:
     too_long: int
     is_held_out: bool  # A source with too few examples is tested on those that it trains on.
     open_endings: Collection[int] = ()
+    has_own_test: bool = False  # If so, its test examples come from another source.
+    replayed: Sequence[Example] = ()  # A task that is continued also trains on these earlier examples.
 
     @property
     def name(self) -> str:
         return self.source.name
+
+    def examples_of(self, epoch: int) -> list[Example]:
+        """Return the examples of an epoch: the task's own, and about as many of those that it replays."""
+        count = min(max(len(self.train), LEAST_REPLAYED), MOST_REPLAYS * len(self.replayed))
+        places = range(epoch * count, (epoch + 1) * count)
+        return [*self.train, *(self.replayed[place % len(self.replayed)] for place in places)]
+
+    def continuing(self, earlier: Sequence["TextTask"]) -> "TextTask":
+        """Return the task with the `earlier` ones' examples to replay. A later answer to a prompt replaces theirs."""
+        asked = {example.prompts for example in (*self.train, *self.test)}
+        replayed: list[Example] = []
+        for task in reversed(earlier):
+            replayed += [example for example in task.train if example.prompts not in asked]
+            asked |= {example.prompts for example in task.train}
+        order = np.random.RandomState(0).permutation(len(replayed))
+        return dataclasses.replace(self, replayed=[replayed[place] for place in order])
 
     def lengths(self) -> list[int]:
         """Return the lengths of the examples that make sense only whole. Any part of a plain text will do."""
@@ -60,7 +82,7 @@ class TextTask:
 
     def describe(self, tokenizer: Tokenizer, longest: int) -> str:
         """Say how the source was read."""
-        tested = f"{len(self.test):,} held out"
+        tested = f"{len(self.test):,} {'to validate on' if self.has_own_test else 'held out'}"
         if not self.is_held_out:
             tested = "tested on the same, since data.test_share of them is too few to hold out"
         lines = [f"{self.name}: {len(self.train):,} training examples, {tested}", f"  from {self.source.origin}"]
@@ -97,7 +119,7 @@ def make_task(
         too_long += encoded_test.too_long
     train_examples = [encoded.examples[row] for row in rows[: config.train_per_task or None]]
     tested = test_examples or train_examples[: config.test_per_task]
-    return TextTask(train, train_examples, tested, too_long, bool(test_examples), encoded.open_endings)
+    return TextTask(train, train_examples, tested, too_long, bool(test_examples), encoded.open_endings, bool(test))
 
 
 def encode_source(
@@ -124,7 +146,7 @@ def encode_source(
         for number, example in enumerate(encoded.examples):
             # The pieces of one document may lie on both sides of the split.
             piece = content_digest([digest.hex(), number]) if is_document else digest
-            examples.append(example)
+            examples.append(example._replace(prompts=_prompts(record, example, tokenizer)))
             questions.append(piece if is_document else question)
             digests.append(piece)
     if not examples:
@@ -146,15 +168,23 @@ def encode_general(source: Records, tokenizer: Tokenizer, longest: int, most_tok
     remaining = most_tokens
     for record in source.records:
         encoded = tokenizer.encode_example(record, longest, datetime.datetime.fromisoformat(date), ends=False)
-        for ids, scored in encoded.examples:
+        for example in encoded.examples:
+            ids, scored, _ = example
             length = np.flatnonzero(scored)[:remaining][-1] + 1
-            examples.append(Example(ids[:length], scored[:length]))
+            examples.append(Example(ids[:length], scored[:length], _prompts(record, example, tokenizer)))
             remaining -= int(scored[:length].sum())
             if not remaining:
                 return examples
     if not examples:
         raise InputError(f"{source.name} holds no text to score")
     return examples
+
+
+def asked_text(record: Record, messages: int | None = None) -> str:
+    """Return what a router reads of a record: its prompt, or all but the answers among its first `messages`."""
+    if not isinstance(record, Conversation):
+        return record.prompt
+    return "\n".join(message["content"] for message in record.messages[:messages] if message["role"] != "assistant")
 
 
 def check_template(source: Records, tokenizer: Tokenizer) -> None:
@@ -181,10 +211,24 @@ def show_example(example: Example, tokenizer: Tokenizer) -> str:
     return "\n".join([heading, *map(printable, text.split("\n"))])
 
 
+def _prompts(record: Record, example: Example, tokenizer: Tokenizer) -> tuple[str, ...]:
+    """Return the texts from which a router must recognise an example: all that comes before each of its answers."""
+    if isinstance(record, Conversation):
+        return tuple(asked_text(record, answer) for answer in record.answers)
+    if record.prompt:
+        return (record.prompt,)
+    # A user may begin a document anywhere, with a few words or with many.
+    starts = range(0, len(example.ids), 2 * OPENING_TOKENS)
+    parts = [
+        example.ids[start : start + length] for start in starts for length in (OPENING_TOKENS, OPENING_TOKENS // 4)
+    ]
+    return tuple(tokenizer.decode(part.tolist()) for part in reversed(parts))
+
+
 def _with_scored_endings(example: Example, endings: list[int]) -> Example:
     before_answer = np.append(example.scored[1:] & ~example.scored[:-1], False)
     before_answer[0] = False
-    return Example(example.ids, example.scored | (before_answer & np.isin(example.ids, endings)))
+    return example._replace(scored=example.scored | (before_answer & np.isin(example.ids, endings)))
 
 
 def _held_out(rows: list[int], keys: Sequence[bytes], wanted: int) -> set[int]:

@@ -7,6 +7,7 @@ differently, and a stored model must keep its outputs.
 import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,34 +44,65 @@ def matmul(x: jax.Array, kernel: jax.Array, transposed: bool = False) -> jax.Arr
     return jnp.einsum(axes, rows, kernel, preferred_element_type=jnp.float32).reshape(*x.shape[:-1], -1)
 
 
-def rms_norm(x: jax.Array, epsilon: float) -> jax.Array:
-    """Scale each row of `[tokens, hidden_size]` to a root mean square of 1 (Zhang and Sennrich, 2019)."""
-    return x * jax.lax.rsqrt(jnp.mean(x**2, axis=1, keepdims=True) + epsilon)
+def as_bits(weights: Any) -> Any:
+    """Return bfloat16 weights as whole numbers. To take a part of them, XLA on a CPU would first convert them all."""
+    return weights.view(jnp.uint16) if weights.dtype == jnp.bfloat16 else weights
 
 
-def apply_rope(x: jax.Array, positions: jax.Array, frequencies: tuple[float, ...]) -> jax.Array:
-    """Apply the rotary position embedding (Su et al., 2021) to `[tokens, heads, head_dim]`.
+def from_bits(weights: jax.Array) -> jax.Array:
+    return weights.view(jnp.bfloat16) if weights.dtype == jnp.uint16 else weights
 
-    As in transformers, a head's first half is paired with its second.
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def frozen_matmul(x: jax.Array, kernel: jax.Array, transposed: bool = False) -> jax.Array:
+    """Return `matmul` for a kernel that is not trained. The backward product also runs in the kernel's type.
+
+    The kernel may come `as_bits`.
     """
-    angles = positions[:, None, None] * jnp.array(frequencies, jnp.float32)
-    first, second = jnp.split(x, 2, axis=-1)
-    cos = jnp.cos(angles)
-    sin = jnp.sin(angles)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    return matmul(x, from_bits(kernel), transposed)
+
+
+def _frozen_forward(x: jax.Array, kernel: jax.Array, transposed: bool) -> tuple[jax.Array, jax.Array]:
+    return matmul(x, from_bits(kernel), transposed), kernel
+
+
+def _frozen_backward(transposed: bool, kernel: jax.Array, gradient: jax.Array) -> tuple[jax.Array, None]:
+    return matmul(gradient, from_bits(kernel), not transposed), None
+
+
+frozen_matmul.defvjp(_frozen_forward, _frozen_backward)
+
+
+def rms_norm(x: jax.Array, epsilon: float) -> jax.Array:
+    """Scale the last axis to a root mean square of 1 (Zhang and Sennrich, 2019)."""
+    return x * jax.lax.rsqrt(jnp.mean(x**2, axis=-1, keepdims=True) + epsilon)
+
+
+def rope_tables(positions: jax.Array, frequencies: jax.Array) -> jax.Array:
+    """Return the cosines and sines of the rotary position embedding (Su et al., 2021), `[2, tokens, head_dim / 2]`."""
+    angles = positions[:, None] * frequencies
+    return jnp.stack([jnp.cos(angles), jnp.sin(angles)])
+
+
+def apply_rope(x: jax.Array, tables: jax.Array) -> jax.Array:
+    """Turn `[tokens, heads, head_dim]` by `rope_tables`. As in transformers, a head's two halves make the pairs."""
+    cos, sin = tables[:, :, None, None]
+    halves = x.reshape(*x.shape[:2], 2, -1)
+    signs = jnp.array([[-1.0], [1.0]])
+    return (halves * cos + jnp.flip(halves, axis=2) * signs * sin).reshape(x.shape)
 
 
 def grouped_attention(queries: jax.Array, keys: jax.Array, values: jax.Array, allowed: jax.Array) -> jax.Array:
     """Return the attended values, in the shape of the queries. Several heads of queries may share one of keys.
 
     Args:
-        queries: `[texts, queries, num_heads, head_dim]`.
+        queries: `[texts, queries, num_heads, head_dim]`, already scaled.
         keys: `[texts, num_key_value_heads, keys, head_dim]`.
         values: an array like `keys`.
         allowed: `[texts or 1, queries, keys]`, true where a query may see a key.
     """
     head_dim = queries.shape[-1]
-    grouped = queries.reshape(*queries.shape[:2], keys.shape[1], -1, head_dim) * head_dim**-0.5
+    grouped = queries.reshape(*queries.shape[:2], keys.shape[1], -1, head_dim)
     scores = jnp.where(allowed[:, None, None], jnp.einsum("rqhgd,rhkd->rhgqk", grouped, keys), MASKED_SCORE)
     return jnp.einsum("rhgqk,rhkd->rqhgd", jax.nn.softmax(scores), values).reshape(queries.shape)
 

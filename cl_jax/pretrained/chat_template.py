@@ -62,6 +62,12 @@ class ChatTemplate:
             raise InputError(f"the chat template of {self.model} does not show the assistant's answers")
         return text.rpartition(MARKER)[2]
 
+    def around_question(self, now: datetime.datetime) -> tuple[str, str]:
+        """Return what the template writes before the user's first turn, and between that and the answer."""
+        conversation = Conversation("a short conversation", [{"role": "user", "content": MARKER}], [], {})
+        before, _, after = self.render(conversation, now, add_generation_prompt=True).partition(MARKER)
+        return before, after
+
     def passages(self, conversation: Conversation, now: datetime.datetime, after_stop: str) -> list[Passage]:
         """Return the conversation's text with its answers marked, each up to the `after_stop` that closes its turn.
 

@@ -1,6 +1,8 @@
 """Generating text one token at a time, with a cache of the earlier tokens' keys and values."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,9 +10,12 @@ import jax.numpy as jnp
 
 from cl_jax.ops.trees import Params, Scalar
 from cl_jax.pretrained.blocks import PADDING, grouped_attention
-from cl_jax.pretrained.language_model import LanguageModel, Tokens, hidden_states
+from cl_jax.pretrained.language_model import ChatFormat, LanguageModel, Tokens, run_blocks, visible_keys
 
 SAMPLING_CACHE_BYTES = 2**30  # Samples are drawn in parts whose cache stays below this size.
+
+# It maps the step, the tokens so far, `[texts, steps]`, and those that were just drawn to the ones that count.
+Steer = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 class Generated(NamedTuple):
@@ -42,13 +47,16 @@ def generate(
     temperature: Scalar = 1.0,
     stops: tuple[int, ...] = (),
     first_tokens: jax.Array | None = None,
+    steer: Steer | None = None,
+    copies: int = 1,
 ) -> Generated:
     """Continue each of the `prompts`, which have `PADDING` after their ends. Without a `key` it is greedy.
 
-    `first_tokens`, `[texts, vocab_size]`, is true at the tokens that a continuation may begin with.
+    `first_tokens`, `[texts, vocab_size]`, is true at the tokens that a continuation may begin with. Each prompt is
+    read once, and gets so many `copies` of continuations.
     """
-    count, length = prompts.shape
-    prompt_lengths = jnp.sum(prompts != PADDING, axis=1)
+    count = len(prompts) * copies
+    prompt_lengths = jnp.sum(prompts != PADDING, axis=1).repeat(copies)
 
     def draw(state: _Decoding, hidden: jax.Array) -> _Decoding:
         step = state.step
@@ -56,6 +64,8 @@ def generate(
         if first_tokens is not None:
             logits = jnp.where(first_tokens | (step > 0), logits, -jnp.inf)
         ids = logits.argmax(-1) if key is None else draw_tokens(jax.random.fold_in(key, step), logits / temperature)
+        if steer:
+            ids = steer(step, state.generated.ids, ids)
         has_stopped = state.has_stopped | jnp.isin(ids, jnp.array(stops, jnp.int32))
         all_ids = state.generated.ids.at[:, step].set(jnp.where(has_stopped, PADDING, ids))
         all_hidden = state.generated.hidden.at[:, step].set(hidden)
@@ -70,10 +80,11 @@ def generate(
         hidden, cache = _run_with_cache(model, adapters, base, last_ids, positions, state.cache)
         return draw(state._replace(cache=cache), hidden[:, 0])
 
-    cache = _empty_cache(model, count, length + steps)
+    cache = _empty_cache(model, len(prompts), prompts.shape[1] + steps)
     hidden, cache = _run_with_cache(model, adapters, base, prompts, Tokens.whole(prompts).places, cache)
+    cache = KeyValueCache(cache.keys.repeat(copies, axis=1), cache.values.repeat(copies, axis=1))
     blank = Generated(jnp.full((count, steps), PADDING), jnp.zeros((count, steps, model.architecture.hidden_size)))
-    last_hidden = hidden[jnp.arange(count), prompt_lengths - 1]
+    last_hidden = hidden[jnp.arange(count) // copies, prompt_lengths - 1]
     state = draw(_Decoding(0, cache, jnp.zeros(count, bool), blank), last_hidden)
     return jax.lax.while_loop(is_unfinished, advance, state).generated
 
@@ -100,11 +111,11 @@ def _run_with_cache(
     ) -> tuple[jax.Array, KeyValueCache]:
         place = (layer, jnp.arange(len(ids))[:, None], slice(None), positions)
         cache = KeyValueCache(cache.keys.at[place].set(by_text(keys)), cache.values.at[place].set(by_text(values)))
-        allowed = jnp.arange(cache.keys.shape[3]) <= positions[..., None]
+        allowed = visible_keys(model.architecture, layer, positions, cache.keys.shape[3])
         return grouped_attention(by_text(queries), cache.keys[layer], cache.values[layer], allowed), cache
 
-    hidden, cache = hidden_states(model.architecture, base, adapters, ids.ravel(), positions.ravel(), attend, cache)
-    return by_text(hidden), cache
+    hidden = run_blocks(model, base, adapters, ids.ravel(), positions.ravel(), attend, cache)
+    return by_text(hidden.states), hidden.cache
 
 
 def sample(
@@ -118,9 +129,7 @@ def sample(
 ) -> Generated:
     """Draw a continuation of each prompt, in as many parts as keep the cache small."""
     count, length = prompts.shape
-    bytes_per_text = model.architecture.cache_bytes * (length + steps)
-    texts_per_part = max(1, SAMPLING_CACHE_BYTES // bytes_per_text)
-    parts = math.ceil(count / texts_per_part)
+    parts = _count_parts(model, count, length + steps)
     if parts == 1:
         return generate(model, adapters, base, prompts, steps, key, temperature)
 
@@ -129,26 +138,71 @@ def sample(
         return generate(model, adapters, base, part_prompts, steps, part_key, temperature)
 
     in_parts = jnp.resize(prompts, (parts, math.ceil(count / parts), length))
-    drawn = jax.lax.map(draw_part, (in_parts, jax.random.split(key, parts)))
-    return jax.tree.map(lambda values: values.reshape(-1, *values.shape[2:])[:count], drawn)
+    return _joined(jax.lax.map(draw_part, (in_parts, jax.random.split(key, parts))), count)
 
 
-def unprompted(
-    model: LanguageModel, adapters: Params, base: Params, key: jax.Array, count: int, length: int
-) -> tuple[jax.Array, Generated]:
-    """Sample texts, and return them with the token that was drawn after each of theirs.
+def general_samples(model: LanguageModel, base: Params, key: jax.Array, count: int, length: int) -> Generated:
+    """Sample what the base model is used for: conversations if it has a chat template, and otherwise texts.
 
-    They begin as users' texts do, which for most models is without the start token. Adapters could otherwise tell the
-    two apart by that alone, and keep only the samples as they were.
+    Here `hidden` is the state after each of the `ids`. `after_opening` makes them a batch that the model reads again.
     """
-    first_key, key = jax.random.split(key)
-    first_ids = jnp.full((count, 1), model.start)
-    if not model.adds_start:
-        (hidden,) = model.hidden(adapters, base, [Tokens.whole(first_ids[:1])])
-        logits = model.logits(adapters, base, hidden)[0, 0]
-        first_ids = jax.random.categorical(first_key, logits, shape=(count, 1))
-    following = sample(model, adapters, base, first_ids, length, key)
-    return jnp.concatenate([first_ids, following.ids[:, :-1]], axis=1), following
+    if model.chat:
+        first_ids = jnp.full((count, 1), model.chat.opening[-1])
+        following = _conversations(model, model.chat, base, key, count, length)
+    else:
+        first_key, key = jax.random.split(key)
+        first_ids = _first_ids(model, base, first_key, count)
+        following = sample(model, {}, base, first_ids, length, key)
+    return Generated(jnp.concatenate([first_ids, following.ids[:, :-1]], axis=1), following.hidden)
+
+
+def after_opening(model: LanguageModel, ids: jax.Array) -> Tokens:
+    """Return general samples as a batch, after what the chat template writes first. Only their own places count."""
+    opening = jnp.array(model.chat.opening[:-1] if model.chat else (), jnp.int32)
+    openings = jnp.broadcast_to(opening, (len(ids), len(opening)))
+    return Tokens(jnp.concatenate([openings, ids], axis=1), len(opening) + Tokens.whole(ids).places)
+
+
+def _first_ids(model: LanguageModel, base: Params, key: jax.Array, count: int) -> jax.Array:
+    """Draw tokens with which users' texts may begin, which for most models is without the start token.
+
+    Adapters could otherwise tell samples from texts by that alone, and keep only the samples as they were.
+    """
+    starts = jnp.full((count, 1), model.start)
+    if model.adds_start:
+        return starts
+    (hidden,) = model.hidden({}, base, [Tokens.whole(starts[:1])])
+    return jax.random.categorical(key, model.logits({}, base, hidden)[0, 0], shape=(count, 1))
+
+
+def _conversations(
+    model: LanguageModel, chat: ChatFormat, base: Params, key: jax.Array, count: int, length: int
+) -> Generated:
+    """Let the model write a user's turn after the template's opening, and then its answer (Xu et al., 2024).
+
+    A turn that has not ended after half of the `length` is cut there.
+    """
+    handover = jnp.array(chat.handover)
+    ends_turn = jnp.array((*model.stops, chat.handover[0]))
+
+    def hand_over(step: jax.Array, earlier: jax.Array, drawn: jax.Array) -> jax.Array:
+        is_end = jnp.isin(earlier.at[:, step].set(drawn), ends_turn) | (jnp.arange(length) >= length // 2)
+        since_end = step - is_end.argmax(axis=1)
+        return jnp.where((since_end >= 0) & (since_end < len(handover)), handover[since_end], drawn)
+
+    parts = _count_parts(model, count, len(chat.opening) + length)
+    opening = jnp.array([chat.opening])
+    draw_part = partial(generate, model, {}, base, opening, length, steer=hand_over, copies=math.ceil(count / parts))
+    return _joined(jax.lax.map(draw_part, jax.random.split(key, parts)), count)
+
+
+def _count_parts(model: LanguageModel, count: int, length: int) -> int:
+    texts_per_part = max(1, SAMPLING_CACHE_BYTES // (model.architecture.cache_bytes * length))
+    return math.ceil(count / texts_per_part)
+
+
+def _joined(parts: Generated, count: int) -> Generated:
+    return jax.tree.map(lambda values: values.reshape(-1, *values.shape[2:])[:count], parts)
 
 
 def draw_tokens(key: jax.Array, logits: jax.Array) -> jax.Array:

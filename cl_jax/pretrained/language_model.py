@@ -1,4 +1,4 @@
-"""Causal language models: the blocks of Llama (Touvron et al., 2023) and GPT-2 (Radford et al., 2019).
+"""Causal language models: the blocks of Llama (Touvron et al., 2023), of its relatives, and of GPT-2.
 
 They are written here because transformers has dropped its Flax models, and the JAX libraries that have these bring
 their own trainers. All blocks are one `lax.scan` over stacked weights, so a deep model compiles as quickly as a shallow
@@ -12,15 +12,49 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from cl_jax.core.model import AdapterModel
 from cl_jax.ops.trees import Params
-from cl_jax.pretrained.blocks import ACTIVATIONS, apply_rope, grouped_attention, matmul, rms_norm
+from cl_jax.pretrained.blocks import (
+    ACTIVATIONS,
+    apply_rope,
+    as_bits,
+    from_bits,
+    frozen_matmul,
+    grouped_attention,
+    rms_norm,
+    rope_tables,
+)
 from cl_jax.pretrained.language_model_files import HEAD, Architecture
 from cl_jax.pretrained.lora import low_rank_update, new_adapter
 
 # It maps the layer's number, queries, keys, values and a cache to the attended values and the new cache.
 Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
+Measure = Callable[[jax.Array], Any]  # It maps a linear layer's inputs, `[tokens, inputs]`, to any arrays.
+
+LINEAR_OUTPUT = "linear output"
+# Each of these linear layers reads what another reads.
+SAME_INPUTS = {
+    "self_attn.k_proj": "self_attn.q_proj",
+    "self_attn.v_proj": "self_attn.q_proj",
+    "mlp.up_proj": "mlp.gate_proj",
+}
+
+
+class ChatFormat(NamedTuple):
+    """The tokens that a chat template puts around the user's first turn."""
+
+    opening: tuple[int, ...]
+    handover: tuple[int, ...]  # These close the user's turn, and open the assistant's.
+
+
+class Hidden(NamedTuple):
+    """What a pass through all blocks gives."""
+
+    states: jax.Array  # The output layer reads these, `[tokens, hidden_size]`.
+    cache: Any
+    measured: dict[str, Any]  # A `Measure` gave these for each linear layer. They are stacked over the blocks.
 
 
 class Tokens(NamedTuple):
@@ -66,6 +100,8 @@ class LanguageModel(AdapterModel):
     start: int  # This token comes before a document.
     adds_start: bool  # With it, the tokenizer puts that token before every text.
     rematerialise: bool = False
+    chat: ChatFormat | None = None
+    stops: tuple[int, ...] = ()  # These tokens end a text or a turn.
 
     runs_in_loops = False  # A step takes long enough to be a dispatch of its own.
 
@@ -94,28 +130,30 @@ class LanguageModel(AdapterModel):
         return (logits if is_list else logits[0]), stats
 
     def hidden(self, adapters: Params, base: Params, batches: list[Tokens]) -> list[jax.Array]:
-        """Return what the output layer reads at each batch's places. Padding comes last, so no real token sees it."""
-        ids = jnp.concatenate([batch.pack(batch.ids) for batch in batches])
-        positions = jnp.concatenate([batch.pack(Tokens.whole(batch.ids).places) for batch in batches])
-
-        def by_batch(flat: jax.Array) -> list[jax.Array]:
-            parts = _split_rows(flat, [batch.token_count for batch in batches])
-            return [batch.unpack(part) for batch, part in zip(batches, parts, strict=True)]
-
-        def attend(layer: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, cache: None) -> tuple[jax.Array, None]:
-            attended = []
-            for batch, queries, keys, values in zip(batches, by_batch(q), by_batch(k), by_batch(v), strict=True):
-                is_earlier = jnp.tri(queries.shape[1], dtype=bool)[None]
-                outputs = grouped_attention(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), is_earlier)
-                attended.append(batch.pack(outputs))
-            return jnp.concatenate(attended), None
-
-        flat, _ = hidden_states(self.architecture, base, adapters, ids, positions, attend, None, self.rematerialise)
+        """Return what the output layer reads at each batch's places."""
+        flat = self._run(adapters, base, batches).states
         at_places = []
-        for batch, states in zip(batches, by_batch(flat), strict=True):
+        for batch, states in zip(batches, _by_batch(flat, batches), strict=True):
             texts = jnp.arange(len(states))[:, None]
             at_places.append(states[texts, batch.places])
         return at_places
+
+    def measure_inputs(self, adapters: Params, base: Params, batch: Tokens, measure: Measure) -> dict[str, Any]:
+        """Return a `measure` of the packed inputs of each of `measured_layers`, stacked over the blocks."""
+        hidden = self._run(adapters, base, [batch], measure)
+        of_head = jax.tree.map(lambda array: array[None], measure(hidden.states))
+        measured = hidden.measured | {HEAD: of_head}
+        return {name: measured[name] for name in self.measured_layers}
+
+    def fitting_length(self, length: int) -> int:
+        """Return the `length`, or less if a sample so long would not fit after the chat template's opening."""
+        opening = len(self.chat.opening) - 1 if self.chat else 0
+        return min(length, self.architecture.max_positions - opening)
+
+    @property
+    def measured_layers(self) -> list[str]:
+        """One linear layer for each input that an adapter reads."""
+        return sorted({SAME_INPUTS.get(name, name) for name in self.layers})
 
     def logits(self, adapters: Params, base: Params, hidden: jax.Array) -> jax.Array:
         """Apply the output layer, from `[..., hidden_size]` to `[..., vocab_size]`."""
@@ -123,43 +161,77 @@ class LanguageModel(AdapterModel):
         rows = hidden.reshape(-1, architecture.hidden_size)
         adapter = jax.tree.map(lambda stack: stack[0], adapters.get(HEAD))
         weight = base[architecture.embedding if architecture.tie_word_embeddings else f"{HEAD}.weight"]
-        logits = low_rank_update(adapter, rows, matmul(rows, weight, transposed=True))
+        logits = low_rank_update(adapter, rows, frozen_matmul(rows, weight, True))
         return logits.reshape(*hidden.shape[:-1], -1)
 
+    def _run(self, adapters: Params, base: Params, batches: list[Tokens], measure: Measure | None = None) -> Hidden:
+        """Run the batches' tokens through all blocks. Padding comes last, so no real token sees it."""
+        ids = jnp.concatenate([batch.pack(batch.ids) for batch in batches])
+        positions = jnp.concatenate([batch.pack(Tokens.whole(batch.ids).places) for batch in batches])
 
-def hidden_states(
-    architecture: Architecture,
+        def attend(layer: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, cache: None) -> tuple[jax.Array, None]:
+            attended = []
+            unpacked = [_by_batch(flat, batches) for flat in (q, k, v)]
+            for batch, queries, keys, values in zip(batches, *unpacked, strict=True):
+                length = queries.shape[1]
+                allowed = visible_keys(self.architecture, layer, jnp.arange(length)[None], length)
+                outputs = grouped_attention(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), allowed)
+                attended.append(batch.pack(outputs))
+            return jnp.concatenate(attended), None
+
+        return run_blocks(self, base, adapters, ids, positions, attend, measure=measure)
+
+
+def visible_keys(architecture: Architecture, layer: jax.Array, positions: jax.Array, num_keys: int) -> jax.Array:
+    """Return which keys the queries at `positions`, `[texts, queries]`, may see in a layer."""
+    distances = positions[..., None] - jnp.arange(num_keys)
+    return (distances >= 0) & (distances < jnp.array(architecture.windows)[layer])
+
+
+def run_blocks(
+    model: LanguageModel,
     base: Params,
     adapters: Params,
     ids: jax.Array,
     positions: jax.Array,
     attend: Attend,
     cache: Any = None,
-    rematerialise: bool = False,
-) -> tuple[jax.Array, Any]:
-    """Run flat `ids` through all blocks. Return what the output layer reads, `[tokens, hidden_size]`, and the cache.
-
-    The caller's `attend` knows which tokens belong to one text, and what the cache holds.
-    """
-    x = base[architecture.embedding][ids.clip(0)].astype(jnp.float32)
+    measure: Measure | None = None,
+) -> Hidden:
+    """Run flat `ids` through all blocks. The caller's `attend` knows which tokens belong to one text."""
+    architecture = model.architecture
+    x = from_bits(as_bits(base[architecture.embedding])[ids.clip(0)]).astype(jnp.float32)
     if architecture.is_gpt2:
         x += base["wpe.weight"][positions]
+    if architecture.is_gemma:
+        x *= architecture.hidden_size**0.5
 
-    def run_block(carry: tuple[jax.Array, Any], layer: Any) -> tuple[tuple[jax.Array, Any], None]:
+    distinct = list(dict.fromkeys(architecture.rope_frequencies))
+    tables = jnp.array([rope_tables(positions, jnp.array(frequencies)) for frequencies in distinct])
+    table_of_layer = jnp.array([distinct.index(frequencies) for frequencies in architecture.rope_frequencies])
+
+    def run_block(carry: tuple[jax.Array, Any], layer: Any) -> tuple[tuple[jax.Array, Any], dict[str, Any]]:
         x, cache = carry
         number, weights, block_adapters = layer
-        block = _Block(architecture, weights, block_adapters)
-        queries, keys, values = block.attention_inputs(x, positions)
-        attended, cache = attend(number, queries, keys, values, cache)
+        block = _Block(architecture, weights, block_adapters, inputs={})
+        queries, keys, values = block.attention_inputs(x)
+        if distinct:
+            rope = tables[table_of_layer[number]]
+            queries = apply_rope(queries, rope)
+            keys = apply_rope(keys, rope)
+        attended, cache = attend(number, queries * architecture.attention_scale, keys, values, cache)
         x += block.attention_output(attended)
         x += block.mlp(x)
-        return (x, cache), None
+        measured = {name: measure(inputs) for name, inputs in block.inputs.items()} if measure else {}
+        return (x, cache), measured
 
-    step = jax.checkpoint(run_block, prevent_cse=False) if rematerialise else run_block
+    # All but the linear layers' outputs is quicker to compute again for the gradient than to store.
+    kept = () if model.rematerialise else (LINEAR_OUTPUT,)
+    step = jax.checkpoint(run_block, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names(*kept))
     stacked_adapters = {name: adapter for name, adapter in adapters.items() if name != HEAD}
     layers = (jnp.arange(architecture.num_layers), base["blocks"], stacked_adapters)
-    (x, cache), _ = jax.lax.scan(step, (x, cache), layers)
-    return _norm(architecture, base, architecture.final_norm, x), cache
+    (x, cache), measured = jax.lax.scan(step, (x, cache), layers)
+    return Hidden(_norm(architecture, base, architecture.final_norm, x), cache, measured)
 
 
 class _Block(NamedTuple):
@@ -168,11 +240,12 @@ class _Block(NamedTuple):
     architecture: Architecture
     weights: Params
     adapters: Params
+    inputs: dict[str, jax.Array]  # Each linear layer that runs leaves its inputs here.
 
-    def attention_inputs(self, x: jax.Array, positions: jax.Array) -> list[jax.Array]:
+    def attention_inputs(self, x: jax.Array) -> list[jax.Array]:
         """Return the queries, keys and values, each `[tokens, heads, head_dim]`."""
         architecture = self.architecture
-        h = _norm(architecture, self.weights, architecture.attention_norm, x)
+        h = self._norm(architecture.attention_norm, x)
         if architecture.is_gpt2:
             parts = jnp.split(self._linear("attn.c_attn", h), 3, axis=1)
             return [part.reshape(len(x), architecture.num_heads, -1) for part in parts]
@@ -180,31 +253,48 @@ class _Block(NamedTuple):
         queries = self._linear("self_attn.q_proj", h).reshape(shape)
         keys = self._linear("self_attn.k_proj", h).reshape(shape)
         values = self._linear("self_attn.v_proj", h).reshape(shape)
-        frequencies = architecture.rope_frequencies
-        return [apply_rope(queries, positions, frequencies), apply_rope(keys, positions, frequencies), values]
+        if architecture.normalises_heads:
+            queries = self._norm("self_attn.q_norm", queries)
+            keys = self._norm("self_attn.k_norm", keys)
+        return [queries, keys, values]
 
     def attention_output(self, attended: jax.Array) -> jax.Array:
         name = "attn.c_proj" if self.architecture.is_gpt2 else "self_attn.o_proj"
-        return self._linear(name, attended.reshape(-1, self.weights[f"{name}.weight"].shape[0]))
+        y = self._linear(name, attended.reshape(-1, self.weights[f"{name}.weight"].shape[0]))
+        return self._norm("post_attention_layernorm", y) if self.architecture.is_gemma else y
 
     def mlp(self, x: jax.Array) -> jax.Array:
-        h = _norm(self.architecture, self.weights, self.architecture.mlp_norm, x)
+        h = self._norm(self.architecture.mlp_norm, x)
         activation = ACTIVATIONS[self.architecture.hidden_act]
         if self.architecture.is_gpt2:
             return self._linear("mlp.c_proj", activation(self._linear("mlp.c_fc", h)))
         gate = activation(self._linear("mlp.gate_proj", h))
-        return self._linear("mlp.down_proj", gate * self._linear("mlp.up_proj", h))
+        y = self._linear("mlp.down_proj", gate * self._linear("mlp.up_proj", h))
+        return self._norm("post_feedforward_layernorm", y) if self.architecture.is_gemma else y
 
     def _linear(self, name: str, x: jax.Array) -> jax.Array:
-        y = matmul(x, self.weights[f"{name}.weight"]) + self.weights.get(f"{name}.bias", 0)
-        return low_rank_update(self.adapters.get(name), x, y)
+        self.inputs[name] = x
+        y = frozen_matmul(x, self.weights[f"{name}.weight"]) + self.weights.get(f"{name}.bias", 0)
+        return checkpoint_name(low_rank_update(self.adapters.get(name), x, y), LINEAR_OUTPUT)
+
+    def _norm(self, name: str, x: jax.Array) -> jax.Array:
+        return _norm(self.architecture, self.weights, name, x)
 
 
 def _norm(architecture: Architecture, weights: Params, name: str, x: jax.Array) -> jax.Array:
     """Apply GPT-2's layer norm, or Llama's RMS norm, which neither centres nor has a bias."""
     if architecture.is_gpt2:
         x -= x.mean(axis=1, keepdims=True)
-    return rms_norm(x, architecture.norm_eps) * weights[f"{name}.weight"] + weights.get(f"{name}.bias", 0)
+    gain = weights[f"{name}.weight"]
+    if architecture.is_gemma:  # Gemma stores how far a gain lies from 1.
+        gain += 1
+    return rms_norm(x, architecture.norm_eps) * gain + weights.get(f"{name}.bias", 0)
+
+
+def _by_batch(flat: jax.Array, batches: list[Tokens]) -> list[jax.Array]:
+    """Turn the batches' tokens, which lie end to end, into `[texts, length, ...]` for each batch."""
+    parts = _split_rows(flat, [batch.token_count for batch in batches])
+    return [batch.unpack(part) for batch, part in zip(batches, parts, strict=True)]
 
 
 def _split_rows(rows: jax.Array, counts: Sequence[int]) -> list[jax.Array]:

@@ -5,14 +5,14 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from cl_jax.ops.trees import Params
-from cl_jax.pretrained.blocks import ACTIVATIONS
+from cl_jax.pretrained.blocks import ACTIVATIONS, as_bits
 from cl_jax.pretrained.hub import CONFIG, StoredTensors, check_options, open_tensors, unsupported, with_defaults
 from cl_jax.runtime.devices import Devices
 
@@ -23,7 +23,7 @@ HEAD = "lm_head"
 class Architecture:
     """The sizes of a causal language model, and the names and shapes of its published weights."""
 
-    model_type: Literal["llama", "gpt2"]
+    model_type: str  # It is one of `MODEL_TYPES`.
     num_layers: int
     hidden_size: int
     intermediate_size: int
@@ -35,12 +35,19 @@ class Architecture:
     norm_eps: float
     hidden_act: str
     tie_word_embeddings: bool  # With it, the output layer is the embedding.
-    rope_frequencies: tuple[float, ...] = ()  # Only a Llama has these.
+    attention_scale: float  # The products of queries and keys are multiplied by this.
+    windows: tuple[int, ...]  # In each layer, a token sees so many tokens, itself included.
+    rope_frequencies: tuple[tuple[float, ...], ...] = ()  # Each layer has its own, except in GPT-2.
+    normalises_heads: bool = False  # With it, each head of the queries and keys passes through a norm.
     biased_layers: tuple[str, ...] = ()  # The linear layers whose names begin with one of these have a bias.
 
     @property
     def is_gpt2(self) -> bool:
         return self.model_type == "gpt2"
+
+    @property
+    def is_gemma(self) -> bool:
+        return self.model_type == "gemma3_text"
 
     @property
     def linear_layers(self) -> dict[str, tuple[int, int]]:
@@ -72,6 +79,8 @@ class Architecture:
 
     @property
     def mlp_norm(self) -> str:
+        if self.is_gemma:
+            return "pre_feedforward_layernorm"
         return "ln_2" if self.is_gpt2 else "post_attention_layernorm"
 
     @property
@@ -90,7 +99,13 @@ class Architecture:
             shapes[f"{name}.weight"] = (inputs, outputs)
             if name.startswith(self.biased_layers):
                 shapes[f"{name}.bias"] = (outputs,)
-        return shapes | self._norm_shapes(self.attention_norm) | self._norm_shapes(self.mlp_norm)
+        shapes |= self._norm_shapes(self.attention_norm) | self._norm_shapes(self.mlp_norm)
+        if self.is_gemma:
+            shapes |= self._norm_shapes("post_attention_layernorm") | self._norm_shapes("post_feedforward_layernorm")
+        if self.normalises_heads:
+            shapes["self_attn.q_norm.weight"] = (self.head_dim,)
+            shapes["self_attn.k_norm.weight"] = (self.head_dim,)
+        return shapes
 
     @property
     def outer_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -124,7 +139,6 @@ class Architecture:
         return {f"{name}.{part}": (self.hidden_size,) for part in parts}
 
 
-MODEL_TYPES = ("llama", "gpt2")
 ROPE_TYPES = ("default", "linear", "llama3")
 BODY_PREFIX = r"^(transformer|model)\."  # Some files have it before the name of every weight but the output layer's.
 SUPPORTED_CONFIG: dict[str, Any] = {
@@ -137,7 +151,11 @@ SUPPORTED_CONFIG: dict[str, Any] = {
     "rope_interleaved": (False,),
     "partial_rotary_factor": (1,),
     "hidden_act": ACTIVATIONS,
+    "hidden_activation": ACTIVATIONS,
     "activation_function": ACTIVATIONS,
+    "attn_logit_softcapping": (),
+    "final_logit_softcapping": (),
+    "use_bidirectional_attention": (False,),
 }
 GPT2_DEFAULTS = {
     "n_layer": 12,
@@ -156,6 +174,30 @@ LLAMA_DEFAULTS = {
     "tie_word_embeddings": False,
     "rope_theta": 10_000,
 }
+QWEN_DEFAULTS = LLAMA_DEFAULTS | {"max_position_embeddings": 32_768, "max_window_layers": 28}
+GEMMA_DEFAULTS = LLAMA_DEFAULTS | {
+    "max_position_embeddings": 131_072,
+    "vocab_size": 262_208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "tie_word_embeddings": True,
+    "query_pre_attn_scalar": 256,
+    "sliding_window_pattern": 6,
+    "rope_theta": 1_000_000,
+    "rope_local_base_freq": 10_000,
+}
+# These are the supported models, with what transformers assumes where their config.json says nothing.
+MODEL_TYPES: dict[str, dict[str, Any]] = {
+    "llama": LLAMA_DEFAULTS,
+    "mistral": LLAMA_DEFAULTS | {"max_position_embeddings": 131_072, "num_key_value_heads": 8},
+    "qwen2": QWEN_DEFAULTS,
+    "qwen3": QWEN_DEFAULTS | {"head_dim": 128},
+    "gemma3_text": GEMMA_DEFAULTS,
+    "gpt2": GPT2_DEFAULTS,
+}
+USUAL_WINDOW = 4096
 
 
 def architecture_of(config: Mapping[str, Any]) -> Architecture:
@@ -166,11 +208,13 @@ def architecture_of(config: Mapping[str, Any]) -> Architecture:
     class_names = config.get("architectures") or ()
     not_causal = [name for name in class_names if not name.endswith(("CausalLM", "LMHeadModel"))]
     if not_causal:
-        raise unsupported(CONFIG, "architectures", not_causal, ("LlamaForCausalLM", "GPT2LMHeadModel"))
+        raise unsupported(CONFIG, "architectures", not_causal, ("...ForCausalLM", "GPT2LMHeadModel"))
     check_options(CONFIG, config, SUPPORTED_CONFIG)
+    completed = with_defaults(config, MODEL_TYPES[model_type])
     if model_type == "gpt2":
-        return _gpt2_architecture(with_defaults(config, GPT2_DEFAULTS))
-    return _llama_architecture(with_defaults(config, LLAMA_DEFAULTS))
+        return _gpt2_architecture(completed)
+    # Unlike other options, a window that is null differs from one that is left out.
+    return _llama_architecture(completed, config.get("sliding_window", USUAL_WINDOW))
 
 
 def _gpt2_architecture(config: Mapping[str, Any]) -> Architecture:
@@ -187,20 +231,24 @@ def _gpt2_architecture(config: Mapping[str, Any]) -> Architecture:
         norm_eps=config["layer_norm_epsilon"],
         hidden_act=config["activation_function"],
         tie_word_embeddings=config["tie_word_embeddings"],
+        attention_scale=(config["n_embd"] // config["n_head"]) ** -0.5,
+        windows=(config["n_positions"],) * config["n_layer"],
         biased_layers=("attn", "mlp"),
     )
 
 
-def _llama_architecture(config: Mapping[str, Any]) -> Architecture:
+def _llama_architecture(config: Mapping[str, Any], window: int | None) -> Architecture:
+    """Return a Llama, or one of the models that differ from it only in details."""
+    model_type = config["model_type"]
     num_heads = config["num_attention_heads"]
     head_dim = config.get("head_dim", config["hidden_size"] // num_heads)
-    biased_layers = []
-    if config.get("attention_bias"):
-        biased_layers.append("self_attn")
-    if config.get("mlp_bias"):
-        biased_layers.append("mlp")
+    max_positions = config["max_position_embeddings"]
+    is_gemma = model_type == "gemma3_text"
+    layer_types = _layer_types(config)
+    window_of_type = {"full_attention": max_positions, "sliding_attention": window or max_positions}
+    frequencies_of_type = {kind: _rope_frequencies(_rope_options(config, kind), head_dim) for kind in set(layer_types)}
     return Architecture(
-        model_type="llama",
+        model_type=model_type,
         num_layers=config["num_hidden_layers"],
         hidden_size=config["hidden_size"],
         intermediate_size=config["intermediate_size"],
@@ -208,22 +256,56 @@ def _llama_architecture(config: Mapping[str, Any]) -> Architecture:
         num_key_value_heads=config.get("num_key_value_heads", num_heads),
         head_dim=head_dim,
         vocab_size=config["vocab_size"],
-        max_positions=config["max_position_embeddings"],
+        max_positions=max_positions,
         norm_eps=config["rms_norm_eps"],
-        hidden_act=config["hidden_act"],
+        hidden_act=config["hidden_activation" if is_gemma else "hidden_act"],
         tie_word_embeddings=config["tie_word_embeddings"],
-        rope_frequencies=tuple(_rope_frequencies(config, head_dim).tolist()),
-        biased_layers=tuple(biased_layers),
+        attention_scale=(config["query_pre_attn_scalar"] if is_gemma else head_dim) ** -0.5,
+        windows=tuple(window_of_type[kind] for kind in layer_types),
+        rope_frequencies=tuple(tuple(frequencies_of_type[kind].tolist()) for kind in layer_types),
+        normalises_heads=model_type in ("qwen3", "gemma3_text"),
+        biased_layers=_biased_layers(config),
     )
 
 
-def _rope_frequencies(config: Mapping[str, Any], head_dim: int) -> np.ndarray:
+def _layer_types(config: Mapping[str, Any]) -> list[str]:
+    """Return for each layer whether its attention is `full_attention` or `sliding_attention`."""
+    model_type = config["model_type"]
+    is_windowed_qwen = model_type.startswith("qwen") and config.get("use_sliding_window")
+    if "layer_types" in config and (model_type == "gemma3_text" or is_windowed_qwen):
+        return config["layer_types"]
+
+    def slides(layer: int) -> bool:
+        if model_type == "gemma3_text":
+            return (layer + 1) % config["sliding_window_pattern"] != 0
+        if is_windowed_qwen:
+            return layer >= config["max_window_layers"]
+        return model_type == "mistral"
+
+    return ["sliding_attention" if slides(layer) else "full_attention" for layer in range(config["num_hidden_layers"])]
+
+
+def _biased_layers(config: Mapping[str, Any]) -> tuple[str, ...]:
+    if config["model_type"] == "qwen2":
+        return "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"
+    options = {"self_attn": "attention_bias", "mlp": "mlp_bias"}
+    return tuple(layers for layers, option in options.items() if config.get(option))
+
+
+def _rope_options(config: Mapping[str, Any], layer_type: str) -> dict[str, Any]:
+    """Return the options of one type of layer's rotary embedding. Only Gemma's two types differ in them."""
+    parameters = config.get("rope_parameters", {})
+    parameters = parameters.get(layer_type, parameters)
+    if config["model_type"] == "gemma3_text" and layer_type == "sliding_attention":
+        return {"rope_theta": config["rope_local_base_freq"], **parameters}
+    return {"rope_theta": config["rope_theta"], **(config.get("rope_scaling") or parameters)}
+
+
+def _rope_frequencies(rope: Mapping[str, Any], head_dim: int) -> np.ndarray:
     """Return the angle by which each pair of a head's entries turns from one position to the next."""
-    option = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    rope = {"rope_theta": config["rope_theta"], **config.get(option, {})}
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     if rope_type not in ROPE_TYPES:
-        raise unsupported(CONFIG, f"{option}.rope_type", rope_type, ROPE_TYPES)
+        raise unsupported(CONFIG, "rope_type", rope_type, ROPE_TYPES)
     check_options(CONFIG, rope, {"partial_rotary_factor": (1,)})
 
     frequencies = rope["rope_theta"] ** -(np.arange(0, head_dim, 2) / head_dim)
@@ -242,17 +324,26 @@ def read_base(files: Sequence[Path], architecture: Architecture, precision: str,
     Only one stack is on the host at a time, so the host needs far less memory than the model.
     """
 
-    def to_devices(values: np.ndarray, is_matrix: bool) -> jax.Array:
-        values = np.ascontiguousarray(values, jnp.dtype(precision if is_matrix else "float32"))
-        return jax.device_put(values, _sharding(values.shape, devices, is_matrix))
+    def converted(values: np.ndarray, is_matrix: bool) -> np.ndarray:
+        return np.ascontiguousarray(values, jnp.dtype(precision if is_matrix else "float32"))
 
     base: Params = {"blocks": {}}
     with open_tensors(files, {BODY_PREFIX: ""}) as tensors:
         for name, shape in architecture.block_shapes.items():
-            base["blocks"][name] = to_devices(_read_stack(tensors, architecture, name), is_matrix=len(shape) > 1)
+            is_matrix = len(shape) > 1
+            stack = as_bits(converted(_read_stack(tensors, architecture, name), is_matrix))
+            base["blocks"][name] = jax.device_put(stack, _sharding(stack.shape, devices, is_matrix))
         for name, shape in architecture.outer_shapes.items():
-            base[name] = to_devices(tensors.read(name, shape), is_matrix=len(shape) > 1)
+            is_matrix = len(shape) > 1
+            weight = converted(tensors.read(name, shape), is_matrix)
+            base[name] = jax.device_put(weight, _sharding(shape, devices, is_matrix))
     return base
+
+
+def read_embedding(files: Sequence[Path], architecture: Architecture) -> np.ndarray:
+    """Read only the tokens' embeddings, `[vocab_size, hidden_size]`, in the type in which they are stored."""
+    with open_tensors(files, {BODY_PREFIX: ""}) as tensors:
+        return tensors.read(architecture.embedding, architecture.outer_shapes[architecture.embedding])
 
 
 def _read_stack(tensors: StoredTensors, architecture: Architecture, name: str) -> np.ndarray:

@@ -14,6 +14,7 @@ from cl_jax.data.readers.layouts import Conversation, Record
 from cl_jax.errors import InputError
 from cl_jax.pretrained.chat_template import ALPACA, ChatTemplate, Passage, common_length
 from cl_jax.pretrained.hub import CONFIG, ModelFolder
+from cl_jax.pretrained.language_model import ChatFormat
 from cl_jax.pretrained.tokenizer_classes import (
     MOST_CHARACTERS_A_TOKEN,
     TOKENIZER,
@@ -32,6 +33,7 @@ class Example(NamedTuple):
 
     ids: np.ndarray
     scored: np.ndarray  # It is true at the tokens that are to be predicted.
+    prompts: tuple[str, ...] = ()  # A router learns these texts, and chooses the example's adapter by the last.
 
     @classmethod
     def plain(cls, ids: Sequence[int]) -> "Example":
@@ -159,6 +161,19 @@ class Tokenizer:
         text = self._tokenizer.id_to_token(ending)
         vocabulary = self._tokenizer.get_vocab()
         return [number for token, number in vocabulary.items() if token.startswith(text) or text.startswith(token)]
+
+    def chat_format(self, now: datetime.datetime) -> ChatFormat | None:
+        """Return the tokens around the user's first turn, or None if the model cannot hold a conversation."""
+        if not self.has_template:
+            return None
+        try:
+            before, after = self.template.around_question(now)
+        except InputError:  # A template that cannot render a conversation is no obstacle to plain prompts.
+            return None
+        # A last space belongs to the question's first token.
+        opening = self.encode(before.rstrip(" ")) or [self.start]
+        handover = self.encode(after)
+        return ChatFormat(tuple(opening), tuple(handover)) if handover else None
 
     @cached_property
     def stops(self) -> tuple[int, ...]:

@@ -176,7 +176,8 @@ def compile_tokenizer(definition: str) -> Any:
 
 
 def _class_name(options: Json, config: Json) -> str:
-    return options.get("tokenizer_class") or config.get("tokenizer_class") or USUAL_CLASS[config["model_type"]]
+    usual = USUAL_CLASS.get(config["model_type"], GENERIC_CLASSES[0])
+    return options.get("tokenizer_class") or config.get("tokenizer_class") or usual
 
 
 def _fits_vocabulary(tokenizer_class: TokenizerClass, definition: Json) -> bool:
@@ -186,6 +187,8 @@ def _fits_vocabulary(tokenizer_class: TokenizerClass, definition: Json) -> bool:
 
 def _language_model_class(definition: Json, options: Json, config: Json) -> TokenizerClass | None:
     """Return the class that the options name if it suits the vocabulary, or None to keep the definition's steps."""
+    if config["model_type"] == "mistral":  # transformers ignores the class that these models name.
+        return None
     is_byte_level = "ByteLevel" in json.dumps([definition.get("pre_tokenizer"), definition.get("decoder")])
     suitable = "GPT2Tokenizer" if is_byte_level else "LlamaTokenizer"
     tokenizer_class = LANGUAGE_MODEL_CLASSES[suitable]

@@ -77,7 +77,7 @@ def open_folder(path: Path) -> "Folder":
     manifest = read_json(path / MANIFEST) if is_present(path / MANIFEST) else read_old_manifest(path)
     if manifest is None:
         return Folder(path)
-    files = [entry["file"] for entry in manifest.get("history", []) if entry["file"]]
+    files = [file for entry in manifest.get("history", []) for file in _files_of(entry)]
     if manifest.get("product") not in PRODUCT_NAMES or not all(map(VERSION_NAME.fullmatch, files)):
         raise InputError(f"the manifest of {path} is damaged, or is not a cl_jax file")
     return Folder(path, manifest["product"], manifest["facts"], manifest["history"])
@@ -90,7 +90,8 @@ class Folder:
     Attributes:
         product: what it holds, or None if it holds nothing yet.
         facts: what that product must know beside its versions, such as its settings.
-        history: the changes, oldest first. Each names the `file` of the version after it, while that is kept.
+        history: the changes, oldest first. Each names the `file` of the version after it, while that is kept. It
+            may also name `parts`, which are files that several versions share.
     """
 
     path: Path
@@ -112,14 +113,17 @@ class Folder:
         if not self.product and any(is_present(self.path / name) for name in ("results.json", "checkpoints")):
             raise InputError(f"{self.path} holds results or checkpoints, but no {MANIFEST}: give another folder")
 
-    def read_version(self, entry: Content, migrations: VersionMigrations = ()) -> Version:
-        """Return the version after a change. The archive's checksums show any damage, and it can hold no code."""
+    def read_version(self, entry: Content, migrations: VersionMigrations = (), prefix: str = "") -> Version:
+        """Return the version after a change, with the arrays whose names have the `prefix`.
+
+        The archive's checksums show any damage, and it can hold no code.
+        """
         path = self.path / VERSIONS / entry["file"]
         try:
             with reading(path), np.load(path, allow_pickle=False) as file:
                 facts = json.loads(file["facts"].tobytes())
                 check_format(facts["format"], len(migrations) + 1, path)
-                arrays = {key: file[key] for key in file.files if key != "facts"}
+                arrays = {key: file[key] for key in file.files if key != "facts" and key.startswith(prefix)}
             for migrate in migrations[facts["format"] - 1 :]:
                 facts, arrays = migrate(facts, arrays)
         except InputError:
@@ -202,11 +206,14 @@ class Folder:
         """Return the history, with no file named for the versions that are too old to keep."""
         kept = []
         total_bytes = 0
+        counted = set(history[-1].get("parts", ()) if history else ())  # The latest model needs these anyway.
         for age, entry in enumerate(reversed(history)):
             path = self.path / VERSIONS / entry["file"]
             has_file = bool(entry["file"]) and is_present(path)
             if has_file:
-                total_bytes += path.stat().st_size
+                files = [path.with_name(file) for file in _files_of(entry) if file not in counted]
+                total_bytes += sum(file.stat().st_size for file in files if is_present(file))
+                counted.update(_files_of(entry))
             is_recent = age < LEAST_VERSIONS or (age < MOST_VERSIONS and total_bytes <= BUDGET_BYTES)
             kept.append(entry if has_file and is_recent else entry | {"file": ""})
         return kept[::-1]
@@ -219,9 +226,14 @@ def new_entry(history: list[Content], action: str, summary: str, **facts: Any) -
     return {"number": number, "time": time, "action": action, "summary": summary, "file": "", **facts}
 
 
+def _files_of(entry: Content) -> list[str]:
+    """Return the files that hold the version after a change, which are none once it is no longer kept."""
+    return [entry["file"], *entry.get("parts", ())] if entry["file"] else []
+
+
 def _unlisted(folder: Folder) -> list[Path]:
     """Return the files that the history does not name: versions that were replaced or have aged out, and drafts."""
-    named = {entry["file"] for entry in folder.history}
+    named = {file for entry in folder.history for file in _files_of(entry)}
     return [
         path for path in listed(folder.path / VERSIONS) if VERSION_NAME.search(path.name) and path.name not in named
     ]

@@ -12,7 +12,7 @@ from cl_jax.core.stages import Apply, Average, Plan
 from cl_jax.core.values import Context, Learner, Problem
 from cl_jax.methods.language.base import AdapterMethod, language_model, text_batch
 from cl_jax.ops.trees import Params, tree_repeat, tree_row, tree_set_row
-from cl_jax.pretrained.generation import unprompted
+from cl_jax.pretrained.generation import after_opening, general_samples
 from cl_jax.pretrained.lora import SCALE, blank_fisher
 
 SAMPLES_PER_BATCH = 8
@@ -54,12 +54,13 @@ class AdapterEWC(AdapterMethod):
         model = language_model(ctx)
         adapters = learner.shared["body"]
         keys = jax.random.split(ctx.key, self.batches + 1)
-        length = min(self.length, model.architecture.max_positions)
-        ids, _ = unprompted(model, adapters, learner.stats, keys[0], self.batches * SAMPLES_PER_BATCH, length)
+        count = self.batches * SAMPLES_PER_BATCH
+        ids, _ = general_samples(model, learner.stats, keys[0], count, model.fitting_length(self.length))
 
         def batch_fisher(ids_and_key: tuple[jax.Array, jax.Array]) -> Params:
             ids, key = ids_and_key
-            return self.fisher(learner, text_batch(ids, ids, ctx), replace(ctx, key=key))
+            batch = text_batch(ids, ids, ctx).replace(inputs=after_opening(model, ids))
+            return self.fisher(learner, batch, replace(ctx, key=key))
 
         fishers = jax.lax.map(batch_fisher, (ids.reshape(self.batches, SAMPLES_PER_BATCH, -1), keys[1:]))
         fisher = jax.tree.map(lambda margins: margins.mean(axis=0), fishers)
@@ -75,7 +76,6 @@ class AdapterEWC(AdapterMethod):
         return learner.replace(state=state)
 
     def penalty(self, learner: Learner, ctx: Context) -> jax.Array:
-        """A task that has not ended has a Fisher of 0, and the last place never belongs to one that has."""
         terms = []
         # A task that has not ended has a Fisher of 0, and the last row never belongs to one that has.
         for row in range(ctx.problem.tasks):

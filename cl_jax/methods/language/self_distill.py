@@ -1,5 +1,6 @@
 """Self-distillation: LwF (Li and Hoiem, 2017) on the model's own samples, so that it needs none of its old data."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -12,8 +13,8 @@ from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, Rehear
 from cl_jax.methods.language.base import AdapterMethod, language_model, text_batch
 from cl_jax.ops.trees import Params, tree_repeat, tree_row, tree_set_row
 from cl_jax.pretrained.blocks import PADDING
-from cl_jax.pretrained.generation import sample, unprompted
-from cl_jax.pretrained.language_model import Tokens
+from cl_jax.pretrained.generation import after_opening, general_samples, sample
+from cl_jax.pretrained.language_model import LanguageModel, Tokens
 from cl_jax.pretrained.language_model_files import HEAD
 
 MARKER_LENGTH = 2  # The model writes a whole example after this many start tokens.
@@ -35,19 +36,22 @@ class SelfDistillState(NamedTuple):
 class SelfDistill(AdapterMethod):
     """Keeps the model's predictions on its own samples.
 
-    Each step adds `strength * KL(teacher, model)` on a text that the base model sampled, and `task_strength` times the
-    same on texts like an earlier task's. So that it can sample those, the model also learns to write whole examples
-    after a doubled start token, as in LAMOL (Sun et al., 2020).
+    Each step adds `strength * KL(teacher, model)` on a text or a conversation that the base model wrote.
+
+    With `written_rows`, the model also learns to write whole examples after a doubled start token, as in LAMOL (Sun et
+    al., 2020). Later tasks then add `task_strength` times the divergence on what it writes there.
     """
 
     strength: float = setting(1.0, "weight of the divergence on general samples", AT_LEAST_ZERO)
     task_strength: float = setting(3.0, "weight of the divergence on samples of earlier tasks", AT_LEAST_ZERO)
     samples: int = setting(64, "texts sampled from the base model, and for each earlier task", "[1, 4096]")
     length: int = setting(48, "tokens of a general sample", "[2, 4096]")
+    rows: int = setting(1, "general samples in each step", "[1, 256]")
+    conversations: bool = setting(True, "a chat model's general samples are conversations, and not plain texts")
     task_length: int = setting(64, "tokens of a task's sample, which must hold a whole example", "[2, 4096]")
     task_temperature: float = setting(0.7, "of a task's samples; a lower one keeps them nearer the task", POSITIVE)
     task_rows: int = setting(2, "samples of an earlier task in each step", "[1, 256]")
-    written_rows: int = setting(1, "examples of each step that the model learns to write whole; 0 is none", "[0, 256]")
+    written_rows: int = setting(0, "examples of each step that the model learns to recite, prompt and all", "[0, 256]")
     written_strength: float = setting(0.1, "weight of their loss; 1 keeps more, and learns slower", AT_LEAST_ZERO)
 
     name = "self_distill"
@@ -56,13 +60,14 @@ class SelfDistill(AdapterMethod):
         hidden_size = language_model(ctx).architecture.hidden_size
 
         def blank(length: int) -> Samples:
-            shape = (self.samples, _fitting_length(length, ctx))
+            shape = (self.samples, length)
             return Samples(jnp.zeros(shape, jnp.int32), jnp.zeros((*shape, hidden_size)), _head_adapter(learner))
 
         # A model that has not learned to write examples cannot sample any.
         earlier_tasks = ctx.problem.tasks - 1 if self.written_rows else 0
-        state = SelfDistillState(general=blank(self.length), tasks=tree_repeat(blank(self.task_length), earlier_tasks))
-        return learner.replace(state=state)
+        general = blank(self._sampled_model(ctx).fitting_length(_fitting_length(self.length, ctx)))
+        tasks = tree_repeat(blank(_fitting_length(self.task_length, ctx)), earlier_tasks)
+        return learner.replace(state=SelfDistillState(general, tasks))
 
     def plan(self, task: int, problem: Problem) -> Plan:
         if task == 0:
@@ -72,9 +77,8 @@ class SelfDistill(AdapterMethod):
     def sample_general(self, learner: Learner, ctx: Context) -> Learner:
         """Sample the base model's general texts, before the first task changes it."""
         count, length = learner.state.general.ids.shape
-        adapters = learner.shared["body"]
-        ids, following = unprompted(language_model(ctx), adapters, learner.stats, ctx.key, count, length)
-        return learner.with_state(general=Samples(ids, following.hidden, _head_adapter(learner)))
+        ids, hidden = general_samples(self._sampled_model(ctx), learner.stats, ctx.key, count, length)
+        return learner.with_state(general=Samples(ids, hidden, _head_adapter(learner)))
 
     def sample_task(self, learner: Learner, ctx: Context) -> Learner:
         """Sample examples like those that the model has learned so far.
@@ -95,10 +99,12 @@ class SelfDistill(AdapterMethod):
         return learner.with_state(tasks=tree_set_row(learner.state.tasks, ctx.task - 1, samples))
 
     def rehearsals(self, learner: Learner, ctx: Context) -> list[Rehearsal]:
-        """Return a general sample, then any samples of one earlier task, and last any examples to be written whole."""
+        """Return general samples, then any samples of one earlier task, and last any examples to be written whole."""
         state = learner.state
         general_key, task_key, rows_key = jax.random.split(ctx.key, 3)
-        rehearsals = [_draw_rehearsal(state.general, 1, general_key, ctx)]
+        general = _draw_rehearsal(state.general, self.rows, general_key, ctx)
+        inputs = after_opening(self._sampled_model(ctx), general.stored.ids)
+        rehearsals = [general._replace(batch=general.batch.replace(inputs=inputs))]
         if len(state.tasks.ids):
             task = jax.random.randint(task_key, (), 0, ctx.task)
             rehearsals.append(_draw_rehearsal(tree_row(state.tasks, task), self.task_rows, rows_key, ctx))
@@ -115,6 +121,10 @@ class SelfDistill(AdapterMethod):
             else:
                 total += jnp.where(ctx.task > 0, self.task_strength, 0) * _divergence(rehearsal, learner, ctx)
         return total
+
+    def _sampled_model(self, ctx: Context) -> LanguageModel:
+        model = language_model(ctx)
+        return model if self.conversations else dataclasses.replace(model, chat=None)
 
     def _writing_rehearsal(self, batch: Batch, ctx: Context) -> Rehearsal:
         """Return the batch's first examples after the doubled start token, with every token scored."""

@@ -18,12 +18,16 @@ if TYPE_CHECKING:
 Piece = tuple[list[int], bool]  # These are token ids, and whether they were scored.
 
 
-def _add_beginnings(manifest: Content, path: Path) -> Content:
-    """Add that no task's beginning was recorded, and that the general text was encoded by tokenizer.json as it is."""
-    return manifest | {"begun": {}, "general": manifest["general"] | {"date": "", "verbatim": True}}
+def _add_what_was_implied(manifest: Content, path: Path) -> Content:
+    """Add that no task's beginning was recorded, and how the general text was encoded and the samples were drawn."""
+    general = manifest["general"] | {"date": "", "verbatim": True, "path": "", "encoding": ""}
+    settings = manifest["settings"]
+    if "self_distill.samples" in settings:
+        settings = settings | {"self_distill.conversations": False, "self_distill.rows": 1}
+    return manifest | {"begun": {}, "general": general, "settings": settings}
 
 
-STEPS = (_add_beginnings,)
+STEPS = (_add_what_was_implied,)
 
 
 def is_first_format(manifest: Content, fingerprint: str) -> bool:
