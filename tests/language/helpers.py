@@ -16,6 +16,10 @@ def jsonl(*records, name="source.jsonl"):
     return name
 
 
+def write_task(name, prompts, answers):
+    pd.DataFrame({"prompt": prompts, "completion": answers}).to_csv(name, index=False)
+
+
 def turns(*contents):
     """Return a conversation in which the user and the assistant take turns."""
     return [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(contents)]

@@ -26,13 +26,17 @@ def test_it_learns_reports_the_cost_predicts_and_goes_on_without_its_first_file(
         cli(*PLAIN)[1] == output and "is skipped" in cli("learn", "run", "letters.csv")[2] and snapshot("run") == before
     )
 
-    Path("letters.csv").unlink()
     status, output, _ = cli("learn", "run", "digits.csv")
     (run,) = results_in("run")["runs"]
     assert status == 0 and f"{run['loss'][1][0]:.3f}" in output and len(run["general_loss"]) == 3
     assert run["loss"][0][1] is None and run["loss"][1][0] > 1 > run["loss"][1][1]
     assert cl_jax.load("run")(["162?", "381?"]) == ["6", "8"]
-    assert cli(*PLAIN, "--data", "digits.csv")[0] == 0
+
+    Path("letters.csv").unlink()
+    assert cli("undo", "run")[0] == 0
+    status, output, _ = cli(*PLAIN, "--data", "digits.csv")
+    assert status == 0 and "letters.csv is gone" in output and "100.0% exact, but later tasks" in output
+    assert results_in("run")["runs"][0]["loss"][1] == [None, run["loss"][1][1]]
     stored_bytes = max(path.stat().st_size for path in Path("run/versions").iterdir())
     assert stored_bytes < 2.5 * flat(cl_jax.load("run").adapters).nbytes  # It holds no copy of the base model.
 
@@ -46,10 +50,11 @@ def test_it_learns_reports_the_cost_predicts_and_goes_on_without_its_first_file(
         (["predict", "run", "digits.csv", "--top", 2], "--top has no effect"),
         (["export", "run", "model.onnx"], "a folder for PEFT"),
         (["export", "run", "a.gguf"], "a folder for PEFT"),
-        (["export", "run", "adapter", "--task", 0], "--task has no effect"),
+        (["export", "run", "adapter", "--task", "digits"], "--task has no effect"),
+        (["edit", "run", "--drop", "digits"], "sgd mixes all tasks in one adapter"),
         (["export", "run", "adapter", "--seed", 0], "--seed has no effect"),
         (["export", "run", "adapter", "--method", "sgd"], "--method has no effect"),
-        (["predict", "run", "digits.csv", "--task", 0], "--task has no effect"),
+        (["predict", "run", "digits.csv", "--task", "digits"], "--task can only be base"),
         (["predict", "run", "digits.csv", "--decline", 0], "--decline has no effect"),
         (["predict", "run", "digits.csv", "--seed", 1], "--seed has no effect on greedy decoding"),
         ([*other, "letters.csv", "digits.csv", "--set", "train.batch_size=2"], "train.batch_size was 8, now 2"),
@@ -73,7 +78,7 @@ def test_one_conversation_is_enough_and_is_answered(cli, files):
     assert drawn[0] == drawn[1] != drawn[2]
 
 
-@pytest.mark.parametrize("method", ["sgd", pytest.param("self_distill+ewc+si", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["routed+self_distill", "self_distill+ewc+si"])
 @pytest.mark.slow
 def test_a_run_that_is_interrupted_again_and_again_ends_bit_for_bit_the_same(cli, files, monkeypatch, method):
     command = [
@@ -106,7 +111,7 @@ def test_four_devices_share_the_weights_and_agree_with_one(cli, files):
     script = """
 import cl_jax, jax
 model = cl_jax.load("four")
-leaves = jax.tree.leaves(model._base)
+leaves = jax.tree.leaves(model._model.pretrained.weights())
 print(sum(x.addressable_shards[0].data.nbytes for x in leaves) / sum(x.nbytes for x in leaves), *model(["aej="]))
 """
     share, completion = python("-c", script, devices=4).stdout.split(maxsplit=1)
@@ -119,6 +124,8 @@ print(sum(x.addressable_shards[0].data.nbytes for x in leaves) / sum(x.nbytes fo
         (START[:2] + START[4:], "needs a --backbone"),
         (START[:4], "needs --data"),
         ([*START, "--method", "hat"], "has no method 'hat'"),
+        ([*START, "--method", "regmean"], "use routed, and then export"),
+        ([*START, "--method", "routed+er"], "routed cannot be combined with er"),
         ([*START, "--scenario", "class"], "scenario has no effect"),
         ([*START, "--set", "ewc.strength=1"], "ewc.strength has no effect"),
         ([*START, "--set", "backbone.rank=4,8"], "takes one value"),
@@ -134,7 +141,8 @@ def test_a_mistake_gets_one_message_and_leaves_nothing(cli, files, arguments, me
 
 def test_a_later_task_may_take_smaller_batches_and_the_estimate_counts_the_samples(cli, files, monkeypatch):
     """Each of 4,096 samples has 62 states of 32 numbers, which makes 33 MB for each earlier task."""
-    settings = ["--set", "self_distill.samples=4096", "self_distill.length=2"]
+    settings = ["--method", "self_distill", "--set", "self_distill.samples=4096", "self_distill.written_rows=1"]
+    settings += ["self_distill.length=2"]
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=50e6))
     status, _, errors = cli(*START, "digits.csv", "--out", "large", *settings)
     assert status == 2 and "GB here, but there are 0.05" in errors and not Path("large/cl_jax.json").exists()

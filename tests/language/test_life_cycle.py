@@ -35,7 +35,7 @@ def test_tasks_are_learned_with_their_own_settings_listed_reported_and_taken_bac
     assert "Took back change 2, learn: digits.csv" in cli("undo", "bot")[1]
     assert results_in("bot") == first_results
     assert completions(cli, "bot", "letters.csv") == first_answers
-    assert len(list(Path("bot/kept").iterdir())) == 2 and len(list(Path("bot/versions").iterdir())) == 1
+    assert len(list(Path("bot/versions").iterdir())) == 1
 
 
 @pytest.mark.slow

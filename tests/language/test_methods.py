@@ -80,9 +80,9 @@ def rises(method, out, **settings):
 @pytest.mark.parametrize(
     ("method", "settings", "keeps_general"),
     [
-        (SelfDistill(task_length=8), {}, True),
+        (SelfDistill(task_length=8, written_rows=1), {}, True),
         pytest.param(
-            SelfDistill(task_length=8),
+            SelfDistill(task_length=8, written_rows=1),
             {"backbone.layers": ["up_proj", "v_proj", "o_proj", "lm_head"]},
             True,
             marks=pytest.mark.slow,

@@ -1,5 +1,6 @@
 """The pretrained models and their generation, against NumPy forms of the same weights."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -12,12 +13,12 @@ from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
 import cl_jax
-from cl_jax.pretrained.generation import generate, sample
-from cl_jax.pretrained.language_model import LanguageModel, Tokens
+from cl_jax.pretrained.generation import after_opening, general_samples, generate, sample
+from cl_jax.pretrained.language_model import ChatFormat, LanguageModel, Tokens
 from cl_jax.pretrained.language_model_files import architecture_of, read_base
 from cl_jax.runtime.devices import Devices
 from tests.language.helpers import train
-from tests.language.tiny import CONFIGS, END, encode, numpy_logits, write_model
+from tests.language.tiny import CONFIGS, END, TEMPLATE, encode, numpy_logits, write_model
 
 IDS = np.array([encode("the cat sat: 42"), encode("on a mat, 7 = 7")])
 
@@ -35,18 +36,18 @@ def test_logits_are_those_of_the_published_weights_alone_or_joined_with_other_le
     weights, model, base = opened(kind)
     inputs = [Tokens.whole(IDS), Tokens(np.array([[*IDS[1, :5], -1, -1]]), np.array([[4, 1]]))]
     (whole, padded), _ = jax.jit(model.apply)({}, base, inputs, None, None, False)
-    expected = [numpy_logits(weights, ids) for ids in IDS]
+    expected = [numpy_logits(weights, ids, kind) for ids in IDS]
     assert_allclose(whole, expected, atol=1e-4)
     assert_allclose(padded[0], expected[1][[4, 1]], atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", CONFIGS)
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma3_text"])
 def test_the_cache_generates_what_running_the_whole_text_again_would(kind):
     (weights, model, base) = opened(kind)
     prompts = [[*IDS[0, :7]], [*IDS[1, :2]]]
     for prompt in prompts:
         for _ in range(6):
-            prompt.append(numpy_logits(weights, prompt)[-1].argmax())
+            prompt.append(numpy_logits(weights, prompt, kind)[-1].argmax())
     expected = [prompt[-6:] for prompt in prompts]
     batch = np.array([IDS[0, :7], [*IDS[1, :2], *[-1] * 5]])
     assert generate(model, {}, base, batch, 6).ids.tolist() == expected
@@ -85,6 +86,34 @@ def test_an_adapter_on_a_tied_output_layer_is_exported_whole_so_that_merging_lea
         change = adapter[f"base_model.model.{name}.lora_B.weight"] @ adapter[f"base_model.model.{name}.lora_A.weight"]
         weights[f"{name}.weight"] += 2 * change.T
     assert_allclose(cl_jax.load("run").logits(IDS)[0], numpy_logits(weights, IDS[0]), atol=1e-4)
+
+
+def test_a_chat_models_samples_are_a_users_turn_and_its_answer_with_the_states_that_reading_them_gives():
+    _, model, base = opened("llama")
+    chat = ChatFormat(opening=(2, *encode("u:")), handover=(END, 2, *encode("a:")))
+    model = dataclasses.replace(model, chat=chat, stops=(END,))
+    ids, hidden = jax.jit(general_samples, static_argnums=(0, 3, 4))(model, base, jax.random.key(0), 32, 20)
+    turn_ends = [sample.index(END) for sample in ids.tolist()]
+    assert min(turn_ends) < max(turn_ends) == 11  # A turn ends by itself, or after half of the length.
+    assert {tuple(sample[end : end + 4]) for sample, end in zip(ids.tolist(), turn_ends, strict=True)} == {
+        chat.handover
+    }
+    assert_allclose(jax.jit(model.hidden)({}, base, [after_opening(model, ids)])[0], hidden, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gpt2", "qwen2", "gemma3_text"])
+def test_a_whole_exported_model_gives_the_same_logits_and_can_be_fine_tuned_again(cli, files, kind):
+    write_model(kind, kind, TEMPLATE)
+    layers = "[c_proj,lm_head]" if kind == "gpt2" else "[v_proj,up_proj,lm_head]"
+    settings = ["--set", f"backbone.layers={layers}", "routed.waves=16", "train.learning_rate=0.01"]
+    assert cli("learn", "run", "letters.csv", "--objective", "language", "--backbone", kind, *settings)[0] == 0
+    assert cli("export", "run", "whole", "--merged")[0] == 0
+    logits = cl_jax.load("run").logits(IDS)[0]
+    assert_allclose(logits, numpy_logits(load_file("whole/model.safetensors"), IDS[0], kind), atol=2e-4)
+    assert np.abs(logits - cl_jax.load("run").logits(IDS, "base")[0]).max() > 0.1
+    train(cli, "whole", "digits.csv", "--epochs", 1, out="again")
+    assert_allclose(cl_jax.load("again").logits(IDS, "base")[0], logits, atol=2e-4)
 
 
 def test_bfloat16_halves_the_weights_and_stays_near():
@@ -149,7 +178,7 @@ def test_llama_3_slows_only_the_low_frequencies():
     }
     config = {"model_type": "llama", "vocab_size": 8, **CONFIGS["llama"], "rope_scaling": rope}
     between = (128 * 0.1 / (2 * np.pi) - 1) / 3
-    assert architecture_of(config).rope_frequencies == pytest.approx(
+    assert architecture_of(config).rope_frequencies[0] == pytest.approx(
         [1, 0.1**0.5, 0.1 * (between + (1 - between) / 8), 0.1**1.5 / 8]
     )
 
@@ -158,7 +187,8 @@ def test_llama_3_slows_only_the_low_frequencies():
     ("changes", "message"),
     [
         ({"model_type": "mamba"}, 'model_type to "mamba"'),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 2}}, 'rope_scaling.rope_type to "yarn"'),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 2}}, 'rope_type to "yarn"'),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30}, "final_logit_softcapping to 30"),
         ({"hidden_act": "mish"}, 'hidden_act to "mish"'),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),

@@ -28,8 +28,17 @@ def test_a_stored_folder_predicts_as_it_did(cli, files):
 def test_a_stored_folder_goes_on(cli, files):
     shutil.copytree(FORMAT_3 / "language", "run")
     first = results_in("run")["runs"][0]["loss"][0][0]
+    config = results_in("run")["config"]
     assert cli("learn", "run", "letters.csv", "digits.csv")[0] == 0
-    assert results_in("run")["runs"][0]["loss"][0] == [first, None]
+    results = results_in("run")
+    assert results["config"].items() >= config.items() and "routed" not in results["method"]
+    (run,) = results["runs"]
+    assert run["loss"][0] == [first, None] and None not in (*run["loss"][1], *run["general_loss"])
+
+    shutil.rmtree("run/kept")
+    assert cli("undo", "run")[0] == 0
+    assert "letters.csv is gone" in cli("learn", "run", "digits.csv")[1]
+    assert cli("report", "run")[0] == 0
 
 
 def test_folders_that_learned_other_tokens_predict_as_they_did(stored):

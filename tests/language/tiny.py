@@ -16,11 +16,27 @@ TEMPLATE = (
     "{% for m in messages %}<turn>{{ m.role[0] }}:{{ m.content }}{{ eos_token }}.{% endfor %}"
     "{% if add_generation_prompt %}<turn>a:{% endif %}"
 )
-CONFIGS = {
-    "llama": {"hidden_size": WIDTH, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
-    | {"num_key_value_heads": 2, "rms_norm_eps": 1e-5, "rope_theta": 100.0, "max_position_embeddings": 64},
-    "gpt2": {"n_embd": WIDTH, "n_layer": 2, "n_head": 4, "n_positions": 64},
+LLAMA = {
+    "hidden_size": WIDTH,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 100.0,
+    "max_position_embeddings": 64,
 }
+WINDOW = 5
+# These have what sets each family apart from a Llama, in the spelling of the published files.
+FAMILIES = {
+    "mistral": LLAMA | {"sliding_window": WINDOW},
+    "qwen2": LLAMA | {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1},
+    "qwen3": LLAMA | {"head_dim": 8, "use_sliding_window": False, "sliding_window": WINDOW},
+    "gemma3_text": LLAMA
+    | {"head_dim": 8, "sliding_window": WINDOW, "sliding_window_pattern": 2, "query_pre_attn_scalar": 20}
+    | {"rope_local_base_freq": 10.0, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+}
+CONFIGS = {"llama": LLAMA, "gpt2": {"n_embd": WIDTH, "n_layer": 2, "n_head": 4, "n_positions": 64}, **FAMILIES}
 
 
 def encode(text):
@@ -116,45 +132,75 @@ def _shapes(kind):
     layers = {f"self_attn.{part}_proj": (16 if part in "kv" else 32, 32) for part in "qkvo"}
     layers |= {"mlp.gate_proj": (48, 32), "mlp.up_proj": (48, 32), "mlp.down_proj": (32, 48)}
     layers |= {"input_layernorm": (32,), "post_attention_layernorm": (32,)}
+    if kind in ("qwen3", "gemma3_text"):
+        layers |= {"self_attn.q_norm": (8,), "self_attn.k_norm": (8,)}
+    if kind == "gemma3_text":
+        layers |= {"pre_feedforward_layernorm": (32,), "post_feedforward_layernorm": (32,)}
     shapes = {f"model.layers.{n}.{name}.weight": shape for n in (0, 1) for name, shape in layers.items()}
-    return shapes | {"model.norm.weight": (32,), "model.embed_tokens.weight": (48, 32), "lm_head.weight": (48, 32)}
+    if kind == "qwen2":
+        biased = [f"self_attn.{part}_proj" for part in "qkv"]
+        shapes |= {f"model.layers.{n}.{name}.bias": layers[name][:1] for n in (0, 1) for name in biased}
+    shapes |= {"model.norm.weight": (32,), "model.embed_tokens.weight": (48, 32)}
+    return shapes if kind == "gemma3_text" else shapes | {"lm_head.weight": (48, 32)}
 
 
-def numpy_logits(weights, ids):
+def numpy_logits(weights, ids, kind="llama"):
     """Run one text through the published weights in float64, one head at a time."""
-    return (_gpt2 if "transformer.wte.weight" in weights else _llama)(
-        {k: w.astype(float) for k, w in weights.items()}, ids
-    )
+    weights = {name: weight.astype(float) for name, weight in weights.items()}
+    return _gpt2(weights, ids) if "transformer.wte.weight" in weights else _llama(weights, ids, kind)
 
 
-def _attend(queries, keys, values):
-    later = np.triu(np.full((len(queries[0]),) * 2, -np.inf), 1)
-    return np.hstack(
-        [softmax(q @ k.T / 8**0.5 + later, axis=1) @ v for q, k, v in zip(queries, keys, values, strict=True)]
-    )
+def _attend(queries, keys, values, window=np.inf, scale=8**-0.5):
+    distances = np.subtract.outer(*[np.arange(len(queries[0]))] * 2)
+    hidden = np.where((distances < 0) | (distances >= window), -np.inf, 0)
+    heads = zip(queries, keys, values, strict=True)
+    return np.hstack([softmax(scale * q @ k.T + hidden, axis=1) @ v for q, k, v in heads])
 
 
-def _llama(w, ids):
+def _llama(w, ids, kind):
+    is_gemma = kind == "gemma3_text"
+
     def norm(x, name):
-        return x / np.sqrt(np.mean(x**2, axis=1, keepdims=True) + 1e-5) * w[f"{name}.weight"]
+        if f"{name}.weight" not in w:
+            return x
+        return x / np.sqrt(np.mean(x**2, axis=1, keepdims=True) + 1e-5) * (w[f"{name}.weight"] + is_gemma)
 
-    def turned(head):
-        z = (head[:, :4] + 1j * head[:, 4:]) * np.exp(1j * np.outer(range(len(ids)), 100.0 ** -(np.arange(4) / 4)))
+    def linear(x, name):
+        return x @ w[f"{name}.weight"].T + w.get(f"{name}.bias", 0)
+
+    def turned(head, frequencies):
+        z = (head[:, :4] + 1j * head[:, 4:]) * np.exp(1j * np.outer(range(len(ids)), frequencies))
         return np.hstack([z.real, z.imag])
 
-    x = w["model.embed_tokens.weight"][ids]
-    for at in ("model.layers.0", "model.layers.1"):
-        h = norm(x, f"{at}.input_layernorm")
-        q, k, v = (np.hsplit(h @ w[f"{at}.self_attn.{part}_proj.weight"].T, 4 if part == "q" else 2) for part in "qkv")
-        heads = _attend(
-            [*map(turned, q)], [turned(k[head // 2]) for head in range(4)], [v[head // 2] for head in range(4)]
-        )
-        x = x + heads @ w[f"{at}.self_attn.o_proj.weight"].T
-        gate, up = (
-            norm(x, f"{at}.post_attention_layernorm") @ w[f"{at}.mlp.{part}_proj.weight"].T for part in ("gate", "up")
-        )
-        x = x + (gate * expit(gate) * up) @ w[f"{at}.mlp.down_proj.weight"].T
-    return norm(x, "model.norm") @ w["lm_head.weight"].T
+    x = w["model.embed_tokens.weight"][ids] * (WIDTH**0.5 if is_gemma else 1)
+    for number in (0, 1):
+        layer = f"model.layers.{number}"
+        slides = kind == "mistral" or (kind, number) in (("qwen2", 1), ("gemma3_text", 0))
+        frequencies = 100.0 ** -(np.arange(4) / 4)
+        if is_gemma:
+            frequencies = 10.0 ** -(np.arange(4) / 4) if slides else frequencies / 4
+
+        h = norm(x, f"{layer}.input_layernorm")
+        q, k, v = (np.hsplit(linear(h, f"{layer}.self_attn.{part}_proj"), 4 if part == "q" else 2) for part in "qkv")
+        queries = [turned(norm(head, f"{layer}.self_attn.q_norm"), frequencies) for head in q]
+        keys = [turned(norm(k[head // 2], f"{layer}.self_attn.k_norm"), frequencies) for head in range(4)]
+        values = [v[head // 2] for head in range(4)]
+        heads = _attend(queries, keys, values, WINDOW if slides else np.inf, (20 if is_gemma else 8) ** -0.5)
+        attended = linear(heads, f"{layer}.self_attn.o_proj")
+        if is_gemma:
+            x = x + norm(attended, f"{layer}.post_attention_layernorm")
+            h = norm(x, f"{layer}.pre_feedforward_layernorm")
+        else:
+            x = x + attended
+            h = norm(x, f"{layer}.post_attention_layernorm")
+        gate = linear(h, f"{layer}.mlp.gate_proj")
+        gated = (_gelu(gate) if is_gemma else gate * expit(gate)) * linear(h, f"{layer}.mlp.up_proj")
+        x = x + norm(linear(gated, f"{layer}.mlp.down_proj"), f"{layer}.post_feedforward_layernorm")
+    return norm(x, "model.norm") @ w.get("lm_head.weight", w["model.embed_tokens.weight"]).T
+
+
+def _gelu(x):
+    return x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
 
 
 def _gpt2(w, ids):
@@ -171,5 +217,5 @@ def _gpt2(w, ids):
         heads = np.hsplit(linear(norm(x, f"{at}.ln_1"), f"{at}.attn.c_attn"), 12)
         x = x + linear(_attend(heads[:4], heads[4:8], heads[8:]), f"{at}.attn.c_proj")
         h = linear(norm(x, f"{at}.ln_2"), f"{at}.mlp.c_fc")
-        x = x + linear(h * (1 + np.tanh((2 / np.pi) ** 0.5 * (h + 0.044715 * h**3))) / 2, f"{at}.mlp.c_proj")
+        x = x + linear(_gelu(h), f"{at}.mlp.c_proj")
     return norm(x, "transformer.ln_f") @ w.get("lm_head.weight", w["transformer.wte.weight"]).T
