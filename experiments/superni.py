@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 import cl_jax
+from cl_jax.language.answers import rouge_l
 from cl_jax.report.tables import Number, TextTable
 from experiments.harness import Experiment, parser
 from experiments.language import SMALL_MODEL
@@ -29,6 +30,7 @@ SETTINGS = {
     "data.answers_per_task": 0,
     "data.general_tokens": 64,
 }
+GENERATION = {"generate.tokens": 24, "generate.batch_size": 32}
 RATES = [{"train.learning_rate": rate} for rate in (2e-3, 5e-4)]
 GRID: dict[str, list[dict[str, Any]]] = {
     "routed+self_distill": RATES,
@@ -67,7 +69,7 @@ def train(experiment: Experiment, cell: str, method: str, tasks: dict[str, Task]
         task["valid"][:1].to_json(sources[-1]["test"], orient="records", lines=True)
     general = files / "text" / "wikipedia_valid.txt"
     experiment.run_language(cell, method.replace("joint", "sgd"), data=sources, general=general, **SETTINGS | settings)
-    return cl_jax.load(experiment.runs / cell)
+    return cl_jax.load(experiment.runs / cell, settings=GENERATION)
 
 
 def validation_loss(cell: str, experiment: Experiment, method: str, settings: Any, files: Path) -> float:
@@ -81,15 +83,18 @@ def tested(cell: str, experiment: Experiment, method: str, settings: Any, files:
     """Return each task's ROUGE-L at the end, for each way in which the run's model can answer."""
     tasks = read_tasks(files, instructed)
     model = train(experiment, cell, method, tasks, settings, files)
-    found = {method: {name: model.evaluate(task["test"]) for name, task in tasks.items()}}
+    tests = pd.concat([task["test"].assign(task=name) for name, task in tasks.items()], ignore_index=True)
+    prompts = (tests.instruction + "\n\n" + tests.input).str.strip()
+    turns = prompts.map(lambda prompt: [{"role": "user", "content": prompt}])
+    answers = {method: pd.Series(model(turns.tolist()))}
     if model.is_routed:
-        found["separate adapters, told the task"] = {}
-        for name, task in tasks.items():
-            is_same = list(found[method][name]["tasks"]) == [name]
-            own = found[method][name] if is_same else model.evaluate(task["test"], task=name)
-            found["separate adapters, told the task"][name] = own
-        found["merged"] = {name: model.evaluate(task["test"], task="merged") for name, task in tasks.items()}
-    return {label: {name: figures["rouge_l"] for name, figures in row.items()} for label, row in found.items()}
+        told = answers[method].copy()
+        for name, rows in tests[model.route(turns.tolist()) != tests.task].groupby("task").groups.items():
+            told[rows] = model(turns[rows].tolist(), task=name)
+        answers["separate adapters, told the task"] = told
+        answers["merged"] = pd.Series(model(turns.tolist(), task="merged"))
+    rouge = {label: written.combine(tests.output, rouge_l) for label, written in answers.items()}
+    return {label: values.groupby(tests.task).mean().to_dict() for label, values in rouge.items()}
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """Backbones with random weights, in the publishers' layouts."""
 
+import hashlib
 import json
 import re
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,6 @@ import pytest
 from PIL import Image
 
 import cl_jax
-from cl_jax.pretrained.backbone import load_backbone
 from tests.helpers import digit_arrays
 
 safetensors = pytest.importorskip("safetensors.numpy")
@@ -160,9 +161,13 @@ def split_weights(folder):
     Path(folder, "model.safetensors").unlink()
 
 
-def features_of(name, example, **options):
-    backbone = load_backbone(name, **{"crop": True} | options)
-    return np.asarray(backbone.features(backbone.preprocessing.fitted(example)[None])[0])
+def first_checksum(folder, files):
+    """Return the checksum that version 0.1.0 stored in its runs."""
+    config, *others = (json.loads(Path(folder, file).read_text()) for file in ("config.json", *files))
+    digest = hashlib.sha256(json.dumps([config, dict(zip(files, others, strict=True))], sort_keys=True).encode())
+    for path in sorted(Path(folder).glob("*.safetensors")):
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()
 
 
 def fit_classifier(name, **settings):
@@ -170,6 +175,25 @@ def fit_classifier(name, **settings):
     images = np.arange(4 * 16 * 16).reshape(4, 16, 16).astype(np.uint8) // np.uint8([[[1]], [[2]], [[3]], [[4]]])
     examples = images if name in ("tiny", "resnet") else ["owl", "wren", "fig", "plum"]
     return cl_jax.Classifier(name, head="ncm", settings=settings).fit(examples, [0, 0, 1, 1])
+
+
+def stored_classifier(name, **settings):
+    """Return the folder of such a classifier."""
+    folder = Path(tempfile.mkdtemp(dir="."), "model")
+    fit_classifier(name, **settings).save(folder)
+    return folder
+
+
+def backbone_of(name, crop=False, **settings):
+    """Return the backbone with which such a classifier predicts."""
+    if crop and name in ("tiny", "resnet"):
+        settings["backbone.crop"] = True
+    return cl_jax.load(stored_classifier(name, **settings)).backbone
+
+
+def features_of(name, example):
+    backbone = backbone_of(name, crop=True)
+    return np.asarray(backbone.features(backbone.preprocessing.fitted(example)[None])[0])
 
 
 def write_texts(name, topics, count=60):

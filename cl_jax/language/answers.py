@@ -91,10 +91,10 @@ def _first_tokens(pretrained: Pretrained, endings: list[int | None], rows: int) 
 
 
 def _batches(prompts: Sequence[Sequence[int]], most: int, context: int) -> Iterator[tuple[list[int], np.ndarray]]:
-    """Yield the places of some prompts, and those prompts padded to a power of two, so that few shapes are compiled."""
+    """Yield the places of some prompts, and those prompts padded to one of few lengths, since each is compiled."""
     by_length: dict[int, list[int]] = {}
     for row, prompt in enumerate(prompts):
-        by_length.setdefault(min(max(32, power_of_two(len(prompt))), context), []).append(row)
+        by_length.setdefault(min(_padded_length(len(prompt)), context), []).append(row)
     for length, all_rows in by_length.items():
         size = min(most, power_of_two(len(all_rows)), max(1, MOST_TOKENS // length))
         for start in range(0, len(all_rows), size):
@@ -103,6 +103,12 @@ def _batches(prompts: Sequence[Sequence[int]], most: int, context: int) -> Itera
             for place, row in enumerate(np.resize(rows, size)):  # A short last batch is filled with repeats.
                 batch[place, : len(prompts[row])] = prompts[row]
             yield rows, batch
+
+
+def _padded_length(least: int) -> int:
+    """Return the next of 32, 48, 64, 96, 128 and so on."""
+    length = max(32, power_of_two(least))
+    return length * 3 // 4 if length > 32 and least <= length * 3 // 4 else length
 
 
 def power_of_two(least: int) -> int:

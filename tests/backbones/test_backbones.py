@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import shutil
 import sqlite3
 from pathlib import Path
@@ -15,17 +16,17 @@ from PIL import Image
 from scipy.special import erf, softmax
 
 import cl_jax
-from cl_jax.experiment.backbone import with_default_head
-from cl_jax.experiment.request import make_request
-from cl_jax.pretrained.backbone import Backbone, load_backbone
-from cl_jax.pretrained.image_models import draw_patch_filters
-from cl_jax.storage.files import cache_folder
-from tests.helpers import (
-    flat,
-    learned_by,
-    results_in,
+from tests.helpers import flat, learned_by, results_in
+from tests.tiny_backbones import (
+    CONFIG,
+    WIDTH,
+    backbone_of,
+    pictures,
+    write_bert,
+    write_folder,
+    write_texts,
+    write_vit,
 )
-from tests.tiny_backbones import CONFIG, WIDTH, pictures, write_bert, write_folder, write_texts, write_vit
 
 
 @pytest.fixture(autouse=True)
@@ -37,13 +38,14 @@ def weights(own_folder):
 def computed(monkeypatch):
     """The size of each batch that reaches the network."""
     sizes = []
-    features = Backbone.features
+    kind = type(backbone_of("tiny"))
+    features = kind.features
 
     def counted(backbone, images):
         sizes.extend([len(images)] * isinstance(images, np.ndarray))
         return features(backbone, images)
 
-    monkeypatch.setattr(Backbone, "features", counted)
+    monkeypatch.setattr(kind, "features", counted)
     return sizes
 
 
@@ -62,20 +64,7 @@ def test_the_transformer_matches_a_calculation_by_hand(weights):
     x += dense("attention.output.dense", np.hstack([softmax(q[h] @ k[h].T / 24**0.5, 1) @ v[h] for h in (0, 1)]))
     z = dense("intermediate.dense", norm(x))
     x += dense("output.dense", z * (1 + erf(z / 2**0.5)) / 2)
-    assert_allclose(load_backbone("tiny", False).features(image[None])[0], norm(x)[0], atol=1e-4)
-
-
-def test_patch_features_match_a_calculation_by_hand():
-    images = np.random.default_rng(0).integers(256, size=(50, 17, 17, 3), dtype=np.uint8)
-    backbone = load_backbone("patches", False, size=17).with_filters(filters := draw_patch_filters(images))
-    windows = np.array([[images[0, i : i + 6, j : j + 6].ravel() for j in range(12)] for i in range(12)], float)
-    normal = (windows - windows.mean(-1, keepdims=True)) / np.sqrt(windows.var(-1, keepdims=True) + 10)
-    z = normal @ np.asarray(filters["filters.weight"]).T + np.asarray(filters["filters.bias"])
-    both = np.maximum(np.concatenate([z, -z], -1) - 0.5, 0)
-    cells = [both[i : i + 4, j : j + 4].mean((0, 1)) for i in (0, 4, 8) for j in (0, 4, 8)]
-    assert_allclose(backbone.features(images[:1])[0] ** 2, np.ravel(cells), atol=1e-4)
-    # Noise has a variance of about 1 in every direction, so a whitened patch times a unit filter has 1 / 1.1.
-    assert z.var() == pytest.approx(1 / 1.1, rel=0.1)
+    assert_allclose(backbone_of("tiny").features(image[None])[0], norm(x)[0], atol=1e-4)
 
 
 @pytest.mark.slow
@@ -136,7 +125,9 @@ def test_only_the_adapters_train_and_a_closed_form_freezes_them_after_the_first_
     assert all(np.array_equal(learner.stats[name], w.astype(np.float32)) for name, w in weights.items())
     named = np.array(predict.class_names(1), int)[predict(data[1]["x_test"], 1).probabilities.argmax(1)]
     assert np.mean(named == data[1]["y_test"]) == pytest.approx(results["runs"][0]["accuracy"][1][1], abs=0.04)
-    assert results["runs"][0]["average_accuracy"] > 0.8 and not list(cache_folder().glob("features/*"))
+    assert results["runs"][0]["average_accuracy"] > 0.8 and not list(
+        Path(os.environ["CL_JAX_CACHE"]).glob("features/*")
+    )
 
 
 def test_classes_are_added_month_by_month_and_predicted_with_no_task(cli, computed):
@@ -158,7 +149,7 @@ def test_classes_are_added_month_by_month_and_predicted_with_no_task(cli, comput
     assert all("png" in mistake for mistake in results["mistakes"]) and {m["task"] for m in results["mistakes"]} >= {0}
     assert results["mistakes"][0]["png"] in Path("run/report.html").read_text()
 
-    with sqlite3.connect(next(cache_folder().glob("features/*"))) as cache:
+    with sqlite3.connect(next(Path(os.environ["CL_JAX_CACHE"]).glob("features/*"))) as cache:
         cache.execute("UPDATE features SET value = zeroblob(length(value))")
     assert list(csv.DictReader(io.StringIO(cli("predict", "run", "new")[1]))) == rows and sum(computed) > before
 
@@ -209,10 +200,10 @@ def test_what_cannot_work_is_refused(spoil, options, message):
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_a_backbone_whose_features_are_too_wide_for_fecam_gets_slda():
-    def chosen(**given):
-        return with_default_head(make_request(given | {"benchmark": "split_digits"})).methods
+    def chosen(backbone, **settings):
+        settings["data.show_examples"] = True
+        return cl_jax.run(data=pictures([0, 1]), backbone=backbone, out=f"run-{backbone}", settings=settings)["method"]
 
-    assert chosen(backbone="tiny") == ["fecam"] and chosen(backbone="tiny", method="slda") == ["slda"]
-    Path("tiny/config.json").write_text(json.dumps(CONFIG | {"hidden_size": 768}))
-    assert chosen(backbone="tiny") == chosen(backbone="patches") == ["slda"]
+    assert (chosen("tiny"), chosen("patches", **{"backbone.size": 16})) == ("fecam", "slda")

@@ -10,8 +10,16 @@ from PIL import Image
 from scipy.signal import correlate
 
 import cl_jax
-from cl_jax.pretrained.backbone import load_backbone
-from tests.tiny_backbones import WIDTH, edit, features_of, fit_classifier, safetensors, write_resnet, write_vit
+from tests.tiny_backbones import (
+    WIDTH,
+    backbone_of,
+    edit,
+    features_of,
+    fit_classifier,
+    safetensors,
+    write_resnet,
+    write_vit,
+)
 
 IMAGE = np.random.default_rng(0).integers(256, size=(30, 45, 3), dtype=np.uint8)
 PROCESSOR = "tiny/preprocessor_config.json"
@@ -24,7 +32,7 @@ def resized(height, width, filter="BILINEAR"):
 
 
 def pixels_of(name, crop=True):
-    preprocessing = load_backbone(name, crop).preprocessing
+    preprocessing = backbone_of(name, crop).preprocessing
     return preprocessing.standardised(preprocessing.fitted(IMAGE))
 
 

@@ -1,6 +1,5 @@
 """Which of a pretrained model's files are read, from a folder or from a hub, and how a stored run recognises them."""
 
-import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -12,17 +11,18 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import load_sample_image
 
 import cl_jax
-from cl_jax.pretrained.backbone import load_backbone
 from experiments.publishers import IMAGE_MODELS, TEXT_MODELS, TEXTS
 from tests.helpers import ROOT
 from tests.tiny_backbones import (
+    backbone_of,
     edit,
     features_of,
+    first_checksum,
     fit_classifier,
     safetensors,
     split_weights,
+    stored_classifier,
     write_bert,
-    write_resnet,
     write_texts,
     write_vit,
 )
@@ -53,24 +53,16 @@ def publish(name="maker/bert"):
     shutil.copytree("bert", Path("served", name))
 
 
-def first_checksum(folder, files):
-    """Return the checksum that version 0.1.0 stored in its runs."""
-    config, *others = (json.loads(Path(folder, file).read_text()) for file in ("config.json", *files))
-    digest = hashlib.sha256(json.dumps([config, dict(zip(files, others, strict=True))], sort_keys=True).encode())
-    for path in sorted(Path(folder).glob("*.safetensors")):
-        digest.update(hashlib.sha256(path.read_bytes()).digest())
-    return digest.hexdigest()
-
-
 @pytest.mark.parametrize("sharded", [False, True])
 def test_a_stray_weight_file_is_ignored(sharded):
     weights = write_bert()
     expected = features_of("bert", "owl")
     if sharded:
         split_weights("bert")
-    checksum = load_backbone("bert", False).checksum
+    folder = stored_classifier("bert")
     safetensors.save_file({name: 2 * w for name, w in weights.items()}, "bert/older.safetensors")
-    assert_array_equal(features_of("bert", "owl", stored=("", checksum)), expected)
+    assert_array_equal(features_of("bert", "owl"), expected)
+    assert cl_jax.load(folder).backbone.checksum == backbone_of("bert").checksum
 
 
 def test_weight_files_with_other_names_are_read_unless_they_overlap():
@@ -131,8 +123,8 @@ def test_a_sharded_model_loads_from_the_hub_and_then_without_a_network(published
     assert_array_equal(features_of(name, "owl"), expected)
     go_offline()
     assert_array_equal(features_of(name, "owl"), expected)
-    backbone = load_backbone(name, False)
-    assert (backbone.revision, backbone.checksum) == (REVISION, load_backbone("bert", False).checksum)
+    backbone = backbone_of(name)
+    assert (backbone.revision, backbone.checksum) == (REVISION, backbone_of("bert").checksum)
 
 
 @pytest.mark.parametrize("file", [*TEXT_FILES, "tokenizer_config.json", "config_sentence_transformers.json"])
@@ -147,11 +139,12 @@ def test_a_file_that_cannot_be_reached_is_not_taken_as_absent(file, listed, go_o
     if listed:
         huggingface_hub.snapshot_download("maker/bert")
     go_offline()
-    checksum = load_backbone("maker/bert", False).checksum
+    folder = stored_classifier("maker/bert")
     (SNAPSHOT / file).unlink()
-    for stored in [(), (REVISION, checksum)]:
-        with pytest.raises(cl_jax.InputError, match=f"fetched now .*{file}"):
-            load_backbone("maker/bert", False, stored)
+    with pytest.raises(cl_jax.InputError, match=f"fetched now .*{file}"):
+        backbone_of("maker/bert")
+    with pytest.raises(cl_jax.InputError, match=f"fetched now .*{file}"):
+        cl_jax.load(folder)(["owl"])
 
 
 def test_with_no_network_the_message_says_what_to_fetch_and_where_to_put_it(go_offline):
@@ -160,7 +153,7 @@ def test_with_no_network_the_message_says_what_to_fetch_and_where_to_put_it(go_o
     with pytest.raises(cl_jax.InputError, match=r"model\.safetensors .* into a folder maker/bert here"):
         fit_classifier("maker/bert")
     shutil.copytree("bert", "maker/bert")
-    assert load_backbone("maker/bert", False).checksum == load_backbone("bert", False).checksum
+    assert backbone_of("maker/bert").checksum == backbone_of("bert").checksum
 
 
 def test_an_id_that_the_hub_does_not_know_is_refused(go_offline):
@@ -197,22 +190,6 @@ def test_a_long_wait_for_features_shows_a_bar_only_on_a_terminal(is_terminal, mo
     monkeypatch.setenv("CL_JAX_CACHE", "cache")
     fit_classifier("bert")
     assert ("4/4" in capsys.readouterr().err) == is_terminal
-
-
-@pytest.mark.parametrize(
-    ("name", "files"), [("bert", TEXT_FILES), ("tiny", ["preprocessor_config.json"]), ("resnet", [])]
-)
-def test_a_checksum_of_the_first_version_is_accepted_until_a_file_changes(name, files):
-    write_bert()
-    write_vit()
-    write_resnet(of_timm=True)
-    edit("bert/tokenizer_config.json", do_lower_case=True)
-    safetensors.save_file({"head": np.ones(2)}, f"{name}/head.safetensors")
-    stored = ("", first_checksum(name, files))
-    assert load_backbone(name, False, stored).checksum == stored[1]
-    edit(f"{name}/config.json", note="changed")
-    with pytest.raises(cl_jax.InputError, match="differ from those that the run began with"):
-        load_backbone(name, False, stored)
 
 
 def test_a_run_of_the_first_version_opens_offline_with_the_files_that_it_fetched(go_offline, monkeypatch):

@@ -11,11 +11,11 @@ from numpy.testing import assert_allclose
 from scipy.special import erf, softmax
 
 import cl_jax
-from cl_jax.pretrained.backbone import load_backbone
 from tests.helpers import learned_by
 from tests.tiny_backbones import (
     VOCABULARY,
     WIDTH,
+    backbone_of,
     edit,
     features_of,
     fit_classifier,
@@ -73,13 +73,13 @@ def write_modules(*modules):
 
 
 def tokens_of(text, vocabulary=VOCABULARY):
-    return " ".join(vocabulary[id] for id in load_backbone("bert", False).preprocessing.fitted(text) if id >= 0)
+    return " ".join(vocabulary[id] for id in backbone_of("bert").preprocessing.fitted(text) if id >= 0)
 
 
 @pytest.mark.parametrize("kind", ["bert", "mpnet", "roberta", "xlm-roberta"])
 def test_each_family_matches_numpy_whatever_the_padding(kind):
     weights = write_bert() if kind == "bert" else write_text_model(kind)
-    backbone = load_backbone("bert", False)
+    backbone = backbone_of("bert")
     processor = backbone.preprocessing
     long = np.random.default_rng(0).choice(VOCABULARY[4:], 200)
     assert processor.length == (24 if kind == "bert" else 160)
@@ -203,7 +203,7 @@ def test_dense_modules_normalising_and_truncate_dim_apply_in_order():
     safetensors.save_file({"linear.weight": weight, "linear.bias": bias}, "bert/d/model.safetensors")
     edit(MODEL, truncate_dim=4)
     assert_allclose(features_of("bert", "owl"), unit(np.tanh(weight @ unit(pooled) + bias))[:4], atol=1e-5)
-    assert load_backbone("bert", False).width == 4
+    assert backbone_of("bert").width == 4
 
 
 @pytest.mark.parametrize(
@@ -259,7 +259,7 @@ def test_the_other_families_take_adapters_and_export_to_onnx(kind, rank, cli):
     results = cl_jax.run("sgd" if rank else "ncm", data="texts.csv", label="team", text="body", **options)
     assert results["runs"][0]["average_accuracy"] > 0.7
     predict = cl_jax.load("run")
-    processor = load_backbone("bert", False, size=32).preprocessing
+    processor = predict.backbone.preprocessing
     if rank:
         adapters = learned_by(predict).shared["body"]
         assert len(adapters) == 4 and all(np.abs(adapter).max() > 0 for adapter in adapters.values())

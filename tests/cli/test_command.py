@@ -8,10 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cl_jax.config.benchmarks import BENCHMARKS
-from cl_jax.config.schema import GENERAL
-from cl_jax.methods.names import METHOD_SETTINGS
-from tests.helpers import COMMAND, METHODS, QUICK, python, results_in, snapshot
+from tests.helpers import COMMAND, METHODS, QUICK, ROOT, python, results_in, snapshot
 
 EWC = ["--method", "ewc", "--tasks", "2", *QUICK]
 
@@ -25,7 +22,9 @@ def test_help_and_misspelt_commands_import_nothing_heavy(arguments):
 
 def test_list_names_everything(cli):
     words = set(cli("list")[1].split())
-    assert words >= {*METHODS, *BENCHMARKS, *METHOD_SETTINGS, *(key for key in GENERAL if "." in key)}
+    manual = " ".join((ROOT / "docs" / page).read_text() for page in ("methods.md", "runs.md", "language.md"))
+    documented = set(re.findall(r"`((?:train|model|data|backbone|generate|ewc|si|xda|er)\.[a-z_]+)[`=]", manual))
+    assert len(documented) > 20 and words >= {*METHODS, "permuted_digits", "split_mnist", "cifar", *documented}
     assert "[400,400]" in cli("list", "split_mnist")[1]
 
 

@@ -10,18 +10,19 @@ import numpy as np
 import pytest
 
 import cl_jax
-from cl_jax.experiment import running
-from cl_jax.experiment.sequence import SequenceLoop
-from cl_jax.runtime import progress
-from tests.helpers import COMMAND, SMALL, digit_arrays
+from tests.helpers import COMMAND, SMALL, after_each_save, digit_arrays
 
 JOB = ["--method", "sgd", "--tasks", "3", "--epochs", "3", "--set", "model.widths=[48,48]", "--out", "run"]
 
 
+def set_spare_cores(monkeypatch, count):
+    monkeypatch.setattr("cl_jax.experiment.running.spare_cores", lambda job: count)
+
+
 @pytest.mark.parametrize("threads", [0, 2])
 def test_a_pipe_gets_the_same_plain_lines_in_the_same_order_with_any_threads(cli, monkeypatch, threads):
-    monkeypatch.setattr(running, "spare_cores", lambda job: threads)
-    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", np.inf)
+    set_spare_cores(monkeypatch, threads)
+    monkeypatch.setattr("cl_jax.runtime.progress.SECONDS_BETWEEN_LINES", np.inf)
     monkeypatch.setenv("FORCE_COLOR", "1")
     status, output, errors = cli(*JOB)
     description, *tasks, references = errors.splitlines()
@@ -34,15 +35,14 @@ def test_a_pipe_gets_the_same_plain_lines_in_the_same_order_with_any_threads(cli
 
 def test_a_long_silence_gets_a_line_but_never_from_a_background_thread(cli, monkeypatch):
     writers = set()
-    write_line = progress.Display.write_line
 
-    def noted(display, line):
+    def noted(*arguments, print=print, **options):
         writers.add(threading.current_thread())
-        write_line(display, line)
+        print(*arguments, **options)
 
-    monkeypatch.setattr(progress.Display, "write_line", noted)
-    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", -1)
-    monkeypatch.setattr(running, "spare_cores", lambda job: 2)
+    monkeypatch.setattr("builtins.print", noted)
+    monkeypatch.setattr("cl_jax.runtime.progress.SECONDS_BETWEEN_LINES", -1)
+    set_spare_cores(monkeypatch, 2)
     assert "sgd seed 0: task 1 (2/3), epoch 2" in cli(*JOB)[2]
     assert writers == {threading.main_thread()}
 
@@ -75,29 +75,29 @@ def test_a_terminal_gets_one_bar_that_also_covers_the_references():
 
 
 def test_references_on_spare_cores_change_no_figure_and_are_trained_once(monkeypatch, tmp_path):
-    trained = []
-    learn_only = SequenceLoop.learn_only
+    savers = []
+    after_each_save(monkeypatch, lambda cursor: savers.append(threading.current_thread() is threading.main_thread()))
     runs = []
-
-    def noted(loop, last):
-        trained.append((last, threading.current_thread() is threading.main_thread()))
-        return learn_only(loop, last)
-
-    monkeypatch.setattr(SequenceLoop, "learn_only", noted)
+    in_background = []
     for spare in (2, 0):
-        monkeypatch.setattr(running, "spare_cores", lambda job, spare=spare: spare)
+        set_spare_cores(monkeypatch, spare)
         monkeypatch.setenv("CL_JAX_CACHE", str(tmp_path / f"cache-{spare}"))
-        runs.append(cl_jax.run("sgd", tasks=3, out=f"run-{spare}", settings=SMALL | {"reference": "all"})["runs"])
-    assert runs[0] == runs[1] and sorted(last for last, _ in trained[:3]) == [0, 1, 2] and len(trained) == 6
-    assert not all(in_main for _, in_main in trained[:3]) and all(in_main for _, in_main in trained[3:])
+        settings = SMALL | {"reference": "all", "checkpoint_every": 0}
+        runs.append(cl_jax.run("sgd", tasks=3, out=f"run-{spare}", settings=settings)["runs"])
+        in_background.append((savers.count(False) > 0, len(savers)))
+        savers.clear()
+    assert runs[0] == runs[1]
+    saves = in_background[0][1]
+    assert in_background == [(True, saves), (False, saves)]
 
 
 def test_a_method_that_fails_stops_the_references(monkeypatch):
-    def fail(*arguments):
-        raise cl_jax.RunError("failed")
+    def fail(cursor):
+        if threading.current_thread() is threading.main_thread():
+            raise cl_jax.RunError("failed")
 
-    monkeypatch.setattr(running, "spare_cores", lambda job: 1)
-    monkeypatch.setattr(SequenceLoop, "learn", fail)
-    endless = {"reference": "all", "epochs": 10**6, "train.schedule": "fixed"}
+    set_spare_cores(monkeypatch, 1)
+    after_each_save(monkeypatch, fail)
+    endless = {"reference": "all", "epochs": 10**6, "train.schedule": "fixed", "checkpoint_every": 0}
     with pytest.raises(cl_jax.RunError, match="failed"):
         cl_jax.run("sgd", tasks=3, out="run", settings=SMALL | endless)

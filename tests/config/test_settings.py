@@ -6,8 +6,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cl_jax.experiment import defaults, running
-
 CLEAN = 'method = "ewc"\nseeds = [0, 1]\ndata = "größe.npz"\n\n[ewc]\nstrength = 30\n\n[train]\nlearning_rate = 0.01\n'
 
 
@@ -27,7 +25,7 @@ def settings_of(cli, monkeypatch):
         written.text = Path(out, "settings.toml").read_text("utf-8")
         return tomllib.loads(written.text)
 
-    monkeypatch.setattr(running, "make_trials", interrupt)
+    monkeypatch.setattr("cl_jax.experiment.running.make_trials", interrupt)
     return written
 
 
@@ -96,7 +94,7 @@ def test_defaults_follow_the_input_the_model_and_the_optimiser(settings_of):
 def test_tuned_settings_fall_back_to_the_task_scenario_and_to_the_parts(settings_of, monkeypatch):
     task = {"ewc": {"ewc.strength": 1}, "ewc+xda": {"ewc.strength": 2}, "er": {"er.strength": 3}}
     tuned = {"split_digits": {"task": task, "class": {"ewc": {"ewc.strength": 4}}}}
-    monkeypatch.setattr(defaults, "_tuned", lambda: tuned)
+    monkeypatch.setattr("cl_jax.experiment.defaults._tuned", lambda: tuned)
     assert settings_of("--benchmark", "split_digits", "--method", "ewc+mse_axda")["ewc"]["strength"] == 2
     joined = settings_of("--benchmark", "split_digits", "--method", "er+ewc", "--scenario", "class")
     assert (joined["er"]["strength"], joined["ewc"]["strength"]) == (3, 4)

@@ -3,16 +3,11 @@
 import sys
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
 import cl_jax
-from tests.helpers import (
-    digit_arrays,
-    make_job,
-    results_in,
-)
+from tests.helpers import digit_arrays, learned_by, results_in
 
 CODE = '''
 import jax, jax.numpy as jnp, pathlib
@@ -116,9 +111,10 @@ def test_a_model_is_named_swept_and_used(cli, name):
 
 def test_each_seed_gives_an_nnx_model_other_weights(monkeypatch):
     monkeypatch.syspath_prepend(".")
-    job = make_job("sgd", **{"model": "mine:Small", "model.widths": {}})
-    first, second = (job.trainer.model.init(jax.random.key(seed), None)[0]["dense"]["kernel"] for seed in (0, 1))
-    assert (first != second).all()
+    options = {"model": "mine:Small", "tasks": 1, "epochs": 1, "reference": "none", "train.learning_rate": 1e-12}
+    cl_jax.run("sgd", seeds=[0, 1], out="run", **options)
+    bodies = [learned_by(cl_jax.load("run", model="mine:Small", seed=seed)).shared["body"] for seed in (0, 1)]
+    assert np.abs(bodies[0]["dense"]["kernel"] - bodies[1]["dense"]["kernel"]).mean() > 0.01
 
 
 def test_the_list_shows_a_users_code(cli):

@@ -1,209 +1,53 @@
-"""The benchmarks' files, written here in each layout that users have, and the tasks made from them."""
+"""The tasks of the benchmarks, and the protocol files, as a run reports them."""
 
-import gzip
-import hashlib
-import http.server
-import os
-import pickle
-import struct
-import tarfile
-import threading
-from functools import partial
-from pathlib import Path
+import tempfile
 
-import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
 
-from cl_jax import InputError
-from cl_jax.config.benchmarks import BENCHMARKS
-from cl_jax.data.readers import benchmarks as readers
-from cl_jax.data.readers.benchmarks import Remote, read_digits
-from cl_jax.data.tasks.curriculum import make_curriculum
-from cl_jax.experiment.reading import read_corpus
-from tests.data.helpers import description
-from tests.helpers import (
-    config_of,
-    digits,
-)
-
-IMAGES = np.random.default_rng(0).integers(256, size=(300, 32, 32, 3), dtype=np.uint8)
-DIGITS = IMAGES[:60, :28, :28, 0]
-LABELS = np.arange(300)
-
-
-def write(path, content):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_bytes(content)
-
-
-def write_mnist(folder, suffix=".gz", labels=LABELS[:60] % 10):
-    for name, array in zip(readers.FILES, [DIGITS, labels.astype(np.uint8)] * 2, strict=True):
-        content = struct.pack(f">{1 + array.ndim}I", 0x800 + array.ndim, *array.shape) + array.tobytes()
-        write(f"{folder}/{name}{suffix}", gzip.compress(content) if suffix else content)
-
-
-def write_cifar(folder, pickled=False):
-    planes = IMAGES.transpose(0, 3, 1, 2).reshape(300, -1)
-    for name, count in {"cifar10": 10, "cifar100": 100}.items():
-        layout = readers.LAYOUTS[name][pickled]
-        names = [f"{name}_{i}" for i in range(count)]
-        home = f"{folder}/{layout.folder}"
-        key = layout.label_key
-        write(
-            f"{home}/{layout.names}", pickle.dumps({f"{key}_names": names}) if pickled else "\r\n".join(names).encode()
-        )
-        for batch in layout.batches:
-            labels = (LABELS % count).astype(np.uint8)
-            records = np.column_stack([labels * 0, labels, planes][count == 10 :]).tobytes()
-            write(
-                f"{home}/{batch}",
-                pickle.dumps({b"data": planes, f"{key}s".encode(): labels.tolist()}, 2) if pickled else records,
-            )
-
-
-def curriculum(seed=0, **given):
-    settings = config_of(**given)
-    return make_curriculum(read_corpus(settings, data_dir="data"), settings, seed)
-
-
-@pytest.fixture
-def server(monkeypatch):
-    """Serves the folder `remote` on loopback. Any other address is out of reach of these tests."""
-    Path("remote").mkdir()
-    handler = partial(http.server.SimpleHTTPRequestHandler, directory=os.fspath(Path("remote").absolute()))
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as running:
-        threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
-        address = f"http://127.0.0.1:{running.server_port}"
-        monkeypatch.setattr(readers, "HOMES", dict.fromkeys(readers.HOMES, address))
-        monkeypatch.setattr(
-            readers, "REMOTES", {name: Remote(f"{address}/{r.name}", r.sha256) for name, r in readers.REMOTES.items()}
-        )
-        yield running
-        running.shutdown()
-
+import cl_jax
+from tests.data.test_benchmark_readers import server, write_cifar, write_mnist  # noqa: F401
+from tests.helpers import ROOT
 
 pytestmark = pytest.mark.usefixtures("server")
 
 
-def sha256(path):
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+def tasks_of(**flags):
+    return cl_jax.run("ncm", data_dir="data", reference="none", out=tempfile.mkdtemp(dir="."), **flags)["runs"][0][
+        "tasks"
+    ]
 
 
-@pytest.mark.parametrize(("folder", "suffix"), [("data", ".gz"), ("data/MNIST/raw", "")])
-def test_mnist_in_the_official_and_torchvision_layouts(folder, suffix):
-    write_mnist(folder, suffix)
-    source = readers.read_mnist("mnist", Path("data"))
-    assert_array_equal(source.x_train[..., 0], DIGITS)
-    assert_array_equal(source.y_test, LABELS[:60] % 10)
-
-
-def test_mnist_is_not_taken_for_fashion_mnist():
-    write_mnist("data", labels=np.resize([5, 0, 4, 1, 9, 2, 1, 3], 60))
-    with pytest.raises(InputError, match="belongs to mnist, not fashion_mnist"):
-        readers.read_mnist("fashion_mnist", Path("data"))
-
-
-@pytest.mark.parametrize("pickled", [False, True])
-@pytest.mark.parametrize("classes", [10, 100])
-def test_cifar_in_the_official_and_torchvision_layouts(classes, pickled):
-    write_cifar("data", pickled)
-    source = readers.read_cifar(f"cifar{classes}", Path("data"))
-    assert_array_equal(source.x_train[-300:], IMAGES)
-    assert_array_equal(source.y_test, LABELS % classes)
-    assert source.classes[-1] == f"cifar{classes}_{classes - 1}"
-
-
-def test_a_pickle_cannot_run_code():
-    class MakesFolder:
-        def __reduce__(self):
-            return os.mkdir, ("ran",)
-
-    write_cifar("data", pickled=True)
-    write("data/cifar-10-batches-py/data_batch_2", pickle.dumps({b"data": MakesFolder()}))
-    with pytest.raises(InputError, match=r"data_batch_2 .* calls \w+.mkdir"):
-        readers.read_cifar("cifar10", Path("data"))
-    assert not Path("ran").exists()
-
-
-@pytest.mark.parametrize("keep", [None, 0, 3073 * 2, 40])
-@pytest.mark.parametrize(
-    ("benchmark", "file"),
-    [("split_mnist", "t10k-images-idx3-ubyte.gz"), ("cifar", "cifar-10-batches-bin/data_batch_3.bin")],
-)
-def test_a_missing_or_truncated_file_is_named(benchmark, file, keep):
-    write_mnist("data")
-    write_cifar("data")
-    path = Path("data", file)
-    path.unlink() if keep is None else path.write_bytes(path.read_bytes()[:keep])
-    with pytest.raises(InputError, match=path.name):
-        description(None, benchmark=benchmark, data_dir="data")
-
-
-def test_downloads_are_checked_and_leave_no_half_file(monkeypatch, capsys):
-    monkeypatch.setattr("cl_jax.runtime.progress_bar.SECONDS_BEFORE_SHOWN", 0)
-    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
-    monkeypatch.setenv("TERM", "xterm")
-    write_mnist("remote")
-    with pytest.raises(InputError, match="checksum is wrong"):
-        readers.read_mnist("mnist", Path("data"))
-    assert not Path("data").exists()
-    monkeypatch.setitem(readers.CHECKSUMS, "mnist", [sha256(f"remote/{file}.gz") for file in readers.FILES])
-    assert_array_equal(readers.read_mnist("mnist", Path("data")).x_test[..., 0], DIGITS)
-    assert "━" in capsys.readouterr().err, "a terminal shows a bar"
-    assert sorted(path.name for path in Path("data/MNIST/raw").iterdir()) == sorted(
-        f"{file}.gz" for file in readers.FILES
-    )
-
-
-def test_cifar_is_downloaded_once_and_read_from_its_archive(monkeypatch):
-    write_cifar("packed")
-    with tarfile.open(archive := "remote/cifar-100-binary.tar.gz", "w:gz", compresslevel=1) as tar:
-        tar.add("packed/cifar-100-binary", "cifar-100-binary")
-    monkeypatch.setitem(readers.REMOTES, "cifar100", readers.REMOTES["cifar100"]._replace(sha256=sha256(archive)))
-    for _ in range(2):
-        assert_array_equal(readers.read_cifar("cifar100", Path("data")).x_train, IMAGES)
-        Path(archive).unlink(missing_ok=True)
-
-
-def test_without_a_network_the_message_says_which_files_go_where(server):
-    server.shutdown()
-    server.server_close()
-    with pytest.raises(InputError, match=r"(?s)Put these files into data/MNIST/raw.*train-images.*t10k-labels"):
-        readers.read_mnist("mnist", Path("data"))
-
-
-@pytest.mark.parametrize("benchmark", BENCHMARKS)
-def test_every_benchmark_keeps_its_splits_apart(benchmark):
-    write_mnist("data")
-    write_cifar("data")
-    tasks = curriculum(benchmark=benchmark).tasks
-    train, valid, test = (
-        {row for task in tasks for row in getattr(task, split).rows} for split in ("train", "valid", "test")
-    )
-    assert len(tasks) in (5, 10, 20) and valid
-    assert len(train | valid | test) == len(train) + len(valid) + len(test)
-
-
+@pytest.mark.slow
 def test_the_thesis_tasks_in_natural_explicit_and_random_order():
     write_cifar("data")
-    natural = curriculum(benchmark="cifar", class_order="natural").tasks
-    assert [len(task.classes) for task in natural] == [2] * 5 + [20] * 5
-    assert natural[2].classes == ("cifar10_4", "cifar10_5") and natural[8].classes[0] == "cifar100_60"
-    assert (len(natural[0].train.rows), len(natural[0].valid.rows)) == (270, 30)
-    ordered = curriculum(benchmark="cifar", class_order="natural", task_order=[2, 8]).tasks
-    assert [task.classes for task in ordered] == [natural[2].classes, natural[8].classes]
-    drawn = [curriculum(seed, benchmark="cifar").tasks for seed in (0, 1)]
-    assert len({name for task in drawn[0] for name in task.classes}) == 110
-    assert [len(task.classes) for task in drawn[0]] != [len(task.classes) for task in drawn[1]]
+    natural = tasks_of(benchmark="cifar", class_order="natural")
+    classes = [task["classes"] for task in natural]
+    assert [len(names) for names in classes] == [2] * 5 + [20] * 5
+    assert classes[2] == ["cifar10_4", "cifar10_5"] and classes[8][0] == "cifar100_60"
+    assert (natural[0]["n_train"], natural[0]["n_valid"]) == (270, 30)
+    ordered = tasks_of(benchmark="cifar", class_order="natural", task_order=[2, 8])
+    assert [task["classes"] for task in ordered] == [classes[2], classes[8]]
+    first, second = ([task["classes"] for task in tasks_of(benchmark="cifar", seeds=[seed])] for seed in (0, 1))
+    assert len({name for names in first for name in names}) == 110
+    assert list(map(len, first)) != list(map(len, second))
 
 
-@pytest.mark.parametrize(("scenario", "outputs"), [("task", (0, 1)), ("domain", (0, 1)), ("class", (4, 5))])
+@pytest.mark.parametrize(("scenario", "outputs"), [("task", [0, 1]), ("domain", [0, 1]), ("class", [4, 5])])
 def test_scenarios_assign_outputs(scenario, outputs):
-    task = curriculum(benchmark="split_digits", class_order="natural", scenario=scenario).tasks[2]
-    assert (task.classes, task.outputs, set(task.test.labels)) == (("4", "5"), outputs, set(outputs))
+    task = tasks_of(benchmark="split_digits", class_order="natural", scenario=scenario, tasks=3)[2]
+    assert (task["classes"], task["outputs"]) == (["4", "5"], outputs)
 
 
-def test_the_digits_are_those_that_scikit_learn_loads():
-    images, labels = read_digits()
-    assert np.array_equal(images[..., 0], digits()[0]) and np.array_equal(labels, digits()[1])
+@pytest.mark.parametrize(
+    "path", sorted((ROOT / "experiments" / "protocols").glob("*.toml")), ids=lambda path: path.stem
+)
+def test_each_protocol_file_is_valid_up_to_its_missing_data(cli, path):
+    status, _, errors = cli(
+        "--config",
+        path,
+        "--data-dir",
+        "data",
+        "--dry-run",
+        *(["--backbone", "patches"] if "ranpac" in path.stem else []),
+    )
+    assert status == 2 and ("MNIST" if path.stem == "plasticity" else "cifar") in errors and "into data" in errors

@@ -7,10 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from cl_jax.experiment.defaults import tuned_settings
-from cl_jax.methods.names import parts_of
 from tests.docs.helpers import setup_commands
-from tests.helpers import COMMAND, ROOT, results_in
+from tests.helpers import COMMAND, ROOT, results_in, shipped_defaults
 
 RESULTS = ROOT / "experiments" / "results"
 
@@ -44,9 +42,7 @@ def test_the_shipped_defaults_are_those_that_validated_best(benchmark):
     for name, cell in cells(f"tuning_{benchmark}").items():
         scenario, method = name.split("/")
         best = max(zip(cell["values"], cell["validation_accuracy"], strict=True), key=lambda pair: pair[1] or 0)[0]
-        assert scenario == "baseline" or tuned_settings(benchmark, scenario, parts_of(method)) == {
-            cell["setting"]: best
-        }
+        assert scenario == "baseline" or shipped_defaults(benchmark, scenario, method) == {cell["setting"]: best}
 
 
 def test_the_page_on_plasticity_gives_the_stored_online_accuracies():

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 
 import cl_jax
-from tests.helpers import SMALL, Trained, digit_arrays, digits, flat, make_job
+from tests.helpers import SMALL, digit_arrays, digits, flat, learned_by, small_run
 
 UNEVEN = {"train__batch_size": 30, "epochs": 1, "train__schedule": "fixed"}
 
@@ -20,10 +20,11 @@ def check(name, left, right):
 def sharded_steps():
     """Two steps a task, with dropout, the Fisher pass, the buffer and XdA's means."""
     data = [digit_arrays([0, 1], 70), digit_arrays([2, 3, 4], 75)]
-    jobs = [make_job("er+ewc+si+xda", data, devices=count, model__dropout=0.2, **UNEVEN) for count in (1, 4)]
-    one, four = map(Trained, jobs)
-    assert len(four.session.state.learner.heads["bias"].devices()) == 4
-    check("sharding", flat(one.learners[1]), flat(four.learners[1]))
+    weights = []
+    for count in (1, 4):
+        small_run("er+ewc+si+xda", data, out=f"on-{count}", devices=count, model__dropout=0.2, **UNEVEN)
+        weights.append(flat(learned_by(cl_jax.load(f"on-{count}"))))
+    check("sharding", *weights)
 
 
 def mapped_trainer():

@@ -11,9 +11,7 @@ import pytest
 from flax import linen as nn
 
 import cl_jax
-from cl_jax.experiment.defaults import tuned_settings
-from cl_jax.methods.names import parts_of
-from tests.helpers import ROOT
+from tests.helpers import ROOT, shipped_defaults
 
 RESULTS = ROOT / "experiments" / "results"
 
@@ -26,7 +24,7 @@ def test_the_defaults_of_cifar_are_those_that_validated_best(cli):
     assert re.search(r"si\.strength +0\.01 ", cli("list", "cifar")[1])
     for method, cell in cells("thesis_strengths").items():
         best = cell["values"][np.argmax(cell["validation_accuracy"])]
-        assert tuned_settings("cifar", "task", parts_of(method)) == {cell["setting"]: best}
+        assert shipped_defaults("cifar", "task", method) == {cell["setting"]: best}
 
 
 @pytest.mark.parametrize(

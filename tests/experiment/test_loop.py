@@ -8,7 +8,8 @@ import pytest
 import cl_jax
 from cl_jax.experiment.diagnostics import overlap
 from cl_jax.experiment.sequence import Plateau, Schedule
-from tests.helpers import ROOT, config_of, digit_arrays, python, small_run, unequal_tasks
+from tests.helpers import ROOT, digit_arrays, python, small_run, unequal_tasks
+from tests.internals import config_of
 
 
 def test_plateaus_divide_the_rate_until_it_is_too_small():

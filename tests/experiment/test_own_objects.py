@@ -8,11 +8,7 @@ import pytest
 from flax import linen as nn
 
 import cl_jax
-from cl_jax.storage.folder import open_folder
-from tests.helpers import (
-    digit_arrays,
-    snapshot,
-)
+from tests.helpers import digit_arrays, edit_manifest, snapshot
 from tests.own_modules import LinenNet, Scanned
 
 DATA = [digit_arrays([0, 1, 2], 200), digit_arrays([3, 4], 150)]
@@ -73,8 +69,7 @@ def test_another_kind_of_optimiser_is_refused_also_where_the_first_steps_are_zer
 @pytest.mark.slow
 def test_a_run_of_a_release_without_fingerprints_still_knows_its_optimiser():
     short_run(optimizer=optax.sgd(0.1))
-    folder = open_folder(Path("run"))
-    folder.commit("experiment", folder.facts | {"code": {}, "custom": {"optimizer": "first steps -0.05 0.2 -3"}})
+    edit_manifest("run", code={}, custom={"optimizer": "first steps -0.05 0.2 -3"})
     with pytest.raises(cl_jax.InputError, match=r"optimizer was first steps -0\.05 0\.2 -3, now first steps -0\.1 "):
         short_run(optimizer=optax.sgd(0.2))
     short_run(optimizer=optax.sgd(0.1))

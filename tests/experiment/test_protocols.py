@@ -5,21 +5,10 @@ import itertools
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import ndimage
 
 import cl_jax
 from cl_jax import ops
-from cl_jax.data.tasks.curriculum import _rotation
-from cl_jax.experiment.request import make_request
-from tests.helpers import (
-    ROOT,
-    SMALL,
-    digit_arrays,
-    python,
-    results_in,
-    small_run,
-    unequal_tasks,
-)
+from tests.helpers import ROOT, SMALL, digit_arrays, python, results_in, small_run, unequal_tasks
 
 slow = pytest.mark.slow
 
@@ -53,12 +42,6 @@ def test_classes_come_in_the_order_and_the_groups_that_are_asked_for():
 def test_what_cannot_work_is_refused(settings, message):
     with pytest.raises(cl_jax.InputError, match=message):
         classes(**settings)
-
-
-def test_a_rotation_matches_scipys():
-    image = np.pad(np.random.default_rng(0).integers(1, 256, (20, 20)), 4)
-    turned = ndimage.rotate(image, 37, reshape=False, order=0)
-    assert np.mean(image.ravel()[_rotation(28, 37)] == turned.ravel()) > 0.99
 
 
 def test_schedules_the_first_tasks_own_and_no_validation_split():
@@ -108,10 +91,3 @@ def test_trials_in_other_processes_give_the_serial_results(cli):
     assert cli(*job, "--out", "serial")[0] == 0
     for method, key in itertools.product(["sgd", "si"], ["runs", "sweep"]):
         assert results_in(f"spread/{method}")[key] == results_in(f"serial/{method}")[key]
-
-
-@pytest.mark.parametrize(
-    "path", sorted((ROOT / "experiments" / "protocols").glob("*.toml")), ids=lambda path: path.stem
-)
-def test_each_protocol_file_is_a_valid_request(path):
-    assert ("mnist" if path.stem == "plasticity" else "cifar") in make_request({}, path).config.benchmark

@@ -1,31 +1,25 @@
 """One pass, with no task or boundary."""
 
-import json
+import itertools
 
-import jax
 import numpy as np
 import pytest
 
 import cl_jax
-from tests.helpers import (
-    Trained,
-    learned_by,
-    make_job,
-    results_in,
-    set_steps_per_chunk,
-    small_run,
-)
+from tests.helpers import learned_by, results_in, resumed_run, set_steps_per_chunk, small_run, spied_batches
 
 ONLINE = {"benchmark": "split_digits", "class_order": "natural", "epochs": 1, "train__batch_size": 10}
 
 
 def arrivals(kind, **settings):
-    """`[stretches, classes]` of counts, and all labels in their order."""
-    tasks = make_job("er", stream=kind, **ONLINE, **settings).tasks
-    rows = [np.sort(np.concatenate([getattr(task, own).rows for task in tasks])) for own in ("arriving", "train")]
-    assert np.array_equal(*rows), "each example comes exactly once"
-    labels = [task.arriving.labels for task in tasks]
-    return np.array([np.bincount(own, minlength=10) for own in labels]), np.concatenate(labels)
+    """Return the counts `[stretches, classes]`, and all labels in their order."""
+    run, steps = spied_batches("sgd", stream=kind, stream__evaluations=1, **ONLINE, **settings)
+    inputs, labels, weights = (np.concatenate(part) for part in zip(*(batch for _, batch in steps), strict=True))
+    labels = labels[weights > 0]
+    sizes = [task["n_train"] for task in run["tasks"]]
+    assert len(np.unique(inputs[weights > 0], axis=0)) == len(labels) == sum(sizes), "each example comes exactly once"
+    stretches = np.split(labels, np.cumsum(sizes)[:-1])
+    return np.array([np.bincount(stretch, minlength=10) for stretch in stretches]), labels
 
 
 def test_classes_arrive_sharp_blurry_or_gaussian():
@@ -33,8 +27,9 @@ def test_classes_arrive_sharp_blurry_or_gaussian():
     assert np.array_equal(arrivals("sharp")[0] > 0, home)
 
     counts, _ = arrivals("blurry")
-    strays = (counts * ~home).sum(axis=0)
-    assert (strays > 0).sum() == 5 and strays.sum() == round(0.1 * counts[:, strays > 0].sum())
+    is_near_home = np.abs(np.arange(10) // 2 - np.arange(5)[:, None]) <= 1  # A stretch may end a little early or late.
+    strays = (counts * ~is_near_home).sum(axis=0)
+    assert (strays > 0).sum() == 5 and 0.03 < strays.sum() / counts[:, strays > 0].sum() <= 0.1
 
     _, labels = arrivals("gaussian", stream__spread=0.25)
     times = [np.flatnonzero(labels == label) * 5 / len(labels) for label in range(2, 8)]
@@ -77,18 +72,18 @@ def test_the_method_is_told_nothing_and_each_task_has_one_column():
 )
 def test_buffers_fill_as_examples_pass_and_a_stream_resumes_exactly(method, kind, monkeypatch):
     set_steps_per_chunk(monkeypatch, 7)
-    own = {f"{method}__capacity": 300} | ({"gdumb__epochs": 10} if method == "gdumb" else {})
-    whole = Trained(job := make_job(method, stream=kind, stream__visits=2, **ONLINE, **own), interval=0)
-    assert np.mean(whole.accuracy[-1]) > 0.8 and len(whole.record["anytime"]) == 20
-    first = whole.checkpoints.saved[0]
-    assert first.arrays[f"run/learner/state/{method}/offered"] == 10 * json.loads(first.record)["cursor"]["batch"] > 0
+    settings = {f"{method}__capacity": 300, "stream": kind, "stream__visits": 2, **ONLINE}
+    if method == "gdumb":
+        settings["gdumb__epochs"] = 10
+    whole = small_run(method, out="whole", **settings)
+    assert np.mean(whole["accuracy"][-1]) > 0.8 and len(whole["anytime"]) == 20
+    offered = learned_by(cl_jax.load("whole")).state[method].offered
+    assert offered == 2 * sum(task["n_train"] for task in whole["tasks"])
     # With all test examples, the last anytime accuracy is the pooled one.
-    pooled = np.average(whole.accuracy[-1], weights=[len(task.test.rows) for task in job.tasks])
-    assert whole.record["anytime"][-1]["accuracy"] == pytest.approx(pooled)
-    for checkpoint in whole.checkpoints.saved[3 :: len(whole.checkpoints.saved) // 3]:
-        resumed = Trained(job, checkpoint)
-        assert resumed.record == whole.record
-        jax.tree.map(np.testing.assert_array_equal, resumed.session.learned, whole.session.learned)
+    pooled = np.average(whole["accuracy"][-1], weights=[task["n_test"] for task in whole["tasks"]])
+    assert whole["anytime"][-1]["accuracy"] == pytest.approx(pooled)
+    saves = itertools.count()
+    assert resumed_run(lambda cursor: next(saves) == 12, method, **settings) == whole
 
 
 def test_the_anytime_accuracy_counts_only_classes_that_have_arrived():

@@ -2,7 +2,7 @@
 
 import jax
 
-from tests.helpers import Trained, make_job
+from tests.internals import Trained, make_job
 
 ONE_STEP = {"train__batch_size": 512, "epochs": 1, "train__schedule": "fixed"}
 

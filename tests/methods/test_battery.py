@@ -10,15 +10,8 @@ import pytest
 
 from cl_jax import Fit
 from cl_jax.training.step import train_step
-from tests.helpers import (
-    CLOSED_FORMS,
-    METHODS,
-    Trained,
-    make_job,
-    set_steps_per_chunk,
-    small_run,
-    unequal_tasks,
-)
+from tests.helpers import CLOSED_FORMS, METHODS, set_steps_per_chunk, small_run, unequal_tasks
+from tests.internals import Trained, make_job
 
 QUICK = ("sgd", "ewc", "si", "xda", "hat", "er", "lwf", "imm_mode", "packnet", "slda")
 COMBINATIONS = ["er+ewc+xda", "si+er+hat", "cbp+gpm+si+xda"]

@@ -2,10 +2,7 @@
 
 import pytest
 
-from tests.helpers import (
-    ROOT,
-    small_run,
-)
+from tests.helpers import ROOT, small_run
 
 EXAMPLES = sorted(ROOT.glob("docs/examples/*.py"))
 

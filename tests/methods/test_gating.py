@@ -7,12 +7,8 @@ import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tests.helpers import (
-    context_in,
-    first_batch,
-    flat,
-    unequal_tasks,
-)
+from tests.helpers import flat, unequal_tasks
+from tests.internals import context_in, first_batch
 from tests.methods.helpers import ONE_STEP, examples, train
 
 

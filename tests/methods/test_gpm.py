@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose
 
 import cl_jax
 from cl_jax.methods import CBP, GPM, LN, ShrinkPerturb
-from tests.helpers import digits, flat, make_job
+from tests.helpers import digits, flat
+from tests.internals import make_job
 
 IMAGES = digits()[0][:200, ..., None] / np.float32(16)
 LABELS = digits()[1][:200]

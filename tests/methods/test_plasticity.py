@@ -12,7 +12,8 @@ import cl_jax
 from cl_jax import ops
 from cl_jax.methods import CBP, HAT, FrozenBody, L2Init, ReDo, ShrinkPerturb, SXdA, XdG
 from cl_jax.methods.plasticity.unit_reset import Usage
-from tests.helpers import Trained, batches_of_run, digits, first_batch, flat, make_job
+from tests.helpers import digits, flat
+from tests.internals import Trained, batches_of_run, first_batch, make_job
 
 X = digits()[0][:64].reshape(64, -1) / np.float32(16)
 Y = digits()[1][:64]

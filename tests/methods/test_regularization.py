@@ -9,13 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from cl_jax import Learner, ops
 from cl_jax.methods.regularization import si
-from tests.helpers import (
-    context_in,
-    digit_arrays,
-    first_batch,
-    flat,
-    unequal_tasks,
-)
+from tests.helpers import digit_arrays, flat, unequal_tasks
+from tests.internals import context_in, first_batch
 from tests.methods.helpers import ONE_STEP, examples, head_of, plain_logits, train
 
 

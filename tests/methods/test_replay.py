@@ -9,11 +9,8 @@ from numpy.testing import assert_allclose
 
 import cl_jax
 from cl_jax import ops
-from tests.helpers import (
-    Trained,
-    make_job,
-    unequal_tasks,
-)
+from tests.helpers import unequal_tasks
+from tests.internals import Trained, make_job
 from tests.methods.helpers import train
 
 

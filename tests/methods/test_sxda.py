@@ -12,7 +12,8 @@ import cl_jax
 from cl_jax import ops
 from cl_jax.methods import SI
 from cl_jax.methods.gating.context_statistics import ClassGaussians
-from tests.helpers import Trained, flat, make_job, results_in, set_steps_per_chunk
+from tests.helpers import flat, results_in, set_steps_per_chunk
+from tests.internals import Trained, make_job
 from tests.loops import TASKS, X, accuracy, learn
 
 RANDOM = np.random.default_rng(0)

@@ -9,16 +9,9 @@ from flax import linen as nn
 from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 
-from cl_jax.core.model import sites_running
-from cl_jax.models.flax_modules import adapt
-from tests.helpers import (
-    Trained,
-    digit_arrays,
-    flat,
-    make_job,
-    small_run,
-)
-from tests.own_modules import LinenNet, Scanned
+import cl_jax
+from tests.helpers import digit_arrays, flat, learned_by, resumed_run, small_run
+from tests.own_modules import LinenNet, Scanned, one_step
 
 DATA = [digit_arrays([0, 1, 2], 200), digit_arrays([3, 4], 150)]
 
@@ -34,36 +27,46 @@ class NnxNet(nnx.Module):
         return self.dropout(nnx.relu(self.norm(self.dense(x.reshape(len(x), -1)))))
 
 
+def after_each_task(method, data, **options):
+    """Return the model after each task, and the results."""
+    models = []
+    for count in range(1, len(data) + 1):
+        run = small_run(method, data[:count], out="run", **options)
+        models.append(cl_jax.load("run", model=options["model"]))
+    return models, run
+
+
 @pytest.mark.parametrize("module", [LinenNet, NnxNet])
 def test_padding_stays_out_of_batch_statistics_and_dropout_follows_the_key(module):
-    model = adapt(module())
     x = np.random.default_rng(0).normal(size=(8, 64)).astype(np.float32)
-    params, stats = model.init(jax.random.key(0), x)
-    apply = jax.jit(lambda x, weight, seed: model.apply(params, stats, x, weight, jax.random.key(seed), True))
-    (features, padded) = apply(x, np.arange(8) < 5, 0)
-    (_, alone) = apply(x[:5], np.ones(5), 0)
-    assert_allclose(flat(padded), flat(alone), atol=1e-5)
-    assert (flat(padded) != flat(stats)).all()
-    assert_array_equal(features, apply(x, np.arange(8) < 5, 0)[0])
-    assert (features != apply(x, np.arange(8) < 5, 1)[0]).any()
+    weight = (np.arange(8) < 5).astype("f4")
+    features, before, padded, _ = one_step(module(), x, weight)
+    alone = one_step(module(), x[:5])[2]
+    assert_allclose(flat(padded.learner.stats), flat(alone.learner.stats), atol=1e-5)
+    assert (flat(padded.learner.stats) != flat(before.learner.stats)).all()
+    assert_array_equal(features, one_step(module(), x, weight)[0])
+    assert (features != one_step(module(), x, weight, seed=1)[0]).any()
 
 
 @pytest.mark.parametrize(("module", "method"), [(LinenNet, "packnet"), (NnxNet, "sgd_f")])
 @pytest.mark.slow
 def test_with_batch_norm_a_frozen_task_keeps_its_statistics_and_predictions_ignore_the_batch(module, method):
-    job = make_job(method, DATA, module=module(), optimizer=optax.adamw(0.01, weight_decay=0.1))
-    trained = Trained(job, interval=0)
-    assert min(trained.accuracy[1]) > 0.8
-    assert_array_equal(flat(trained.learners[0].stats), flat(trained.learners[1].stats))
-    assert_array_equal(trained.outputs(0, after=0).logits, trained.outputs(0, after=1).logits)
-    assert_allclose(trained.outputs(1, 1, rows=slice(1)).logits[0], trained.outputs(1, 1).logits[0], atol=1e-5)
-    assert Trained(job, trained.checkpoints.saved[-7]).record == trained.record
+    options = {"model": module(), "optimizer": optax.adamw(0.01, weight_decay=0.1)}
+    (first, second), run = after_each_task(method, DATA, **options)
+    assert min(run["accuracy"][1]) > 0.8
+    assert_array_equal(flat(learned_by(first).stats), flat(learned_by(second).stats))
+    old_images, new_images = (task["x_test"] for task in DATA)
+    assert_allclose(first(old_images, 0).probabilities, second(old_images, 0).probabilities, atol=1e-7)
+    assert_allclose(second(new_images[:1], 1).probabilities[0], second(new_images, 1).probabilities[0], atol=1e-5)
+    assert resumed_run(lambda cursor: cursor["task"] == 1 and cursor["epoch"] == 2, method, DATA, **options) == run
 
 
 def test_a_bound_linen_module_starts_from_its_variables():
     variables = LinenNet().init(jax.random.key(7), jnp.zeros((1, 64)), False)
-    params, _ = adapt(LinenNet().bind(variables)).init(jax.random.key(0), jnp.zeros((1, 64)))
-    assert_array_equal(flat(params), flat(variables["params"]))
+    trainer = cl_jax.trainer("sgd", LinenNet().bind(variables), optax.sgd(0.1), outputs=2)
+    assert_array_equal(
+        flat(trainer.init(jax.random.key(0), jnp.zeros((1, 64))).learner.shared["body"]), flat(variables["params"])
+    )
 
 
 @pytest.mark.parametrize("method", ["ewc", "si"])
@@ -71,20 +74,16 @@ def test_a_bound_linen_module_starts_from_its_variables():
 @pytest.mark.slow
 def test_with_batch_norm_a_huge_strength_keeps_the_first_task(module, method):
     inverted = DATA[1] | {key: 16 - DATA[1][key] for key in ("x_train", "x_test")}
-    job = make_job(method, [DATA[0], inverted], module=module(), **{f"{method}__strength": 1e9})
-    trained = Trained(job)
-    assert trained.accuracy[1][0] >= trained.accuracy[0][0] - 0.02 > 0.85
-    assert_array_equal(flat(trained.learners[0].stats), flat(trained.learners[1].stats))
+    models, run = after_each_task(method, [DATA[0], inverted], model=module(), **{f"{method}__strength": 1e9})
+    assert run["accuracy"][1][0] >= run["accuracy"][0][0] - 0.02 > 0.85
+    assert_array_equal(*(flat(learned_by(model).stats) for model in models))
 
 
 @pytest.mark.parametrize("module", [LinenNet, NnxNet])
 def test_held_statistics_normalise_as_in_testing_and_leave_dropout_on(module):
-    model = adapt(module())
     x = np.random.default_rng(0).normal(size=(8, 64)).astype(np.float32)
-    arguments = (*model.init(jax.random.key(0), x), x, np.ones(8), jax.random.key(0))
-    with sites_running(jax.nn.relu, hold_statistics=True):
-        held = np.asarray(model.apply(*arguments, True)[0])
-    tested = np.asarray(model.apply(*arguments, False)[0])
+    held, before, _, trainer = one_step(module(), x, methods=["si"], task=1)
+    tested = np.asarray(trainer.predict(before, x))
     assert_allclose(held[held > 0], tested[held > 0] / 0.9, rtol=1e-5)
     assert np.sum(held > 0) < np.sum(tested > 0)
 
@@ -100,5 +99,5 @@ class Sowing(nn.Module):
 @pytest.mark.parametrize("module", [Sowing, Scanned])
 @pytest.mark.slow
 def test_modules_that_sow_or_scan_train_in_an_accelerators_loop(module, monkeypatch):
-    monkeypatch.setattr(type(adapt(module())), "runs_in_loops", True)
+    monkeypatch.setattr(type(cl_jax.trainer("sgd", module(), optax.sgd(0.1), outputs=2).model), "runs_in_loops", True)
     assert min(small_run("ewc", DATA, model=module(), epochs=8)["accuracy"][1]) > 0.8

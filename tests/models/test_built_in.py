@@ -18,17 +18,8 @@ from cl_jax.models.primitives import (
     suits_winograd,
 )
 from cl_jax.models.stack import Columns, Layer, Paths
-from tests.helpers import (
-    CLOSED_FORMS,
-    METHODS,
-    digit_arrays,
-    first_state,
-    flat,
-    learned_by,
-    make_job,
-    shapes_of,
-    small_run,
-)
+from tests.helpers import CLOSED_FORMS, METHODS, digit_arrays, flat, learned_by, small_run
+from tests.internals import first_state, make_job, shapes_of
 
 KEY = jax.random.key(0)
 

@@ -7,18 +7,19 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from cl_jax.models.flax_modules import adapt
 from tests.helpers import flat
+from tests.own_modules import one_step
 
 X = np.random.default_rng(0).normal(3, size=(16, 4)).astype(np.float32)
 
 
 def applied(module, train=True):
     """The features, and whether the statistics changed."""
-    model = adapt(module)
-    params, stats = model.init(jax.random.key(0), X)
-    features, new = model.apply(params, stats, X, np.ones(len(X)), jax.random.key(0), train)
-    return np.asarray(features), bool(jax.tree.leaves(stats)) and not np.array_equal(flat(stats), flat(new))
+    features, before, after, trainer = one_step(module, X)
+    if not train:
+        features = np.asarray(trainer.predict(before, X))
+    statistics = [jax.tree.leaves(state.learner.stats) for state in (before, after)]
+    return features, bool(statistics[0]) and not np.array_equal(*map(flat, statistics))
 
 
 @pytest.mark.parametrize("deterministic", [None, False, True])

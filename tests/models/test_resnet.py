@@ -7,11 +7,7 @@ from flax import linen as nn
 from numpy.testing import assert_allclose
 
 import cl_jax
-from tests.helpers import (
-    resumed_run,
-    small_run,
-    unequal_tasks,
-)
+from tests.helpers import resumed_run, small_run, unequal_tasks
 
 slow = pytest.mark.slow
 

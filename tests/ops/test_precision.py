@@ -9,13 +9,8 @@ from cl_jax import ops
 from cl_jax.models import patches
 from cl_jax.ops.calibration import platt_fit
 from cl_jax.training.predicting import predict_context
-from tests.helpers import (
-    CLOSED_FORMS,
-    digit_arrays,
-    first_batch,
-    first_state,
-    make_job,
-)
+from tests.helpers import CLOSED_FORMS, digit_arrays
+from tests.internals import first_batch, first_state, make_job
 
 
 def precisions(jaxpr):

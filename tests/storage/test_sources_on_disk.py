@@ -9,8 +9,6 @@ import pytest
 from PIL import Image
 
 import cl_jax
-from cl_jax.experiment import batches as feed
-from cl_jax.storage import disk
 from tests.data.helpers import description, tiny_run
 from tests.helpers import SMALL, digit_arrays, results_in, resumed_run, small_run
 
@@ -74,7 +72,7 @@ QUICK_KINDS = ("a part of one", "every other row", "npz")
     "kind", [kind if kind in QUICK_KINDS else pytest.param(kind, marks=pytest.mark.slow) for kind in SOURCES]
 )
 def test_every_kind_of_source_holds_the_same_rows_on_disk(kind, monkeypatch):
-    monkeypatch.setattr(disk, "CHUNK_VALUES", 64 * 50)
+    monkeypatch.setattr("cl_jax.storage.disk.CHUNK_VALUES", 64 * 50)
     source = SOURCES[kind]()
     assert "read from disk" in description([source], **{"data.resident_gb": 0})
     held = tiny_run([source], "held")
@@ -85,7 +83,7 @@ def test_every_kind_of_source_holds_the_same_rows_on_disk(kind, monkeypatch):
 
 @pytest.mark.slow
 def test_training_from_disk_gives_the_same_weights_and_resumes_exactly(monkeypatch):
-    monkeypatch.setattr(feed, "PART_BYTES", 3 * 32 * 64)
+    monkeypatch.setattr("cl_jax.experiment.batches.PART_BYTES", 3 * 32 * 64)
     data = [mapped(ARRAYS), digit_arrays([4, 5], 200)]
     held = small_run("er+ewc+xda", data, epochs=2)
     left = small_run("er+ewc+xda", data, epochs=2, **ON_DISK)

@@ -1,5 +1,6 @@
 """A stored run opens in every later release, and survives damage."""
 
+import errno
 import io
 import json
 import shutil
@@ -10,16 +11,7 @@ import pandas as pd
 import pytest
 
 import cl_jax
-from cl_jax.experiment import defaults as resolve
-from cl_jax.storage.checkpoints import Checkpoints
-from cl_jax.storage.files import read_json, replacing, write_json
-from cl_jax.storage.folder import open_folder
-from tests.helpers import (
-    ROOT,
-    after_each_save,
-    results_in,
-    snapshot,
-)
+from tests.helpers import ROOT, after_each_save, checkpoint_record, edit_manifest, results_in, snapshot
 
 # Written once by the first release, from the .npz files beside its runs. Never make it anew.
 FORMAT_1 = ROOT / "tests" / "fixtures" / "format-1"
@@ -108,7 +100,7 @@ def test_a_format_2_sweep_over_two_methods_keeps_the_numbers_of_its_candidates(c
         assert cli(*again, *later)[0] == 0
         assert [candidate["settings"] for candidate in results_in("sweep")["sweep"]] == released
     for number, settings in enumerate(released):
-        stored = Checkpoints(Path(f"sweep/checkpoints/candidate-{number}/seed-0")).latest().record["about"]["config"]
+        stored = checkpoint_record(f"sweep/checkpoints/candidate-{number}/seed-0")["about"]["config"]
         assert settings.items() <= stored.items()
 
 
@@ -158,12 +150,14 @@ def test_a_newer_format_is_refused(cli, path):
     assert status == 2 and "has format 99" in errors and snapshot("run") == before
 
 
-def test_a_failed_write_leaves_the_old_file_whole():
+def test_a_failed_write_leaves_the_old_files_whole(cli, monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.ENOSPC, "the disk is full")
+
     before = snapshot("run")
-    with pytest.raises(OSError, match="full"), replacing(Path("run/results.json")) as file:
-        file.write(b"half")
-        raise OSError("full")
-    assert snapshot("run") == before
+    monkeypatch.setattr("os.fsync", fail)
+    status, _, errors = cli(*CONTINUE, "--data", "first.npz", "second.npz", "third.npz")
+    assert status == 1 and "the disk is full" in errors and snapshot("run") == before
 
 
 @pytest.mark.slow
@@ -200,13 +194,6 @@ def test_format_1_serves_while_it_is_continued(cli, monkeypatch):
     np.testing.assert_array_equal(seen[0], before)
 
 
-def test_each_migration_runs_in_turn_from_the_files_own_format():
-    steps = [lambda content, path, number=number: content | {"steps": [*content["steps"], number]} for number in (2, 3)]
-    for written, expected in enumerate([[2, 3], [3], []]):
-        write_json(Path("file.json"), {"steps": []}, steps[:written])
-        assert read_json(Path("file.json"), steps)["steps"] == expected
-
-
 @pytest.mark.parametrize("knows_what_was_given", [True, False])
 @pytest.mark.slow
 def test_a_run_keeps_its_defaults_and_its_folder_when_a_release_tunes_them_anew(cli, monkeypatch, knows_what_was_given):
@@ -215,9 +202,10 @@ def test_a_run_keeps_its_defaults_and_its_folder_when_a_release_tunes_them_anew(
     (folder,) = Path("runs").iterdir()
     began = results_in(folder)["config"]["si.strength"]
     if not knows_what_was_given:
-        stored = open_folder(folder)
-        stored.commit("experiment", stored.facts | {"given": {}})  # So a migration leaves what was not recorded.
-    monkeypatch.setattr(resolve, "_tuned", lambda: {"permuted_digits": {"task": {"si": {"si.strength": 77.0}}}})
+        edit_manifest(folder, given={})  # So a migration leaves what was not recorded.
+    monkeypatch.setattr(
+        "cl_jax.experiment.defaults._tuned", lambda: {"permuted_digits": {"task": {"si": {"si.strength": 77.0}}}}
+    )
     assert cli(*command, "2")[0] == 0 and list(Path("runs").iterdir()) == [folder]
     assert results_in(folder)["config"]["si.strength"] == began != 77 and results_in(folder)["config"]["tasks"] == 2
     assert cli(*command, "1", "--out", "new")[0] == 0 and results_in("new")["config"]["si.strength"] == 77

@@ -13,15 +13,7 @@ from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cl_jax
-from tests.helpers import (
-    CLOSED_FORMS,
-    METHODS,
-    Trained,
-    batches_of_run,
-    flat,
-    make_job,
-    unequal_tasks,
-)
+from tests.helpers import CLOSED_FORMS, METHODS, flat, learned_by, resumed_run, small_run, spied_batches, unequal_tasks
 from tests.loops import TASKS, X, Y, accuracy, learn, make
 
 SEVERAL_STAGES = ("joint", "lwf", "packnet", "pathnet", "gdumb", *CLOSED_FORMS)
@@ -32,22 +24,22 @@ SEVERAL_STAGES = ("joint", "lwf", "packnet", "pathnet", "gdumb", *CLOSED_FORMS)
 def test_a_short_loop_gives_the_parameters_of_run(method):
     settings = {"ewc_xda": {"ewc.labels": "sampled"}}.get(method, {})
     fixed = {"train__schedule": "fixed", "train__balance_tail": False, "model__dropout": 0.1}
-    job = make_job(method, unequal_tasks()[:3], epochs=2, seeds=7, **fixed, **settings)
-
-    def epoch_of_run(task, epoch):
-        return [(batch.inputs, batch.labels, batch.weight) for batch in batches_of_run(job, task, epoch)]
+    options = {"epochs": 2, "seeds": 7, **fixed}
+    run, steps = spied_batches("sgd", unequal_tasks()[:3], **options)  # All methods see the same batches.
+    small_run(method, unequal_tasks()[:3], out="run", **options, **settings)
 
     model = cl_jax.models.mlp([48, 48], dropout=0.1)
     trainer = cl_jax.trainer(method, model, optax.sgd(0.05), outputs=3, sgd_rate=0.05, settings=settings)
-    state = trainer.init(jax.random.key(7), epoch_of_run(0, 0)[0][0])
-    for number, task in enumerate(job.tasks):
-        batches = epoch_of_run(number, 0)
-        state = trainer.begin_task(state, batches[0], classes=task.outputs, steps_per_epoch=len(batches))
-        for batch in batches + epoch_of_run(number, 1):
+    state = trainer.init(jax.random.key(7), steps[0][1][0])
+    for number, task in enumerate(run["tasks"]):
+        batches = [batch for of_task, batch in steps if of_task == number]
+        first_epoch = batches[: len(batches) // 2]
+        state = trainer.begin_task(state, batches[0], classes=task["outputs"], steps_per_epoch=len(first_epoch))
+        for batch in batches:
             state, _ = jax.jit(trainer.step)(state, batch)
-        state = trainer.end_task(state, batches)
+        state = trainer.end_task(state, first_epoch)
 
-    expected = Trained(job).learners[-1]
+    expected = learned_by(cl_jax.load("run"))
     assert_allclose(flat(state.learner.shared), flat(expected.shared), atol=1e-6)
     assert_allclose(state.learner.heads["kernel"][:3], expected.heads["kernel"], atol=1e-6)
 
@@ -113,12 +105,11 @@ def test_a_users_strategy_grows_with_no_hook_or_gets_a_fixed_count():
 @pytest.mark.slow
 def test_a_long_run_grows_and_resumes_like_one_with_its_whole_capacity(monkeypatch):
     monkeypatch.setattr("cl_jax.experiment.job.FIRST_CAPACITY", 2)
-    job = make_job("si_cos_axda", strategies=[Counting()], tasks=3, epochs=1)
-    trained = Trained(job)
-    assert [len(learner.heads["bias"]) for learner in trained.learners] == [2, 2, 3]
-    assert Trained(job, trained.checkpoints.saved[0]).record == trained.record
+    options = {"strategies": [Counting()], "tasks": 3, "epochs": 1}
+    grown = small_run("si_cos_axda", **options)
+    assert resumed_run(lambda cursor: True, "si_cos_axda", **options) == grown
     monkeypatch.setattr("cl_jax.experiment.job.FIRST_CAPACITY", 16)
-    assert Trained(job).record == trained.record
+    assert small_run("si_cos_axda", **options) == grown
 
 
 def test_scan_and_vmap_agree_with_a_loop_and_the_state_can_be_donated():
