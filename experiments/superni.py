@@ -4,6 +4,7 @@ The runs are short, so that two CPU cores can make them. Each method has two set
 validation loss on three of the tasks. The better one then learns all nine, with their instructions and without.
 """
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +93,8 @@ def tested(cell: str, experiment: Experiment, method: str, settings: Any, files:
         for name, rows in tests[model.route(turns.tolist()) != tests.task].groupby("task").groups.items():
             told[rows] = model(turns[rows].tolist(), task=name)
         answers["separate adapters, told the task"] = told
+        # With its sources at hand, the merge would be refitted on all of them, and so be joint training again.
+        shutil.rmtree(experiment.runs / f"{cell}-data")
         answers["merged"] = pd.Series(model(turns.tolist(), task="merged"))
     rouge = {label: written.combine(tests.output, rouge_l) for label, written in answers.items()}
     return {label: values.groupby(tests.task).mean().to_dict() for label, values in rouge.items()}
