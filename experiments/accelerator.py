@@ -29,7 +29,7 @@ from cl_jax.core.objectives import LANGUAGE
 from cl_jax.experiment.trials import run_stacked
 from cl_jax.language.task_loop import take_step
 from cl_jax.pretrained.language_model import LanguageModel, Tokens
-from cl_jax.pretrained.language_model_files import Architecture
+from cl_jax.pretrained.language_model_files import architecture_of
 from cl_jax.report.tables import TextTable
 from cl_jax.runtime.devices import Devices
 from cl_jax.runtime.process import tune_process
@@ -45,7 +45,10 @@ SEEDS = 4
 TEXTS = 8
 TOKENS = 32
 # This is a fifth of SmolLM2-135M's depth, with a sixth of its vocabulary.
-LLAMA = Architecture("llama", 6, 576, 1536, 9, 3, 64, 8192, 512, 1e-5, "silu", True, tuple(0.7 ** np.arange(32)))
+LLAMA = architecture_of(
+    {"model_type": "llama", "num_hidden_layers": 6, "hidden_size": 576, "intermediate_size": 1536, "vocab_size": 8192}
+    | {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
+)
 
 
 class Outcome(NamedTuple):

@@ -15,7 +15,7 @@ from cl_jax.data.readers.layouts import NamedColumns
 from cl_jax.errors import InputError
 from cl_jax.heads.sums import Sums
 from cl_jax.language.router import Share
-from cl_jax.methods.language.regmean import Moments
+from cl_jax.methods.language.adapter_regmean import Moments
 from cl_jax.ops.trees import Params
 from cl_jax.pretrained.tokenizer import Example
 from cl_jax.storage.checkpoints import Checkpoint, Checkpoints, check_place

@@ -28,7 +28,7 @@ from cl_jax.language.task_loop import Progress, TaskLoop, check_memory, language
 from cl_jax.language.tasks import TextTask
 from cl_jax.language.tuned_model import Adapter, TunedModel, prompt_encoder, tuned_model
 from cl_jax.methods.language import Routed
-from cl_jax.methods.language.regmean import measure_moments
+from cl_jax.methods.language.adapter_regmean import measure_moments
 from cl_jax.pretrained.tokenizer import Example
 from cl_jax.runtime.devices import Devices
 from cl_jax.runtime.progress import Display

@@ -17,8 +17,8 @@ from cl_jax.language.planning import LearnedSources
 from cl_jax.language.results import percent
 from cl_jax.language.task_loop import TaskLoop, language_trainer
 from cl_jax.language.tuned_model import Adapter, TunedModel, find_task
-from cl_jax.methods.language import SelfDistill, regmean
-from cl_jax.methods.language.regmean import Candidate, Moments
+from cl_jax.methods.language import SelfDistill, adapter_regmean
+from cl_jax.methods.language.adapter_regmean import Candidate, Moments
 from cl_jax.ops.trees import Params
 from cl_jax.pretrained.generation import after_opening
 from cl_jax.report.tables import Cell, Number, TextTable
@@ -51,12 +51,12 @@ class Merger:
         if not self.model.router:
             if task:
                 raise InputError("--task has no effect on a folder that has one adapter for all tasks")
-            return regmean.reduce_rank(self.model.adapters[0].weights, {}, rank)
+            return adapter_regmean.reduce_rank(self.model.adapters[0].weights, {}, rank)
         places = self._places(task)
         candidates = [self._candidates[place] for place in places]
         if task and len(places) == 1:
-            return regmean.reduce_rank(*candidates[0], rank)
-        merged = regmean.merge(candidates, self._general_moments, rank)
+            return adapter_regmean.reduce_rank(*candidates[0], rank)
+        merged = adapter_regmean.merge(candidates, self._general_moments, rank)
         return self._refitted(merged, places, refit) if refit and len(places) > 1 else merged
 
     def with_only(self, adapters: Params) -> TunedModel:
@@ -122,7 +122,7 @@ class Merger:
     def _too_alike(self, places: list[int]) -> list[str]:
         lines = []
         for first, second in itertools.combinations(places, 2):
-            likeness = regmean.likeness(self._candidates[first], self._candidates[second])
+            likeness = adapter_regmean.likeness(self._candidates[first], self._candidates[second])
             if likeness < TOO_ALIKE:
                 continue
             names = [self.model.task_of(first), self.model.task_of(second)]
@@ -154,7 +154,7 @@ class Merger:
         model = pretrained.model
         base = pretrained.weights()
         ids, _ = sample_general(model, base, jax.random.key(SEED - 1), TEXTS, model.fitting_length(TEXT_LENGTH))
-        return regmean.measure_moments(model, {}, base, [after_opening(model, ids)])
+        return adapter_regmean.measure_moments(model, {}, base, [after_opening(model, ids)])
 
 
 def _rank(adapters: Params) -> int:

@@ -1,7 +1,8 @@
 """A language model beside transformers with PEFT: `python -m experiments.speed.language PART --peer-python PATH`.
 
 `logits` compares the base model's, and those of an exported adapter. `step` times a plain LoRA step, each side in a
-process of its own. `method` times whole runs with the default method and without, and needs `--files` with Banking77.
+process of its own. `method` times a second task's whole `learn`, with the default method and with plain LoRA. It needs
+`--files` with Banking77.
 """
 
 import argparse
@@ -19,7 +20,6 @@ import pandas as pd
 import cl_jax
 from cl_jax.data.readers.layouts import Records
 from cl_jax.language.config import language_request
-from cl_jax.language.peft import export_adapter
 from cl_jax.language.pretrained import Pretrained
 from cl_jax.language.task_loop import TaskLoop, language_trainer
 from cl_jax.language.tasks import TextTask
@@ -27,10 +27,7 @@ from cl_jax.pretrained.hub import open_model
 from cl_jax.pretrained.tokenizer import Example, Tokenizer
 from cl_jax.runtime.devices import Devices
 from cl_jax.runtime.process import tune_process
-from cl_jax.runtime.signals import StopRequest
-from cl_jax.storage.checkpoints import Checkpoints
-from cl_jax.training.loop import Saver
-from experiments.language import intents
+from experiments.language import INSTRUCTIONS, as_conversations, intents
 
 PEER = Path(__file__).parents[1] / "language_peer.py"
 COMMAND = [sys.executable, Path(__file__).parents[2] / "run.py"]
@@ -57,15 +54,14 @@ def logits(options: argparse.Namespace, folder: Path) -> None:
         out=folder / "run",
         settings=quick,
     )
-    export_adapter(folder / "run", folder / "adapter")
     model = cl_jax.load(folder / "run")
+    model.export(folder / "adapter")
     ids = [Tokenizer(open_model(options.backbone)).encode_text(TEXT)]
     output(options.peer_python, PEER, "logits", options.backbone, folder / "adapter", ids, folder / "theirs.npy")
     theirs = np.load(folder / "theirs.npy")
     adapted = model.logits(ids)
-    model.adapters = {}
     base_gap, adapted_gap = (
-        np.abs(ours - own).max() for ours, own in zip((model.logits(ids), adapted), theirs, strict=True)
+        np.abs(ours - own).max() for ours, own in zip((model.logits(ids, "base"), adapted), theirs, strict=True)
     )
     print(f"largest difference: {base_gap:.1e} in the base model, and {adapted_gap:.1e} with the adapter")
     print(f"the largest is {np.abs(theirs).max():.0f}, and adapting moves one by {np.ptp(theirs, axis=0).max():.1f}")
@@ -80,9 +76,9 @@ def our_step(options: argparse.Namespace, folder: Path) -> None:
         for ids in np.random.randint(1000, size=(ROWS, LENGTH + 1))
     ]
     task = TextTask(Records("random", [], "random tokens"), examples, examples, too_long=0, is_held_out=False)
-    loop = TaskLoop(language_trainer(request.method, pretrained), pretrained, pretrained.weights(), task, 0, None)
-    loop.run(Saver(Checkpoints(folder), np.inf, StopRequest()), {}, lambda *_: ends.append(time.perf_counter()))
-    print(json.dumps([np.median(np.diff(ends[1:])), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3]))
+    loop = TaskLoop(language_trainer(request.method, pretrained), pretrained, task, 0)
+    loop.run(lambda progress: ends.append(time.perf_counter()))
+    print(json.dumps([np.median(np.diff(ends[3:])), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3]))
 
 
 def step(options: argparse.Namespace, folder: Path) -> None:
@@ -95,22 +91,16 @@ def step(options: argparse.Namespace, folder: Path) -> None:
 
 
 def method(options: argparse.Namespace, folder: Path) -> None:
-    intents(options.files, "banking77", 4, 711, 0)["train"].to_csv(folder / "intents.csv", index=False)
-    for name in ("sgd", "self_distill"):
+    for start, name in enumerate(("first", "second")):
+        pairs = intents(options.files, "banking77", slice(start, None, 4), 711)["train"]
+        if "Instruct" in options.backbone:
+            pairs = as_conversations(pairs, INSTRUCTIONS["Banking77"])
+        pairs.to_csv(folder / f"{name}.csv", index=False)
+    for name in ("sgd", "routed+self_distill"):
+        begin = ["--objective", "language", "--backbone", options.backbone, "--method", name, "--max-steps", 1]
+        output(*COMMAND, "learn", folder / name, folder / "first.csv", *begin)
         started = time.perf_counter()
-        output(
-            *COMMAND,
-            "--objective",
-            "language",
-            "--backbone",
-            options.backbone,
-            "--data",
-            folder / "intents.csv",
-            "--method",
-            name,
-            "--out",
-            folder / name,
-        )
+        output(*COMMAND, "learn", folder / name, folder / "second.csv", "--max-steps", 80)
         print(f"{name}: {time.perf_counter() - started:.0f} s")
 
 

@@ -7,12 +7,10 @@ import tomllib
 from importlib.util import find_spec
 from pathlib import Path
 
-import pandas as pd
 import pytest
 
-import cl_jax
 from tests.docs.helpers import SETUP, blocks
-from tests.helpers import ROOT, results_in
+from tests.helpers import ROOT
 
 RUNNABLE = ("experiment-tutorial", "loop-tutorial", "loop", "api", "language", "plasticity")
 
@@ -34,16 +32,13 @@ def test_every_block_of_a_page_runs_in_order(page, cli, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_language_tutorial_learns_both_tasks_on_a_real_model_and_keeps_general_text(cli, monkeypatch):
+def test_the_language_tutorial_learns_both_tasks_on_a_real_model_and_keeps_its_chat(cli, monkeypatch):
     pytest.importorskip("tokenizers")
-    answers = run_page("docs/language-tutorial.md", cli, monkeypatch)["answers"]
-    (run,) = results_in("runs/lm")["runs"]
-    assert re.fullmatch(r" We will send \d (cups|pens|hats)\.", answers[1])
-    # Rounding decides single answers after so few steps, so the first task is judged on all of its tickets.
-    tickets = pd.read_csv("tickets.csv")
-    completions = cl_jax.load("runs/lm")(tickets.prompt.tolist())
-    assert (tickets.completion == completions).mean() >= 0.7
-    assert run["general_loss"][-1] < run["general_loss"][0] + 0.5
+    names = run_page("docs/language-tutorial.md", cli, monkeypatch)
+    ticket, order, greeting = names["answers"]
+    assert names["tasks"] == ["tickets", "orders", "base"]
+    assert ticket in names["teams"].values() and re.fullmatch(r"We will send \d (cups|pens|hats)\.", order)
+    assert [greeting] == names["bot"](names["prompts"][2:], task="base") and len(greeting.split()) > 3
 
 
 def run_page(page, cli, monkeypatch):

@@ -13,18 +13,18 @@ from scipy.linalg import sqrtm
 
 import cl_jax
 from cl_jax.language.answers import rouge_l
-from cl_jax.methods.language import OLoRA, regmean
+from cl_jax.methods.language import OLoRA, adapter_regmean
 
 INPUTS = 9
 
 
 def random_moments(random):
-    return regmean.Moments(random.randn(1, 3, INPUTS), random.rand(1, INPUTS))
+    return adapter_regmean.Moments(random.randn(1, 3, INPUTS), random.rand(1, INPUTS))
 
 
 def random_candidate(random):
     adapter = {"down": random.randn(1, INPUTS, 2), "up": random.randn(1, 2, 7)}
-    return regmean.Candidate({"layer": adapter}, {"layer": random_moments(random)})
+    return adapter_regmean.Candidate({"layer": adapter}, {"layer": random_moments(random)})
 
 
 def dense(moments):
@@ -48,7 +48,7 @@ def test_the_merge_solves_the_normal_equations_and_a_lower_rank_is_the_nearest_u
     if rank:
         left, values, right = np.linalg.svd(sqrtm(total) @ expected)
         expected = np.linalg.solve(sqrtm(total), left[:, :rank] * values[:rank] @ right[:rank])
-    merged = regmean.merge(candidates, {"layer": general}, rank)
+    merged = adapter_regmean.merge(candidates, {"layer": general}, rank)
     assert merged["layer"]["up"].shape[1] == (rank or 6)
     assert_allclose(product(merged), expected, atol=1e-5)
 
@@ -61,10 +61,10 @@ def test_the_moments_are_those_of_the_real_tokens_at_unit_length():
             return {"layer": jax.tree.map(lambda array: array[None], measure(jnp.array(self.table)[batch.ids.ravel()]))}
 
     ids = np.array([[0, 1, 2, 3, 4, 5], [19, 7, 7, -1, -1, -1]])
-    batches = [regmean.Tokens(row[None], row[None]) for row in ids]
+    batches = [adapter_regmean.Tokens(row[None], row[None]) for row in ids]
     rows = Embedding.table[ids[ids >= 0]]
     rows /= np.linalg.norm(rows, axis=1, keepdims=True)
-    moments = regmean.measure_moments(Embedding(), {}, {}, batches)["layer"]
+    moments = adapter_regmean.measure_moments(Embedding(), {}, {}, batches)["layer"]
     assert_allclose(dense(moments), rows.T @ rows / len(rows), atol=1e-4)
 
 
