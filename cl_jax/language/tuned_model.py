@@ -104,7 +104,7 @@ class TunedModel:
         tokenizer = self.pretrained.tokenizer
         answers = [""] * len(examples)
         for number in np.unique(chosen):
-            rows = np.flatnonzero(chosen == number)
+            rows = np.flatnonzero(chosen == number).tolist()
             questions = [question_and_answer(examples[row])[0] for row in rows]
             written = continuations(self.pretrained, self.weights_of(number), questions, tokens, tokenizer.stops)
             for row, ids in zip(rows, written, strict=True):
