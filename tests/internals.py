@@ -22,7 +22,7 @@ from cl_jax.runtime.signals import StopRequest
 from cl_jax.storage.stored_arrays import Checkpoint
 from cl_jax.training.loop import Saver
 from cl_jax.training.predicting import predict_context
-from cl_jax.training.state import StepInfo, blank_state
+from cl_jax.training.state import StepInfo, blank_state, stage_number
 from tests.helpers import SMALL
 
 
@@ -52,6 +52,12 @@ def first_batch(job, task, split="train", size=8):
     return job.data.batch(
         job.feed.resident, index_batches({task: getattr(job.tasks[task], split)}, size, size)[0], False
     )
+
+
+def batches_of_run(job, task, epoch):
+    """Return the batches of one epoch of the main stage, in the order in which `run` takes them."""
+    rows = job.batches([task], "train", (job.seed, task, stage_number("fit"), 0, epoch))
+    return [job.data.batch(job.feed.resident, index, False) for index in rows]
 
 
 def context_in(job, learner, task, mode):

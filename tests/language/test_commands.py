@@ -37,8 +37,9 @@ def test_it_learns_reports_the_cost_predicts_and_goes_on_without_its_first_file(
     status, output, _ = cli(*PLAIN, "--data", "digits.csv")
     assert status == 0 and "letters.csv is gone" in output and "100.0% exact, but later tasks" in output
     assert results_in("run")["runs"][0]["loss"][1] == [None, run["loss"][1][1]]
-    stored_bytes = max(path.stat().st_size for path in Path("run/versions").iterdir())
-    assert stored_bytes < 2.5 * flat(cl_jax.load("run").adapters).nbytes  # It holds no copy of the base model.
+    for path in Path("run/versions").iterdir():
+        stored_bytes = sum(array.nbytes for name, array in np.load(path).items() if name != "facts")
+        assert stored_bytes < 2.5 * flat(cl_jax.load("run").adapters).nbytes  # It holds no copy of the base model.
 
     before = snapshot("run")
     other = ["--objective", "language", "--out", "run", "--data"]
