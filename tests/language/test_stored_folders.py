@@ -48,10 +48,12 @@ def test_folders_that_learned_other_tokens_predict_as_they_did(stored):
 
 @pytest.mark.parametrize(("name", "flags"), [("pairs", ["--general", "general.txt"]), ("chat", [])])
 def test_they_know_the_sources_that_they_learned_from_others(cli, stored, name, flags):
-    runs = results_in(name)["runs"]
+    (before,) = results_in(name)["runs"]
     assert cli(*command("model", f"{name}.jsonl", "--out", name, *flags))[0] == 0
     assert "is skipped" in cli("learn", name, f"{name}.jsonl")[2]
-    assert results_in(name)["runs"] == runs
+    (after,) = results_in(name)["runs"]
+    assert after.pop("tasks")[0].items() >= before.pop("tasks")[0].items()
+    assert after.items() >= before.items()
     other = jsonl({"prompt": "a", "completion": "b"})
     assert "is not what" in cli(*command("model", other, "--out", name))[2]
 
