@@ -11,6 +11,8 @@ import pytest
 from PIL import Image
 
 import cl_jax
+from cl_jax.pretrained import preprocessor
+from experiments.publishers import IMAGE_MODELS
 from tests.helpers import digit_arrays
 
 safetensors = pytest.importorskip("safetensors.numpy")
@@ -170,10 +172,19 @@ def first_checksum(folder, files):
     return digest.hexdigest()
 
 
+def forget_loaded_backbones():
+    """Make the next load read its files, as it would in a new process."""
+    preprocessor._loaded.cache_clear()
+
+
+def reads_images(name):
+    return name in ("tiny", "resnet", *IMAGE_MODELS)
+
+
 def fit_classifier(name, **settings):
     """Return a classifier that has learned four examples through the backbone: texts if it is a BERT, else images."""
     images = np.arange(4 * 16 * 16).reshape(4, 16, 16).astype(np.uint8) // np.uint8([[[1]], [[2]], [[3]], [[4]]])
-    examples = images if name in ("tiny", "resnet") else ["owl", "wren", "fig", "plum"]
+    examples = images if reads_images(name) else ["owl", "wren", "fig", "plum"]
     return cl_jax.Classifier(name, head="ncm", settings=settings).fit(examples, [0, 0, 1, 1])
 
 
@@ -186,7 +197,7 @@ def stored_classifier(name, **settings):
 
 def backbone_of(name, crop=False, **settings):
     """Return the backbone with which such a classifier predicts."""
-    if crop and name in ("tiny", "resnet"):
+    if crop and reads_images(name):
         settings["backbone.crop"] = True
     return cl_jax.load(stored_classifier(name, **settings)).backbone
 

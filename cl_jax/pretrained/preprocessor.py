@@ -81,7 +81,8 @@ class BackbonePreprocessor(Preprocessor):
     @cached_property
     def backbone(self) -> Backbone:
         settings = self.config.backbone
-        files = tuple((path.resolve(), path.stat().st_mtime_ns) for path in Path(self.name).expanduser().glob("*"))
+        paths = Path(self.name).expanduser().rglob("*")
+        files = tuple((path.resolve(), path.stat().st_mtime_ns) for path in paths if path.is_file())
         backbone = _loaded(self.name, settings.crop, self.identity, settings.size, files)
         if self.filters:
             backbone = backbone.with_filters(jax.device_put(self.filters))

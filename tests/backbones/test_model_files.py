@@ -19,6 +19,7 @@ from tests.tiny_backbones import (
     features_of,
     first_checksum,
     fit_classifier,
+    forget_loaded_backbones,
     safetensors,
     split_weights,
     stored_classifier,
@@ -36,6 +37,12 @@ SNAPSHOT = Path("cache/models--maker--bert/snapshots", REVISION)
 @pytest.fixture
 def go_offline(monkeypatch):
     """Point the hub's client at a loopback server and an empty cache, and return a function that cuts it off."""
+
+    def cut_off():
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        forget_loaded_backbones()
+
+    forget_loaded_backbones()
     with serving("served") as address:
         constants = {
             "ENDPOINT": address,
@@ -46,7 +53,7 @@ def go_offline(monkeypatch):
         }
         for name, value in constants.items():
             monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
-        yield lambda: monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        yield cut_off
 
 
 def publish(name="maker/bert"):
@@ -141,8 +148,9 @@ def test_a_file_that_cannot_be_reached_is_not_taken_as_absent(file, listed, go_o
     go_offline()
     folder = stored_classifier("maker/bert")
     (SNAPSHOT / file).unlink()
+    forget_loaded_backbones()
     with pytest.raises(cl_jax.InputError, match=f"fetched now .*{file}"):
-        backbone_of("maker/bert")
+        fit_classifier("maker/bert")
     with pytest.raises(cl_jax.InputError, match=f"fetched now .*{file}"):
         cl_jax.load(folder)(["owl"])
 
