@@ -38,6 +38,7 @@ from .methods.replay.buffer import Replay as Replay
 from .serving.predictor import Prediction as Prediction
 from .serving.predictor import Predictor as Predictor
 from .training.factory import trainer as trainer
+from .training.merging import merge as merge
 from .training.planning import TaskStage as TaskStage
 from .training.state import TrainerState as TrainerState
 from .training.trainer import Trainer as Trainer

@@ -104,6 +104,8 @@ def _runs_apart(experiment: Experiment, method: str) -> bool:
         return False
     if not experiment.config.data.test_share:  # Only an experiment can test on its validation examples.
         return False
+    if method == experiment.folder.first_method:
+        return False
     return not is_present(experiment.method_folder(method) / "checkpoints")
 
 

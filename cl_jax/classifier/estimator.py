@@ -338,6 +338,17 @@ class Classifier(ClassifierMixin, BaseEstimator):
         _, novelty = self._predict(X, with_novelty=True)
         return novelty - threshold
 
+    def warm(self) -> Self:
+        """Load, solve and compile all that predicting needs, so that no request to a service has to wait for that.
+
+        Examples:
+            >>> model = Classifier().fit([[0.0], [0.2], [5.0], [5.2]], ["low", "low", "high", "high"])
+            >>> model.warm().predict([[4.9]]).tolist()
+            ['high']
+        """
+        self._model().warm()
+        return self
+
     def save(self, folder: Location) -> Self:
         """Store the model as the latest version in the `folder`, which the command can use too.
 
@@ -423,14 +434,17 @@ class Classifier(ClassifierMixin, BaseEstimator):
         write_summary(page, self._title(), self._model(), self._history())
         return page
 
-    def export(self, file: Location) -> Path:
-        """Write the model as an ONNX `file` that runs without cl_jax, as the command `export` does. Return its path."""
+    def export(self, file: Location, novelty: bool = True) -> Path:
+        """Write the model as an ONNX `file` that runs without cl_jax, as the command `export` does. Return its path.
+
+        Without `novelty`, the probabilities are its only output.
+        """
         # These import JAX, which a table's model does not need for anything else.
         from cl_jax.classifier.predictor import classifier_predictor
         from cl_jax.export.writing import export_onnx
 
         path = Path(file).expanduser()
-        export_onnx(classifier_predictor(self._model(), self._config()), path)
+        export_onnx(classifier_predictor(self._model(), self._config()), path, with_novelty=novelty)
         return path
 
     def __sklearn_tags__(self) -> Any:

@@ -83,6 +83,12 @@ class ClassifierModel:
                 novelty[rows] = self.head.novelty(parameters, features, predicted)
         return probabilities, novelty
 
+    def warm(self) -> None:
+        """Do now whatever the first prediction would have to do."""
+        self.inputs.warm()
+        if self.examples:
+            self.head.novelty(self.head.solved(), np.ones((1, len(self.inputs.names))), self.classes.predicted)
+
     def biases(self, class_weight: ClassWeight) -> np.ndarray:
         """Return what the weights add to the logits of the `predicted` classes."""
         if class_weight == "balanced":

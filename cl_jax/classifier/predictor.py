@@ -36,6 +36,10 @@ class ClassifierPredictor(Predictor):
     _biases: jax.Array
     _static: _StaticModel = dataclasses.field(metadata={"static": True})
 
+    @property
+    def has_threshold(self) -> bool:
+        return len(self._static.model.novelties) > 0
+
     def class_names(self, task: int | None = -1) -> list[str]:
         return self._static.model.classes.names
 

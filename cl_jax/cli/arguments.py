@@ -32,7 +32,8 @@ other commands:
   %(prog)s history FOLDER               list its changes; undo FOLDER takes back the last
   %(prog)s export FOLDER FILE.onnx      the model, to run without cl_jax
 
-The same command resumes a run, or prints its results. More --tasks or --data continues it.
+The same command resumes a run, or prints its results. More --tasks or --data continues it,
+and more methods, --seeds or swept values extend it.
 """
 METAVARS = {
     "augment": "NAME",
@@ -175,6 +176,8 @@ def _add_report(commands: Commands) -> None:
     parser = _command(commands, "report", "Write report.html, figures and tables from stored results.")
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN_DIR")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: the first RUN_DIR")
+    help = "the method from which differences are taken (default: sgd, or else the first)"
+    parser.add_argument("--baseline", metavar="M", help=help)
 
 
 def _add_learn(commands: Commands) -> None:
@@ -258,6 +261,7 @@ def _add_export(commands: Commands) -> None:
     help = "for a language model: the examples of each source on which a merge trains once more; 0 is none"
     parser.add_argument("--refit", type=int, metavar="N", help=help)
     parser.add_argument("--merged", action="store_true", help="for a language model: a whole model for transformers")
+    parser.add_argument("--no-novelty", action="store_true", help="for an ONNX file: leave out the output `novelty`")
     _add_choice_of_model(parser)
 
 

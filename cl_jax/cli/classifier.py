@@ -90,6 +90,8 @@ def report(options: argparse.Namespace) -> None:
     The main command's folder also has results, which are reported as an experiment's, alone or beside other folders.
     """
     path, *other_paths = options.runs
+    if not has_results(path):
+        refuse_flags(options, "a classifier", "baseline")
     if other_paths and not has_results(path):
         raise InputError(f"{path} holds a classifier with no results.json, whose report takes no other folder")
     if not other_paths:

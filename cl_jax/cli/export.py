@@ -19,6 +19,6 @@ def export(options: argparse.Namespace) -> None:
     predictor = load(
         options.run, model=options.model, method=options.method, seed=options.seed, settings=options.settings
     )
-    for line in export_onnx(predictor, options.file, task_number(options)):
+    for line in export_onnx(predictor, options.file, task_number(options), not options.no_novelty):
         print(line)
     print(f"Model: {options.file}")

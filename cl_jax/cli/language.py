@@ -98,6 +98,7 @@ def undo(options: argparse.Namespace) -> None:
 
 
 def report(options: argparse.Namespace) -> None:
+    refuse_flags(options, SUBJECT, "baseline")
     path, *others = options.runs
     if others:
         raise InputError(f"{path} holds a language model, whose report takes no other folder")
@@ -108,7 +109,7 @@ def report(options: argparse.Namespace) -> None:
 
 
 def export(options: argparse.Namespace) -> None:
-    refuse_flags(options, SUBJECT, "seed", "set", "model", "method")
+    refuse_flags(options, SUBJECT, "seed", "set", "model", "method", "no_novelty")
     if options.rank is not None and options.rank < 1:
         raise InputError(f"--rank must be 1 or more, not {options.rank}")
     tune_process()

@@ -13,7 +13,7 @@ from flax import struct
 
 from cl_jax.core.extensions import AdamRestarter, Reporter, ScoringHead, SparseGate, TaskFinder
 from cl_jax.core.model import Model
-from cl_jax.core.stages import Apply, Fit, Stage
+from cl_jax.core.stages import Apply, Fit, Plan, Stage
 from cl_jax.core.strategy import Quadratic, Rewrite, Step, Strategy
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, Rehearsal, View
 from cl_jax.errors import InputError
@@ -80,6 +80,8 @@ class Combination(struct.PyTreeNode):
                 raise InputError(
                     f"{part.name} must be told where tasks end, which a stream does not. Use si_sxda, er or er_ace"
                 )
+            if problem.per_position and not part.takes_positions:
+                raise InputError(f"{part.name} needs one output for each example. Use ewc, si, lwf or er")
             part.check_problem(problem)
 
     def architecture(self, model: Model, problem: Problem) -> Model:
@@ -105,6 +107,21 @@ class Combination(struct.PyTreeNode):
         training = replacements[0] if replacements else [Fit()]
         after = [stage for plan in plans for stage in plan.after]
         return [*before, *training, *after]
+
+    def plan_protection(self, problem: Problem) -> Plan:
+        """Return the stages that make pretrained weights a finished task, or refuse a method that cannot do so."""
+        advice = "Use ewc, mas, lwf or er"
+        for part in self.parts:
+            if part.cannot_protect:
+                raise InputError(f"{part.name} cannot protect pretrained weights: {part.cannot_protect}. {advice}")
+        if not any(part.keeps_tasks for part in self.parts):
+            raise InputError(f"this method does nothing against forgetting, so it cannot protect. {advice}")
+        plans = [part.plan_protection(problem) for part in self.parts]
+        before = [stage for plan in plans for stage in plan.before]
+        after = [stage for plan in plans for stage in plan.after]
+        if any(isinstance(stage, Fit) for stage in (*before, *after)):
+            raise InputError(f"this method ends a task by training, which would change pretrained weights. {advice}")
+        return Plan(before=before, after=after)
 
     def rehearsals(self, learner: Learner, ctx: Context) -> dict[str, list[Rehearsal]]:
         rehearsals = {}
@@ -236,6 +253,8 @@ class Combination(struct.PyTreeNode):
         if heads := self.of_kind(ScoringHead):
             head = heads[0]
             return head.novelty_scores(_share(learner, head.name), batch, outputs, _context_for(ctx, head.name))
+        if not isinstance(outputs.logits, jax.Array):
+            return jnp.zeros_like(batch.weight)
         return -outputs.logits.reshape(batch.weight.shape[0], -1).max(axis=1)
 
     def readouts(self, problem: Problem) -> dict[str, "Combination"]:

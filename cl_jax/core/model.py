@@ -9,7 +9,10 @@ import jax
 
 from cl_jax.ops.trees import Params
 
-_site: ContextVar[Callable[[jax.Array], jax.Array]] = ContextVar("site", default=jax.nn.relu)
+Elementwise = Callable[[jax.Array], jax.Array]
+
+_function: ContextVar[Elementwise] = ContextVar("function", default=jax.nn.relu)
+_site: ContextVar[Elementwise | None] = ContextVar("site", default=None)
 _statistics_held: ContextVar[bool] = ContextVar("statistics_held", default=False)
 
 
@@ -40,15 +43,16 @@ class AdapterModel:
     """
 
 
-def activation(z: jax.Array) -> jax.Array:
-    """Mark an activation site, which computes `max(z, 0)` unless the running method replaces or gates it.
+def activation(z: jax.Array, function: Elementwise = jax.nn.relu) -> jax.Array:
+    """Mark an activation site, which computes `function(z)` unless the running method replaces or gates it.
 
-    Call it in your model in place of ReLU, so that methods such as XdA and XdG can act there. Sites are numbered in the
-    order of their calls.
+    Call it in your model in place of ReLU or GELU, so that methods such as XdA and XdG can act there. Sites are
+    numbered in the order of their calls.
 
     Args:
         z: the pre-activations, `[examples, ..., units]`, with units or channels on the last axis. With three or five
             axes they are sequences, whose steps lie on axis 1.
+        function: the model's own activation, such as `jax.nn.gelu`.
 
     Returns:
         An array like `z`.
@@ -58,7 +62,16 @@ def activation(z: jax.Array) -> jax.Array:
         >>> cl_jax.activation(jnp.array([[-1.0, 2.0]])).tolist()
         [[0.0, 2.0]]
     """
-    return _site.get()(z)
+    token = _function.set(function)
+    try:
+        return (_site.get() or function)(z)
+    finally:
+        _function.reset(token)
+
+
+def model_activation(z: jax.Array) -> jax.Array:
+    """Apply the function that the model has named at the site that is running."""
+    return _function.get()(z)
 
 
 def statistics_held() -> bool:
@@ -67,7 +80,7 @@ def statistics_held() -> bool:
 
 
 @contextmanager
-def sites_running(site: Callable[[jax.Array], jax.Array], hold_statistics: bool = False) -> Iterator[None]:
+def sites_running(site: Elementwise, hold_statistics: bool = False) -> Iterator[None]:
     """Make `activation` call `site` within this block."""
     site_token = _site.set(site)
     statistics_token = _statistics_held.set(hold_statistics)

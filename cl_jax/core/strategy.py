@@ -75,11 +75,13 @@ class Variant(NamedTuple):
         summary: one line for `cl-jax list`.
         fields: the values that the name decides.
         tuned_as: names that train alike, whose tuned settings it takes.
+        title: what a report calls it, in place of the class's `title`.
     """
 
     summary: str
     fields: Mapping[str, Any] = MappingProxyType({})
     tuned_as: tuple[str, ...] = ()
+    title: str = ""
 
 
 class Strategy(Section, abstract=True):
@@ -92,6 +94,7 @@ class Strategy(Section, abstract=True):
 
     Attributes:
         name: the key of its settings, its state and its random numbers. By default it is the class's, in lower case.
+        title: what a report calls it. By default it is the class's name.
         variants: several names for the command to offer, in place of `name`.
         needs_sites: whether the model must call `activation`.
         needs_layers: whether the model must be the built-in MLP or AlexNet.
@@ -105,6 +108,9 @@ class Strategy(Section, abstract=True):
             are then given only the weights between open units.
         claims: the `Role`s that no other method of a combination may also have.
         runs_alone: the reason why it cannot be combined, if there is one.
+        cannot_protect: the reason why it cannot take pretrained weights as a finished task, if there is one.
+        keeps_tasks: whether it does anything by itself against forgetting.
+        takes_positions: whether it works with heads at each position.
 
     Examples:
         >>> import cl_jax, optax
@@ -128,6 +134,10 @@ class Strategy(Section, abstract=True):
     acts_per_weight: ClassVar[bool] = False
     claims: ClassVar[tuple[Role, ...]] = ()
     runs_alone: ClassVar[str] = ""
+    cannot_protect: ClassVar[str] = ""
+    keeps_tasks: ClassVar[bool] = True
+    takes_positions: ClassVar[bool] = True
+    title: ClassVar[str] = ""
 
     def __init_subclass__(cls, abstract: bool = False, extension: bool = False) -> None:
         super().__init_subclass__(abstract or extension)
@@ -175,6 +185,13 @@ class Strategy(Section, abstract=True):
     def plan(self, task: int, problem: Problem) -> Plan:
         """Return the stages of one `task` of the `problem`."""
         return Plan()
+
+    def plan_protection(self, problem: Problem) -> Plan:
+        """Return the stages by which `Trainer.protect` makes pretrained weights the first task of the `problem`.
+
+        None of them may train. By default they are those that end a first task.
+        """
+        return Plan(after=self.plan(0, problem).after)
 
     def rehearsals(self, learner: Learner, ctx: Context) -> Iterable[Rehearsal]:
         """Return batches to run with the step's own. `loss` finds them in `outputs.rehearsed`."""

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from cl_jax.core.model import model_activation
 from cl_jax.core.objectives import CLASSIFICATION, Objective, PerExample, is_right
 from cl_jax.errors import InputError
 from cl_jax.ops.trees import Params
@@ -130,6 +131,7 @@ class Outputs(struct.PyTreeNode):
 
     Attributes:
         logits: `[examples, outputs]`. Those that may not be predicted are hugely negative, or 0 if they are values.
+            A model with its own output layer may return any pytree, which then stands here.
         features: `[examples, features]`, which the heads read.
         task: the task that was given, or the `[examples]` that were inferred.
         activations: one array for each activation site.
@@ -153,7 +155,7 @@ class Outputs(struct.PyTreeNode):
         values = jnp.asarray(function(self.logits, batch.labels))
         if values.ndim and len(values) != len(batch.weight):
             raise InputError(f"a loss or metric must give one value an example, not shape {values.shape}")
-        has_token_axis = values.ndim == 2 and self.logits.ndim == 3
+        has_token_axis = values.ndim == 2 and getattr(self.logits, "ndim", 0) == 3
         is_per_token = has_token_axis and getattr(batch.labels, "shape", ()) == values.shape
         if is_per_token and jnp.issubdtype(batch.labels.dtype, jnp.integer):
             return batch.token_mean(values)
@@ -203,7 +205,7 @@ class View:
     """
 
     shared: Params
-    activate: Activate = lambda site, z: (jax.nn.relu(z), None)
+    activate: Activate = lambda site, z: (model_activation(z), None)
     gates: tuple[list[jax.Array], ...] = ()
     route: Callable[[list[Any]], tuple[jax.Array, jax.Array]] | None = None
     inputs: Any = None
@@ -251,6 +253,7 @@ class Problem:
         stream: whether examples come with no task. The task is then always 0, and has all outputs.
         augment: maps a key and one training example to another, or is None.
         adaptive: whether the optimiser may scale each weight's step differently. It is false only for known SGD.
+        per_position: whether the heads read each position of the features, `[examples, ..., features]`.
     """
 
     scenario: str
@@ -268,11 +271,17 @@ class Problem:
     augment: Callable[[jax.Array, Any], Any] | None = None
     _init: str = "xavier"
     adaptive: bool = True
+    per_position: bool = False
 
     @property
     def heads(self) -> int:
         """The number of heads in the state: the capacity in the `task` scenario, and otherwise 1."""
         return self.tasks if self.scenario == "task" else 1
+
+    @property
+    def target_width(self) -> int:
+        """The values in one example's targets if the head's width decides that, and otherwise 0."""
+        return 0 if self.per_position else self.outputs
 
     @property
     def contexts(self) -> int:

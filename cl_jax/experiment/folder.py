@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
-from cl_jax.config.parsing import Choices, describe_changes, first_values, parse_choices, plain
+from cl_jax.config.parsing import Choices, can_sweep, describe_changes, first_values, parse_choices, plain
 from cl_jax.config.schema import GENERAL, LAUNCH, Config, settings_that
 from cl_jax.config.setting import Settings
 from cl_jax.config.settings_file import SETTINGS_FILE, parse_tables, settings_toml
@@ -20,15 +20,17 @@ from cl_jax.data.tasks.corpus import Corpus
 from cl_jax.data.tasks.curriculum import Curriculum
 from cl_jax.errors import InputError, RunError
 from cl_jax.experiment.request import KNOWN, Request, request_from_tables
+from cl_jax.experiment.results import FIGURE, RESULTS
 from cl_jax.experiment.user_code import UserCode
 from cl_jax.methods.names import parts_of
 from cl_jax.storage.checkpoints import Checkpoints, check_place
-from cl_jax.storage.files import Content, is_present, listed, rename, replacing
+from cl_jax.storage.files import Content, is_present, listed, make_folder, rename, replacing
 from cl_jax.storage.folder import MANIFEST, Changed, open_folder
 from cl_jax.storage.migrations import manifest as migrations
 
 DRAFT_PREFIX = ".learning"
 LOCK_PATIENCE_SECONDS = 60
+METHOD_FILES = ("checkpoints", "tensorboard", FIGURE, RESULTS)
 # A folder's default name is a digest of settings, and these come first, in this order. Those with a star count only if
 # they differ from their default, like any that is not listed, so that a new setting renames no old command's folder.
 NAMED_BY = (
@@ -64,32 +66,50 @@ class RunFolder:
     def spec(self) -> InputSpec | None:
         return InputSpec.from_stored(self.manifest["preprocessing"]) if self.manifest else None
 
+    @property
+    def first_method(self) -> str:
+        """The method with which the run began, if it began with only one."""
+        if self.stored and len(self.stored.methods) == 1:
+            return self.stored.methods[0]
+        return self.manifest.get("first_method", "")
+
+    def stored_name(self, method: str) -> str | None:
+        """Return how the run spells a method, or None if it does not have it. So `ewc+xda` continues `ewc_xda`."""
+        methods = self.stored.methods if self.stored else []
+        return next((name for name in methods if parts_of(name) == parts_of(method)), None)
+
     def defaults_of(self, method: str) -> Settings:
-        """Return the defaults with which the run began. A later release may have changed them."""
+        """Return the defaults with which the run began. A later release may have changed them.
+
+        A method that is new to the run takes only the general ones, so that it can be compared with the others.
+        """
         if not self.stored:
             return {}
-        spellings = [name for name in self.stored.methods if parts_of(name) == parts_of(method)]
-        name = (spellings or self.stored.methods)[0]
-        given = self.manifest["given"].get(name, ())
-        choices = self.stored.choices(name)
-        return first_values({key: values for key, values in choices.items() if key not in given and len(values) == 1})
+        name = self.stored_name(method)
+        source = name or self.stored.methods[0]
+        given = self.manifest["given"].get(source, ())
+        choices = self.stored.choices(source)
+        defaults = first_values({key: values for key, values in choices.items() if key not in given and len(values) == 1})
+        return defaults if name else {key: value for key, value in defaults.items() if key in GENERAL}
 
     def as_stored(self, choices_by_method: dict[str, Choices]) -> dict[str, Choices]:
-        """Spell the methods, and order their settings, as the run did. So `ewc+xda` continues `ewc_xda`."""
+        """Spell the methods, and order their settings, as the run did."""
         if not self.stored:
             return choices_by_method
-        ordered = [migrations.in_sweep_order(self.manifest, choices, GENERAL) for choices in choices_by_method.values()]
-        return dict(zip(self.stored.methods, ordered, strict=True))
+        return {
+            self.stored_name(method) or method: migrations.in_sweep_order(self.manifest, choices, GENERAL)
+            for method, choices in choices_by_method.items()
+        }
 
     def check_settings(self, choices_by_method: dict[str, Choices], user_code: UserCode) -> None:
-        """Refuse other methods, settings or objects than the run began with."""
+        """Refuse other settings or objects than the run began with. Methods, seeds and swept values may be added."""
         if not self.stored:
             return
         changes = []
-        if list(map(parts_of, self.stored.methods)) != list(map(parts_of, choices_by_method)):
+        if not set(self.stored.methods) <= set(map(self.stored_name, choices_by_method)):
             changes.append(f"method was {' '.join(self.stored.methods)}, now {' '.join(choices_by_method)}")
-        for stored_method, choices in zip(self.stored.methods, choices_by_method.values(), strict=False):
-            changes.append(describe_changes(_fixed(self.stored.choices(stored_method)), _fixed(choices)))
+        for method, choices in choices_by_method.items():
+            changes.append(self._describe_changes(method, choices))
 
         old_objects = self.manifest["custom"]
         new_objects = user_code.describe() | migrations.optimizer_as_described(self.manifest, user_code.optimizer)
@@ -99,8 +119,36 @@ class RunFolder:
         if described := "; ".join(dict.fromkeys(filter(None, changes))):
             raise InputError(
                 f"{self.path} holds a run with other settings: {described}. "
-                f"Give another --out, or continue it with --config {self.path / SETTINGS_FILE}"
+                f"Give another --out, or continue it with --config {self.path / SETTINGS_FILE}. "
+                "To add a method, a seed or a swept value, name the earlier ones too"
             )
+
+    def grows(self, choices_by_method: dict[str, Choices]) -> bool:
+        """Return whether these checked choices add a method, a seed or a swept value, or put them in another order."""
+        if not self.stored:
+            return False
+        if list(choices_by_method) != self.stored.methods:
+            return True
+        stored = self.stored
+        return any(
+            describe_changes(_fixed(stored.choices(method)), _fixed(choices))
+            for method, choices in choices_by_method.items()
+        )
+
+    def candidate_places(self, method: str, choices: Choices) -> list[str]:
+        """Return the folder of each candidate's checkpoints. One that the run already has keeps its folder."""
+        swept = {key: values for key, values in choices.items() if len(values) > 1}
+        grid = list(itertools.product(*swept.values()))
+        if not self.stored or not self.stored_name(method):
+            return _numbered_places(len(grid))
+
+        stored_choices = choices | self.stored.choices(method)
+        stored_grid = list(itertools.product(*(stored_choices[key] for key in swept)))
+        stored_places = self.manifest.get("places", {}).get(method) or _numbered_places(len(stored_grid))
+        places = dict(zip(stored_grid, stored_places, strict=True))
+        for values in grid:
+            places.setdefault(values, f"candidate-{len(places)}")
+        return [places[values] for values in grid]
 
     def check_sizes(self, sizes: dict[str, list[int]]) -> None:
         """Refuse a model or an optimiser of the user's whose arrays differ from the stored ones."""
@@ -136,7 +184,7 @@ class RunFolder:
         if not self.manifest:
             return
         for seed, new in _task_fingerprints(curricula).items():
-            old = self.manifest["tasks"][seed]
+            old = self.manifest["tasks"].get(seed, [])
             if len(new) < len(old):
                 raise InputError(f"{self.path} holds a run of {len(old)} tasks, not {len(new)}: give another --out")
             if new[: len(old)] != old:
@@ -158,20 +206,28 @@ class RunFolder:
             {"name": source.name, "fingerprint": fingerprint}
             for source, fingerprint in zip(corpus.sources, corpus.fingerprints, strict=True)
         ]
-        given = {method: sorted(request.choices(method)) for method in choices_by_method}
+        new_methods = [method for method in choices_by_method if not self.stored_name(method)]
+        given = {method: sorted(request.choices(method)) for method in new_methods}
         manifest = about_code | {
             "settings": settings_toml(choices_by_method),
-            "given": self.manifest.get("given", given),
+            "given": self.manifest.get("given", {}) | given,
             "code": self.manifest.get("code", {}) | about_code["code"],
             "preprocessing": corpus.spec.to_stored(),
             "sources": sources,
             "tasks": _task_fingerprints(curricula),
         }
+        if self.grows(choices_by_method) or "places" in self.manifest:
+            manifest["first_method"] = self.first_method
+            manifest["places"] = {
+                method: self.candidate_places(method, choices) for method, choices in choices_by_method.items()
+            }
         return migrations.carried_over(self.manifest, manifest)
 
     def record(self, manifest: Content) -> None:
         """Commit the manifest if it brings anything new, and copy its settings to a file for `--config`."""
         is_new = any(self.manifest.get(key, {}) != manifest[key] for key in ("sources", "tasks", "code"))
+        if "places" in manifest and manifest["settings"] != self.manifest["settings"]:
+            is_new = True
         if is_new:
             self.folder.commit("experiment", manifest)
         text = self.manifest["settings"]
@@ -182,6 +238,13 @@ class RunFolder:
             log.warning(f"{copy} was changed or damaged: writing it again from {MANIFEST}")
         with replacing(copy) as file:
             file.write(text.encode())
+
+    def move_first_method(self, target: Path) -> None:
+        """Move the first method's files to its subfolder, now that others have joined it. A later call completes it."""
+        for name in METHOD_FILES:
+            if is_present(self.path / name):
+                make_folder(target)
+                rename(self.path / name, target / name)
 
     def open_draft(self, num_sources: int, purpose: object) -> Path:
         """Return a copy of the run's first sources inside the folder, in which more can be learned.
@@ -216,6 +279,16 @@ class RunFolder:
     def discard_drafts(self) -> None:
         for draft in self.path.glob(f"{DRAFT_PREFIX}*"):
             shutil.rmtree(draft, ignore_errors=True)
+
+    def _describe_changes(self, method: str, choices: Choices) -> str:
+        """Say which settings differ from the run's, other than by added values."""
+        assert self.stored
+        name = self.stored_name(method)
+        stored = self.stored.choices(name or self.stored.methods[0])
+        if not name:
+            stored = {key: values for key, values in stored.items() if not can_sweep(key)}
+        extended = {key: values for key, values in stored.items() if _extends(key, choices.get(key, []), values)}
+        return describe_changes(_fixed(stored), _fixed(choices | extended))
 
     def _read_settings(self, request: Request | None) -> Request:
         known = dict(KNOWN)
@@ -281,6 +354,18 @@ def _fixed(choices: Choices) -> Settings:
     fixed = {key: value for key, value in plain(choices).items() if key not in may_change}
     fixed.setdefault("benchmark", "own data")
     return fixed
+
+
+def _extends(key: str, values: list[Any], stored_values: list[Any]) -> bool:
+    """Return whether a setting still has all its stored values. The seeds are one value, which lists them."""
+    if key == "seeds":
+        return set(stored_values[0]) <= set(values[0])
+    return set(stored_values) <= set(values)
+
+
+def _numbered_places(num_candidates: int) -> list[str]:
+    """Return the folders of a method's first candidates. A single one needs none."""
+    return [f"candidate-{number}" for number in range(num_candidates)] if num_candidates > 1 else [""]
 
 
 def _task_fingerprints(curricula: dict[int, Curriculum]) -> dict[str, list[str]]:

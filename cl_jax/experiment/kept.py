@@ -24,11 +24,14 @@ LIMITS = Limits(max_gb=math.inf, resident_gb=Limits().resident_gb / 4)
 
 
 def keep_sources(folder: Path, corpus: Corpus, config: Config) -> None:
-    """Write what the run keeps of each source, unless an intact copy is there."""
+    """Write what the run keeps of each source, unless an intact copy has every seed's examples."""
     for index, source in enumerate(corpus.sources):
-        if source.kept_rows is not None or read_kept_source(folder, index, source.name):
+        if source.kept_rows is not None:
             continue
         rows = np.unique(np.concatenate([validation_rows(source, config, seed) for seed in config.seeds]))
+        kept = read_kept_source(folder, index, source.name)
+        if kept and np.isin(rows, np.asarray(kept.kept_rows)).all():
+            continue
         arrays = {"format": np.array(FORMAT), "classes": np.array(source.classes)}
         if source.groups is not None:
             arrays["groups"] = source.groups

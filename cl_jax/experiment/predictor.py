@@ -84,6 +84,10 @@ class ExperimentPredictor(Predictor):
         """The number of tasks that the network has learned."""
         return len(self._names)
 
+    @property
+    def has_threshold(self) -> bool:
+        return self._calibration.threshold is not None
+
     def class_names(self, task: int | None = -1) -> list[str]:
         if task is not None and task >= 0:
             self._check_task(task)

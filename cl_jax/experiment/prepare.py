@@ -22,6 +22,7 @@ from cl_jax.experiment.folder import RunFolder, default_path, finish_commit
 from cl_jax.experiment.job import Job
 from cl_jax.experiment.reading import read_corpus
 from cl_jax.experiment.request import Request
+from cl_jax.experiment.results import RESULTS
 from cl_jax.experiment.user_code import UserCode
 from cl_jax.methods.names import build_method
 from cl_jax.models.probe import Probe
@@ -30,7 +31,7 @@ from cl_jax.pretrained.encoder import Encoder
 from cl_jax.runtime.devices import Devices
 from cl_jax.runtime.workers import check_slurm
 from cl_jax.storage.checkpoints import Checkpoints
-from cl_jax.storage.files import Content
+from cl_jax.storage.files import Content, is_present
 from cl_jax.storage.migrations.manifest import lacks_sizes
 from cl_jax.storage.stored_arrays import restored
 from cl_jax.training.optimizer import Optimizer
@@ -43,6 +44,7 @@ class Experiment:
     Attributes:
         config: the settings that all methods share.
         candidates: for each method, a config for each combination of its swept values.
+        places: for each method, the folder of each candidate's checkpoints.
         curricula: the tasks of each seed.
         manifest: what the folder records when training begins.
     """
@@ -52,6 +54,7 @@ class Experiment:
     folder: RunFolder
     config: Config
     candidates: dict[str, list[Config]]
+    places: dict[str, list[str]]
     corpus: Corpus
     curricula: dict[int, Curriculum]
     backbone: Backbone | None
@@ -83,6 +86,11 @@ class Experiment:
         if len(self.candidates) == 1:
             return self.folder.path
         return self.folder.path / method.replace(":", ".")
+
+    def results_folder(self, method: str) -> Path:
+        """Return where a method's results lie now. The first method's move only once others have joined it."""
+        has_not_moved = method == self.folder.first_method and is_present(self.folder.path / RESULTS)
+        return self.folder.path if has_not_moved else self.method_folder(method)
 
     def _method(self, config: Config) -> Combination:
         return build_method(config.method, config.parameters, self.user_code.strategies)
@@ -118,6 +126,9 @@ def prepare(request: Request, user_code: UserCode, origins: Sequence[Any] | None
     folder.check_settings(choices, user_code)
     choices = folder.as_stored(choices)
     folder.check_sources(corpus)
+    gone = [source.name for source in corpus.sources if source.kept_rows is not None]
+    if gone and folder.grows(choices):
+        raise InputError(f"a further method, seed or swept value must learn every task, but {gone[0]} is gone")
     curricula = {seed: _curriculum(corpus, config, seed) for seed in config.seeds}
     folder.check_tasks(curricula)
 
@@ -127,6 +138,7 @@ def prepare(request: Request, user_code: UserCode, origins: Sequence[Any] | None
         folder=folder,
         config=config,
         candidates={method: candidates(method, choices[method]) for method in choices},
+        places={method: folder.candidate_places(method, choices[method]) for method in choices},
         corpus=corpus,
         curricula=curricula,
         backbone=backbone,
@@ -167,7 +179,7 @@ def _check_methods(
     folder.check_settings(dict.fromkeys(request.methods, shared_choices), user_code)
     for method in request.methods:
         config = candidates(method, method_choices(request, method, shared, (), stored_defaults[method]))[0]
-        if not folder.stored:  # A stored run goes on, even as a combination that a new run may not use.
+        if not folder.stored_name(method):  # A stored method goes on, even as a combination that a new run may not use.
             build_method(method, config.parameters, user_code.strategies).check(shared.scenario)
     return config
 

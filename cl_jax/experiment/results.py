@@ -87,6 +87,7 @@ def publish(results: Content, previous: Content | None, folder: Path) -> Content
         previous is not None
         and has_settings(previous, results["config"])
         and len(previous["runs"]) == len(results["runs"])
+        and len(previous["sweep"]) == len(results["sweep"])
         and all(map(_agrees, previous["runs"], results["runs"]))
     )
     with together():  # No process leaves before the files are written.

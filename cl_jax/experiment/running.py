@@ -16,7 +16,7 @@ from cl_jax.experiment.kept import keep_sources
 from cl_jax.experiment.prepare import Experiment, prepare
 from cl_jax.experiment.references import JOINT, References, spare_cores, training_in_background, training_settings
 from cl_jax.experiment.request import Request
-from cl_jax.experiment.results import previous_results, publish, seed_results
+from cl_jax.experiment.results import has_settings, previous_results, publish, seed_results
 from cl_jax.experiment.trials import (
     Trial,
     TrialId,
@@ -30,6 +30,7 @@ from cl_jax.experiment.trials import (
 )
 from cl_jax.experiment.user_code import UserCode
 from cl_jax.heads import HEADS
+from cl_jax.report.sweeps import swept_choices
 from cl_jax.runtime.hosts import is_leader, together
 from cl_jax.runtime.progress import Display
 from cl_jax.runtime.signals import StopRequest, deferring_signals
@@ -55,8 +56,9 @@ def run_experiment(
     try:
         with ExitStack() as held, deferring_signals() as stop, closing(Display()) as display:
             with together():
-                previous = {method: previous_results(experiment.method_folder(method)) for method in methods}
-                unfinished = [method for method in methods if not _is_finished(previous[method], experiment)]
+                previous = {method: previous_results(experiment.results_folder(method)) for method in methods}
+                unfinished = [method for method in methods if not _is_finished(previous[method], experiment, method)]
+            with together():
                 if is_leader():
                     held.enter_context(experiment.folder.folder.changing())
                     if unfinished:
@@ -75,8 +77,14 @@ def run_experiment(
         raise RunError(f"cannot write to {experiment.folder.path}: {cause}. {advice}") from error
 
 
-def _is_finished(results: Content | None, experiment: Experiment) -> bool:
-    return results is not None and results["config"]["tasks"] == experiment.config.tasks
+def _is_finished(results: Content | None, experiment: Experiment, method: str) -> bool:
+    """Return whether the results cover all tasks, seeds and candidates. None of those can ever be taken away."""
+    return (
+        results is not None
+        and results["config"]["tasks"] == experiment.config.tasks
+        and len(results["runs"]) == len(experiment.config.seeds)
+        and max(len(results["sweep"]), 1) == len(experiment.candidates[method])
+    )
 
 
 def _announce(experiment: Experiment) -> None:
@@ -104,6 +112,8 @@ def _record(experiment: Experiment) -> None:
     folder = experiment.folder
     keep_filters(folder.path, experiment.config, experiment.backbone)
     folder.record(experiment.manifest)
+    if folder.first_method and len(experiment.candidates) > 1:
+        folder.move_first_method(experiment.method_folder(folder.first_method))
     if experiment.config.data.sources:
         keep_sources(folder.path, experiment.corpus, experiment.config)
 
@@ -117,7 +127,13 @@ def _run_method(
     sweep = [trials[start : start + len(seeds)] for start in range(0, len(trials), len(seeds))]
     first = trials[0]
 
-    references = [References(experiment, first.job.config, seed, previous, display) for seed in seeds]
+    for trial in trials:
+        if previous and _has_diverged(trial, previous):
+            trial.failure = RunError("training diverged")
+
+    # A head that ran alone was its own joint model, which no longer holds beside a trained network.
+    reported = None if method in HEADS and _needs_references(experiment) else previous
+    references = [References(experiment, first.job.config, seed, reported, display) for seed in seeds]
     missing = []
     if first.job.method != JOINT and _needs_references(experiment):
         missing = [(of_seed, last) for of_seed in references for last in of_seed.missing()]
@@ -126,20 +142,33 @@ def _run_method(
 
     num_threads = 0 if _sweeps_joint_training(first) else spare_cores(first.job)
     with training_in_background(missing, num_threads, stop) as start_threads:
-        for group in stacked_groups(experiment, trials):
+        for group in stacked_groups(experiment, [trial for trial in trials if not trial.failure]):
             train_together(experiment, group, stop, display, start_threads)
             # A sweep goes on without a candidate that has diverged.
             if failed := [trial for trial in group if trial.failure and not trial.swept]:
                 raise RunError(failed[0].failure_message())
         best = best_candidate(sweep)
         if _sweeps_joint_training(first):
-            references = [References(experiment, trial.job.config, trial.id.seed, previous, display) for trial in best]
+            references = [References(experiment, trial.job.config, trial.id.seed, reported, display) for trial in best]
         runs = []
         for trial, of_seed in zip(best, references, strict=True):
             joint = _joint_accuracy(experiment, trial, of_seed, stop)
             runs.append(seed_results(trial.id.seed, trial.job.tasks, trial.record, joint, trial.job.config))
-    results = _method_results(experiment, sweep, best, runs)
-    return publish(sealed(results), previous, experiment.method_folder(method))
+    results = sealed(_method_results(experiment, sweep, best, runs))
+
+    if is_leader():
+        if _is_finished(previous, experiment, method) and not any(trial.has_trained for trial in trials):
+            log.info(f"{results['method']} had finished, so this command trained nothing for it")
+        for choice in swept_choices(results):
+            if choice.edge:
+                log.warning(f"{results['method']}: {choice.advice()}")
+    return publish(results, previous, experiment.method_folder(method))
+
+
+def _has_diverged(trial: Trial, previous: Content) -> bool:
+    """Return whether the trial's candidate diverged in an earlier command, as it then would again."""
+    diverged = [candidate["settings"] for candidate in previous["sweep"] if candidate["diverged"]]
+    return any(has_settings({"config": previous["config"] | settings}, trial.swept) for settings in diverged)
 
 
 def _needs_references(experiment: Experiment) -> bool:

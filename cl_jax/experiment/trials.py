@@ -63,6 +63,7 @@ class Trial:
         place: where its checkpoints lie, within the method's folder.
         record: what training has measured.
         failure: why training ended early, if it did.
+        has_trained: whether this command found any of its tasks unfinished.
     """
 
     id: TrialId
@@ -71,7 +72,8 @@ class Trial:
     swept: Settings
     place: Path
     record: Content = dataclasses.field(default_factory=dict)
-    failure: Diverged | None = None
+    failure: RunError | None = None
+    has_trained: bool = False
 
     def failure_message(self) -> str:
         """Say where training diverged, and which settings are the likely cause."""
@@ -101,7 +103,7 @@ def make_trials(experiment: Experiment, ids: Sequence[TrialId]) -> list[Trial]:
         swept = {key: settings[key] for key in swept_keys[method]}
         assignments = [f"{key}={typed(value)}" for key, value in swept.items()]
         label = " ".join([full_name(experiment, method), *assignments, f"seed {seed}"])
-        place = Path("checkpoints", f"candidate-{number}" if swept else "", f"seed-{seed}")
+        place = Path("checkpoints", experiment.places[method][number], f"seed-{seed}")
         trials.append(Trial(trial_id, label, experiment.job(config, seed), swept, place))
     return trials
 
@@ -186,6 +188,7 @@ def _train(
         remaining = trial.job.tasks[cursor.task :]
         if gone := [task.name for task in remaining if not task.has_training_data]:
             raise InputError(f"{gone[0]} is gone, but {trial.label} has not finished learning it")
+        trial.has_trained = bool(remaining)
         if remaining and is_leader():
             if loop.record:
                 log.info(f"{trial.label} resumes at task {cursor.task}, epoch {cursor.epoch + 1}")

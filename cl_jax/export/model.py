@@ -3,6 +3,7 @@
 import json
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import onnx
 from onnx import checker, helper, shape_inference
@@ -19,19 +20,23 @@ MAX_BYTES = 2e9  # Protobuf holds no more.
 OPSETS = {"": 18, "ai.onnx.ml": 2}
 
 
-def onnx_model(predictor: Predictor, task: int | None) -> onnx.ModelProto:
-    """Return a checked model that goes from a batch of raw inputs to their probabilities or values."""
+def onnx_model(predictor: Predictor, task: int | None, with_novelty: bool) -> onnx.ModelProto:
+    """Return a checked model that goes from a batch of raw inputs to their probabilities or values, and novelty."""
     predictor = predictor.in_float32()  # ONNX Runtime has few operators in bfloat16.
     graph = Graph()
     inputs = add_inputs(graph, predictor)
     classes = predictor.class_names(task)
-    body = _example_graph(predictor, task, inputs, graph, len(classes))
+    body = _example_graph(predictor, task, inputs, graph, with_novelty)
+    rows = graph.add("Scan", inputs.batch, body=body, num_scan_inputs=1)
     output = "values" if predictor.config.objective == "regression" else "probabilities"
-    graph.add("Scan", inputs.batch, name=output, body=body, num_scan_inputs=1)
+    graph.add("Slice", rows, [0], [len(classes)], [1], name=output)
+    outputs = [described(output, np.float32, ["N", len(classes)])]
+    if with_novelty:
+        graph.add("Gather", rows, np.int64(len(classes)), axis=1, name="novelty")
+        outputs.append(described("novelty", np.float32, ["N"]))
     if sum(len(tensor.raw_data) for tensor in graph.initializers) > MAX_BYTES:
         raise InputError("the model is larger than the 2 GB that one ONNX file holds")
 
-    outputs = [described(output, np.float32, ["N", len(classes)])]
     model = helper.make_model(
         helper.make_graph(graph.nodes, "cl_jax", inputs.declared, outputs, graph.initializers),
         opset_imports=[helper.make_opsetid(domain, version) for domain, version in OPSETS.items()],
@@ -48,14 +53,16 @@ def onnx_model(predictor: Predictor, task: int | None) -> onnx.ModelProto:
 
 
 def _example_graph(
-    predictor: Predictor, task: int | None, inputs: GraphInputs, outer: Graph, num_outputs: int
+    predictor: Predictor, task: int | None, inputs: GraphInputs, outer: Graph, with_novelty: bool
 ) -> onnx.GraphProto:
-    """Return the graph that predicts on one example. Its weights are stored in the `outer` graph."""
+    """Return the graph that gives one example's outputs, and then its novelty. The `outer` graph stores its weights."""
 
     def predict(predictor: Predictor, example: jax.Array) -> jax.Array:
         encoded = inputs.encode(predictor, example[None])
-        return predictor.predict_encoded(encoded, task).probabilities[0]
+        outputs = predictor.predict_encoded(encoded, task).probabilities[0]
+        return jnp.append(outputs, predictor.novelty_encoded(encoded, task)) if with_novelty else outputs
 
+    num_outputs = len(predictor.class_names(task)) + with_novelty
     graph = Graph(outer)
     name = graph.new_name()
     result = graph.add("Identity", trace(graph, predict, predictor, {name: inputs.example}))

@@ -17,12 +17,15 @@ def check_export(path: Path) -> None:
         raise InputError("export needs cl_jax's extra: pip install '.[onnx]'") from error
 
 
-def export_onnx(predictor: Predictor, path: Path, task: int | None = None) -> list[str]:
-    """Write the predictor as one ONNX file, and return a line that describes each of its inputs and outputs."""
+def export_onnx(predictor: Predictor, path: Path, task: int | None = None, with_novelty: bool = True) -> list[str]:
+    """Write the predictor as one ONNX file, and return a line that describes each of its inputs and outputs.
+
+    The file gives novelty only if the predictor has a threshold for it.
+    """
     check_export(path)
     from cl_jax.export.model import describe_model, onnx_model
 
-    model = onnx_model(predictor, task)
+    model = onnx_model(predictor, task, with_novelty and predictor.has_threshold)
     try:
         with replacing(path) as file:
             file.write(model.SerializeToString())

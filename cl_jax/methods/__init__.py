@@ -18,6 +18,7 @@ from cl_jax.methods.regularization.gpm import GPM as GPM
 from cl_jax.methods.regularization.ewc import EWC as EWC
 from cl_jax.methods.regularization.si import SI as SI
 from cl_jax.methods.regularization.imm import IMM as IMM
+from cl_jax.methods.regularization.regmean import RegMean as RegMean
 from cl_jax.methods.gating.xdg import XdG as XdG
 from cl_jax.methods.isolation.hat import HAT as HAT
 from cl_jax.methods.gating.ln import LN as LN

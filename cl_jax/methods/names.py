@@ -28,6 +28,10 @@ class Entry:
         """The settings by their keys, such as `ewc.strength`."""
         return {declared.key: declared for declared in self.fields.values()}
 
+    @property
+    def title(self) -> str:
+        return self.variant.title or self.kind.title or self.kind.__name__
+
     def build(self, settings: Mapping[str, Any]) -> Strategy:
         values = {name: settings[declared.key] for name, declared in self.fields.items()}
         return self.kind(**values, **self.variant.fields)
@@ -107,6 +111,22 @@ def parts_of(method: str) -> tuple[str, ...]:
         else:
             built_in.extend(_built_in_parts(name))
     return (*sorted(built_in, key=list(BUILT_IN).index), *sorted(user_classes))
+
+
+def method_title(method: str) -> str:
+    """Return what papers call a method. A name that is not built in stays as it is.
+
+    Examples:
+        >>> method_title("ewc_xda"), method_title("imm_mode+mine")
+        ('EWC + XdA', 'Mode-IMM + mine')
+    """
+    titles = []
+    for name in method.split("+"):
+        try:
+            titles += [BUILT_IN[part].title for part in _built_in_parts(name)] or ["SGD"]
+        except InputError:
+            titles.append(name.rpartition(":")[2])
+    return " + ".join(titles)
 
 
 def method_settings(method: str) -> dict[str, Setting]:

@@ -83,6 +83,10 @@ class LinenModel(_FlaxModel):
         params = variables.pop("params", {})
         return params, variables
 
+    def with_variables(self, params: Params, stats: Params) -> nn.Module:
+        """Return the user's module, bound to these weights and statistics."""
+        return self.module.bind({"params": params, **stats})
+
     def apply(
         self, params: Params, stats: Params, inputs: jax.Array, weight: jax.Array, key: jax.Array, train: bool
     ) -> tuple[jax.Array, Params]:

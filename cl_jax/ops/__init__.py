@@ -16,7 +16,7 @@ from cl_jax.ops.gating import (
     xda_penalty,
     xdg_gate,
 )
-from cl_jax.ops.imm import drop_transfer, imm_mean, imm_mode, imm_variance
+from cl_jax.ops.imm import drop_transfer, imm_mean, imm_mode, imm_variance, regmean
 from cl_jax.ops.isolation import (
     hat_compensation,
     hat_plasticity,
@@ -91,6 +91,7 @@ __all__ = [
     "pooled_accuracy",
     "prune_smallest",
     "random_accuracy",
+    "regmean",
     "reservoir_slots",
     "ridge_weights",
     "shifted_relu",

@@ -1,4 +1,4 @@
-"""Incremental Moment Matching (Lee et al., 2017)."""
+"""Incremental Moment Matching (Lee et al., 2017), and its form with a whole matrix for each layer."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from cl_jax.ops.trees import Params, Scalar
+
+DAMPING = 1e-4  # `regmean` pulls towards the mean with this share of a Gram matrix's mean diagonal.
 
 Ratios = Sequence[Scalar] | jax.Array | None
 
@@ -104,6 +106,53 @@ def imm_mode(
         return jnp.divide(weighted_sum, total_precision)
 
     return _map_weights(merge, *fisher_list, *params_list)
+
+
+def regmean(
+    params_list: Sequence[Params], gram_list: Sequence[Params], alphas: Ratios = None, off_diagonal: Scalar = 0.9
+) -> Params:
+    """Merge the tasks' kernels so that each keeps its outputs on its own inputs (Jin et al., 2023).
+
+    The merge is `(sum alpha_k G_k)^-1 sum alpha_k G_k W_k`, where `G_k` is the mean of `x x'` over task k's inputs to
+    the layer. In directions that no input has, and in arrays that have no `G`, it is the mean.
+
+    Args:
+        params_list: each task's parameters, as pytrees of one structure. A kernel is `[..., inputs, outputs]`.
+        gram_list: each task's tree of that structure, with `G` in a kernel's place and None in any other.
+        alphas: each task's mixing ratio. They are scaled to sum to 1, and are equal unless given.
+        off_diagonal: a factor on each `G` outside its diagonal, which steadies the merge.
+
+    Returns:
+        A pytree like one task's.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> from cl_jax import ops
+        >>> kernels = [jnp.array([[4.0], [0.0]]), jnp.array([[0.0], [8.0]])]
+        >>> grams = [jnp.diag(jnp.array([1.0, 0.0])), jnp.diag(jnp.array([0.0, 1.0]))]
+        >>> ops.regmean(kernels, grams).round().tolist()
+        [[4.0], [8.0]]
+    """
+    count = len(params_list)
+    if len(gram_list) != count:
+        raise ValueError(f"{len(gram_list)} trees of Gram matrices for {count} models")
+    ratios = _normalised(alphas, count)
+
+    def merge(mean: jax.Array, *leaves: jax.Array) -> jax.Array:
+        kernels = leaves[:count]
+        grams = leaves[count:]
+        if grams[0] is None:
+            return mean
+        identity = jnp.eye(len(grams[0]))
+        factors = identity + off_diagonal * (1 - identity)
+        precisions = jnp.stack([ratio * factors * gram for ratio, gram in zip(ratios, grams, strict=True)])
+        offsets = jnp.stack([(kernel - mean).reshape(len(identity), -1) for kernel in kernels])
+        total = precisions.sum(axis=0)
+        damping = DAMPING * total.diagonal().mean() + 1e-20
+        pull = jnp.einsum("kij,kjo->io", precisions, offsets, precision="highest")
+        return mean + jnp.linalg.solve(total + damping * identity, pull).reshape(mean.shape).astype(mean.dtype)
+
+    return jax.tree.map(merge, imm_mean(params_list, alphas), *params_list, *gram_list)
 
 
 def drop_transfer(key: jax.Array, params: Params, previous: Params, rate: Scalar) -> Params:

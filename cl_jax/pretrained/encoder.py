@@ -108,6 +108,18 @@ class Encoder:
             "tokens are read. Split or shorten them, or train with a larger backbone.size"
         ]
 
+    def warm(self) -> None:
+        """Compile the backbone for every shape of batch that `features` can make."""
+        preprocessing = self.backbone.preprocessing
+        if self.reads_text:
+            preprocessing.count_cut(["a " * preprocessing.length])  # This compiles the tokenizer that counts.
+            ids = preprocessing.fitted("a")
+            examples = [np.resize(ids, length) for length in preprocessing.padded_lengths]
+        else:
+            examples = [preprocessing.fitted(np.zeros((8, 8, 3), np.uint8))]
+        for x, size in itertools.product(examples, (1, self.batch_size)):
+            self.backbone.features(np.resize(x, (size, *x.shape))).block_until_ready()
+
     def recipe(self, decoder: Decoder) -> str:
         """Return all that decides an example's features, besides the example."""
         return describe_recipe(self.backbone, decoder)

@@ -120,6 +120,9 @@ class BackbonePreprocessor(Preprocessor):
     def with_text(self, column: str) -> "BackbonePreprocessor":
         return dataclasses.replace(self, settings=self.settings | {"text": column})
 
+    def warm(self) -> None:
+        Encoder(self.backbone).warm()
+
     def encoded(self, name: str, x: Any, notes: list[str], purpose: str) -> Encoded:
         """Pass all the examples through the backbone at once."""
         examples = self.read(name, x, notes, purpose)

@@ -88,6 +88,12 @@ class TextProcessor:
     def shape(self) -> tuple[int, ...]:
         return (self.length,)
 
+    @property
+    def padded_lengths(self) -> list[int]:
+        """The lengths that `fitted` gives, from the shortest."""
+        powers_of_two = [1 << exponent for exponent in range(self.length.bit_length())]
+        return [*(length for length in powers_of_two if SHORTEST_PADDED_LENGTH <= length < self.length), self.length]
+
     def fitted(self, text: str) -> np.ndarray:
         """Return the text's ids, padded to a power of two. So no other text affects their length, or its features."""
         text = self.prompt + text
@@ -96,8 +102,7 @@ class TextProcessor:
         ids = self._tokenizer.encode(text[-enough:] if self.cuts_start else text[:enough]).ids
         if len(ids) < self.length and len(text) > enough:
             ids = self._tokenizer.encode(text).ids
-        power_of_two = 1 << (len(ids) - 1).bit_length()
-        padded_length = min(self.length, max(SHORTEST_PADDED_LENGTH, power_of_two))
+        padded_length = next(length for length in self.padded_lengths if length >= len(ids))
         return np.array(ids + [PADDING] * (padded_length - len(ids)), np.int32)
 
     def padded(self, ids: np.ndarray) -> np.ndarray:

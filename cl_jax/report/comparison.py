@@ -3,28 +3,38 @@
 import logging
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from cl_jax.config.parsing import check_local
-from cl_jax.errors import RunError
+from cl_jax.errors import InputError, RunError
 from cl_jax.report import figures, tables
 from cl_jax.report.diagnostics import diagnostic_figures
 from cl_jax.report.figures import Captioned, styled
 from cl_jax.report.page import Picture, render
-from cl_jax.report.series import Protocol, Series, as_text, read_protocols
+from cl_jax.report.protocols import Protocol, read_protocols
+from cl_jax.report.series import Series, as_text
+from cl_jax.report.sweeps import SweptChoice, swept_choices
 from cl_jax.report.tables import TextTable
 from cl_jax.storage.files import Content, replacing
 
 log = logging.getLogger("cl_jax")
 
 
-def write_report(folders: Sequence[Path], out: Path) -> Path:
-    """Write the report on the runs in these folders, with a section for each protocol, and return its path."""
+def write_report(folders: Sequence[Path], out: Path, title_of: Callable[[str], str], baseline: str = "") -> Path:
+    """Write the report on the runs in these folders, with a section for each protocol, and return its path.
+
+    `title_of` gives a method's label. Differences are taken from the method `baseline`, or else from `sgd`, or else
+    from the first.
+    """
     check_local("--out", str(out))
-    protocols = read_protocols(folders)
+    protocols = read_protocols(folders, title_of)
+    methods = dict.fromkeys(series.results["method"] for protocol in protocols for series in protocol.series)
+    baseline_title = title_of(baseline or "sgd")
+    if baseline and baseline_title not in map(title_of, methods):
+        raise InputError(f"--baseline must be one of the reported methods, {', '.join(methods)}, not {baseline}")
     differing = _differing_settings(protocols)
     if differing:
         names = ", ".join(differing)
@@ -37,7 +47,9 @@ def write_report(folders: Sequence[Path], out: Path) -> Path:
             warnings.filterwarnings("ignore", "Glyph .* missing")  # A user's names may be in any script.
             for number, protocol in enumerate(protocols, start=1):
                 prefix = f"protocol{number}-" if differing else ""
-                sections.append(_protocol_section(protocol, differing, out, prefix))
+                named = [series for series in protocol.series if title_of(series.results["method"]) == baseline_title]
+                reference = (named or protocol.series)[0]
+                sections.append(_protocol_section(protocol, reference, differing, out, prefix))
         with replacing(out / "report.html") as file:
             file.write(render("comparison.html.jinja", title="cl_jax report", sections=sections))
     except OSError as error:
@@ -55,7 +67,7 @@ def _differing_settings(protocols: list[Protocol]) -> list[str]:
     return differing
 
 
-def _protocol_section(protocol: Protocol, differing: list[str], out: Path, prefix: str) -> Content:
+def _protocol_section(protocol: Protocol, baseline: Series, differing: list[str], out: Path, prefix: str) -> Content:
     """Save a protocol's tables and figures under names with the `prefix`, and return what the page shows of it."""
     settings = dict(protocol.settings)
     if "data" in settings:  # A path may hold the name of its user.
@@ -63,17 +75,21 @@ def _protocol_section(protocol: Protocol, differing: list[str], out: Path, prefi
     source = settings.get("benchmark") or ", ".join(settings["data"])
 
     overviews = {
-        "summary": tables.summary_table(protocol.series),
+        "summary": tables.summary_table(protocol.series, baseline),
         "tasks": tables.task_table(protocol.series),
         "cost": tables.cost_table(protocol.series),
     }
+    chosen = tables.sweep_table(protocol.series)
+    if chosen.rows:
+        overviews["chosen"] = chosen
     for name, table in overviews.items():
         _save_table(table, out, prefix + name)
     pictures = _save_figures(_comparison_figures(protocol.series), out, prefix)
 
     methods = []
     for number, series in enumerate(protocol.series, start=1):
-        methods.append(_method_section(series, out, f"{prefix}{number}-{_as_file_name(series.label)}-"))
+        name = _as_file_name(series.results["method"])
+        methods.append(_method_section(series, out, f"{prefix}{number}-{name}-"))
     return {
         "title": f"{source}: {settings['tasks']} tasks, {settings['scenario']} scenario",
         "differing": [(key, as_text(settings[key])) for key in differing if key in settings],
@@ -102,9 +118,15 @@ def _comparison_figures(all_series: list[Series]) -> Iterator[Captioned]:
     yield Captioned("average_accuracy", caption, figures.curves_figure(averages, f"average {measure} (%)"))
 
     ratios = {series.label: series.values("forgetting_ratio") for series in all_series}
-    if any(np.isfinite(values).any() for values in ratios.values()):
-        caption = "Forgetting ratio: 0 is as good as joint training, −1 as bad as guessing."
+    caption = "Forgetting ratio: 0 is as good as joint training, −1 as bad as guessing."
+    if any(np.isfinite(values[:, :-1]).any() for values in ratios.values()):
         yield Captioned("forgetting_ratio", caption, figures.curves_figure(ratios, "forgetting ratio"))
+    elif any(np.isfinite(values).any() for values in ratios.values()):
+        last_ratios = {label: values[:, -1] for label, values in ratios.items()}
+        figure = figures.final_values_figure(last_ratios, "forgetting ratio after the last task")
+        yield Captioned("forgetting_ratio", caption, figure)
+
+    yield from _sweep_figures(all_series)
 
     caption = f"Test {measure} on each task after the last."
     yield Captioned("task_accuracy", caption, figures.task_bars_figure(all_series))
@@ -116,6 +138,18 @@ def _comparison_figures(all_series: list[Series]) -> Iterator[Captioned]:
 
     caption = "Time in training steps, and the size of all that training carries."
     yield Captioned("cost", caption, figures.cost_figure(all_series))
+
+
+def _sweep_figures(all_series: list[Series]) -> Iterator[Captioned]:
+    """Yield a figure for each swept number, with a line for each method that has swept it."""
+    by_key: dict[str, dict[int, SweptChoice]] = {}
+    for index, series in enumerate(all_series):
+        for choice in swept_choices(series.results):
+            if choice.is_numeric and not series.is_readout:
+                by_key.setdefault(choice.key, {})[index] = choice
+    for key, choices in by_key.items():
+        caption = f"Validation {all_series[0].measure} against {key}. A star is the chosen value."
+        yield Captioned(f"sweep_{_as_file_name(key)}", caption, figures.sweep_figure(all_series, choices))
 
 
 def _method_figures(series: Series) -> Iterator[Captioned]:

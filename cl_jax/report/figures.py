@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from cl_jax.report.series import Series, estimate, series_of
+from cl_jax.report.sweeps import SweptChoice
 from cl_jax.storage.files import Content, replacing
 
 # Colour-blind readers can tell these apart.
@@ -121,6 +122,47 @@ def draw_curves(axes: Axes, curves: dict[str, np.ndarray], quantity: str) -> Non
     axes.set(xlabel="after task", ylabel=quantity)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.grid(axis="y", alpha=0.25)
+
+
+def final_values_figure(values: dict[str, np.ndarray], quantity: str) -> Figure:
+    """Draw a row for each method, with the mean of its seeds' values and their 95% interval."""
+    figure = new_figure(6, 1.0 + 0.28 * len(values))
+    axes = figure.subplots()
+    for row, of_seeds in enumerate(values.values()):
+        mean, margin = estimate(of_seeds)
+        axes.errorbar(mean, row, xerr=np.nan_to_num(margin), marker="o", color=line_style(row)["color"], capsize=3)
+    axes.axvline(0, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(values)), list(values))
+    axes.set(xlabel=quantity, ylim=(len(values) - 0.4, -0.6))
+    axes.grid(axis="x", alpha=0.25)
+    return figure
+
+
+def sweep_figure(all_series: list[Series], choices: dict[int, SweptChoice]) -> Figure:
+    """Draw the validation accuracy against one swept setting, for the series at the places in `choices`."""
+    figure = new_figure(6, 3.4)
+    axes = figure.subplots()
+    for index, choice in choices.items():
+        order = np.argsort(choice.values)
+        values = np.array(choice.values)[order]
+        accuracies = 100 * np.array(choice.accuracies, float)[order]
+        style = line_style(index)
+        axes.plot(values, accuracies, label=all_series[index].label, marker="o", ms=3.5, **style)
+        axes.plot(choice.chosen, accuracies[values == choice.chosen], marker="*", ms=11, color=style["color"])
+
+    sizes = [abs(value) for choice in choices.values() for value in choice.values]
+    smallest = min(size for size in sizes if size)
+    if max(sizes) >= 10 * smallest:
+        if all(value > 0 for choice in choices.values() for value in choice.values):
+            axes.set_xscale("log")
+        else:
+            axes.set_xscale("symlog", linthresh=smallest)
+        axes.xaxis.set_major_formatter("{x:g}")  # The usual labels are formulas, which this style does not parse.
+        axes.xaxis.set_minor_formatter("")
+    axes.set(xlabel=choice.key, ylabel=f"validation {all_series[0].measure} (%)")
+    axes.grid(axis="y", alpha=0.25)
+    add_legend(figure, [all_series[index].label for index in choices])
+    return figure
 
 
 def matrix_figure(shares: np.ndarray, title: str, xlabel: str, ylabel: str) -> Figure:

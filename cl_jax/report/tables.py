@@ -6,10 +6,12 @@ import io
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from cl_jax.report.series import Series, estimate
+from cl_jax.report.series import Series, as_text, estimate
+from cl_jax.report.sweeps import swept_choices
 from cl_jax.runtime.terminal import aligned
 from cl_jax.storage.files import Content
 
@@ -29,6 +31,20 @@ LATEX_ESCAPES = str.maketrans(
 )
 # An underscore is markup only at the edge of a word.
 MARKDOWN_MARKUP = re.compile(r"([\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_]))")
+# How the best is picked in each column of a summary. That of a user's own metric is unknown.
+BEST: dict[str, Callable[..., float]] = {
+    "average accuracy": max,
+    "average R²": max,
+    "pooled": max,
+    "average incremental": max,
+    "anytime": max,
+    "mean squared error": min,
+    "forgetting ratio": max,
+    "forgetting": min,
+    "backward transfer": max,
+    "forward transfer": max,
+    "task identified": max,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,13 +59,15 @@ class Number:
     mean: float
     margin: float = np.nan
     digits: int = 1
+    is_best: bool = False
 
-    def parts(self) -> list[str]:
+    def unrounded(self) -> list[str]:
         """Return the mean and the margin as texts, each of which is empty if it is missing."""
-        return ["" if np.isnan(value) else f"{value:z.{self.digits}f}" for value in (self.mean, self.margin)]
+        return ["" if np.isnan(value) else f"{value:z.15g}" for value in (self.mean, self.margin)]
 
     def __str__(self) -> str:
-        return " ± ".join(part for part in self.parts() if part) or "-"
+        parts = [f"{value:z.{self.digits}f}" for value in (self.mean, self.margin) if not np.isnan(value)]
+        return " ± ".join(parts) or "-"
 
 
 Cell = str | Number
@@ -80,12 +98,12 @@ class TextTable:
         return aligned(self._lines(escape=str), self.numeric())
 
     def markdown(self) -> str:
-        header, *rows = self._lines(escape=lambda text: MARKDOWN_MARKUP.sub(r"\\\1", text))
+        header, *rows = self._lines(escape=lambda text: MARKDOWN_MARKUP.sub(r"\\\1", text), bold="**{}**")
         rule = ["---:" if is_numeric else "---" for is_numeric in self.numeric()]
         return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, rule, *rows))
 
     def latex(self) -> str:
-        lines = self._lines(escape=lambda text: text.translate(LATEX_ESCAPES))
+        lines = self._lines(escape=lambda text: text.translate(LATEX_ESCAPES), bold=r"\textbf{{{}}}")
         header, *rows = [" & ".join(cells) + r" \\" for cells in lines]
         alignment = "".join("r" if is_numeric else "l" for is_numeric in self.numeric())
         return "\n".join([rf"\begin{{tabular}}{{{alignment}}}", header, r"\hline", *rows, r"\end{tabular}", ""])
@@ -103,14 +121,19 @@ class TextTable:
         for row in self.rows:
             fields = []
             for cell in row:
-                fields += cell.parts() if isinstance(cell, Number) else [spreadsheet_text(cell)]
+                fields += cell.unrounded() if isinstance(cell, Number) else [spreadsheet_text(cell)]
             writer.writerow(fields)
         return file.getvalue()
 
-    def _lines(self, escape: Callable[[str], str]) -> list[list[str]]:
-        """Return the header and the rows as escaped texts."""
+    def _lines(self, escape: Callable[[str], str], bold: str = "{}") -> list[list[str]]:
+        """Return the header and the rows as escaped texts. The best numbers are put into the format `bold`."""
+
+        def text_of(cell: Cell) -> str:
+            text = escape(_on_one_line(cell))
+            return bold.format(text) if isinstance(cell, Number) and cell.is_best else text
+
         lines: list[Sequence[Cell]] = [self.header, *self.rows]
-        return [[escape(_on_one_line(cell)) for cell in line] for line in lines]
+        return [[text_of(cell) for cell in line] for line in lines]
 
 
 def _on_one_line(cell: Cell) -> str:
@@ -141,23 +164,46 @@ def _significant(values: np.ndarray) -> Number:
     return number(values, scale=1, digits=max(0, 3 - exponent))
 
 
-def summary_table(all_series: list[Series]) -> TextTable:
-    """Tabulate each method's final scores. A score that no method has gets no column."""
+def with_best_marked(cells: Sequence[Any], best: Callable[..., float] = max) -> list[Any]:
+    """Mark the best of two or more numbers, and any that is shown with the same digits."""
+    shown = [round(cell.mean, cell.digits) for cell in cells]
+    present = [value for value in shown if not np.isnan(value)]
+    if len(present) < 2:
+        return list(cells)
+    return [dataclasses.replace(cell, is_best=value == best(present)) for cell, value in zip(cells, shown, strict=True)]
+
+
+def summary_table(all_series: list[Series], baseline: Series | None = None) -> TextTable:
+    """Tabulate each method's final scores, and its gain over a `baseline`. A score that none has gets no column."""
     metrics = [name for series in all_series for name in series.runs[0].get("metrics", {})]
     metrics = list(dict.fromkeys(metrics))
-    summaries = [_summary(series, metrics) for series in all_series]
+    summaries = [_summary(series, metrics, baseline) for series in all_series]
     header = [name for name, _ in summaries[0]]
-    rows = [[cell for _, cell in summary] for summary in summaries]
+    columns = []
+    for place, name in enumerate(header):
+        cells = [summary[place][1] for summary in summaries]
+        columns.append(with_best_marked(cells, BEST[name]) if name in BEST else cells)
+    rows = [list(row) for row in zip(*columns, strict=True)]
     return TextTable(header, rows).without_empty_columns()
 
 
-def _summary(series: Series, metrics: list[str]) -> list[tuple[str, Cell]]:
+def _paired_difference(series: Series, baseline: Series) -> Number:
+    """Return the gain in average accuracy, seed by seed, over the seeds that both have."""
+    baselines = dict(zip(baseline.seeds, baseline.values("average_accuracy"), strict=True))
+    accuracies = zip(series.seeds, series.values("average_accuracy"), strict=True)
+    gains = [accuracy - baselines[seed] for seed, accuracy in accuracies if seed in baselines]
+    return number(np.array(gains)) if gains and series is not baseline else Number(np.nan)
+
+
+def _summary(series: Series, metrics: list[str], baseline: Series | None) -> list[tuple[str, Cell]]:
     """Return one row of the summary, as each column's name and cell. `metrics` names the user's own scores."""
     cells: list[tuple[str, Cell]] = [
         ("method", series.label),
         ("seeds", str(len(series.seeds))),
         (f"average {series.measure}", number(series.values("average_accuracy"))),
     ]
+    if baseline:
+        cells.append((f"difference from {baseline.label}", _paired_difference(series, baseline)))
     config = series.results["config"]
     # Papers on these two settings use other means. Elsewhere the table stays narrow.
     if config["scenario"] == "class" or config.get("stream", "none") != "none":
@@ -192,13 +238,26 @@ def task_table(all_series: list[Series]) -> TextTable:
         name = _if_agreed([task["name"] for task in tasks])
         classes = _if_agreed([", ".join(sorted(task["classes"])) for task in tasks])
         accuracies = [number(series.values("accuracy")[:, -1, position]) for series in all_series]
-        rows.append([str(position), name, classes, *accuracies])
+        rows.append([str(position), name, classes, *with_best_marked(accuracies)])
     labels = [series.label for series in all_series]
     return TextTable(["task", "name", "classes", *labels], rows)
 
 
 def _if_agreed(texts: list[str]) -> str:
     return texts[0] if len(set(texts)) == 1 else "varies by seed"
+
+
+def sweep_table(all_series: list[Series]) -> TextTable:
+    """Tabulate what each sweep has chosen."""
+    rows: list[list[Cell]] = []
+    for series in all_series:
+        if series.is_readout:
+            continue
+        for choice in swept_choices(series.results):
+            tried = ", ".join(map(as_text, choice.values))
+            note = "at the end of its grid" if choice.edge else ""
+            rows.append([series.label, choice.key, as_text(choice.chosen), tried, note])
+    return TextTable(["method", "setting", "chosen", "tried", "note"], rows)
 
 
 def cost_table(all_series: list[Series]) -> TextTable:

@@ -67,6 +67,11 @@ class Predictor(abc.ABC):
         """
         return self.novelty_encoded(self.encode(inputs), task)
 
+    @property
+    @abc.abstractmethod
+    def has_threshold(self) -> bool:
+        """Whether the model has a threshold for unknown inputs, which `novelty` needs."""
+
     @abc.abstractmethod
     def class_names(self, task: int | None = -1) -> list[str]:
         """Return each output's class. Without a `task`, classes that share an output are joined by `|`."""

@@ -29,7 +29,9 @@ def _checked(given: Any, task: Any, problem: Problem) -> Batch:
         raise InputError(f"a batch is (inputs, targets), not {type(given).__name__}; or give Objective its inputs=")
     inputs = jax.tree.map(jnp.asarray, given[0])
     count = len(jax.tree.leaves(inputs)[0])
-    targets = checked_targets(problem.objective, problem.outputs, given[1], count)
+    if problem.per_position and problem.objective == LANGUAGE:
+        given = (inputs, *jax.tree.map(as_sequences, list(given[1:])))
+    targets = checked_targets(problem.objective, problem.target_width, given[1], count)
     if len(given) == 2:
         weights = jnp.ones(count)
     elif problem.objective == LANGUAGE and jnp.ndim(given[2]) == 2:
@@ -39,6 +41,11 @@ def _checked(given: Any, task: Any, problem: Problem) -> Batch:
     else:
         weights = jnp.asarray(given[2], jnp.float32).reshape(count)
     return Batch(inputs, targets, jnp.asarray(task), weights)
+
+
+def as_sequences(labels: Any) -> Any:
+    """Return the labels or the mask of each example's positions in one row. Each example's weight stays as it is."""
+    return labels.reshape(len(labels), -1) if jnp.ndim(labels) > 2 else labels
 
 
 def repeatable(batches: Iterable[Any] | None) -> Iterable[Any]:

@@ -11,7 +11,7 @@ from cl_jax.config.schema import GENERAL, Config
 from cl_jax.config.setting import Settings
 from cl_jax.core.composition import Combination
 from cl_jax.core.model import Model
-from cl_jax.core.objectives import LANGUAGE, OBJECTIVES, Objective
+from cl_jax.core.objectives import CLASSIFICATION, LANGUAGE, OBJECTIVES, Objective
 from cl_jax.core.stages import Fit
 from cl_jax.core.strategy import Strategy
 from cl_jax.core.values import Problem
@@ -33,6 +33,7 @@ def trainer(
     optimizer: optax.GradientTransformation,
     *,
     outputs: int | None = None,
+    per_position: bool = False,
     objective: str | Objective = Config.objective,
     scenario: str = Config.scenario,
     settings: Mapping[str, Any] | None = None,
@@ -51,6 +52,8 @@ def trainer(
         model: a Flax Linen or NNX module that returns features `[examples, ...]`, or one of `cl_jax.models`.
         optimizer: any Optax optimiser.
         outputs: the width of a head. With None, the model has its own output layer, and no head is added.
+        per_position: whether the heads read each position of the features, `[examples, ..., features]`, as tagging and
+            segmentation need. Classes are then `[examples, ...]`, and a negative one is not scored.
         objective: `"classification"` of whole numbers `[examples]`, `"regression"` of values or `"multilabel"` of 0 and
             1, both `[examples, ...]`; `"language"` of token ids `[examples, tokens]`, with a mask; or your
             own `Objective`.
@@ -91,12 +94,16 @@ def trainer(
     all_settings = _with_defaults(name, merged_settings(settings_of_objects, settings), body)
     config = Config.of(all_settings | {"scenario": scenario})
     combination = build_method(name, config.parameters, custom_strategies)
+    if per_position and outputs is None:
+        raise InputError("per_position places the trainer's heads: give it their outputs=")
     if outputs is None:
         _check_works_without_heads(combination, body)
         # All tasks share that output layer, so the task matters only to a method that gates the body.
         if not any(part.needs_task for part in combination.parts):
             config = config.changed({"scenario": "domain"})
-    elif objective == LANGUAGE:
+    elif per_position and objective == CLASSIFICATION:
+        objective = LANGUAGE  # Positions are scored as tokens are, each with the same weight.
+    elif objective == LANGUAGE and not per_position:
         raise InputError("a language model has its own output layer: leave out outputs=")
 
     problem = Problem(
@@ -107,6 +114,7 @@ def trainer(
         batch_size=1,
         objective=objective,
         augment=augment,
+        per_position=per_position,
     )
     combination.check(config.scenario)
     combination.check_problem(problem)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from cl_jax.core.composition import Combination
 from cl_jax.core.extensions import TaskFinder
 from cl_jax.core.model import AdapterModel, Model, sites_running
-from cl_jax.core.objectives import blank_targets
+from cl_jax.core.objectives import LANGUAGE, OBJECTIVES, blank_targets
 from cl_jax.core.values import Activate, Batch, Context, Layout, Learner, Mode, Outputs, Problem
 from cl_jax.errors import InputError
 from cl_jax.models.stack import Stack, within_pytorch_bound
@@ -134,9 +134,11 @@ class Network:
         with sites_running(site, hold_stats):
             features, stats = self.model.apply(view.shared["body"], learner.stats, inputs, batch.weight, key, train)
         if not self.problem.outputs:
-            logits = jax.tree.map(lambda array: array.astype(jnp.float32), features)
+            logits = jax.tree.map(_in_float32, features)
             return Outputs(logits, logits, batch.task, activations, notes, stats)
-        features = features.reshape(features.shape[0], -1).astype(jnp.float32)
+        if not self.problem.per_position:
+            features = features.reshape(features.shape[0], -1)
+        features = features.astype(jnp.float32)
 
         layer_tasks, task = view.route(notes) if view.route else (None, batch.task)
         if learner.heads is None:
@@ -147,8 +149,27 @@ class Network:
             has_all_heads = len(learner.heads["bias"]) > 1
             head = tree_row(learner.heads, task if has_all_heads else 0)
             allowed = ctx.classes[task]
-        logits = jnp.where(allowed, _apply_head(head, features), self.problem.objective._absent)
+        logits = self.head_outputs(head, features, allowed, ctx.mode)
         return Outputs(logits, features, task, activations, notes, stats, layer_tasks)
+
+    def head_outputs(self, head: Params, features: jax.Array, allowed: jax.Array, mode: Mode) -> jax.Array:
+        """Return the outputs of one head or of each example's, with only the `allowed` ones in use."""
+        logits = self.masked(_apply_head(head, features), allowed)
+        if self.problem.objective == LANGUAGE and mode != "predict":  # The loss takes all positions as one sequence.
+            return logits.reshape(len(logits), -1, logits.shape[-1])
+        return logits
+
+    def masked(self, logits: jax.Array, allowed: jax.Array) -> jax.Array:
+        return jnp.where(_at_each_position(allowed, logits), logits, self.problem.objective._absent)
+
+
+def _in_float32(array: jax.Array) -> jax.Array:
+    return array.astype(jnp.float32) if jnp.issubdtype(array.dtype, jnp.floating) else array
+
+
+def _at_each_position(values: jax.Array, logits: jax.Array) -> jax.Array:
+    """Reshape `[outputs]` or `[examples, outputs]` so that it broadcasts against `[examples, ..., outputs]`."""
+    return jnp.expand_dims(values, range(1, logits.ndim - 1)) if values.ndim == 2 else values
 
 
 def _apply_head(head: Params, features: jax.Array) -> jax.Array:
@@ -156,8 +177,8 @@ def _apply_head(head: Params, features: jax.Array) -> jax.Array:
     kernel = head["kernel"]
     # A closed-form head's scores pass through this product, and an accelerator's default would round them.
     with jax.default_matmul_precision("highest"):
-        product = features @ kernel if kernel.ndim == 2 else jnp.einsum("bf,bfc->bc", features, kernel)
-    return product + head["bias"]
+        product = features @ kernel if kernel.ndim == 2 else jnp.einsum("b...f,bfc->b...c", features, kernel)
+    return product + _at_each_position(head["bias"], product)
 
 
 def with_shapes(problem: Problem, capacity: int, inputs: Any, targets: Any, batch_size: int) -> Problem:
@@ -166,7 +187,7 @@ def with_shapes(problem: Problem, capacity: int, inputs: Any, targets: Any, batc
         if not problem._layout:
             raise InputError("the trainer needs a batch here, to learn the shapes of the inputs")
         return dataclasses.replace(problem, tasks=capacity)
-    layout = Layout.of(inputs, blank_targets(problem.objective, problem.outputs) or targets)
+    layout = Layout.of(inputs, blank_targets(problem.objective, problem.target_width) or targets)
     shape = layout.leaves[0][0]
     return dataclasses.replace(problem, tasks=capacity, input_shape=shape, batch_size=batch_size, _layout=layout)
 
@@ -213,7 +234,9 @@ def _traced(model: Model, problem: Problem) -> Network:
 
     features, params, stats = jax.eval_shape(trace)
     if not hasattr(features, "shape"):
-        raise InputError("the model must return one array of features, [examples, ...]")
+        _check_takes_any_outputs(problem)
+    elif problem.per_position and features.ndim < 3:
+        raise InputError(f"per_position needs features [examples, ..., features], not {features.ndim} axes")
     size = sum(leaf.size for leaf in jax.tree.leaves(params))
     if size > MAX_PARAMETERS:
         raise InputError(
@@ -221,4 +244,16 @@ def _traced(model: Model, problem: Problem) -> Network:
             "Lower model.widths, or data.image_size"
         )
     has_stats = bool(jax.tree.leaves(stats))
-    return Network(model, dataclasses.replace(problem, sites=tuple(sites)), features.size, has_stats)
+    width = features.shape[-1] if problem.per_position else sum(leaf.size for leaf in jax.tree.leaves(features))
+    return Network(model, dataclasses.replace(problem, sites=tuple(sites)), width, has_stats)
+
+
+def _check_takes_any_outputs(problem: Problem) -> None:
+    """Refuse a model that returns a pytree, unless only the user's own functions read it."""
+    if problem.outputs or problem.objective in OBJECTIVES.values():
+        raise InputError(
+            "the model must return one array of features, [examples, ...]. For any other pytree, give trainer your own "
+            "Objective and no outputs="
+        )
+    if isinstance(problem.objective.likelihood, str):
+        raise InputError("the model returns a pytree, so the objective's likelihood must be a function of that")

@@ -68,6 +68,12 @@ def plan_stages(
     definitions = method.plan(task, dataclasses.replace(network.problem, epochs=epochs))
     anchors_weights = task > 0 and any(part.anchors_weights for part in method.parts)
     holds_stats = network.has_stats and keep_statistics and anchors_weights
+    return as_task_stages(definitions, network, epochs, holds_stats)
+
+
+def as_task_stages(
+    definitions: Sequence[Stage], network: Network, epochs: int = 0, holds_stats: bool = False
+) -> list[TaskStage]:
     stages: list[TaskStage] = []
     for number, definition in enumerate(definitions, start=1):
         stage = _task_stage(definition, network, epochs, holds_stats)

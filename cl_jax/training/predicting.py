@@ -49,7 +49,7 @@ def serve(network: Network, method: Combination, state: TrainerState, inputs: An
     outputs = ctx.forward(batch)
     has_task = task is not None or outputs.task.ndim > 0  # A method that infers tasks gives one for each example.
     if task is not None and problem.outputs:
-        logits = jnp.where(ctx.classes[batch.task], outputs.logits, problem.objective._absent)
+        logits = network.masked(outputs.logits, ctx.classes[batch.task])
         outputs = outputs.replace(logits=logits, task=batch.task)
     elif not has_task and problem.scenario == "task" and learned > 1:
         raise InputError(f"this run has one head per task: give the task, from 0 to {learned - 1}")
@@ -72,7 +72,13 @@ def predict_deployed(
     """Return the outputs for a state from `deployed`. A traced task cannot be refused, so an unknown one gives NaN."""
     outputs, tasks, _ = serve(network, method, state, inputs, task, heads)
     is_unknown = (tasks > state.task) | ((tasks < 0) & (task is not None))
-    return jnp.where(jnp.expand_dims(is_unknown, range(1, outputs.ndim)), jnp.nan, outputs)
+
+    def spoiled(array: jax.Array) -> jax.Array:
+        if array.shape[:1] != is_unknown.shape or not jnp.issubdtype(array.dtype, jnp.floating):
+            return array
+        return jnp.where(jnp.expand_dims(is_unknown, range(1, array.ndim)), jnp.nan, array)
+
+    return jax.tree.map(spoiled, outputs)
 
 
 Predict = Callable[[Learner, Any, Any], jax.Array]  # It maps a learner, inputs and a task to the outputs.

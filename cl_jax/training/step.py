@@ -3,7 +3,6 @@
 import dataclasses
 from functools import partial, reduce
 from itertools import chain
-from operator import itemgetter
 
 import jax
 import jax.numpy as jnp
@@ -116,10 +115,15 @@ def _in_one_pass(batches: list[Batch], ctx: Context) -> list[Outputs]:
     start = 0
     for batch in batches:
         stop = start + len(batch.weight)
-        of_batch = jax.tree.map(itemgetter(slice(start, stop)), by_example)
+        of_batch = jax.tree.map(partial(_rows, start, stop), by_example)
         outputs.append(of_batch.replace(task=batch.task, stats=whole.stats))
         start = stop
     return outputs
+
+
+def _rows(start: int, stop: int, array: jax.Array) -> jax.Array:
+    """Return some examples' part of an array. A model may also return a number that belongs to all."""
+    return array[start:stop] if array.ndim else array
 
 
 def _data_gradients(

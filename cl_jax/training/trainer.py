@@ -1,5 +1,6 @@
 """The trainer: a method as pure functions over one state. Your own loop and `run` both call these."""
 
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,17 +14,19 @@ from cl_jax import ops
 from cl_jax.config.schema import Config, TrainConfig
 from cl_jax.core.composition import Combination
 from cl_jax.core.model import Model
+from cl_jax.core.objectives import LANGUAGE
 from cl_jax.core.stages import Apply, Average, Fit, Sweep
 from cl_jax.core.values import Batch, Context, Learner, Problem
 from cl_jax.errors import InputError
 from cl_jax.ops.trees import Scalar, laid_over
 from cl_jax.training import initialisation, predicting
-from cl_jax.training.arguments import as_batch, output_mask, repeatable, with_automatic_axes
+from cl_jax.training.arguments import as_batch, as_sequences, output_mask, repeatable, with_automatic_axes
 from cl_jax.training.narrowing import narrowed
 from cl_jax.training.network import Network, make_network, with_shapes
 from cl_jax.training.optimizer import Optimizer
-from cl_jax.training.planning import AroundMain, TaskStage, around_main, plan_stages
+from cl_jax.training.planning import AroundMain, TaskStage, around_main, as_task_stages, plan_stages
 from cl_jax.training.predicting import trained_module
+from cl_jax.training.protecting import HEAD_BATCHES, with_fitted_head
 from cl_jax.training.side_stages import SideStageLoop
 from cl_jax.training.state import (
     ENDED,
@@ -79,7 +82,7 @@ class Trainer(struct.PyTreeNode):
 
     def __post_init__(self) -> None:
         # `jax.jit(trainer.step)` finds its compiled code only if it gets the same object each time.
-        for name in ("begin_task", "step", "end_task", "predict"):
+        for name in ("protect", "begin_task", "step", "end_task", "predict"):
             vars(self)[name] = with_automatic_axes(getattr(self, name))
 
     def init(
@@ -100,8 +103,43 @@ class Trainer(struct.PyTreeNode):
         if classes is None:
             classes = self._all_outputs(self.tasks or capacity_for(tasks))
         state = blank_state(key, classes)._replace(steps_per_epoch=jnp.int32(self.steps_per_epoch or ENDLESS))
+        if self.problem.objective == LANGUAGE:
+            targets = jax.tree.map(as_sequences, targets)
         network = self.network(len(classes), inputs, targets)
         return initialisation.untrained(network, self.optimizer, self.method, state)
+
+    def protect(self, state: TrainerState, batches: Iterable[Any], *, classes: Any = None) -> TrainerState:
+        """Make what pretrained weights already know count as a finished task, which is then task 0.
+
+        No weight of the model changes. If the trainer has heads, that task's is fitted on the batches first.
+
+        Args:
+            state: from `init`. Call this outside `jit`.
+            batches: examples of what the weights know, as for `end_task`.
+            classes: the outputs that those use, as in `begin_task`.
+
+        Returns:
+            The state to pass to `begin_task` or `predict`.
+        """
+        if not is_known(state.phase) or state.phase != NEW:
+            raise InputError("protect takes the state that init returns, outside jit and before any task")
+        batches = repeatable(batches)
+        first = next(iter(batches), None)
+        if first is None:
+            raise InputError("protect needs one batch or more")
+        network = self._network_for(len(state.classes), first)
+        plan = self.method.plan_protection(network.problem)
+        loop = SideStageLoop(self, self.open_task(state, first, classes=classes), batches, ())
+        loop.run_stages(as_task_stages(plan.before, network))
+        protected = loop.state
+        if self.problem.outputs:
+            given = list(itertools.islice(batches, HEAD_BATCHES))
+            networks = [self._network_for(len(state.classes), batch) for batch in given]
+            examples = [as_batch(batch, protected.task, self.problem) for batch in given]
+            protected = with_fitted_head(networks, self.method, protected, examples)
+        loop = SideStageLoop(self, protected, batches, ())
+        loop.run_stages(as_task_stages(plan.after, network))
+        return loop.state._replace(step=state.step, steps_per_epoch=state.steps_per_epoch, phase=jnp.int32(ENDED))
 
     def begin_task(
         self,
@@ -232,7 +270,8 @@ class Trainer(struct.PyTreeNode):
             task: the batch's task, or `[examples]` of tasks. It may be None if the method and the scenario need none.
 
         Returns:
-            Logits or values, `[examples, outputs]`. Logits that may not be predicted are hugely negative.
+            Logits or values, `[examples, outputs]`. Logits that may not be predicted are hugely negative. Under
+                `per_position` each position has them, and a model with its own output layer gives what it returns.
         """
         heads = self._heads_to_choose_from(state, task)
         return predicting.predict(self.network(len(state.classes), inputs), heads, self.method, state, inputs, task)

@@ -130,8 +130,7 @@ def test_other_settings_for_the_same_folder_are_named_and_refused(cli):
     stored = snapshot("run")
     for change, message in {
         "--set ewc.strength=7 train.patience=2": "train.patience was 5, now 2; ewc.strength was",
-        "--seeds 0 1": "seeds was [0], now [0,1]",
-        "--method si": "method was ewc, now ewc si",
+        "--seeds 1": "seeds was [0], now [1]",
         "--tasks 1": "a run of 2 tasks",
         "--task-order 1 0": "would change",
         "--benchmark split_digits": "benchmark was permuted_digits",

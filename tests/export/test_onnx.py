@@ -116,6 +116,41 @@ def test_a_table(exported):
     assert_allclose(run(**inputs), cl_jax.load("run")(frame).probabilities, atol=1e-4)
 
 
+def test_a_classifiers_file_gives_novelty_unless_told_not_to(cli):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(random.normal(size=(200, 2)), columns=["a", "b"])
+    model = cl_jax.Classifier().fit(frame, frame.a > 0).save("run")
+    new = pd.DataFrame({"a": [0.1, -0.5, 40.0], "b": [0.2, 0.3, -90.0]})
+    session = onnxruntime.InferenceSession(model.export("model.onnx"))
+    (novelty,) = session.run(["novelty"], {"features": new.to_numpy("f")})
+    assert_allclose(novelty, model.novelty(new), atol=1e-3)
+    assert (novelty > 0).tolist() == [False, False, True]
+
+    assert cli("export", "run", "plain.onnx", "--no-novelty")[0] == 0
+    assert [output.name for output in onnxruntime.InferenceSession("plain.onnx").get_outputs()] == ["probabilities"]
+
+
+@slow
+@pytest.mark.parametrize("head", ["ridge", "ncm", "slda", "fecam"])
+def test_the_novelty_of_pictures_is_the_classifiers(head):
+    write_vit()
+    data = pictures([0, 1, 2])
+    model = cl_jax.Classifier("tiny", head=head).fit(data["x_train"], data["y_train"])
+    images = resized(data["x_test"], 16, 16)
+    (novelty,) = onnxruntime.InferenceSession(model.export("model.onnx")).run(["novelty"], {"images": images})
+    assert_allclose(novelty, model.novelty(images), rtol=0.02, atol=0.02)
+
+
+@slow
+def test_the_novelty_of_an_experiment_is_its_predictors(cli):
+    data = {key: x.reshape(len(x), -1) * 1.0 if x.ndim > 1 else x for key, x in digit_arrays(range(4)).items()}
+    cl_jax.run("ewc", data=data, tasks=2, settings=SMALL, out="run")
+    assert "novelty [N]" in cli("export", "run", "model.onnx", "--task", 1)[1]
+    x = data["x_test"].astype(np.float32)
+    (novelty,) = onnxruntime.InferenceSession("model.onnx").run(["novelty"], {"features": x})
+    assert_allclose(novelty, cl_jax.load("run").novelty(x, 1), atol=1e-3)
+
+
 def test_a_table_takes_raw_categories_and_unix_times(exported):
     random = np.random.default_rng(0)
     kinds = ["iPhone", "Straße", "ÉCOLE x", " spaced", ""]

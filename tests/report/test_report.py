@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import cl_jax
 from tests.helpers import ROOT, SMALL, digit_arrays, results_in
@@ -17,9 +18,9 @@ STORED = results_in(ROOT / "tests" / "fixtures" / "format-1" / "run")
 NAMES = np.array(["<script>a</script>", "=1+1", r"$\bad{ 50% & a_b", "a|b\n*c*"])
 
 
-def store(folder, settings=None, **scores):
+def store(folder, settings=None, method=STORED["method"], **scores):
     """Store a copy of a real run's results, with other settings and scores."""
-    results = copy.deepcopy(STORED)
+    results = copy.deepcopy(STORED) | {"method": method}
     results["config"] |= settings or {}
     results["runs"][0] |= scores
     Path(folder).mkdir()
@@ -48,7 +49,8 @@ def test_the_interval_is_students_and_a_seed_at_chance_is_flagged_but_stays_in_t
     assert cli("report", *folders, "--out", "report")[0] == 0
     (row,) = read_csv("summary")
     margin = 2.7764 * 100 * np.std(accuracies, ddof=1) / 5**0.5
-    assert (row["average accuracy"], row["average accuracy 95% margin"]) == ("80.4", f"{margin:.1f}")
+    assert float(row["average accuracy"]) == pytest.approx(80.4)
+    assert float(row["average accuracy 95% margin"]) == pytest.approx(margin, abs=1e-3)
     assert row["note"] == "at chance: seed 3"
 
 
@@ -77,8 +79,44 @@ def test_names_stay_text_in_every_table(cli):
         r"| a\|b \*c\* | 1 | 100.0 |  |",
     ]
     assert r"\$\textbackslash{}bad\{ 50\% \& a\_b & 1 & 100.0 &  \\" in table.with_suffix(".tex").read_text()
-    assert read_csv("summary")[0]["forgetting"] == "-1.0"
+    assert read_csv("summary")[0]["forgetting"] == "-1"
     assert r"-1.0 $\pm$ 0.0" in Path("report/tables/summary.tex").read_text()
+
+
+def stored_comparison():
+    """Store three methods on three seeds, with only the last task's joint reference, in no alphabetical order."""
+    accuracies = {"si_xda": [0.81234, 0.9, 0.7], "sgd": [0.8, 0.88, 0.69], "imm_mode": [0.5, 0.6, 0.7]}
+    folders = []
+    for method, of_seeds in accuracies.items():
+        for seed, accuracy in enumerate(of_seeds):
+            scores = {"average_accuracy": accuracy, "forgetting": 1 - accuracy, "forgetting_ratio": [None, -accuracy]}
+            folders.append(store(f"{method}-{seed}", seed=seed, method=method, **scores))
+    return folders, accuracies
+
+
+@pytest.mark.slow
+def test_tables_are_ready_for_a_paper(cli):
+    folders, accuracies = stored_comparison()
+    assert cli("report", *folders, "--out", "report")[0] == 0
+    rows = read_csv("summary")
+    assert [row["method"] for row in rows] == ["SI + XdA", "SGD", "Mode-IMM"]
+    assert float(rows[0]["average accuracy"]) == pytest.approx(100 * np.mean(accuracies["si_xda"]), abs=1e-9)
+
+    paired = stats.ttest_rel(accuracies["si_xda"], accuracies["sgd"]).confidence_interval()
+    gain, margin = (float(rows[0][f"difference from SGD{suffix}"]) for suffix in ("", " 95% margin"))
+    assert (gain - margin, gain + margin) == pytest.approx((100 * paired.low, 100 * paired.high))
+    assert rows[1]["difference from SGD"] == ""
+
+    best, *others = Path("report/tables/summary.md").read_text().splitlines()[2:]
+    assert "| **80.4 ± 24.9** |" in best and "| **19.6 ± 24.9** |" in best and "**79.0" not in others[0]
+    assert r"\textbf{80.4 $\pm$ 24.9}" in Path("report/tables/summary.tex").read_text()
+    assert "<b>80.4 ± 24.9</b>" in Path("report/report.html").read_text()
+    assert Path("report/figures/forgetting_ratio.pdf").exists()
+
+    assert cli("report", *folders[::3], "--out", "report", "--baseline", "IMM_mode")[0] == 0
+    assert float(read_csv("summary")[1]["difference from Mode-IMM"]) == pytest.approx(30)
+    status, _, error = cli("report", *folders, "--baseline", "hat")
+    assert status == 2 and "si_xda, sgd, imm_mode, not hat" in error
 
 
 def test_a_language_models_results_join_no_comparison(cli):

@@ -101,6 +101,10 @@ class Preprocessor(abc.ABC):
         """Take a table's texts from this column, whose name may differ from source to source."""
         return self
 
+    def warm(self) -> None:
+        """Load and compile whatever `read` needs."""
+        return
+
     # Learning.
 
     def grown(self, name: str, x: Any, notes: list[str], arrival: Arrival | None = None) -> Self:

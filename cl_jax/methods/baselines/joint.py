@@ -13,6 +13,7 @@ class Joint(Strategy):
     """
 
     name = "joint"
+    cannot_protect = "it starts again for every task"
     uses_old_heads = True
     runs_alone = "it retrains on all tasks, so there is nothing to protect"
 

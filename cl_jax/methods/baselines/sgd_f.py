@@ -12,6 +12,7 @@ class FrozenBody(Strategy):
     """
 
     name = "sgd_f"
+    title = "SGD-F"
     needs_heads = True
     claims = (Role.OLD_WEIGHTS,)
 

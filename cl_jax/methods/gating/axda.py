@@ -36,10 +36,12 @@ class AXdA(XdA, TaskFinder):
     per_example: bool = False  # If false, and the task is known, a batch gets one context and the true task's head.
 
     needs_heads = True
+    takes_positions = False
+    cannot_protect = "it finds tasks by gated activations, which those lack"
     variants: ClassVar = {
         "axda": Variant("XdA infers the task by absolute difference", {"metric": "abs"}, ("cos_axda", "xda")),
-        "cos_axda": Variant("XdA infers the task by cosine similarity", {"metric": "cos"}, ("cos_axda", "xda")),
-        "mse_axda": Variant("XdA infers the task by squared error", {"metric": "mse"}, ("cos_axda", "xda")),
+        "cos_axda": Variant("XdA infers the task by cosine similarity", {"metric": "cos"}, ("cos_axda", "xda"), "Cos-AXdA"),
+        "mse_axda": Variant("XdA infers the task by squared error", {"metric": "mse"}, ("cos_axda", "xda"), "MSE-AXdA"),
     }
 
     @property

@@ -19,6 +19,7 @@ class LN(Strategy):
     per_step: bool = setting(True, "treat each step of a sequence alone, so that none sees a later one")
 
     name = "ln"
+    cannot_protect = "it would change their activations"
     needs_sites = True
     takes_streams = True
     claims = (Role.ACTIVATION, Role.UNIT_INTERACTION)

@@ -50,6 +50,8 @@ class SXdA(GaussianTaskFinder, SparseGate):
     normalise: bool = setting(True, "centre an MLP's input, and normalise the open units with a gain and a bias")
 
     name = "sxda"
+    cannot_protect = "it would close most of their units"
+    title = "Sparse XdA"
     needs_sites = True
     acts_per_weight = True
     claims = (Role.ACTIVATION, Role.UNIT_INTERACTION)

@@ -80,6 +80,7 @@ class GaussianTaskFinder(TaskFinder, Reporter, abstract=True):
     trusts_network: bool = True
 
     needs_heads = True
+    takes_positions = False
     takes_streams = True
 
     @property

@@ -12,8 +12,9 @@ from cl_jax import ops
 from cl_jax.config.charts import Chart
 from cl_jax.config.setting import AT_LEAST_ZERO, POSITIVE, setting
 from cl_jax.core.extensions import Reporter
+from cl_jax.core.model import model_activation
 from cl_jax.core.objectives import LANGUAGE
-from cl_jax.core.stages import Average, Plan
+from cl_jax.core.stages import Apply, Average, Plan
 from cl_jax.core.strategy import Role, Step, Variant
 from cl_jax.core.values import Batch, Context, Learner, Outputs, Problem, View
 from cl_jax.errors import InputError
@@ -69,7 +70,8 @@ class XdA(Reporter):
     activations mu, and only `ops.xda_penalty` trains them (Dinu, 2019, eq. 5.1, 5.2 and 5.6). Combine it with `EWC` or
     `SI`, which protect the shared weights.
 
-    In a sequence, each step is normalised alone, and all steps share the thresholds.
+    In a sequence, each step is normalised alone, and all steps share the thresholds. A task that `Trainer.protect` has
+    made keeps the model's own activation, which infinite thresholds stand for.
     """
 
     strength: float = setting(10.0, "lambda2, the weight of the penalty that trains the thresholds", AT_LEAST_ZERO)
@@ -88,9 +90,10 @@ class XdA(Reporter):
     single: bool = False  # If true, all tasks share one context.
 
     name = "xda"
+    keeps_tasks = False
     variants: ClassVar[Mapping[str, Variant]] = {
         "xda": Variant("Context-Dependent Activations give each task thresholds"),
-        "1xda": Variant("XdA shares one set of thresholds among all tasks", {"single": True}),
+        "1xda": Variant("XdA shares one set of thresholds among all tasks", {"single": True}, title="1-XdA"),
     }
     charts = CHARTS
     needs_sites = True
@@ -114,6 +117,14 @@ class XdA(Reporter):
             return Plan()
         return Plan(before=[Average(self.first_means, self.prime, batches=1)])
 
+    def plan_protection(self, problem: Problem) -> Plan:
+        if self.single:
+            raise InputError("1xda cannot protect pretrained weights: it would change their activations. Use xda")
+        return Plan(before=[Apply(self.leave_ungated)])
+
+    def leave_ungated(self, learner: Learner, ctx: Context) -> Learner:
+        return learner.with_state(phi=[phi.at[ctx.task].set(jnp.inf) for phi in learner.state.phi])
+
     def first_means(self, learner: Learner, batch: Batch, ctx: Context) -> list[jax.Array]:
         """Return each site's mean activations on a batch, while every site is gated at its own mean."""
 
@@ -132,7 +143,10 @@ class XdA(Reporter):
         def activate(site: int, z: jax.Array) -> tuple[jax.Array, jax.Array]:
             h = self.normalise(z)
             phi = learner.state.phi[site][self._context(batch.task)]
-            return self.gate(h, phi), h
+            gated = self.gate(h, phi)
+            if ctx.problem.own_model:  # Only such a model can be pretrained.
+                gated = jnp.where(jnp.isposinf(phi), model_activation(z), gated)
+            return gated, h
 
         return replace(view, activate=activate)
 

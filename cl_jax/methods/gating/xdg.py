@@ -23,6 +23,7 @@ class XdG(Strategy):
     share: float = setting(0.8, "share of each layer that a task silences", SHARE)
 
     name = "xdg"
+    cannot_protect = "it would silence most of their units"
     needs_sites = True
 
     @property

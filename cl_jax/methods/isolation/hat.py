@@ -47,6 +47,7 @@ class HAT(Reporter):
     protect_last: int = setting(0, "stress test: number of latest tasks to protect; 0 protects all", "[0, 1e9]")
 
     name = "hat"
+    cannot_protect = "its masks must be learned together with the weights"
     charts = (Chart("capacity", "layers", {"hat.capacity": "used (%)"}, "Share of each layer protected after a task."),)
     uses_progress = True
     needs_layers = True

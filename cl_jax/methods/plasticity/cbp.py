@@ -47,6 +47,7 @@ class CBP(UnitReset, AdamRestarter):
     restart_adam: bool = setting(True, "start Adam's bias correction again for the weights that are reset")
 
     name = "cbp"
+    keeps_tasks = False
 
     def blank(self, units: int) -> UtilityRecord:
         return UtilityRecord(

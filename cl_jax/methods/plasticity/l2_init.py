@@ -17,6 +17,8 @@ class L2Init(Strategy):
     strength: float = setting(0.01, "weight of the penalty", AT_LEAST_ZERO)
 
     name = "l2_init"
+    title = "L2 Init"
+    keeps_tasks = False
     takes_streams = True
     acts_per_weight = True
 

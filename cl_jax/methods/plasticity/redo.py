@@ -29,6 +29,7 @@ class ReDo(UnitReset):
     interval: int = setting(1000, "steps from one check to the next", COUNT)
 
     name = "redo"
+    keeps_tasks = False
 
     def blank(self, units: int) -> ActivityRecord:
         return ActivityRecord(activity=jnp.zeros(units), open_steps=jnp.zeros(units, jnp.int32), steps=jnp.int32(0))

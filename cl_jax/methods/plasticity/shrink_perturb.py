@@ -31,6 +31,8 @@ class ShrinkPerturb(Strategy):
     interval: int = setting(1, "steps from one time to the next; with 0, once as each new task begins", "[0, 1e9]")
 
     name = "shrink_perturb"
+    title = "Shrink and Perturb"
+    keeps_tasks = False
     takes_streams = True
     acts_per_weight = True
 

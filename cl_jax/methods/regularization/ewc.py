@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import optax
 
 from cl_jax import ops
@@ -34,6 +35,8 @@ class EWC(Strategy):
     batches: int = BATCHES
     online: bool = setting(False, "decay the Fisher, and anchor at the latest weights")
     decay: float = setting(0.9, "online EWC's factor on the old Fisher", "[0, 1]")
+    floor: float = setting(0.0, "share of each array's mean Fisher that is added to all of it", AT_LEAST_ZERO)
+    pretrained_floor: float = setting(0.01, "the same for the weights that a trainer's protect finds", AT_LEAST_ZERO)
 
     name = "ewc"
     acts_per_weight = True
@@ -47,6 +50,9 @@ class EWC(Strategy):
     def plan(self, task: int, problem: Problem) -> Plan:
         return Plan(after=[Average(self.fisher, self.consolidate, batches=self.batches)])
 
+    def plan_protection(self, problem: Problem) -> Plan:
+        return Plan(after=[Average(self.fisher, self.protect, batches=self.batches)])
+
     def quadratics(self, learner: Learner, ctx: Context) -> list[Quadratic]:
         stiffness = optax.tree.scale(self.strength, learner.state.fisher)
         return [Quadratic(stiffness, learner.state.anchor)]
@@ -56,6 +62,15 @@ class EWC(Strategy):
 
     def consolidate(self, learner: Learner, fisher: Params, ctx: Context) -> Learner:
         """Add the finished task's `fisher` to the penalty."""
+        return self._add(learner, fisher, self.floor)
+
+    def protect(self, learner: Learner, fisher: Params, ctx: Context) -> Learner:
+        """Add the `fisher` of pretrained weights to the penalty."""
+        return self._add(learner, fisher, self.pretrained_floor)
+
+    def _add(self, learner: Learner, fisher: Params, floor: float) -> Learner:
+        # The weights around a dead unit have no Fisher information, and would be free to bring it to life.
+        fisher = jax.tree.map(lambda values: values + floor * values.mean(), fisher)
         old = learner.state
         if self.online:
             total = optax.tree.add(optax.tree.scale(self.decay, old.fisher), fisher)

@@ -1,8 +1,11 @@
 """The Fisher pass that EWC and mode-IMM share."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 
 from cl_jax import ops
 from cl_jax.config.setting import setting
@@ -43,8 +46,12 @@ def batch_fisher(learner: Learner, batch: Batch, ctx: Context, labels: Labels) -
         example = Batch(inputs, placeholders, batch.task, batch.weight[:1])
         return ctx.forward(example, shared=shared).logits
 
+    apply_fn = outputs
+    shapes = jax.eval_shape(outputs, learner.shared, jax.tree.map(lambda leaf: leaf[:1], batch.inputs))
+    if not isinstance(shapes, jax.ShapeDtypeStruct):
+        apply_fn, likelihood = _with_flat_outputs(outputs, likelihood, shapes)
     fisher = ops.fisher_diagonal(
-        outputs,
+        apply_fn,
         learner.shared,
         batch.inputs,
         labels="empirical" if callable(likelihood) else labels,
@@ -55,6 +62,19 @@ def batch_fisher(learner: Learner, batch: Batch, ctx: Context, labels: Labels) -
         batch_size=len(batch.weight),
     )
     return optax.tree.scale(scale, fisher)
+
+
+def _with_flat_outputs(apply_fn: Any, likelihood: Any, shapes: Any) -> tuple[Any, Any]:
+    """Return both functions for a model whose outputs, a pytree of these `shapes` for one example, lie in one row."""
+    _, unravel = ravel_pytree(jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes))
+
+    def as_row(shared: Params, inputs: Params) -> jax.Array:
+        return ravel_pytree(apply_fn(shared, inputs))[0][None]
+
+    def of_row(row: jax.Array, targets: Any) -> jax.Array:
+        return jnp.sum(likelihood(unravel(row), jax.tree.map(lambda target: target[None], targets)))
+
+    return as_row, jax.vmap(of_row)
 
 
 def _text_likelihood(logits: jax.Array, targets: jax.Array) -> jax.Array:

@@ -1,19 +1,15 @@
 """Gradient Projection Memory (Saha et al., 2021): no layer may change its answer to the inputs of earlier tasks."""
 
-from typing import Any
-
 import jax
-import jax.numpy as jnp
 import optax
 
 from cl_jax import ops
 from cl_jax.config.setting import setting
-from cl_jax.core.objectives import LANGUAGE
 from cl_jax.core.stages import Average, Plan
 from cl_jax.core.strategy import Rewrite, Step, Strategy
 from cl_jax.core.values import Batch, Context, Learner, Problem
 from cl_jax.errors import InputError
-from cl_jax.models.wiring import Wiring, layer_inputs, trace_wiring
+from cl_jax.methods.regularization.layer_inputs import input_grams, kernel_inputs
 from cl_jax.ops.trees import Params, per_layer
 
 
@@ -39,34 +35,18 @@ class GPM(Strategy):
             raise InputError("gpm.shares needs at least one entry")
 
     def init(self, learner: Learner, ctx: Context) -> Learner:
-        kernel_places = _wiring(learner, ctx).products
-        if not kernel_places:
-            raise InputError("gpm found no dense or convolutional layer in the model. Use ewc or si")
-        leaves = jax.tree.leaves(learner.shared)
-        bases = {str(place): ops.gpm_basis(inputs=leaves[place][..., 0].size) for place in kernel_places}
-        return learner.replace(state=bases)
+        sizes = kernel_inputs(self.name, learner, ctx)
+        return learner.replace(state={str(place): ops.gpm_basis(inputs=size) for place, size in sizes.items()})
 
     def plan(self, task: int, problem: Problem) -> Plan:
         return Plan(after=[Average(self.grams, self.extend, batches=self.batches)])
 
     def grams(self, learner: Learner, batch: Batch, ctx: Context) -> dict[int, jax.Array]:
-        """Return the Gram matrix of each kernel's inputs, as a mean over the batch's examples or scored tokens."""
-        wiring = _wiring(learner, ctx)
-
-        def inputs_of(example: Any) -> dict[int, jax.Array]:
-            return layer_inputs(wiring, learner.shared, jax.tree.map(lambda leaf: leaf[None], example))
-
-        def gram(rows: jax.Array) -> jax.Array:
-            if ctx.problem.objective == LANGUAGE and rows.shape[:2] == batch.labels.shape:
-                weights = batch.weight[:, None] * (batch.labels >= 0)
-                return jnp.einsum("bp,bpi,bpj->ij", weights / weights.sum(), rows, rows, precision="highest")
-            return jnp.einsum("b,bpi,bpj->ij", batch.weight / batch.weight.sum(), rows, rows, precision="highest")
-
-        return jax.tree.map(gram, jax.vmap(inputs_of)(batch.inputs))
+        return input_grams(learner, batch, ctx)
 
     def extend(self, learner: Learner, grams: dict[int, jax.Array], ctx: Context) -> Learner:
         """Grow each kernel's basis until it holds its share of the energy in the `grams`."""
-        kernel_places = _wiring(learner, ctx).products
+        kernel_places = kernel_inputs(self.name, learner, ctx)
         bases = dict(learner.state)
         for place, share in zip(kernel_places, per_layer(self.shares, len(kernel_places)), strict=True):
             bases[str(place)] = ops.gpm_extend(bases[str(place)], grams[place], share)
@@ -98,13 +78,3 @@ def _projected(learner: Learner, changes: Params) -> Params:
     for place, basis in learner.state.items():
         leaves[int(place)] = ops.gpm_project(basis, leaves[int(place)])
     return jax.tree.unflatten(structure, leaves)
-
-
-def _wiring(learner: Learner, ctx: Context) -> Wiring:
-    """Trace the network, to find which of the shared weights are kernels and what they multiply."""
-    blank = ctx.problem.blank_batch().replace(task=ctx.task)
-
-    def logits(shared: Params, inputs: Any) -> jax.Array:
-        return ctx.forward(blank.replace(inputs=inputs), mode="measure", shared=shared).logits
-
-    return trace_wiring(logits, learner.shared, blank.inputs)

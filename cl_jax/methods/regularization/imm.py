@@ -46,8 +46,8 @@ class IMM(Strategy):
 
     name = "imm"
     variants: ClassVar = {
-        "imm_mean": Variant("Incremental Moment Matching averages the tasks' weights"),
-        "imm_mode": Variant("Mode-IMM merges them by their Fisher information", {"mode": True}),
+        "imm_mean": Variant("Incremental Moment Matching averages the tasks' weights", title="Mean-IMM"),
+        "imm_mode": Variant("Mode-IMM merges them by their Fisher information", {"mode": True}, title="Mode-IMM"),
     }
     claims = (Role.OLD_WEIGHTS,)
 

@@ -21,6 +21,7 @@ class LFL(Strategy):
     strength: float = setting(0.05, "weight of the feature distance", AT_LEAST_ZERO)
 
     name = "lfl"
+    takes_positions = False
     needs_heads = True
 
     def init(self, learner: Learner, ctx: Context) -> Learner:

@@ -71,12 +71,13 @@ class LwF(Strategy):
     def _distil_heads(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
         """Distil the old classes of all heads, which read the same features."""
         old_features = ctx.forward(batch, mode="measure", **learner.state).features
-        old_logits = Learner(**learner.state).all_logits(old_features)
+        # With a head at each position, the positions of all examples lie in one list.
+        old_logits = Learner(**learner.state).all_logits(old_features.reshape(-1, old_features.shape[-1]))
         old_classes = ctx.outputs_through(ctx.task - 1)[:, None]
         among = ctx.outputs_through(ctx.task)[:, None] if self._acts_as_replay(ctx) else None
-        logits = learner.all_logits(outputs.features)
+        logits = learner.all_logits(outputs.features.reshape(-1, outputs.features.shape[-1]))
         per_head = ops.distillation_loss(logits, old_logits, old_classes, self.temperature, among=among)
-        return batch.mean(per_head.sum(axis=0))
+        return batch.mean(per_head.sum(axis=0).reshape(len(batch.weight), -1)).mean()
 
     def _distil_output_layer(self, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
         """Distil all of a model's own output layer, which serves every task, at each token that is scored."""
@@ -96,7 +97,7 @@ class LwF(Strategy):
             logits = ctx.forward(task_batch).logits
             old_logits = ctx.forward(task_batch, mode="measure", **learner.state).logits
             losses = ops.distillation_loss(logits, old_logits, ctx.classes[task], self.temperature, among=among)
-            return batch.mean(losses)
+            return batch.mean(losses).mean()
 
         def distil_if_old(task: jax.Array) -> jax.Array:
             return jax.lax.cond(task < ctx.task, distil, lambda task: 0.0, task)

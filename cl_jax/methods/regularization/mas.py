@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 
 from cl_jax import ops
 from cl_jax.config.setting import AT_LEAST_ZERO, setting
@@ -51,6 +52,8 @@ class MAS(Strategy):
         def outputs(shared: Params, example: tuple[Any, Any]) -> jax.Array:
             inputs, labels = example
             logits = ctx.forward(Batch(inputs, labels, batch.task, batch.weight[:1]), shared=shared).logits
+            if not isinstance(logits, jax.Array):
+                return ravel_pytree(logits)[0][None]
             is_used = labels[..., None] >= 0 if is_text else logits > jnp.finfo(logits.dtype).min
             return jnp.where(is_used, logits, 0)
 

@@ -39,6 +39,7 @@ class SI(Strategy):
     over_integral: bool = setting(False, "divide by the squared path integral, as the thesis's code does")
 
     name = "si"
+    cannot_protect = "it measures importance along the path of training, which is gone"
     acts_per_weight = True
     takes_found_boundaries = True
 

@@ -16,6 +16,7 @@ class AGEM(Replay):
     """
 
     name = "agem"
+    title = "A-GEM"
 
     def grads(self, grads: Learner, learner: Learner, batch: Batch, ctx: Context) -> Learner:
         def replayed_loss(shared: Params) -> jax.Array:

@@ -24,6 +24,8 @@ class DERPP(Replay):
     beta: float = setting(0.5, "weight of the stored labels", AT_LEAST_ZERO)
 
     name = "derpp"
+    title = "DER++"
+    takes_positions = False
     needs_heads = True
 
     def stored(self, batch: Batch, ctx: Context) -> dict[str, Any]:

@@ -18,6 +18,7 @@ class ERACE(Replay):
     only_present: bool = setting(False, "let only the batch's own classes compete, as Avalanche does")
 
     name = "er_ace"
+    title = "ER-ACE"
     needs_heads = True
 
     def check_problem(self, problem: Problem) -> None:

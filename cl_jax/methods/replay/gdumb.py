@@ -23,6 +23,7 @@ class GDumb(Replay):
     epochs: int = setting(30, "passes over a full buffer, in place of the run's epochs", COUNT)
 
     name = "gdumb"
+    cannot_protect = "it starts again for every task"
     runs_alone = "it trains a new network each time, so there is nothing to protect"
 
     def plan(self, task: int, problem: Problem) -> Plan:

@@ -53,6 +53,7 @@ class ICaRL(Replay):
     temperature: float = setting(2.0, "temperature of the distillation", POSITIVE)
 
     name = "icarl"
+    title = "iCaRL"
     needs_heads = True
     takes_streams = False
 

@@ -64,7 +64,7 @@ OF_METHODS: Content = dict.fromkeys(
 # Up to format 3, gates saw a sequence as a whole, and `cbp` changed neither the next bias nor Adam's count of steps.
 SINCE_FORMAT_4: Content = dict.fromkeys(
     ("xda.per_step", "sxda.per_step", "ln.per_step", "cbp.keep_mean", "cbp.restart_adam"), False
-)
+) | {"ewc.floor": 0.0, "ewc.pretrained_floor": 0.0}
 # Up to format 2, a sweep numbered its candidates with the methods' settings in this order.
 SWEEP_ORDER = "ewc si xda axda xdg hat packnet pnn pathnet lfl lwf imm er derpp agem"
 
