@@ -128,14 +128,24 @@ def on_table(_: str, files: Path, name: str) -> dict[str, float]:
 def on_images(_: str, name: str, data_dir: str) -> dict[str, float]:
     data = image_job(name, data_dir)["data"]
     x, new = (encoded(IMAGE_BACKBONE, data[key]) for key in ("x_train", "x_test"))
-    y = data["y_train"]
-    truth = data["y_test"]
-    known = y <= y.max() // 2
-    half = truth > y.max() // 2
-    novelty = in_steps(IMAGE_BACKBONE, taken(x, known), y[known], 1).novelty(new)
-    return figures(in_steps(IMAGE_BACKBONE, x, y, SAMPLES[name][2]), new, truth) | {
-        "auroc": roc_auc_score(half, novelty)
-    }
+    return figures(in_steps(IMAGE_BACKBONE, x, data["y_train"], SAMPLES[name][2]), new, data["y_test"])
+
+
+def on_unknown_photos(_: str, head: str, draws: int, data_dir: str) -> dict[str, float]:
+    """The head learns half of CIFAR-10's classes: the first five, or with `draws` that many random halves."""
+    data = image_job("cifar10", data_dir)["data"]
+    x, new = (encoded(IMAGE_BACKBONE, data[key]) for key in ("x_train", "x_test"))
+    empty = Classifier(IMAGE_BACKBONE, head=head).fit(np.zeros((1, 8, 8, 3), np.uint8), [0])
+    halves = [np.random.RandomState(seed).permutation(10)[:5] for seed in range(draws)] or [np.arange(5)]
+    runs = []
+    for classes in halves:
+        rows = np.isin(data["y_train"], classes)
+        novelty = empty.shard().partial_fit(taken(x, rows), data["y_train"][rows]).novelty(new)
+        is_known = np.isin(data["y_test"], classes)
+        declined = novelty > 0
+        shares = {"unknown_declined": declined[~is_known].mean(), "known_declined": declined[is_known].mean()}
+        runs.append(shares | {"auroc": roc_auc_score(~is_known, novelty)})
+    return pd.DataFrame(runs).mean().to_dict()
 
 
 def validation(_: str, files: Path, name: str, data_dir: str) -> dict[str, float]:
@@ -177,7 +187,7 @@ def show(title: str, cells: dict[str, dict[str, float]]) -> None:
 
 if __name__ == "__main__":
     arguments = parser(__doc__)
-    arguments.add_argument("parts", nargs="+", choices=["texts", "tables", "images", "choices"])
+    arguments.add_argument("parts", nargs="+", choices=["texts", "tables", "images", "unknown", "choices"])
     arguments.add_argument("--files", type=Path, default=Path("data"))
     arguments.add_argument("--backbone", default=TEXT_BACKBONE, help="for the texts")
     options = arguments.parse_args()
@@ -188,6 +198,11 @@ if __name__ == "__main__":
         "texts": lambda: {own: cell(f"{short}/{own}", on_texts, files, options.backbone, own) for own in TEXTS},
         "tables": lambda: {own: cell(own, on_table, files, own) for own in TABLES},
         "images": lambda: {own: cell(own, on_images, own, options.data_dir) for own in SAMPLES},
+        "unknown": lambda: {
+            f"{head}, {halves}": cell(f"unknown/{head}/{draws}", on_unknown_photos, head, draws, options.data_dir)
+            for halves, draws in (("the first half", 0), ("random halves", DRAWS))
+            for head in ("ridge", "fecam")
+        },
         "choices": lambda: {
             own: cell(f"validation/{own}", validation, files, own, options.data_dir)
             for own in (*TEXTS, *SAMPLES, *TABLES, *VECTORS)

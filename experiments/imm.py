@@ -92,6 +92,16 @@ def measure(name: str, experiment: Experiment, protocol: str, transfer: str) -> 
     return cell
 
 
+def measure_regmean(name: str, experiment: Experiment, protocol: str) -> list[float]:
+    """Return each seed's accuracy. The tasks train as they do for IMM with weight-transfer."""
+    options = {key: value for key, value in (TRAINING | PROTOCOLS[protocol]).items() if key != "imm.batches"}
+    experiment.run(name, "regmean", seeds=SEEDS, **options | {"regmean.batches": TRAINING["imm.batches"]})
+    images, labels = mnist_test(experiment.data_dir)
+    tasks = jnp.arange(PROTOCOLS[protocol]["tasks"]) if protocol == "shuffled" else None
+    merges = [cl_jax.load(experiment.runs / name, seed=seed) for seed in SEEDS]
+    return [round(float(accuracy_and_loss(merge, images, labels, tasks)[0]), 4) for merge in merges]
+
+
 def ratios_figure(cells: dict[tuple[str, str], Any]) -> Figure:
     figure = new_figure(8, 6)
     panels = figure.subplots(2, 2, sharex=True, sharey=True)
@@ -131,8 +141,11 @@ if __name__ == "__main__":
     titles = {"weight": "with weight-transfer", "none": "each task from new weights"}
     save_figure("imm_surface", surface_figure, {titles[key]: cells["shuffled", key]["surface"] for key in titles})
     columns = {"last task's weights": ("mean", -1), "mean-IMM": ("mean", 0), "mode-IMM": ("mode", 0)}
-    rows = [
-        [*key, *(percent(np.array(cell[merge])[:, mix]) for merge, mix in columns.values())]
-        for key, cell in cells.items()
-    ]
-    print(TextTable(["MNIST", "transfer", *columns], rows).markdown())
+    rows = []
+    for (protocol, transfer), cell in cells.items():
+        regmean = [np.nan]
+        if transfer == "weight":
+            regmean = experiment.cell(f"regmean/{protocol}", measure_regmean, experiment, protocol)
+        merges = [percent(np.array(cell[merge])[:, mix]) for merge, mix in columns.values()]
+        rows.append([protocol, transfer, *merges, percent(regmean)])
+    print(TextTable(["MNIST", "transfer", *columns, "RegMean"], rows).markdown())

@@ -38,7 +38,9 @@ def measure(name: str, activation: str, seed: int) -> dict[str, Any]:
     upright = images[order].astype("float32") / 16
     skills = [upright, upright[:, ::-1]]
     labels = labels[order]
-    old_epoch, new_epoch = ((x[SPLITS["train"]].reshape(-1, 32, 64), labels[SPLITS["train"]].reshape(-1, 32)) for x in skills)
+    old_epoch, new_epoch = (
+        (x[SPLITS["train"]].reshape(-1, 32, 64), labels[SPLITS["train"]].reshape(-1, 32)) for x in skills
+    )
     old_batches = list(zip(*old_epoch, strict=True))
     network = nn.Sequential([nn.Dense(256), ACTIVATIONS[activation], nn.Dense(10)])
 

@@ -111,6 +111,7 @@ class Strategy(Section, abstract=True):
         cannot_protect: the reason why it cannot take pretrained weights as a finished task, if there is one.
         keeps_tasks: whether it does anything by itself against forgetting.
         takes_positions: whether it works with heads at each position.
+        mixes_tasks: whether one pass can run examples of several tasks. Otherwise `predict` takes them one by one.
 
     Examples:
         >>> import cl_jax, optax
@@ -137,6 +138,7 @@ class Strategy(Section, abstract=True):
     cannot_protect: ClassVar[str] = ""
     keeps_tasks: ClassVar[bool] = True
     takes_positions: ClassVar[bool] = True
+    mixes_tasks: ClassVar[bool] = True
     title: ClassVar[str] = ""
 
     def __init_subclass__(cls, abstract: bool = False, extension: bool = False) -> None:

@@ -89,7 +89,9 @@ class RunFolder:
         source = name or self.stored.methods[0]
         given = self.manifest["given"].get(source, ())
         choices = self.stored.choices(source)
-        defaults = first_values({key: values for key, values in choices.items() if key not in given and len(values) == 1})
+        defaults = first_values(
+            {key: values for key, values in choices.items() if key not in given and len(values) == 1}
+        )
         return defaults if name else {key: value for key, value in defaults.items() if key in GENERAL}
 
     def as_stored(self, choices_by_method: dict[str, Choices]) -> dict[str, Choices]:

@@ -99,16 +99,16 @@ def _checked_bodies(method: str, models: Sequence[Any], batches: Any, alphas: An
 def _measured(of_model: Trainer, batches: Iterable[Any]) -> dict[str, Any]:
     """Return what a method stores of one model's knowledge."""
     first = next(iter(batches), None)
-    if first is None:
-        raise InputError("merge needs one batch or more for each model")
+    if first is None or (hasattr(first, "shape") and of_model.problem.objective.inputs is None):
+        raise InputError("merge takes a list of batches for each model, and each list needs one batch or more")
     state = of_model.init(jax.random.key(0), as_batch(first, 0, of_model.problem).inputs)
     return of_model.protect(state, batches).learner.state
 
 
 def _like(weights: Params, grams: dict[str, jax.Array]) -> Params:
     """Return a tree like the `weights` that has each kernel's Gram matrix, and None elsewhere."""
-    structure = jax.tree.structure(weights)
-    return jax.tree.unflatten(structure, [grams.get(str(place)) for place in range(structure.num_leaves)])
+    leaves, structure = jax.tree.flatten(weights)
+    return jax.tree.unflatten(structure, [grams.get(str(place)) for place in range(len(leaves))])
 
 
 def _is_named(path: Any, *names: str) -> bool:

@@ -14,6 +14,7 @@ from cl_jax.core.model import Model
 from cl_jax.core.values import Batch, Context, Learner
 from cl_jax.errors import InputError
 from cl_jax.models.flax_modules import NnxModel, nnx_variables
+from cl_jax.ops.trees import tree_row
 from cl_jax.training.network import Network
 from cl_jax.training.state import StepInfo, TrainerState
 
@@ -38,6 +39,15 @@ def deployed(network: Network, method: Combination, state: TrainerState) -> Trai
 
 def serve(network: Network, method: Combination, state: TrainerState, inputs: Any, task: Any, learned: int) -> Served:
     """Predict as a user asks, with or without a task. The `state` must come from `deployed`."""
+    if task is not None and jnp.ndim(task) and not all(part.mixes_tasks for part in method.parts):
+
+        def serve_one(example: tuple[Any, jax.Array]) -> Served:
+            one_input, one_task = example
+            return tree_row(serve(network, method, state, one_input, one_task, learned), 0)
+
+        batches_of_one = jax.tree.map(lambda array: array[:, None], inputs)
+        return jax.lax.map(serve_one, (batches_of_one, jnp.asarray(task)))
+
     problem = network.problem
     count = jax.tree.leaves(inputs)[0].shape[0]
     targets = jax.tree.map(

@@ -1,4 +1,4 @@
-"""A pretrained transformer learns two more tasks under `pmap`, and keeps its first skill. If it is killed, it resumes."""
+"""A pretrained transformer learns two more tasks under `pmap`, and keeps its first skill. A killed run resumes."""
 
 from pathlib import Path
 

@@ -60,7 +60,9 @@ def accuracy(model, shift):
     return np.mean(model(np.roll(X[1000:], shift, 1)).argmax(axis=1) == Y[1000:])
 
 
-@pytest.mark.parametrize("method", ["regmean", *(pytest.param(f"imm_{m}", marks=pytest.mark.slow) for m in ("mean", "mode"))])
+@pytest.mark.parametrize(
+    "method", ["regmean", *(pytest.param(f"imm_{m}", marks=pytest.mark.slow) for m in ("mean", "mode"))]
+)
 def test_two_finished_models_become_one_with_the_statistics_of_both(method):
     batches = [TASKS[0], TASKS[3]]
     models = [finished(of_model) for of_model in batches]

@@ -1,5 +1,7 @@
 """Models that return a pytree, and heads at each position."""
 
+from functools import cache
+
 import jax
 import numpy as np
 import optax
@@ -34,6 +36,7 @@ RECONSTRUCTION = cl_jax.Objective(error, likelihood=lambda outputs, images: -err
 IMAGES = [[(x, x) for x, _ in TASKS[task]] for task in (0, 3)]
 
 
+@cache
 def first_error_at_the_end(method):
     trainer = cl_jax.trainer(method, Autoencoder(), optax.adam(0.01), objective=RECONSTRUCTION)
     state = learn(trainer, IMAGES, trainer.init(jax.random.key(0), X[:1], X[:1]), epochs=5)
@@ -64,7 +67,7 @@ def test_the_fisher_of_a_pytree_is_that_of_the_users_likelihood():
     [
         ("sgd", {}, "your own Objective"),
         ("sgd", {"objective": RECONSTRUCTION, "outputs": 3}, "no outputs="),
-        ("derpp", {"objective": RECONSTRUCTION}, "derpp needs one array"),
+        ("derpp", {"objective": RECONSTRUCTION}, "derpp needs the trainer's own heads"),
     ],
 )
 def test_a_pytree_is_refused_where_one_array_is_needed(method, options, message):
@@ -83,7 +86,9 @@ PICTURES = X[:256].reshape(-1, 8, 8, 1)
 MASKS = [(PICTURES[..., 0] > 0).astype(int), np.roll(PICTURES[..., 0] > 0, 1, axis=2).astype(int)]
 
 
-@pytest.mark.parametrize("method", ["ewc", *slow("si", "mas", "er", "lwf", "ewc_xda", "agem", "sgd_f", "packnet", "gpm")])
+@pytest.mark.parametrize(
+    "method", ["ewc", *slow("si", "mas", "er", "lwf", "ewc_xda", "agem", "sgd_f", "packnet", "gpm")]
+)
 def test_each_task_segments_with_its_own_head(method):
     settings = {"lwf.warm_up": 0} if method == "lwf" else {}
     trainer = cl_jax.trainer(method, Segmenter(), optax.adam(0.02), outputs=2, per_position=True, settings=settings)

@@ -40,7 +40,9 @@ class AXdA(XdA, TaskFinder):
     cannot_protect = "it finds tasks by gated activations, which those lack"
     variants: ClassVar = {
         "axda": Variant("XdA infers the task by absolute difference", {"metric": "abs"}, ("cos_axda", "xda")),
-        "cos_axda": Variant("XdA infers the task by cosine similarity", {"metric": "cos"}, ("cos_axda", "xda"), "Cos-AXdA"),
+        "cos_axda": Variant(
+            "XdA infers the task by cosine similarity", {"metric": "cos"}, ("cos_axda", "xda"), "Cos-AXdA"
+        ),
         "mse_axda": Variant("XdA infers the task by squared error", {"metric": "mse"}, ("cos_axda", "xda"), "MSE-AXdA"),
     }
 

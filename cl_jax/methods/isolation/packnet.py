@@ -25,6 +25,7 @@ class PackNet(Strategy):
     retrain: float = setting(0.5, "share of the epochs for retraining", "(0, 1]")
 
     name = "packnet"
+    mixes_tasks = False
     cannot_protect = "it would have to prune and retrain them"
     runs_alone = "each task predicts with its own weights, and already forgets nothing"
 

@@ -48,6 +48,7 @@ class PathNet(Strategy):
     within_epochs: bool = setting(True, "hold no more tournaments than half of the epochs allow")
 
     name = "pathnet"
+    mixes_tasks = False
     cannot_protect = "it builds its own modules"
     needs_layers = True
     runs_alone = "each task has its own frozen path, and already forgets nothing"

@@ -25,6 +25,7 @@ class PNN(Reporter):
     width: float = setting(0.5, "a column's width, as a share of the model's", "(0, 16]", by_model={"alexnet": 0.15})
 
     name = "pnn"
+    mixes_tasks = False
     cannot_protect = "it builds its own columns"
     needs_layers = True
     runs_alone = "each task has its own column, and already forgets nothing"
