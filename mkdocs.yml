@@ -25,6 +25,7 @@ nav:
       - export.md
       - api.md
       - loop.md
+      - own-models.md
       - glossary.md
   - reference.md
   - Results:
@@ -42,6 +43,7 @@ nav:
       - results/author.md
       - results/hundred-tasks.md
       - results/imm.md
+      - results/protect.md
       - results/regression.md
       - results/control.md
       - results/tuning.md

@@ -12,7 +12,7 @@ import pytest
 from tests.docs.helpers import SETUP, blocks
 from tests.helpers import ROOT
 
-RUNNABLE = ("experiment-tutorial", "loop-tutorial", "loop", "api", "language", "plasticity")
+RUNNABLE = ("experiment-tutorial", "loop-tutorial", "loop", "own-models", "api", "language", "plasticity")
 
 
 def run_command(cli, line):
