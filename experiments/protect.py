@@ -20,8 +20,8 @@ from experiments.harness import Experiment, parser, percent
 
 SEEDS = (0, 1, 2)
 EPOCHS = 20
-STRENGTHS = (1, 3, 10, 30, 100, 300, 1000, 3000)
-FLOORS = (0, 0.001, 0.01, 0.1, 1)
+STRENGTHS = (0.3, 1, 3, 10, 30, 100, 300, 1000, 3000)
+FLOORS = (0, 0.01, 0.1, 1, 10, 100)
 ACTIVATIONS = {"relu": nn.relu, "tanh": nn.tanh}
 SPLITS = {"train": slice(0, 1120), "valid": slice(1120, 1450), "test": slice(1450, None)}
 

@@ -68,6 +68,7 @@ class SideStageLoop(StageLoop):
     def take_steps(self, stage: TaskStage, chunk: Any) -> int:
         problem = self._trainer.problem
         batch = as_batch(chunk, self.state.task, problem)
+        jax.block_until_ready(self.state)  # On a CPU, many queued steps on sharded batches can hang.
         self.state, value = _step(self._trainer, self.state, stage, batch)
         if isinstance(stage.definition, Average):
             weight = batch.weight.sum()

@@ -25,6 +25,7 @@ for inputs in tasks:
     copies = jax_utils.replicate(trainer.begin_task(state, batches[0]))
     for batch in batches * 5:
         copies, metrics = step(copies, shards(batch))
+        jax.block_until_ready(metrics)  # Simulated devices can hang if many steps are queued.
     state = trainer.end_task(jax_utils.unreplicate(copies), batches)  # All but `step` take one device's copy.
 
 logits = [trainer.predict(state, inputs[1408:], task) for task, inputs in enumerate(tasks)]

@@ -71,6 +71,7 @@ with ocp.CheckpointManager(Path("checkpoints").absolute(), options=options) as c
         copies = jax_utils.replicate(state)
         for batch in batches:
             copies, metrics = step(copies, shards(batch))
+            jax.block_until_ready(metrics)  # Simulated devices can hang if many steps are queued.
         state = jax_utils.unreplicate(copies)
         if epoch == EPOCHS - 1:
             state = trainer.end_task(state, batches)

@@ -21,6 +21,7 @@ for inputs in tasks:
     state = trainer.begin_task(state, batches[0])
     for batch in batches * 5:
         state, metrics = step(state, batch)
+        jax.block_until_ready(metrics)  # Simulated devices can hang if many steps are queued.
     state = trainer.end_task(state, batches)
 
 logits = [trainer.predict(state, inputs[1408:], task) for task, inputs in enumerate(tasks)]

@@ -1,6 +1,7 @@
 """The `Preprocessor`, which turns what a user gives into one row of features for each example."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
@@ -34,7 +35,8 @@ class CheckedInputs(NamedTuple):
     is_partial: bool = False
 
 
-class Encoded(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Encoded:
     """Examples that have been through a backbone, for a caller that needs them more than once."""
 
     digests: np.ndarray
