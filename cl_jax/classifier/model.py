@@ -160,7 +160,8 @@ class ClassifierModel:
             draft.head.absorb(other.head)
             draft.ledger = draft.ledger.joined(other.ledger)
             half = MOST_TESTED // 2
-            draft.novelties = np.concatenate([draft.novelties[-half:], other.novelties[-half:]])
+            if draft.head.novelty_recipe() == other.head.novelty_recipe():
+                draft.novelties = np.concatenate([draft.novelties[-half:], other.novelties[-half:]])
             draft.hits = np.concatenate([draft.hits[-half:], other.hits[-half:]])
             draft.tidy(has_forgotten=False)
 

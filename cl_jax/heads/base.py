@@ -107,6 +107,10 @@ class Head(abc.ABC):
     def recipe(self) -> Any:
         """Return what two heads must share for their sums to be added."""
 
+    def novelty_recipe(self) -> Any:
+        """Return what else two heads must share for their novelties to lie on one scale."""
+        return None
+
     # Predicting.
 
     def solved(self) -> Parameters:

@@ -33,6 +33,7 @@ class FeatureMap(NamedTuple):
         linear: the weight of the inputs themselves.
         ridge: the regulariser.
         sharpness: the most that is added to the exponent of `_link`.
+        nearness: in an embedding's novelty, the weight of the cosine to a class's mean beside that class's score.
     """
 
     kind: str
@@ -40,6 +41,7 @@ class FeatureMap(NamedTuple):
     linear: float
     ridge: float
     sharpness: float
+    nearness: float = 0.0
 
     @property
     def fixed(self) -> int:
@@ -67,7 +69,7 @@ class FeatureMap(NamedTuple):
 # The constants were chosen on validation data.
 MAPS = {
     "embeddings": FeatureMap("embeddings", waves=2816, linear=0.3, ridge=0.05, sharpness=2.8),
-    "image embeddings": FeatureMap("embeddings", waves=2816, linear=0.3, ridge=0.4, sharpness=2.8),
+    "image embeddings": FeatureMap("embeddings", waves=2816, linear=0.3, ridge=0.4, sharpness=2.8, nearness=1.0),
     "vectors": FeatureMap("vectors", waves=1024, linear=1.0, ridge=0.05, sharpness=1.8),
     "table": FeatureMap("table", waves=1024, linear=2.0, ridge=1.0, sharpness=1.8),
 }
@@ -182,7 +184,9 @@ class RidgeHead(Head):
         parameters = self.solved()
         scores, leverage = self.held_out_scores(x, members)
         logits = _link(scores, parameters["solution"]["softness"], parameters["exponent"])
-        novelty = 1 - scores.max(axis=1) if self.map.kind == "embeddings" else leverage
+        novelty = leverage
+        if self.map.kind == "embeddings":
+            novelty = 1 - (scores + self.map.nearness * self._held_out_cosines(x, members)).max(axis=1)
         has_others = self.sums.counts > members
         if among is not None:
             has_others &= among
@@ -196,13 +200,23 @@ class RidgeHead(Head):
         scores = features @ self.solved()["solution"]["weights"].T
         return (scores - leverage[:, None] * members) / rest[:, None], leverage / rest
 
+    def _held_out_cosines(self, x: np.ndarray, members: np.ndarray) -> np.ndarray:
+        """Return each example's cosine to each class's mean, if it is left out of that with its copies."""
+        totals = self.sums.totals[:, self.map.fixed :] / self.map.linear
+        products = unit_length(x) @ totals.T
+        squared_lengths = (totals**2).sum(axis=1) - 2 * members * products + members**2
+        return (products - members) / np.sqrt(squared_lengths.clip(1e-6))
+
     def squares(self) -> np.ndarray | None:
         if self.map.kind == "embeddings":
             return None
         return self.sums.grams[0].diagonal()[self.map.fixed :] / self.map.linear**2
 
     def recipe(self) -> Any:
-        return self.map
+        return self.map._replace(nearness=0.0)
+
+    def novelty_recipe(self) -> Any:
+        return self.map.nearness
 
     # Predicting.
 
@@ -225,6 +239,8 @@ class RidgeHead(Head):
             solution["means"] = (width,)
         else:
             spread["inverse"] = (features, features)
+        if self.map.nearness:
+            solution["directions"] = (width,)
         return {"solution": solution, "spread": spread, "frequencies": (width, self.map.waves), "exponent": ()}
 
     def logits(self, parameters: Parameters, x: Array) -> Array:
@@ -235,12 +251,15 @@ class RidgeHead(Head):
         return _link(scores, solution["softness"], parameters["exponent"])
 
     def distances(self, parameters: Parameters, x: Array) -> Array:
-        """Return how far an embedding's scores fall short of 1, or else the example's leverage for every class.
+        """Return how far an embedding's scores and cosines fall short, or else the example's leverage for every class.
 
         In few dimensions some class always scores high, so the scores cannot tell what is new.
         """
         weights = parameters["solution"]["weights"]
         features = self.map.features(parameters["frequencies"], x)
+        if self.map.nearness:
+            cosines = unit_length(x) @ parameters["solution"]["directions"].T
+            return 1 - features @ weights.T - self.map.nearness * cosines
         if self.map.kind == "embeddings":
             return 1 - features @ weights.T
         if isinstance(features, np.ndarray):
@@ -287,6 +306,8 @@ class RidgeHead(Head):
         if self.map.kind == "embeddings":
             means = unit_length(self.sums.totals[:, self.map.fixed :])
             solution["means"] = self._weight_of_means() * (means - means.mean(axis=0))
+            if self.map.nearness:
+                solution["directions"] = means
         return {"solution": solution, "frequencies": self._drawn(), "exponent": exponent}
 
     def _weight_of_means(self) -> float:

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.linear_model import Ridge
+from sklearn.metrics.pairwise import cosine_similarity
+from sklearn.preprocessing import normalize
 
 from cl_jax import Classifier
 from cl_jax.heads import new_head
@@ -46,6 +48,20 @@ def test_it_is_ridge_regression_and_its_accuracy_is_that_of_leaving_each_row_out
     assert np.array_equal(held_out.logits.argmax(axis=1), scores.argmax(axis=1))
     logits = head.logits(head.solved(), x)
     assert np.array_equal(Classifier().fit(x, LABELS).predict(x), logits.argmax(axis=1))
+
+
+def test_an_images_novelty_adds_the_cosine_to_each_mean_and_is_held_out_exactly():
+    x = examples(20)
+    names = [str(feature) for feature in range(20)]
+    head = learned("images", x, names)
+    held_out = head.held_out(x, TARGETS).novelty[0]
+    head.add(x[:1], -TARGETS[:1])
+
+    features = head.embed(x)
+    scores = Ridge(alpha=head.map.ridge, fit_intercept=False).fit(features[1:], TARGETS[1:]).predict(features[:1])
+    cosines = cosine_similarity(x[:1], TARGETS[1:].T @ normalize(x[1:]))
+    expected = 1 - (scores + cosines).max()
+    assert_allclose([held_out, *head.novelty(head.solved(), x[:1], np.arange(4))], expected, atol=1e-7)
 
 
 def test_a_tables_novelty_is_its_leverage_for_one_row_and_for_many():

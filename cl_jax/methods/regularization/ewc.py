@@ -36,7 +36,7 @@ class EWC(Strategy):
     online: bool = setting(False, "decay the Fisher, and anchor at the latest weights")
     decay: float = setting(0.9, "online EWC's factor on the old Fisher", "[0, 1]")
     floor: float = setting(0.0, "share of each array's mean Fisher that is added to all of it", AT_LEAST_ZERO)
-    pretrained_floor: float = setting(0.01, "the same for the weights that a trainer's protect finds", AT_LEAST_ZERO)
+    pretrained_floor: float = setting(1.0, "the same for pretrained weights, in your own loop", AT_LEAST_ZERO)
 
     name = "ewc"
     acts_per_weight = True
