@@ -15,6 +15,7 @@ from cl_jax.training.state import StepInfo, TrainerState
 
 HEAD_BATCHES = 64  # The features of so many batches are held in memory.
 HEAD_STEPS = 400
+HEAD_DECAY = 0.01  # A head that is certain of every example would leave the body no Fisher information.
 
 
 def with_fitted_head(
@@ -54,7 +55,8 @@ def _head_step(
 ) -> tuple[Params, optax.OptState]:
     def loss(head: Params) -> jax.Array:
         outputs = Outputs(network.head_outputs(head, features, allowed, "train"), features, batch.task, [], [], None)
-        return outputs.mean(network.problem.objective.loss, batch)
+        decay = HEAD_DECAY * jnp.mean(features**2) * optax.tree.norm(head, squared=True) / 2
+        return outputs.mean(network.problem.objective.loss, batch) + decay
 
     directions, moments = optax.scale_by_adam().update(jax.grad(loss)(head), moments)
     return optax.tree.add_scale(head, -rate, directions), moments
