@@ -26,7 +26,7 @@ def test_the_readmes_first_experiment_gives_the_documented_figure():
     output = subprocess.check_output([*COMMAND, *arguments], env=os.environ | {"XLA_FLAGS": ""}, text=True, timeout=900)
     (folder,) = Path("runs").iterdir()
     assert "test accuracy" in output and "forgetting ratio" in output and (folder / "accuracy.png").exists()
-    # The stored figure came from other random numbers, so the two agree only within the spread over seeds.
+    # Another processor rounds differently, and long training amplifies that.
     assert results_in(folder)["runs"][0]["average_accuracy"] == pytest.approx(documented, abs=0.015)
 
 
