@@ -178,6 +178,8 @@ def _linear(graph: Graph, operation: Operation) -> Translation:
             return _matmul(graph, operation)
         case "conv_general_dilated":
             return _convolution(graph, operation)
+        case "triangular_solve":
+            return _triangular_solve(graph, operation)
     return None
 
 
@@ -207,6 +209,17 @@ def _as_matrices(
     shape = [math.prod(x_type.shape[axis] for axis in group) for group in groups]
     matrices = graph.reshape(ordered, shape) if isinstance(x, str) else np.reshape(ordered, shape)
     return matrices if x_type.dtype == dtype else graph.cast(matrices, dtype)
+
+
+def _triangular_solve(graph: Graph, operation: Operation) -> str | None:
+    """Multiply by the inverse of a constant matrix, because ONNX has no solver."""
+    matrix, sides = operation.operands
+    if isinstance(matrix, str):
+        return None
+    identity = np.broadcast_to(np.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
+    inverse = np.asarray(lax.linalg.triangular_solve(matrix, identity, **operation.options))
+    factors = (inverse, sides) if operation.options["left_side"] else (sides, inverse)
+    return graph.add("MatMul", *factors)
 
 
 def _convolution(graph: Graph, operation: Operation) -> str | None:

@@ -119,7 +119,7 @@ def test_a_table(exported):
 def test_a_classifiers_file_gives_novelty_unless_told_not_to(cli):
     random = np.random.default_rng(0)
     frame = pd.DataFrame(random.normal(size=(200, 2)), columns=["a", "b"])
-    model = cl_jax.Classifier().fit(frame, frame.a > 0).save("run")
+    model = cl_jax.Classifier().fit(frame, frame.a.to_numpy() > 0).save("run")
     new = pd.DataFrame({"a": [0.1, -0.5, 40.0], "b": [0.2, 0.3, -90.0]})
     session = onnxruntime.InferenceSession(model.export("model.onnx"))
     (novelty,) = session.run(["novelty"], {"features": new.to_numpy("f")})

@@ -54,7 +54,7 @@ def skill_left_without_protect():
 @pytest.mark.parametrize(
     "method",
     [
-        EWC(strength=1000),
+        EWC(strength=30),
         *(
             pytest.param(method, marks=pytest.mark.slow)
             for method in (MAS(strength=0.1), ER(), "agem", "gpm", "imm_mode", "regmean")
