@@ -11,6 +11,7 @@ import pytest
 from tests.helpers import COMMAND, METHODS, QUICK, ROOT, python, results_in, snapshot
 
 EWC = ["--method", "ewc", "--tasks", "2", *QUICK]
+TRAINED_NOTHING = "note: ewc had finished, so this command trained nothing for it\n"
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["predict", "--help"], ["reprot"], ["--epoch", "3"]])
@@ -106,7 +107,7 @@ def test_a_run_prints_stores_and_repeats_its_results(cli):
         ["--method", "ewc", "--tasks", 2, "--epochs", 3, "--set", "model.widths=[48,48]", "--seeds", 0, 1],
         ["--config", folder / "settings.toml", "--out", folder],
     ):
-        assert cli(*again) == (0, output, "")
+        assert cli(*again) == (0, output, TRAINED_NOTHING)
         assert snapshot(folder) == stored
 
 
@@ -161,7 +162,7 @@ def test_a_sweep_shows_every_candidate_and_chooses_on_validation_data(cli, vecto
     assert status == 0 and "diverged" in output and "train.learning_rate=0.1  <- chosen" in output
     assert results["config"]["train.learning_rate"] == 0.1
     assert results["sweep"][1]["validation_accuracy"] == results["runs"][0]["validation_accuracy"]
-    assert cli(*sweep) == (0, output, "")
+    assert cli(*sweep) == (0, output, TRAINED_NOTHING)
 
 
 def test_divergence_names_the_task_and_keeps_the_last_good_checkpoint(cli):
