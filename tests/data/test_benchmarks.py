@@ -42,12 +42,6 @@ def test_scenarios_assign_outputs(scenario, outputs):
     "path", sorted((ROOT / "experiments" / "protocols").glob("*.toml")), ids=lambda path: path.stem
 )
 def test_each_protocol_file_is_valid_up_to_its_missing_data(cli, path):
-    status, _, errors = cli(
-        "--config",
-        path,
-        "--data-dir",
-        "data",
-        "--dry-run",
-        *(["--backbone", "patches"] if "ranpac" in path.stem else []),
-    )
+    without_download = ["--backbone", "patches", "--set", "backbone.rank=0"] if "ranpac" in path.stem else []
+    status, _, errors = cli("--config", path, "--data-dir", "data", "--dry-run", *without_download)
     assert status == 2 and ("MNIST" if path.stem == "plasticity" else "cifar") in errors and "into data" in errors
