@@ -26,7 +26,7 @@ def stored(own_folder):
 
 
 def test_format_1_opens_predicts_and_reports(cli, stored):
-    assert cli(*CONTINUE)[::2] == (0, "")
+    assert cli(*CONTINUE)[::2] == (0, "note: er+ewc+si+xda had finished, so this command trained nothing for it\n")
     assert results_in("run")["runs"][0]["params_sha256"] == stored["params_sha256"]
     predict = cl_jax.load("run")
     arrays = np.load("first.npz")
