@@ -22,7 +22,8 @@ from cl_jax.data.preprocessing.growing_table import TablePreprocessor
 from cl_jax.errors import InputError
 from cl_jax.heads import FeatureKind, Head, new_head
 
-CHUNK = 2048  # So many rows become features at a time.
+CHUNK = 1024  # So many rows become features at a time.
+BLOCK = 256  # So many rows are scored at a time, which keeps their random features in the processor's cache.
 MOST_TESTED = 2000  # So many examples are cross-validated in one change, and so many of the results are kept.
 DECLINED = 0.05  # By default, this share of known inputs counts as unknown.
 
@@ -77,8 +78,9 @@ class ClassifierModel:
         novelty = np.empty(examples.size if with_novelty else 0)
         for rows in in_chunks(np.arange(examples.size)):
             features = examples.features(rows)
-            logits = self.head.logits(parameters, features)[:, predicted]
-            probabilities[rows] = softmax(logits + biases, axis=1)
+            blocks = np.split(features, range(BLOCK, len(rows), BLOCK))
+            logits = np.concatenate([self.head.logits(parameters, block) for block in blocks])
+            probabilities[rows] = softmax(logits[:, predicted] + biases, axis=1)
             if with_novelty:
                 novelty[rows] = self.head.novelty(parameters, features, predicted)
         return probabilities, novelty

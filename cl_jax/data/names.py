@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 
 TYPOGRAPHY = str.maketrans("‘’“”–—−", "''\"\"---")
 TRUTHS = {"false": "0", "true": "1"}
@@ -14,6 +15,7 @@ def folded(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).translate(TYPOGRAPHY).split()).casefold()
 
 
+@lru_cache(4096)
 def column_key(name: str) -> str:
     """Return what `unit_price`, `Unit Price` and `unitPrice` have in common."""
     return re.sub(r"[ _-]", "", folded(name)) or name

@@ -4,7 +4,8 @@ Its regulariser is fixed and its temperature follows from the sums, so nothing i
 """
 
 import json
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
@@ -13,7 +14,7 @@ from scipy import linalg
 from scipy.linalg import blas, lapack
 
 from cl_jax.heads.base import Array, FeatureKind, Head, HeldOut, Parameters, named_random, seeded_random, unit_length
-from cl_jax.heads.sums import Sums, add_products, symmetric
+from cl_jax.heads.sums import Sums, add_products, product, symmetric
 
 FEW_ROWS = 64  # Up to so many new rows, updating the inverse is quicker than solving again.
 FEW_EXAMPLES = 8  # Up to so many examples of a class, the cosine to its mean has its full weight.
@@ -34,6 +35,7 @@ class FeatureMap(NamedTuple):
         ridge: the regulariser.
         sharpness: the most that is added to the exponent of `_link`.
         nearness: in an embedding's novelty, the weight of the cosine to a class's mean beside that class's score.
+        precision: the type in which a table's waves are computed. They are summed in float64 either way.
     """
 
     kind: str
@@ -42,19 +44,24 @@ class FeatureMap(NamedTuple):
     ridge: float
     sharpness: float
     nearness: float = 0.0
+    precision: str = "float64"
 
     @property
     def fixed(self) -> int:
         """The number of features before the inputs."""
         return 1 + self.waves * (2 if self.kind == "table" else 1)
 
-    def features(self, frequencies: Array, x: Array) -> Array:
+    def features(
+        self, frequencies: Array, x: Array, matmul: Callable[[Array, Array], Array] = operator.matmul
+    ) -> Array:
         xp = x.__array_namespace__()
         if self.kind == "table":
-            phases = x @ frequencies
+            phases = matmul(x, frequencies)
+            if self.precision == "float32":
+                phases = phases.astype(xp.float32)
             waves = [xp.cos(phases) / self.waves**0.5, xp.sin(phases) / self.waves**0.5]
         else:
-            waves = [xp.cos(unit_length(x) @ frequencies) * (2 / self.waves) ** 0.5]
+            waves = [xp.cos(matmul(unit_length(x), frequencies)) * (2 / self.waves) ** 0.5]
         inputs = unit_length(x) if self.kind == "embeddings" else x
         constant = xp.ones((x.shape[0], 1), x.dtype)
         return xp.concatenate([constant, *waves, self.linear * inputs], axis=1)
@@ -71,7 +78,7 @@ MAPS = {
     "embeddings": FeatureMap("embeddings", waves=2816, linear=0.3, ridge=0.05, sharpness=2.8),
     "image embeddings": FeatureMap("embeddings", waves=2816, linear=0.3, ridge=0.4, sharpness=2.8, nearness=1.0),
     "vectors": FeatureMap("vectors", waves=1024, linear=1.0, ridge=0.05, sharpness=1.8),
-    "table": FeatureMap("table", waves=1024, linear=2.0, ridge=1.0, sharpness=1.8),
+    "table": FeatureMap("table", waves=1024, linear=2.0, ridge=1.0, sharpness=1.8, precision="float32"),
 }
 
 
@@ -142,7 +149,7 @@ class RidgeHead(Head):
         self._drop_solution()
 
     def embed(self, x: np.ndarray) -> np.ndarray:
-        return self.map.features(self._drawn(), x)
+        return self.map.features(self._drawn(), x, product)
 
     def summed_features(self, width: int) -> int:
         return self.map.fixed + width
@@ -197,7 +204,7 @@ class RidgeHead(Head):
         features = self.embed(x)
         leverage = self._leverage(features)
         rest = np.maximum(1 - members.sum(axis=1) * leverage, 1e-12)
-        scores = features @ self.solved()["solution"]["weights"].T
+        scores = product(features, self.solved()["solution"]["weights"].T)
         return (scores - leverage[:, None] * members) / rest[:, None], leverage / rest
 
     def _held_out_cosines(self, x: np.ndarray, members: np.ndarray) -> np.ndarray:

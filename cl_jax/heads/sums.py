@@ -47,7 +47,7 @@ class Sums:
         self.grams = _writable(self.grams)
         used = np.flatnonzero(members.any(axis=0))
         self.counts += members.sum(axis=0)
-        self.totals[used] += members[:, used].T @ features
+        self.totals[used] += product(members[:, used].T, features)
         if self.kind == "shared":
             _add_to_gram(self.grams[0], self.totals, features, members.sum(axis=1))
         if self.kind == "per class":
@@ -100,6 +100,14 @@ class Sums:
 def symmetric(triangles: np.ndarray) -> np.ndarray:
     """Return the symmetric matrices that have these upper triangles."""
     return triangles + np.triu(triangles, 1).mT
+
+
+def product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Return `left @ right` from SciPy's BLAS, which also makes the Gram matrix.
+
+    NumPy brings a BLAS of its own, whose threads would go on spinning and slow SciPy's next call.
+    """
+    return blas.dgemm(1.0, right.T, left.T).T
 
 
 def add_products(triangle: np.ndarray, features: np.ndarray, weights: np.ndarray) -> None:

@@ -194,7 +194,8 @@ class TablePreprocessor(Preprocessor):
         return dataclasses.replace(self, rare=self.rare.joined(examples.rare_cells(rows, ids)), readings=readings)
 
     def counted(self, features: np.ndarray, signs: np.ndarray) -> "TablePreprocessor":
-        return dataclasses.replace(self, moments=self.moments + np.stack([signs @ features, signs @ features**2]))
+        moments = np.einsum("e,mef->mf", signs, [features, features**2])
+        return dataclasses.replace(self, moments=self.moments + moments)
 
     def pruned(self, ledger: LearnedRows, has_forgotten: bool) -> "TablePreprocessor":
         in_use = set(pd.unique(ledger.readings).tolist())

@@ -110,21 +110,23 @@ def other_units(
     values = values[~np.isnan(values)]
     if not len(values):
         return []
-    varies = len(np.unique(values)) >= 5
+    varies = len(values) >= 5 and len(np.unique(values)) >= 5
     are_many = len(values) >= 10
 
-    def misfit(factor: float) -> float:
-        standardised = standardise(factor * values)
+    def misfit(standardised: np.ndarray) -> float:
         spread = abs(np.log(max(standardised.std(), 1e-12))) if varies and are_many else 0.0
         return abs(standardised.mean()) + spread
 
-    if are_many:
-        is_shifted = misfit(1) > max(2.0, 2.5 * min(misfit(10.0**power) for power in (-3, -2, -1, 1, 2, 3)))
-    else:  # A few large values may be the tail of the column, so only small ones tell.
-        is_shifted = misfit(1) > max(3.3, 2.5 * min(misfit(10.0**power) for power in (1, 2, 3)))
+    # A few large values may be the tail of the column, so among few only small ones tell.
+    powers = (-3, -2, -1, 1, 2, 3) if are_many else (1, 2, 3)
+    tolerated = 2.0 if are_many else 3.3
     standardised = standardise(values)
+    own_misfit = misfit(standardised)
+    is_shifted = own_misfit > tolerated and any(
+        own_misfit > 2.5 * misfit(standardise(10.0**power * values)) for power in powers
+    )
     is_narrow = varies and np.ptp(standardised) < 0.05
-    is_far = np.median(np.abs(standardised)) > far
+    is_far = 2 * np.count_nonzero(np.abs(standardised) > far) > len(values)
     if is_shifted or is_narrow or is_far:
         return [f"{name}: the column '{column}' is on another scale than what was learned. Is it in other units?"]
     return []

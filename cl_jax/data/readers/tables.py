@@ -3,6 +3,7 @@
 import dataclasses
 import unicodedata
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,12 @@ class Table:
         if header is None:
             names = ", ".join(map(repr, self.frame.columns[:30]))
             raise InputError(f"{self.name} has no column '{name}'. Its header has {names}")
-        return self.frame[header]
+        return self._columns[header]
+
+    @cached_property
+    def _columns(self) -> dict[str, pd.Series]:
+        """The frame's columns. pandas is slow to hand one out, which a prediction on one row would feel."""
+        return dict(self.frame.items())
 
     def texts(self, name: str) -> pd.Categorical:
         """Return a column as text, with an empty text for a missing value."""
@@ -74,7 +80,7 @@ class Table:
         if (codes < 0).any():
             spellings.append("")
         places, texts = pd.factorize(np.array(spellings, object))
-        return pd.Categorical.from_codes(places[codes], texts, validate=False)
+        return pd.Categorical.from_codes(places[codes], pd.Index(texts, dtype=object), validate=False)
 
     def taken(self, rows: np.ndarray) -> "Table":
         return dataclasses.replace(self, frame=self.frame.iloc[rows])
@@ -82,7 +88,7 @@ class Table:
     def without(self, *names: str) -> "Table":
         """Return the table without those of these columns that it has."""
         headers = {self.find(name) for name in names} - {None}
-        return dataclasses.replace(self, frame=self.frame.drop(columns=list(headers)))
+        return dataclasses.replace(self, frame=self.frame.drop(columns=list(headers))) if headers else self
 
     def row(self, index: Any) -> str:
         """Say where a row stands in its file, to begin a message."""
@@ -167,12 +173,15 @@ def _read_parquet(path: Path, limits: Limits) -> pd.DataFrame:
 
 def _with_named_columns(name: str, frame: pd.DataFrame, expected: Sequence[str]) -> pd.DataFrame:
     """Drop the index unless it is asked for, and the columns that have no name."""
-    present = {column_key(_text(header)) for header in frame.columns}
+    present = {column_key(_text(header)) for header in frame.columns.tolist()}
     absent = {column_key(column) for column in expected} - present
-    frame = frame.reset_index([level for level in frame.index.names if level and column_key(str(level)) in absent])
-    frame = frame.set_axis([" ".join(_text(header).split()) for header in frame.columns], axis=1)
-    is_named = [header != "" and not header.startswith("Unnamed: ") for header in frame.columns]
-    frame = frame.loc[:, is_named]
+    if levels := [level for level in frame.index.names if level and column_key(str(level)) in absent]:
+        frame = frame.reset_index(levels)
+    headers = [" ".join(_text(header).split()) for header in frame.columns.tolist()]
+    frame = frame.set_axis(headers, axis=1)
+    is_named = [header != "" and not header.startswith("Unnamed: ") for header in headers]
+    if not all(is_named):
+        frame = frame.loc[:, is_named]
     if frame.columns.has_duplicates:
         raise InputError(f"{name} has two columns named '{frame.columns[frame.columns.duplicated()][0]}'")
     return frame.reset_index(drop=True)
