@@ -28,6 +28,8 @@ from cl_jax.core.composition import Combination
 from cl_jax.core.objectives import LANGUAGE
 from cl_jax.experiment.trials import run_stacked
 from cl_jax.language.task_loop import take_step
+from cl_jax.pretrained.blocks import as_bits
+from cl_jax.pretrained.generation import generate
 from cl_jax.pretrained.language_model import LanguageModel, Tokens
 from cl_jax.pretrained.language_model_files import architecture_of
 from cl_jax.report.tables import TextTable
@@ -37,6 +39,7 @@ from cl_jax.storage.files import write_json
 from cl_jax.training.optimizer import Optimizer
 from experiments.harness import make_job
 from experiments.speed.steps import Stepper
+from experiments.speed.timing import timed
 
 # Rounding flips a few ReLUs and gates, each of which changes a gradient far more than the rounding itself.
 TOLERANCE = 0.03
@@ -121,20 +124,31 @@ def head(method: str, settings: dict[str, Any]) -> Outcome:
     return Outcome(scores - scores.mean(axis=1, keepdims=True), lambda: learn()[1])
 
 
-def lora_step() -> Outcome:
+def random_llama(precision: str) -> tuple[LanguageModel, Any]:
+    """Return a model, and its base weights."""
     random = np.random.default_rng(0)
-    problem = cl_jax.Problem("domain", 0, 0, (), TEXTS, objective=LANGUAGE)
 
     def drawn(shapes: dict[str, tuple[int, ...]], *stack: int) -> dict[str, jax.Array]:
-        return {
-            name: jnp.asarray(0.03 * random.standard_normal((*stack, *shape), np.float32) + ("norm" in name))
-            for name, shape in shapes.items()
-        }
+        weights = {}
+        for name, shape in shapes.items():
+            values = 0.03 * random.standard_normal((*stack, *shape), np.float32) + ("norm" in name)
+            weights[name] = jnp.asarray(values, precision if len(shape) > 1 else "float32")
+        return weights
 
     base = drawn(LLAMA.outer_shapes) | {"blocks": drawn(LLAMA.block_shapes, LLAMA.num_layers)}
-    model = LanguageModel(LLAMA, tuple(LLAMA.linear_layers), rank=16, start=0, adds_start=False)
-    ids = random.integers(LLAMA.vocab_size, size=(TEXTS, TOKENS + 1), dtype=np.int32)
-    batch = cl_jax.Batch(Tokens.whole(ids[:, :-1]), ids[:, 1:], np.int32(0), np.ones(TEXTS, np.float32))
+    base["blocks"] = jax.tree.map(as_bits, base["blocks"])
+    return LanguageModel(LLAMA, tuple(LLAMA.linear_layers), rank=16, start=0, adds_start=False), base
+
+
+def random_ids(texts: int, tokens: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(LLAMA.vocab_size, size=(texts, tokens), dtype=np.int32)
+
+
+def lora_step(texts: int = TEXTS, tokens: int = TOKENS, precision: str = "float32") -> Outcome:
+    model, base = random_llama(precision)
+    problem = cl_jax.Problem("domain", 0, 0, (), texts, objective=LANGUAGE)
+    ids = random_ids(texts, tokens + 1)
+    batch = cl_jax.Batch(Tokens.whole(ids[:, :-1]), ids[:, 1:], np.int32(0), np.ones(texts, np.float32))
     # Adam's first step is only the gradient's sign, which rounding flips.
     trainer = cl_jax.Trainer(Combination(), model, Optimizer(custom=optax.sgd(0.01)), problem)
     state = trainer.open_task(trainer.init(jax.random.key(0), batch.inputs, batch.labels), batch)
@@ -151,6 +165,19 @@ def lora_step() -> Outcome:
     return Outcome(flat(state.learner.shared) - before, seconds)
 
 
+def generation() -> Outcome:
+    """Continue prompts through the cache. The tokens are given, because rounding could tip the choice of one."""
+    model, base = random_llama("float32")
+    ids = jnp.asarray(random_ids(TEXTS, 2 * TOKENS))
+
+    def given_tokens(step: jax.Array, earlier: jax.Array, drawn: jax.Array) -> jax.Array:
+        return jnp.where(drawn >= 0, ids[:, TOKENS + step], drawn)  # It reads `drawn`, so that the logits are timed.
+
+    hidden = jax.jit(lambda base: generate(model, {}, base, ids[:, :TOKENS], TOKENS, steer=given_tokens).hidden)
+    seconds = timed(lambda: hidden(base).block_until_ready())
+    return Outcome(flat(hidden(base)), lambda: seconds() / TOKENS)
+
+
 PATHS: dict[str, Callable[[], Outcome]] = {
     "alexnet": partial(network_step, "si_xda", "alexnet", 64),
     "resnet18_reduced": partial(network_step, "sgd", "resnet18_reduced", 20),
@@ -162,6 +189,9 @@ PATHS: dict[str, Callable[[], Outcome]] = {
     "fecam": partial(head, "fecam", {"fecam.shrinkages": [1]}),
     "ranpac": partial(head, "ranpac", {"ranpac.width": 1000, "ranpac.ridges": [0.1]}),
     "lora": lora_step,
+    "lora_bfloat16": partial(lora_step, precision="bfloat16"),
+    "lora_long": partial(lora_step, texts=1, tokens=2100),  # Both its attention and its logits come in parts.
+    "generation": generation,
 }
 
 

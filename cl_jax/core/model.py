@@ -1,5 +1,6 @@
 """What a trainer needs of a network, and the activation sites through which methods act inside it."""
 
+import abc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -35,12 +36,22 @@ class Model(Protocol):
         """Return the features and the new statistics, which must ignore examples of weight 0."""
 
 
-class AdapterModel:
+class AdapterModel(abc.ABC):
     """A base for a model whose parameters are adapters of frozen weights, which its caller supplies as its statistics.
 
     It has its own output layer and no activation sites. Given a list of inputs, whose shapes may differ, it returns a
-    list of outputs from one pass.
+    list of features from one pass.
     """
+
+    @abc.abstractmethod
+    def logits(self, adapters: Params, base: Params, hidden: jax.Array) -> jax.Array:
+        """Apply the output layer to features, `[texts, tokens, features]`."""
+
+    @abc.abstractmethod
+    def score(
+        self, adapters: Params, base: Params, hidden: jax.Array, labels: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Return each token's cross-entropy and whether it is the likeliest, without holding all logits at once."""
 
 
 def activation(z: jax.Array, function: Elementwise = jax.nn.relu) -> jax.Array:

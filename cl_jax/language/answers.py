@@ -14,6 +14,7 @@ from cl_jax.pretrained.generation import generate
 from cl_jax.pretrained.tokenizer import Example, Tokenizer
 
 MOST_TOKENS = 4096  # Long prompts go in smaller batches.
+FIRST_STEPS = 128  # At first, the cache has room for so many new tokens.
 # A word is a run of letters or digits, or one character of a script that has no spaces.
 WORD = re.compile(r"[\u3040-\u9fff]|[^\W_\u3040-\u9fff]+")
 
@@ -35,6 +36,34 @@ def continuations(
     A prompt may have one of the `endings`, a token that was taken off it. The next token must then keep that text.
     """
     options = options or Generation()
+    context = pretrained.model.architecture.max_positions
+    length = min(tokens, FIRST_STEPS)
+    results = _continued(pretrained, adapters, prompts, length, stops, options, key, endings)
+    # Unfinished texts are read again with twice the room, so that a high limit costs only the texts that use it.
+    while length < tokens:
+        rows = [row for row, ids in enumerate(results) if len(ids) == length < context - len(prompts[row])]
+        so_far = [[*prompts[row], *results[row]] for row in rows]
+        steps = min(length, tokens - length)
+        round_key = None if key is None else jax.random.fold_in(key, length)
+        for row, ids in zip(
+            rows, _continued(pretrained, adapters, so_far, steps, stops, options, round_key), strict=True
+        ):
+            results[row] += ids
+        length += steps
+    return results
+
+
+def _continued(
+    pretrained: Pretrained,
+    adapters: Params,
+    prompts: Sequence[Sequence[int]],
+    tokens: int,
+    stops: tuple[int, ...],
+    options: Generation,
+    key: jax.Array | None,
+    endings: Sequence[int | None] = (),
+) -> list[list[int]]:
+    """Return `continuations`, from a cache that has room for all the `tokens`."""
     model = pretrained.model
     context = model.architecture.max_positions
     results: list[list[int]] = [[] for _ in prompts]

@@ -153,7 +153,9 @@ class Completer:
         latest = max((number for number, adapter in enumerate(model.adapters) if adapter.task == name), default=BASE)
         pretrained = model.pretrained
         inputs = Tokens.whole(jax.numpy.asarray(ids))
-        return pretrained.model.apply(model.weights_of(latest), pretrained.weights(), inputs, None, None, False)[0]
+        adapters = model.weights_of(latest)
+        (hidden,) = pretrained.model.hidden(adapters, pretrained.weights(), [inputs])
+        return pretrained.model.logits(adapters, pretrained.weights(), hidden)
 
     def learn(
         self, source: Any, method: Any = None, *, settings: Mapping[str, Any] | None = None, **flags: Any

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from cl_jax.language.answers import continuations
+from cl_jax.language.config import Generation
 from cl_jax.language.pretrained import Pretrained
 from cl_jax.pretrained.blocks import PADDING
 from cl_jax.pretrained.generation import after_opening, general_samples, generate
@@ -92,9 +93,8 @@ def _draw_prompts(pretrained: Pretrained, copies: int) -> list[list[str]]:
             prompts, key = part
             return generate(model, {}, base, prompts, PROMPT_LENGTH, key, stops=ends, copies=copies).ids
 
-        parts = batch.reshape(
-            -1, 8, batch.shape[1]
-        )  # Each part's cache is then as small as that of a method's samples.
+        # Each part's cache is as small as that of a method's samples.
+        parts = batch.reshape(-1, 8, batch.shape[1])
         return jax.lax.map(draw_part, (parts, jax.random.split(jax.random.key(SEED), len(parts))))
 
     drawn = np.asarray(draw(pretrained.weights())).reshape(len(OPENERS), copies, PROMPT_LENGTH)
@@ -114,7 +114,7 @@ def _with_answers(pretrained: Pretrained, prompts: list[str]) -> list[Example]:
         if model.chat:
             ids = [*model.chat.opening, *tokenizer.encode(prompt), *model.chat.handover]
         prompt_ids.append(ids[:room])
-    answers = continuations(pretrained, {}, prompt_ids, ANSWER_LENGTH, stops=())
+    answers = continuations(pretrained, {}, prompt_ids, ANSWER_LENGTH, (), Generation(batch_size=len(prompts)))
     examples = []
     for prompt, ids, answer in zip(prompts, prompt_ids, answers, strict=True):
         length = next((place + 1 for place, token in enumerate(answer) if token in model.stops), len(answer))

@@ -19,9 +19,10 @@ from cl_jax.errors import InputError
 from cl_jax.language.batching import Group
 from cl_jax.language.config import LanguageConfig
 from cl_jax.ops.trees import Params
+from cl_jax.pretrained.blocks import QUERY_BLOCK
 from cl_jax.pretrained.generation import SAMPLING_CACHE_BYTES
 from cl_jax.pretrained.hub import CONFIG, ModelFolder, checksum_of, open_model, reading_model, weight_files
-from cl_jax.pretrained.language_model import LanguageModel, Tokens
+from cl_jax.pretrained.language_model import MOST_LOGITS, LanguageModel, Tokens
 from cl_jax.pretrained.language_model_files import HEAD, Architecture, architecture_of, read_base, read_embedding
 from cl_jax.pretrained.tokenizer import Tokenizer
 from cl_jax.runtime.devices import Devices
@@ -152,13 +153,15 @@ def _step_bytes(architecture: Architecture, inputs: Sequence[Tokens], rematerial
     tokens = sum(batch.token_count for batch in inputs)
     in_block = tokens * (4 * architecture.intermediate_size + 6 * architecture.hidden_size)
     for batch in inputs:  # Attention runs on the padded texts.
-        in_block += batch.ids.size * (4 * architecture.hidden_size + 2 * architecture.num_heads * batch.ids.shape[1])
+        scores = architecture.num_heads * min(batch.ids.shape[1], QUERY_BLOCK)
+        in_block += batch.ids.size * (4 * architecture.hidden_size + 2 * scores)
     kept = (
         architecture.num_layers * tokens * architecture.hidden_size + in_block
         if rematerialise
         else architecture.num_layers * in_block
     )
-    logits = sum(batch.places.size for batch in inputs) * architecture.vocab_size
+    own, *rehearsed = (batch.places.size * architecture.vocab_size for batch in inputs)
+    logits = min(own, MOST_LOGITS) + sum(rehearsed)
     return 4 * (kept + 3 * logits)
 
 

@@ -15,7 +15,7 @@ import optax
 
 from cl_jax.config.schema import TrainConfig
 from cl_jax.core.composition import Combination
-from cl_jax.core.objectives import LANGUAGE, token_cross_entropy
+from cl_jax.core.objectives import LANGUAGE
 from cl_jax.core.stages import Apply, Average, Fit
 from cl_jax.core.values import Batch, Problem
 from cl_jax.errors import RunError
@@ -198,7 +198,7 @@ class TaskLoop(StageLoop):
         batch = self._batch(chunk)
         self.state, value = take_step(self.devices, self.trainer, self.base, self.state, stage, batch, self._rate())
         if isinstance(stage.definition, Fit):
-            self._note_loss(value["loss"])
+            self._note_loss(value)
         elif isinstance(stage.definition, Average):
             self.restore_scratch(value)
             self.scratch = _add_share(self.scratch, value, chunk.scored_tokens / self._stage_tokens)
@@ -275,6 +275,8 @@ def take_step(
     """Take one step of a stage, and return the next state with what the step measured."""
     batch = _sharded(batch, devices)
     state, value = trainer.run_steps(_with_base(state, base), stage, lambda step, state: step(state, batch), rate)
+    if isinstance(stage.definition, Fit):
+        value = value["loss"]  # The accuracy would need all logits at once.
     return devices.replicate((_with_base(state, None), value))
 
 
@@ -283,9 +285,10 @@ def batch_scores(devices: Devices, model: LanguageModel, base: Params, adapters:
     """Return each example's summed loss, and whether each of its scored tokens is the likeliest: `[examples, 2]`."""
     batch = _sharded(batch, devices)
     targets = batch.labels
-    logits, _ = model.apply(adapters, base, batch.inputs, batch.weight, None, False)
-    is_exact = jnp.all((logits.argmax(axis=-1) == targets) | (targets < 0), axis=1)
-    return jnp.stack([token_cross_entropy(logits, targets).sum(axis=1), is_exact], axis=1)
+    (hidden,) = model.hidden(adapters, base, [batch.inputs])
+    losses, is_likeliest = model.score(adapters, base, hidden, targets)
+    is_exact = jnp.all(is_likeliest | (targets < 0), axis=1)
+    return jnp.stack([losses.sum(axis=1), is_exact], axis=1)
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=3)

@@ -5,12 +5,14 @@ differently, and a stored model must keep its outputs.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cl_jax.models.primitives import convolve_padded
 
@@ -18,6 +20,8 @@ Weights = Mapping[str, jax.Array]
 
 PADDING = -1  # This id fills a text's tokens after its end.
 MASKED_SCORE = -1e30  # A key with this attention score gets no share.
+QUERY_BLOCK = 128
+CAUSAL_PARTS = 4
 
 # These are a language model's activations, by their names in config.json.
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -101,10 +105,52 @@ def grouped_attention(queries: jax.Array, keys: jax.Array, values: jax.Array, al
         values: an array like `keys`.
         allowed: `[texts or 1, queries, keys]`, true where a query may see a key.
     """
-    head_dim = queries.shape[-1]
-    grouped = queries.reshape(*queries.shape[:2], keys.shape[1], -1, head_dim)
-    scores = jnp.where(allowed[:, None, None], jnp.einsum("rqhgd,rhkd->rhgqk", grouped, keys), MASKED_SCORE)
-    return jnp.einsum("rhgqk,rhkd->rqhgd", jax.nn.softmax(scores), values).reshape(queries.shape)
+    texts, num_queries, num_heads, head_dim = queries.shape
+    # The heads that share keys follow each other on one axis, which makes one large product of several small ones.
+    grouped = queries.swapaxes(1, 2).reshape(texts, keys.shape[1], -1, head_dim)
+    allowed = jnp.tile(allowed, (1, num_heads // keys.shape[1], 1))
+    scores = jnp.where(allowed[:, None], grouped @ keys.mT, MASKED_SCORE)
+    # Dividing after the product spares a pass over all scores.
+    shares = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+    attended = shares @ values / shares.sum(axis=-1, keepdims=True)
+    return attended.reshape(texts, num_heads, num_queries, head_dim).swapaxes(1, 2)
+
+
+def causal_attention(queries: jax.Array, keys: jax.Array, values: jax.Array, window: jax.Array) -> jax.Array:
+    """Let each token attend to the `window` tokens that end with it. All arrays are `[texts, length, heads, head_dim]`.
+
+    A long text's queries go in blocks, whose scores are computed again for the gradient. So memory grows with the
+    length and not with its square, which `jax.nn.dot_product_attention` achieves only with cuDNN.
+    """
+    texts, length = queries.shape[:2]
+    keys = keys.swapaxes(1, 2)
+    values = values.swapaxes(1, 2)
+
+    def attend(num_keys: int, block: tuple[jax.Array, jax.Array]) -> jax.Array:
+        block_queries, positions = block
+        allowed = visible_keys(positions[None], num_keys, window)
+        return grouped_attention(block_queries, keys[:, :, :num_keys], values[:, :, :num_keys], allowed)
+
+    if length <= QUERY_BLOCK:
+        return attend(length, (queries, jnp.arange(length)))
+
+    count = math.ceil(length / QUERY_BLOCK)
+    size = math.ceil(length / count)
+    padded = jnp.pad(queries, ((0, 0), (0, count * size - length), (0, 0), (0, 0)))
+    blocks = padded.reshape(texts, count, size, *queries.shape[2:]).swapaxes(0, 1)
+    positions = np.arange(count * size).reshape(count, size)
+    attended = []
+    # An early part of the text needs no later keys. Each part is compiled, so there are few.
+    for part in np.array_split(np.arange(count), min(count, CAUSAL_PARTS)):
+        attend_block = partial(attend, min(positions[part].max() + 1, length))
+        attended.append(jax.lax.map(jax.checkpoint(attend_block), (blocks[part[0] : part[-1] + 1], positions[part])))
+    return jnp.concatenate(attended).swapaxes(0, 1).reshape(padded.shape)[:, :length]
+
+
+def visible_keys(positions: jax.Array, num_keys: int, window: jax.Array) -> jax.Array:
+    """Return which keys the queries at `positions`, `[texts, queries]`, may see: those within the `window`."""
+    distances = positions[..., None] - jnp.arange(num_keys)
+    return (distances >= 0) & (distances < window)
 
 
 @dataclasses.dataclass(frozen=True)

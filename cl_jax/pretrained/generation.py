@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from cl_jax.ops.trees import Params, Scalar
-from cl_jax.pretrained.blocks import PADDING, grouped_attention
-from cl_jax.pretrained.language_model import ChatFormat, LanguageModel, Tokens, run_blocks, visible_keys
+from cl_jax.pretrained.blocks import PADDING, grouped_attention, visible_keys
+from cl_jax.pretrained.language_model import ChatFormat, LanguageModel, Tokens, run_blocks
 
 SAMPLING_CACHE_BYTES = 2**30  # Samples are drawn in parts whose cache stays below this size.
 
@@ -111,7 +111,7 @@ def _run_with_cache(
     ) -> tuple[jax.Array, KeyValueCache]:
         place = (layer, jnp.arange(len(ids))[:, None], slice(None), positions)
         cache = KeyValueCache(cache.keys.at[place].set(by_text(keys)), cache.values.at[place].set(by_text(values)))
-        allowed = visible_keys(model.architecture, layer, positions, cache.keys.shape[3])
+        allowed = visible_keys(positions, cache.keys.shape[3], jnp.array(model.architecture.windows)[layer])
         return grouped_attention(by_text(queries), cache.keys[layer], cache.values[layer], allowed), cache
 
     hidden = run_blocks(model, base, adapters, ids.ravel(), positions.ravel(), attend, cache)

@@ -7,7 +7,9 @@ one. Tokens lie in one flat array, so that batches of different lengths share ea
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,14 +17,15 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from cl_jax.core.model import AdapterModel
+from cl_jax.core.objectives import is_right, token_cross_entropy
 from cl_jax.ops.trees import Params
 from cl_jax.pretrained.blocks import (
     ACTIVATIONS,
     apply_rope,
     as_bits,
+    causal_attention,
     from_bits,
     frozen_matmul,
-    grouped_attention,
     rms_norm,
     rope_tables,
 )
@@ -33,7 +36,8 @@ from cl_jax.pretrained.lora import low_rank_update, new_adapter
 Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
 Measure = Callable[[jax.Array], Any]  # It maps a linear layer's inputs, `[tokens, inputs]`, to any arrays.
 
-LINEAR_OUTPUT = "linear output"
+KEPT = "kept for the gradient"
+MOST_LOGITS = 2**24  # A loss is computed from about so many at a time.
 # Each of these linear layers reads what another reads.
 SAME_INPUTS = {
     "self_attn.k_proj": "self_attn.q_proj",
@@ -119,15 +123,10 @@ class LanguageModel(AdapterModel):
     def apply(
         self, params: Params, stats: Params, inputs: Any, weight: Any, key: Any, train: bool
     ) -> tuple[Any, Params]:
-        """Return the logits, `[texts, scored, vocab_size]`, of one `Tokens` or of each in a list."""
-        is_list = isinstance(inputs, list)
-        hidden = self.hidden(params, stats, inputs if is_list else [inputs])
-        rows = [states.reshape(-1, self.architecture.hidden_size) for states in hidden]
-        flat_logits = self.logits(params, stats, jnp.concatenate(rows))
-
-        parts = _split_rows(flat_logits, [len(batch_rows) for batch_rows in rows])
-        logits = [part.reshape(*states.shape[:2], part.shape[-1]) for part, states in zip(parts, hidden, strict=True)]
-        return (logits if is_list else logits[0]), stats
+        """Return the hidden states, `[texts, scored, hidden_size]`, of one `Tokens` or of each in a list."""
+        if isinstance(inputs, list):
+            return self.hidden(params, stats, inputs), stats
+        return self.hidden(params, stats, [inputs])[0], stats
 
     def hidden(self, adapters: Params, base: Params, batches: list[Tokens]) -> list[jax.Array]:
         """Return what the output layer reads at each batch's places."""
@@ -164,28 +163,36 @@ class LanguageModel(AdapterModel):
         logits = low_rank_update(adapter, rows, frozen_matmul(rows, weight, True))
         return logits.reshape(*hidden.shape[:-1], -1)
 
+    def score(
+        self, adapters: Params, base: Params, hidden: jax.Array, labels: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Score a few places of all texts at a time. Their logits are computed again for the gradient."""
+
+        @partial(jax.checkpoint, prevent_cse=False)
+        def score_place(place: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            states, targets = place
+            logits = self.logits(adapters, base, states)
+            return token_cross_entropy(logits, targets), is_right(logits, targets)
+
+        texts, places = labels.shape
+        at_once = min(places, math.ceil(MOST_LOGITS / (texts * self.architecture.vocab_size)))
+        losses, is_likeliest = jax.lax.map(score_place, (hidden.swapaxes(0, 1), labels.T), batch_size=at_once)
+        return losses.T, is_likeliest.T
+
     def _run(self, adapters: Params, base: Params, batches: list[Tokens], measure: Measure | None = None) -> Hidden:
         """Run the batches' tokens through all blocks. Padding comes last, so no real token sees it."""
         ids = jnp.concatenate([batch.pack(batch.ids) for batch in batches])
         positions = jnp.concatenate([batch.pack(Tokens.whole(batch.ids).places) for batch in batches])
 
         def attend(layer: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, cache: None) -> tuple[jax.Array, None]:
+            window = jnp.array(self.architecture.windows)[layer]
             attended = []
             unpacked = [_by_batch(flat, batches) for flat in (q, k, v)]
             for batch, queries, keys, values in zip(batches, *unpacked, strict=True):
-                length = queries.shape[1]
-                allowed = visible_keys(self.architecture, layer, jnp.arange(length)[None], length)
-                outputs = grouped_attention(queries, keys.swapaxes(1, 2), values.swapaxes(1, 2), allowed)
-                attended.append(batch.pack(outputs))
-            return jnp.concatenate(attended), None
+                attended.append(batch.pack(causal_attention(queries, keys, values, window)))
+            return checkpoint_name(jnp.concatenate(attended), KEPT), None
 
         return run_blocks(self, base, adapters, ids, positions, attend, measure=measure)
-
-
-def visible_keys(architecture: Architecture, layer: jax.Array, positions: jax.Array, num_keys: int) -> jax.Array:
-    """Return which keys the queries at `positions`, `[texts, queries]`, may see in a layer."""
-    distances = positions[..., None] - jnp.arange(num_keys)
-    return (distances >= 0) & (distances < jnp.array(architecture.windows)[layer])
 
 
 def run_blocks(
@@ -225,8 +232,8 @@ def run_blocks(
         measured = {name: measure(inputs) for name, inputs in block.inputs.items()} if measure else {}
         return (x, cache), measured
 
-    # All but the linear layers' outputs is quicker to compute again for the gradient than to store.
-    kept = () if model.rematerialise else (LINEAR_OUTPUT,)
+    # All but the outputs of linear layers and attention is quicker to compute again for the gradient than to store.
+    kept = () if model.rematerialise else (KEPT,)
     step = jax.checkpoint(run_block, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names(*kept))
     stacked_adapters = {name: adapter for name, adapter in adapters.items() if name != HEAD}
     layers = (jnp.arange(architecture.num_layers), base["blocks"], stacked_adapters)
@@ -275,7 +282,7 @@ class _Block(NamedTuple):
     def _linear(self, name: str, x: jax.Array) -> jax.Array:
         self.inputs[name] = x
         y = frozen_matmul(x, self.weights[f"{name}.weight"]) + self.weights.get(f"{name}.bias", 0)
-        return checkpoint_name(low_rank_update(self.adapters.get(name), x, y), LINEAR_OUTPUT)
+        return checkpoint_name(low_rank_update(self.adapters.get(name), x, y), KEPT)
 
     def _norm(self, name: str, x: jax.Array) -> jax.Array:
         return _norm(self.architecture, self.weights, name, x)

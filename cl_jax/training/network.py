@@ -133,6 +133,9 @@ class Network:
         inputs = batch.inputs if view.inputs is None else view.inputs
         with sites_running(site, hold_stats):
             features, stats = self.model.apply(view.shared["body"], learner.stats, inputs, batch.weight, key, train)
+        if isinstance(self.model, AdapterModel):
+            logits = jax.tree.map(partial(self.model.logits, view.shared["body"], learner.stats), features)
+            return Outputs(logits, features, batch.task, activations, notes, stats)
         if not self.problem.outputs:
             logits = jax.tree.map(_in_float32, features)
             return Outputs(logits, logits, batch.task, activations, notes, stats)

@@ -64,7 +64,8 @@ def train_step(
     for rewrite in rewrites:
         if rewrite.reset:
             optimizer_state = optimizer.restart(optimizer_state, moved.trained(), rewrite.reset)
-    return state._replace(learner=moved, optimizer=optimizer_state), metrics | batch_metrics(outputs, batch, ctx)
+    metrics |= batch_metrics(outputs, batch, ctx) | {"loss": loss}
+    return state._replace(learner=moved, optimizer=optimizer_state), metrics
 
 
 def batch_metrics(outputs: Outputs, batch: Batch, ctx: Context) -> dict[str, jax.Array]:
@@ -102,7 +103,8 @@ def _in_one_pass(batches: list[Batch], ctx: Context) -> list[Outputs]:
     """Run the batches together, and return the outputs of each."""
     if isinstance(ctx.model, AdapterModel):
         whole = ctx.forward(batches[0].replace(inputs=[batch.inputs for batch in batches]))
-        return [whole.replace(logits=logits, features=logits) for logits in whole.logits]
+        pairs = zip(whole.logits, whole.features, strict=True)
+        return [whole.replace(logits=logits, features=features) for logits, features in pairs]
 
     joinable = []
     for batch in batches:
@@ -137,12 +139,21 @@ def _data_gradients(
         current = learner.with_trained(trained)
         ctx = stage.context(method, current, info, "train")
         outputs = forward_all(method, current, batch, ctx, join_batches)
-        loss = outputs.mean(ctx.problem.objective.loss, batch)
+        loss = _objective_loss(method, current, batch, outputs, ctx)
         total = loss + method.loss(current, batch, outputs, ctx)
         return total, (loss, outputs.replace(rehearsed=None))
 
     grads, (loss, outputs) = jax.grad(data_loss, has_aux=True)(learner.trained())
     return grads, loss, outputs
+
+
+def _objective_loss(method: Combination, learner: Learner, batch: Batch, outputs: Outputs, ctx: Context) -> jax.Array:
+    """Return the batch's mean loss. A language model's comes from its features, so XLA need not compute its logits."""
+    if not isinstance(ctx.model, AdapterModel):
+        return outputs.mean(ctx.problem.objective.loss, batch)
+    adapters = method.view(learner, batch, ctx).shared["body"]
+    losses, _ = ctx.model.score(adapters, learner.stats, outputs.features, batch.labels)
+    return batch.token_mean(losses)
 
 
 def _descend(

@@ -16,7 +16,8 @@ from PIL import Image
 from cl_jax.data.readers.images import Decoder
 from cl_jax.pretrained.backbone import load_backbone
 from cl_jax.pretrained.encoder import Encoder
-from experiments.speed.steps import alternate, own_measure, peer_measure
+from experiments.speed.steps import own_measure, peer_measure
+from experiments.speed.timing import alternate
 
 NAMES = ("facebook/dinov2-small", "google/vit-base-patch16-224", "microsoft/resnet-50", "timm/resnet18.a1_in1k")
 TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"

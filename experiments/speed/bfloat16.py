@@ -5,7 +5,8 @@ import numpy as np
 
 from cl_jax.report.tables import TextTable
 from experiments.harness import Experiment, parser
-from experiments.speed.steps import RESNETS, STEPS, Stepper, alternate, ratio
+from experiments.speed.steps import RESNETS, STEPS, Stepper
+from experiments.speed.timing import alternate, ratio
 
 ROUNDS = 8
 KINDS = ("float32", "bfloat16")

@@ -1,99 +1,121 @@
-"""The classifier's latency, beside sentence-transformers: `python -m experiments.speed.classifier --peer-python PATH`.
+"""The classifier beside scikit-learn's boosting on tables, and beside sentence-transformers on texts."""
 
-`--files` holds `text/clinc150_train.csv` and `tables/` with `white_wine.csv` and `bank_marketing.csv`.
-"""
-
-import argparse
+import copy
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import psutil
+from sklearn.datasets import make_classification
+from sklearn.ensemble import HistGradientBoostingClassifier
 
 from cl_jax import Classifier
 from cl_jax.data.preprocessing.factory import TEXT_BACKBONE
-from cl_jax.pretrained.backbone import Backbone
+from experiments.speed.timing import COMMAND, alternate, compare_commands, timed, worker
 
+PEER = Path(__file__).with_name("classifier_peer.py")
 TEXT = "I was charged twice for the same payment"
-PEER = f"""
-import statistics, timeit, sentence_transformers
-model = sentence_transformers.SentenceTransformer({TEXT_BACKBONE!r})
-print(statistics.median(timeit.repeat(lambda: model.encode([{TEXT!r}]), number=1, repeat=300)))
-"""
-IMPORTS = "import numpy, pandas, pyarrow.csv, pyarrow.compute, scipy.linalg, scipy.special, PIL.Image, filelock"
-COMMAND = [sys.executable, str(Path(__file__).parents[2] / "run.py")]
+MONTH = 5000
 
 
-def seconds(work: Callable[[], object], times: int = 1) -> float:
-    taken = []
-    for _ in range(times):
-        started = time.perf_counter()
-        work()
-        taken.append(time.perf_counter() - started)
-    return float(np.median(taken))
+def table(rows: int) -> tuple[pd.DataFrame, pd.Series]:
+    """Return 14 columns of numbers and 4 of categories. With only two classes, boosting is at its fastest."""
+    x, y = make_classification(rows, n_features=18, n_informative=10, random_state=0)
+    frame = pd.DataFrame(x.round(4)).add_prefix("x")
+    for name in frame.columns[:4]:
+        frame[name] = pd.qcut(frame[name], 8, labels=list("abcdefgh"))
+    return frame, pd.Series(y, name="y")
 
 
-def process(*command: object) -> float:
-    return seconds(lambda: subprocess.run([*map(str, command)], check=True, capture_output=True))
+def compare_fit(name: str, rows: int, rounds: int) -> dict[str, Any]:
+    x, y = table(rows)
+    ours = timed(lambda: Classifier().fit(x, y))
+    return alternate(rounds, ours=ours, peer=timed(lambda: HistGradientBoostingClassifier().fit(x, y)))
 
 
-def on_texts(files: Path, peer: str, folder: Path) -> None:
-    frame = pd.read_csv(files / "text" / "clinc150_train.csv").sample(frac=1, random_state=0)
+def compare_month(name: str, rounds: int) -> dict[str, Any]:
+    """The classifier learns the twelfth month, and boosting is fitted again on all twelve."""
+    x, y = table(12 * MONTH)
+    earlier = Classifier().fit(x[:-MONTH], y[:-MONTH])
+
+    def ours() -> float:
+        model = copy.deepcopy(earlier)
+        return timed(lambda: model.partial_fit(x[-MONTH:], y[-MONTH:]))()
+
+    return alternate(rounds, ours=ours, peer=timed(lambda: HistGradientBoostingClassifier().fit(x, y)))
+
+
+def compare_predict(name: str, rows: int, rounds: int) -> dict[str, Any]:
+    x, y = table(50_000)
+    asked = x[:rows]
+    times = 100 if rows == 1 else 3
+    ours = Classifier().fit(x, y)
+    peer = HistGradientBoostingClassifier().fit(x, y)
+    return alternate(
+        rounds, ours=timed(lambda: ours.predict(asked), times), peer=timed(lambda: peer.predict(asked), times)
+    )
+
+
+def compare_table_command(name: str, verb: str, rows: int, rounds: int) -> dict[str, Any]:
+    x, y = table(rows)
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        source = scratch / "table.csv"
+        x.assign(y=y).to_csv(source, index=False)
+
+        def our_learn(out: Path) -> list[Any]:
+            return [*COMMAND, "learn", out, source, "--label", "y"]
+
+        def peer_learn(out: Path) -> list[Any]:
+            return [sys.executable, PEER, "learn_table", source, out]
+
+        if verb == "learn":
+            return compare_commands(rounds, scratch, our_learn, peer_learn)
+        subprocess.run(our_learn(scratch / "ours"), check=True, capture_output=True)
+        subprocess.run(peer_learn(scratch / "peer"), check=True, capture_output=True)
+        ours = [*COMMAND, "predict", scratch / "ours", source]
+        peer = [sys.executable, PEER, "predict_table", source, scratch / "peer"]
+        return compare_commands(rounds, scratch, lambda _: ours, lambda _: peer)
+
+
+def requests(files: Path) -> pd.DataFrame:
+    return pd.read_csv(files / "text" / "clinc150_train.csv").sample(2500, random_state=0)
+
+
+def compare_learn_texts(name: str, options: Any, rounds: int) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "texts.csv")
+        requests(options.files).to_csv(source, index=False)
+        return compare_commands(
+            rounds,
+            Path(folder),
+            ours=lambda out: [*COMMAND, "learn", out, source, "--text", "text", "--label", "category"],
+            peer=lambda out: [options.peer_python, PEER, "learn_texts", TEXT_BACKBONE, source, out],
+        )
+
+
+def compare_one_text(name: str, options: Any, rounds: int) -> dict[str, Any]:
+    """The peer only encodes the text."""
+    frame = requests(options.files)
+    model = Classifier(TEXT_BACKBONE).fit(frame.text, frame.category)
+    with worker(options.peer_python, PEER, "encode", TEXT_BACKBONE, TEXT) as peer:
+        return alternate(rounds, ours=timed(lambda: model.predict([TEXT]), 50), peer=peer)
+
+
+def one_text_at_a_time(name: str, files: Path) -> dict[str, list[float]]:
+    """Return the seconds and the memory after 100 and after 1,000 calls of `partial_fit` and `predict`."""
+    frame = requests(files)
     model = Classifier(TEXT_BACKBONE).fit(frame.text[1000:], frame.category[1000:])
-    later = frame[:1000]
-    ours = []
-    theirs = []
-    for _ in range(3):
-        ours.append(seconds(lambda: model.predict([TEXT]), 300))
-        theirs.append(float(subprocess.check_output([peer, "-c", PEER], stderr=subprocess.DEVNULL)))
-    print(f"one text: predict {1e3 * np.median(ours):.1f} ms, their encode {1e3 * np.median(theirs):.1f} ms")
-    before = Backbone.features._cache_size()  # type: ignore[attr-defined]
-    for words in range(1, 300):
-        model.predict(["card " * words])
-    print(f"texts of 299 lengths compiled {Backbone.features._cache_size() - before} more programs")  # type: ignore[attr-defined]
+    later = frame[:1000].itertuples()
 
-    calls = []
-    memory = []
-    for text, label in zip(later.text, later.category, strict=True):
-        calls.append(seconds(lambda text=text, label=label: model.partial_fit([text], [label]).predict([TEXT])))
-        memory.append(psutil.Process().memory_info().rss / 1e6)
-    first, last = (1e3 * np.median(part) for part in (calls[:100], calls[-100:]))
-    print(f"partial_fit of one text, then predict: {first:.0f} ms in calls 1 to 100, {last:.0f} ms in 901 to 1,000")
-    print(f"memory: {memory[100]:.0f} MB after 100 calls, {memory[-1]:.0f} MB after 1,000")
-    for _ in range(5):
-        model.save(folder / "texts")
-    print(f"the folder after five changes: {sum(p.stat().st_size for p in folder.glob('texts/**/*')) / 1e6:.0f} MB")
+    def learn_and_predict() -> None:
+        row = next(later)
+        model.partial_fit([row.text], [row.category]).predict([TEXT])
 
-
-def on_tables(files: Path, folder: Path) -> None:
-    for name, label in {"white_wine": "quality", "bank_marketing": "y"}.items():
-        table = files / "tables" / f"{name}.csv"
-        turns = []
-        for turn in range(5):
-            model = folder / f"{name}-{turn}"
-            learn = ["learn", model, table, "--label", label]
-            predict = ["predict", model, table]
-            turns.append(
-                [process(sys.executable, "-c", IMPORTS), process(*COMMAND, *learn), process(*COMMAND, *predict)]
-            )
-        print("{}: bare import {:.2f} s, learn {:.2f} s, predict {:.2f} s".format(name, *np.median(turns, axis=0)))
-    frame = pd.read_csv(table)
-    for rows in (20_000, 200_000):
-        x = frame.sample(rows, replace=True, random_state=0)
-        print(f"fit on {rows:,} rows: {seconds(lambda x=x: Classifier().fit(x.drop(columns='y'), x.y)):.1f} s")
-
-
-if __name__ == "__main__":
-    arguments = argparse.ArgumentParser(description=__doc__)
-    arguments.add_argument("--files", type=Path, default=Path("data"))
-    arguments.add_argument("--peer-python", help="a Python that has sentence-transformers; without it, only tables")
-    options = arguments.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        on_tables(options.files, Path(scratch))
-        if options.peer_python:
-            on_texts(options.files, options.peer_python, Path(scratch))
+    hundreds = [(timed(learn_and_predict, 100)(), psutil.Process().memory_info().rss) for _ in range(10)]
+    seconds, memory = np.transpose([hundreds[0], hundreds[-1]]).tolist()
+    return {"seconds": seconds, "bytes": memory}

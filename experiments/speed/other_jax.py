@@ -9,6 +9,7 @@ import sys
 from cl_jax.runtime.process import tune_process
 from experiments.speed.backbones import our_features
 from experiments.speed.steps import RESNETS, Stepper
+from experiments.speed.timing import answer
 
 if __name__ == "__main__":
     tune_process()
@@ -17,5 +18,4 @@ if __name__ == "__main__":
         measure = Stepper.on_cifar("sgd", *data_dir, *RESNETS[name]).step_seconds
     else:
         measure = our_features(name)
-    for _ in sys.stdin:
-        print(measure(), flush=True)
+    answer(measure)

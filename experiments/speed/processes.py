@@ -16,7 +16,8 @@ from PIL import Image
 import cl_jax
 from cl_jax.data.readers.benchmarks import LAYOUTS
 from cl_jax.storage.files import read_json
-from experiments.speed.steps import PEERS, alternate
+from experiments.speed.steps import PEERS
+from experiments.speed.timing import alternate
 
 
 def command(*arguments: Any, cold: bool = False, python: str = sys.executable) -> dict[str, Any]:

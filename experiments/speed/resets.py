@@ -7,7 +7,8 @@ import numpy as np
 from cl_jax.report.tables import TextTable
 from experiments.harness import Experiment, make_job, parser
 from experiments.plasticity import PROTOCOL
-from experiments.speed.steps import RESNETS, STEPS, Stepper, alternate, ratio
+from experiments.speed.steps import RESNETS, STEPS, Stepper
+from experiments.speed.timing import alternate, ratio
 
 ROUNDS = 15
 # The few steps that are timed must reset units, as later ones do.

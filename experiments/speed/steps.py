@@ -1,10 +1,8 @@
 """The training steps of AlexNet and ResNet-18, and the Fisher pass, on one 20-class CIFAR task."""
 
-import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ from cl_jax.experiment import compiled
 from cl_jax.experiment.batches import Chunk
 from cl_jax.experiment.job import Job
 from experiments.harness import make_job
+from experiments.speed.timing import Worker, alternate, worker
 
 PEERS = Path(__file__).with_name("peers.py")
 STEPS = 8
@@ -68,40 +67,13 @@ class Stepper:
         return (time.perf_counter() - started) / self.steps
 
 
-def alternate(rounds: int, **measures: Callable[[], float]) -> dict[str, list[float]]:
-    """After one round to warm up. Taking turns spreads a noisy machine's slow spells over all sides."""
-
-    def rested(measure: Callable[[], float]) -> float:
-        time.sleep(0.3)  # The last side's threads spin for a while before they sleep.
-        return measure()
-
-    timings = [[rested(measure) for measure in measures.values()] for _ in range(rounds + 1)][1:]
-    return dict(zip(measures, np.transpose(timings).tolist(), strict=True))
+def peer_measure(peer_python: str, *arguments: str) -> AbstractContextManager[Worker]:
+    return worker(peer_python, PEERS, *arguments)
 
 
-def ratio(numerators: Any, denominators: Any) -> str:
-    ratios = np.divide(numerators, denominators)
-    return f"{np.median(ratios):.2f}× ({ratios.min():.2f} to {ratios.max():.2f})"
-
-
-def peer_measure(peer_python: str, *arguments: str) -> AbstractContextManager[Callable[[], float]]:
-    return _answering([peer_python, str(PEERS), *arguments])
-
-
-def own_measure(python: str, *arguments: str) -> AbstractContextManager[Callable[[], float]]:
+def own_measure(python: str, *arguments: str) -> AbstractContextManager[Worker]:
     """Return cl_jax's side as another environment runs it, with its own version of JAX."""
-    return _answering([python, "-m", "experiments.speed.other_jax", *arguments])
-
-
-@contextmanager
-def _answering(command: list[str]) -> Iterator[Callable[[], float]]:
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
-
-        def seconds() -> float:
-            print(file=peer.stdin, flush=True)
-            return float(peer.stdout.readline())
-
-        yield seconds
+    return worker(python, "-m", "experiments.speed.other_jax", *arguments)
 
 
 def peak_flops() -> float:

@@ -31,11 +31,15 @@ def opened(kind, precision="float32"):
     return weights, LanguageModel(architecture, layers=(), rank=0, start=0, adds_start=False), base
 
 
+def logits_of(model, base, batches):
+    return jax.jit(lambda base: [model.logits({}, base, hidden) for hidden in model.hidden({}, base, batches)])(base)
+
+
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_logits_are_those_of_the_published_weights_alone_or_joined_with_other_lengths(kind):
     weights, model, base = opened(kind)
     inputs = [Tokens.whole(IDS), Tokens(np.array([[*IDS[1, :5], -1, -1]]), np.array([[4, 1]]))]
-    (whole, padded), _ = jax.jit(model.apply)({}, base, inputs, None, None, False)
+    whole, padded = logits_of(model, base, inputs)
     expected = [numpy_logits(weights, ids, kind) for ids in IDS]
     assert_allclose(whole, expected, atol=1e-4)
     assert_allclose(padded[0], expected[1][[4, 1]], atol=1e-4)
@@ -62,7 +66,7 @@ def test_skipping_the_padding_changes_no_logit():
     weights, model, base = opened("llama")
     ids = np.array([[*IDS[0, :3], -1, -1], [*IDS[1, :5]]])
     inputs = Tokens(ids, np.array([[2, 0], [4, 1]]), packed=np.array([0, 1, 2, 5, 6, 7, 8, 9, 3]))
-    logits, _ = jax.jit(model.apply)({}, base, inputs, None, None, False)
+    (logits,) = logits_of(model, base, [inputs])
     assert_allclose(logits, [numpy_logits(weights, IDS[0])[[2, 0]], numpy_logits(weights, IDS[1])[[4, 1]]], atol=1e-4)
 
 
@@ -119,9 +123,8 @@ def test_a_whole_exported_model_gives_the_same_logits_and_can_be_fine_tuned_agai
 def test_bfloat16_halves_the_weights_and_stays_near():
     weights, model, base = opened("llama", precision="bfloat16")
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(base)) < 0.51 * sum(w.nbytes for w in weights.values())
-    assert_allclose(
-        model.apply({}, base, Tokens.whole(IDS), None, None, False)[0][0], numpy_logits(weights, IDS[0]), atol=0.15
-    )
+    (logits,) = logits_of(model, base, [Tokens.whole(IDS)])
+    assert_allclose(logits[0], numpy_logits(weights, IDS[0]), atol=0.15)
 
 
 @pytest.mark.parametrize(
