@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import confusion_matrix
 
 from cl_jax.classifier.store import Stored
 from cl_jax.data.preprocessing.checks import encode_labels
@@ -68,8 +67,8 @@ def _figures(names: list[str], truth: np.ndarray, probabilities: np.ndarray) -> 
     predicted = probabilities.argmax(axis=1)
     present = np.union1d(truth, predicted)
     present_names = [names[place] for place in present]
-    # scikit-learn warns of a matrix with one class.
-    matrix = confusion_matrix(truth, predicted) if len(present) > 1 else np.array([[len(truth)]])
+    matrix = np.zeros((len(present), len(present)), int)
+    np.add.at(matrix, (np.searchsorted(present, truth), np.searchsorted(present, predicted)), 1)
     return {
         "accuracy": float(np.mean(predicted == truth)),
         "examples": len(truth),

@@ -2,7 +2,7 @@
 
 The peers need their own environment:
     python -m venv ../peers && ../peers/bin/pip install torch==2.14.1 torchvision==0.29.1 avalanche-lib==0.6.0
-    ../peers/bin/pip install transformers peft sentence-transformers timm onnxruntime onnxscript
+    ../peers/bin/pip install transformers peft sentence-transformers pandas timm onnxruntime onnxscript
 So does the newest JAX:
     python3.13 -m venv ../newest && ../newest/bin/pip install -e '.[backbones]'
 """
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cl_jax.methods.names import method_title
 from cl_jax.report.tables import TextTable
 from experiments.harness import Experiment, parser
 from experiments.speed import backbones, classifier, language, loop, processes, steps
@@ -21,11 +22,11 @@ from experiments.speed.timing import ratio
 
 ROUNDS = 5
 FEW_ROUNDS = 2  # Work that takes many seconds gets so many turns.
-ALEXNET_PEERS = {"avalanche": "Avalanche", "eager": "PyTorch", "compiled": "`torch.compile`"}
+ALEXNET_PEERS = {"avalanche": "Avalanche", "eager": "PyTorch", "compiled": "torch.compile"}
 
 
 class Comparison(NamedTuple):
-    """One row of the table. Its `cell` has the seconds of each side's turns, and may have their peak `bytes`."""
+    """One row of the table. Its cell has the seconds of each side's turns, and may have their peak bytes."""
 
     work: str
     peer: str
@@ -50,28 +51,28 @@ class Comparison(NamedTuple):
 def tables(experiment: Experiment, options: Any) -> Iterator[Comparison]:
     for rows in (2000, 50_000):
         cell = experiment.cell(f"table/fit/{rows}", classifier.compare_fit, rows, ROUNDS)
-        yield Comparison(f"`fit` on {rows:,} rows", "boosting", cell)
+        yield Comparison(f"fit on {rows:,} rows", "boosting", cell)
         for verb in ("learn", "predict"):
             cell = experiment.cell(f"table/command/{verb}/{rows}", classifier.compare_table_command, verb, rows, 3)
-            yield Comparison(f"`cl-jax {verb}` on {rows:,} rows", "boosting", cell)
+            yield Comparison(f"cl-jax {verb} on {rows:,} rows", "boosting", cell)
     cell = experiment.cell("table/month", classifier.compare_month, ROUNDS)
-    yield Comparison("`partial_fit` on the twelfth month's 5,000 rows", "boosting on all twelve", cell)
+    yield Comparison("partial_fit on the twelfth month's 5,000 rows", "boosting on all twelve", cell)
     for rows, label in {1: "one row", 50_000: "50,000 rows"}.items():
         cell = experiment.cell(f"table/predict/{rows}", classifier.compare_predict, rows, ROUNDS)
-        yield Comparison(f"`predict` on {label}", "boosting", cell)
+        yield Comparison(f"predict on {label}", "boosting", cell)
 
 
 def texts(experiment: Experiment, options: Any) -> Iterator[Comparison]:
     cell = experiment.cell("texts/learn", classifier.compare_learn_texts, options, FEW_ROUNDS)
-    yield Comparison("`cl-jax learn` on 2,500 texts", "sentence-transformers and logistic regression", cell)
+    yield Comparison("cl-jax learn on 2,500 texts", "sentence-transformers and logistic regression", cell)
     cell = experiment.cell("texts/predict", classifier.compare_one_text, options, ROUNDS)
-    yield Comparison("`predict` on one text", "sentence-transformers' `encode`", cell)
+    yield Comparison("predict on one text", "sentence-transformers' encode", cell)
 
 
 def features(experiment: Experiment, options: Any) -> Iterator[Comparison]:
     for model in (*backbones.NAMES, backbones.TEXT_MODEL):
         cell = experiment.cell(f"features/{model}", backbones.compare_features, model, options, ROUNDS)
-        work = f"one example's features from `{model.rpartition('/')[2]}`"
+        work = f"one example's features from {model.rpartition('/')[2]}"
         yield Comparison(work, "PyTorch", cell)
         if model in backbones.BESIDE_ONNX:
             yield Comparison(work, "ONNX Runtime", cell, peer_side="onnx")
@@ -80,7 +81,7 @@ def features(experiment: Experiment, options: Any) -> Iterator[Comparison]:
 
 def language_models(experiment: Experiment, options: Any) -> Iterator[Comparison]:
     cell = experiment.cell("language/learn", language.compare_learn, options, 1)
-    yield Comparison("`cl-jax learn` with plain LoRA, on 32 texts of 300 to 500 tokens", "PEFT", cell)
+    yield Comparison("cl-jax learn with plain LoRA, on 32 texts of 300 to 500 tokens", "PEFT", cell)
     shapes = {"8 prompts of 32 tokens": ([8, 32, 8], ROUNDS), "one text of 2,048 tokens": ([1, 2048, 2048], FEW_ROUNDS)}
     for label, (shape, rounds) in shapes.items():
         cell = experiment.cell(f"language/step/{shape[1]}", language.compare_step, shape, options, rounds)
@@ -93,19 +94,19 @@ def language_models(experiment: Experiment, options: Any) -> Iterator[Comparison
 def own_loop(experiment: Experiment, options: Any) -> Iterator[Comparison]:
     for width, count in {256: 300, 2000: 10}.items():
         cell = experiment.cell(f"loop/{width}", loop.compare_own_loop, width, count, 2 * ROUNDS)
-        yield Comparison(f"`jax.jit(trainer.step)` with SI and Adam, on an MLP of width {width:,}", "JAX by hand", cell)
+        yield Comparison(f"jax.jit(trainer.step) with SI and Adam, on an MLP of width {width:,}", "JAX by hand", cell)
 
 
 def training(experiment: Experiment, options: Any) -> Iterator[Comparison]:
     data_dir = experiment.data_dir
     cell = experiment.cell("split_mnist", processes.compare_split_mnist, data_dir, options.peer_python, FEW_ROUNDS)
-    yield Comparison("the command for `split_mnist` with `ewc`, the first time", "Avalanche", cell, "cold")
-    yield Comparison("the command for `split_mnist` with `ewc`, again", "Avalanche", cell)
+    yield Comparison("the command for EWC on split MNIST, the first time", "Avalanche", cell, "cold")
+    yield Comparison("the command for EWC on split MNIST, again", "Avalanche", cell)
 
     for method in ("ewc", "si", "si_xda"):
         peers = ["eager", "compiled"] if method == "si_xda" else list(ALEXNET_PEERS)
         cell = experiment.cell(f"step/{method}", steps.compare_step, method, peers, data_dir, options.peer_python, 3)
-        work = f"an AlexNet step with `{method}`"
+        work = f"an AlexNet step with {method_title(method)}"
         if "avalanche" in peers:
             yield Comparison(work, "Avalanche", cell, peer_side="avalanche")
         faster = min("eager", "compiled", key=lambda side: np.median(cell[side]))

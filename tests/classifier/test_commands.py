@@ -315,11 +315,12 @@ def test_damage_and_newer_formats_are_named(cli, model):
     assert "has format 99" in cli("learn", model, "feb.csv")[2]
 
 
-def test_a_table_needs_no_jax(model):
+def test_a_tables_commands_import_no_slow_library(model):
     commands = ["learn model feb.csv", "predict model new.csv", "evaluate model new.csv", "forget model feb.csv"]
     commands += ["edit model --rename a=first", "history model", "undo model"]
     check = "import sys; from cl_jax.cli.main import execute; "
-    check += "assert not any(execute(line.split()) for line in sys.argv[1:]) and 'jax' not in sys.modules"
+    check += "assert not any(execute(line.split()) for line in sys.argv[1:]); "
+    check += "assert not {'jax', 'sklearn', 'matplotlib'} & sys.modules.keys()"
     finished = python("-c", check, *commands)
     assert finished.returncode == 0, finished.stderr
 
