@@ -45,9 +45,8 @@ def continuations(
         so_far = [[*prompts[row], *results[row]] for row in rows]
         steps = min(length, tokens - length)
         round_key = None if key is None else jax.random.fold_in(key, length)
-        for row, ids in zip(
-            rows, _continued(pretrained, adapters, so_far, steps, stops, options, round_key), strict=True
-        ):
+        further = _continued(pretrained, adapters, so_far, steps, stops, options, round_key)
+        for row, ids in zip(rows, further, strict=True):
             results[row] += ids
         length += steps
     return results

@@ -20,8 +20,8 @@ Weights = Mapping[str, jax.Array]
 
 PADDING = -1  # This id fills a text's tokens after its end.
 MASKED_SCORE = -1e30  # A key with this attention score gets no share.
-QUERY_BLOCK = 128
-CAUSAL_PARTS = 4
+QUERY_BLOCK = 128  # At most so many of a text's queries attend at a time.
+CAUSAL_PARTS = 4  # The blocks of one part of a text read the same keys.
 
 # These are a language model's activations, by their names in config.json.
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {

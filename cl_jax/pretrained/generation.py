@@ -111,7 +111,7 @@ def _run_with_cache(
     ) -> tuple[jax.Array, KeyValueCache]:
         place = (layer, jnp.arange(len(ids))[:, None], slice(None), positions)
         cache = KeyValueCache(cache.keys.at[place].set(by_text(keys)), cache.values.at[place].set(by_text(values)))
-        allowed = visible_keys(positions, cache.keys.shape[3], jnp.array(model.architecture.windows)[layer])
+        allowed = visible_keys(positions, cache.keys.shape[3], model.window(layer))
         return grouped_attention(by_text(queries), cache.keys[layer], cache.values[layer], allowed), cache
 
     hidden = run_blocks(model, base, adapters, ids.ravel(), positions.ravel(), attend, cache)

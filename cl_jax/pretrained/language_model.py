@@ -144,6 +144,10 @@ class LanguageModel(AdapterModel):
         measured = hidden.measured | {HEAD: of_head}
         return {name: measured[name] for name in self.measured_layers}
 
+    def window(self, layer: jax.Array) -> jax.Array:
+        """Return how many tokens a query of this layer may see."""
+        return jnp.array(self.architecture.windows)[layer]
+
     def fitting_length(self, length: int) -> int:
         """Return the `length`, or less if a sample so long would not fit after the chat template's opening."""
         opening = len(self.chat.opening) - 1 if self.chat else 0
@@ -185,11 +189,10 @@ class LanguageModel(AdapterModel):
         positions = jnp.concatenate([batch.pack(Tokens.whole(batch.ids).places) for batch in batches])
 
         def attend(layer: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, cache: None) -> tuple[jax.Array, None]:
-            window = jnp.array(self.architecture.windows)[layer]
             attended = []
             unpacked = [_by_batch(flat, batches) for flat in (q, k, v)]
             for batch, queries, keys, values in zip(batches, *unpacked, strict=True):
-                attended.append(batch.pack(causal_attention(queries, keys, values, window)))
+                attended.append(batch.pack(causal_attention(queries, keys, values, self.window(layer))))
             return checkpoint_name(jnp.concatenate(attended), KEPT), None
 
         return run_blocks(self, base, adapters, ids, positions, attend, measure=measure)

@@ -11,7 +11,6 @@ import json
 import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -146,9 +145,8 @@ def method(options: argparse.Namespace, folder: Path) -> None:
     for name in ("sgd", "routed+self_distill"):
         begin = ["--objective", "language", "--backbone", options.backbone, "--method", name, "--max-steps", 1]
         output(*COMMAND, "learn", folder / name, folder / "first.csv", *begin)
-        started = time.perf_counter()
-        output(*COMMAND, "learn", folder / name, folder / "second.csv", "--max-steps", 80)
-        print(f"{name}: {time.perf_counter() - started:.0f} s")
+        second_task = partial(output, *COMMAND, "learn", folder / name, folder / "second.csv", "--max-steps", 80)
+        print(f"{name}: {timed(second_task)():.0f} s")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import cl_jax
 from cl_jax.data.readers.benchmarks import LAYOUTS
 from cl_jax.storage.files import read_json
 from experiments.speed.steps import PEERS
-from experiments.speed.timing import alternate
+from experiments.speed.timing import alternate, timed
 
 
 def command(*arguments: Any, cold: bool = False, python: str = sys.executable) -> dict[str, Any]:
@@ -33,11 +33,8 @@ def command(*arguments: Any, cold: bool = False, python: str = sys.executable) -
 
 
 def compare_split_mnist(name: str, data_dir: str, peer_python: str, rounds: int) -> dict[str, Any]:
-    def avalanche() -> float:
-        started = time.perf_counter()
-        subprocess.run([peer_python, str(PEERS), "split_mnist", data_dir], check=True, capture_output=True)
-        return time.perf_counter() - started
-
+    peer = [peer_python, str(PEERS), "split_mnist", data_dir]
+    avalanche = timed(lambda: subprocess.run(peer, check=True, capture_output=True))
     job = ("--method", "ewc", "--benchmark", "split_mnist", "--scenario", "domain", "--data-dir", data_dir)
     job += ("--set", "ewc.batches=0", "ewc.labels=sampled")  # like the peer's: all examples, one backward pass each
     ours, cold = (lambda cold=cold: command(*job, cold=cold)["seconds"] for cold in (False, True))
@@ -54,12 +51,7 @@ def many_tasks(name: str, rounds: int) -> dict[str, Any]:
 
 def default_run(name: str, python: str, reference: str, rounds: int) -> dict[str, Any]:
     """Its first run, with bare imports before and after."""
-
-    def bare() -> float:
-        started = time.perf_counter()
-        subprocess.run([python, "-c", "import jax, flax, optax, orbax.checkpoint"], check=True)
-        return time.perf_counter() - started
-
+    bare = timed(lambda: subprocess.run([python, "-c", "import jax, flax, optax, orbax.checkpoint"], check=True))
     bare()
     first_run = partial(command, "--reference", reference, cold=True, python=python)
     turns = [([bare(), bare()], first_run(), [bare(), bare()]) for _ in range(rounds)]

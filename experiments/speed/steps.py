@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from cl_jax import Average, Fit
@@ -76,13 +75,6 @@ def own_measure(python: str, *arguments: str) -> AbstractContextManager[Worker]:
     return worker(python, "-m", "experiments.speed.other_jax", *arguments)
 
 
-def peak_flops() -> float:
-    matrix = jnp.ones((2048, 2048)).block_until_ready()
-    started = time.perf_counter()
-    (matrix @ matrix).block_until_ready()
-    return 2 * 2048**3 / (time.perf_counter() - started)
-
-
 def compare_step(
     name: str, method: str, peers: list[str], data_dir: str, peer_python: str, rounds: int
 ) -> dict[str, Any]:
@@ -91,8 +83,7 @@ def compare_step(
         batch = stepper.job.data.batch(stepper.job.feed.resident, stepper.batches.reshape(-1, 4), mixed=False)
         np.savez(data := Path(folder, "batches.npz"), x=batch.inputs, y=batch.labels)
         sides = {peer: running.enter_context(peer_measure(peer_python, peer, method, str(data))) for peer in peers}
-        timings = alternate(rounds, **sides, ours=stepper.step_seconds, peak_flops=peak_flops)
-    return timings | {"flops": _step_flops(stepper.job)}
+        return alternate(rounds, **sides, ours=stepper.step_seconds)
 
 
 def compare_resnet(name: str, size: str, data_dir: str, pythons: Any, rounds: int) -> dict[str, Any]:
@@ -105,8 +96,7 @@ def compare_resnet(name: str, size: str, data_dir: str, pythons: Any, rounds: in
             for layout in ("contiguous_format", "channels_last")
         }
         sides["newest"] = running.enter_context(own_measure(pythons.newest_python, "resnet", size, data_dir))
-        timings = alternate(rounds, **sides, ours=stepper.step_seconds, peak_flops=peak_flops)
-    return timings | {"flops": _resnet_flops(stepper)}
+        return alternate(rounds, **sides, ours=stepper.step_seconds)
 
 
 def fisher_cost(name: str, data_dir: str, rounds: int) -> dict[str, Any]:
@@ -115,23 +105,3 @@ def fisher_cost(name: str, data_dir: str, rounds: int) -> dict[str, Any]:
     timings = alternate(rounds, fisher=stepper.fisher_seconds, step=stepper.step_seconds)
     state_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(stepper.state))  # The pass hands the state through.
     return timings | {"extra_bytes": memory.temp_size_in_bytes + memory.output_size_in_bytes - state_bytes}
-
-
-def _step_flops(job: Job) -> int:
-    """Three products a layer: forward, and backward to the kernel and to the input, which the first does not need."""
-    shape = (64, *job.network.problem.input_shape)
-    products = []
-    for layer, site in zip(job.network.model.layers, job.network.problem.sites, strict=True):
-        fan_in = layer.kernel**2 * shape[-1] if layer.kernel else np.prod(shape[1:])
-        products.append(2 * 64 * int(np.prod(site)) * int(fan_in))
-        shape = layer.output_shape(shape)
-    return 3 * sum(products) - products[0]
-
-
-def _resnet_flops(stepper: Stepper) -> int:
-    """Count as `_step_flops` does. A convolution's width tells its stage, and each stage halves the image's side."""
-    widths = stepper.job.config.model.widths
-    size = stepper.job.problem.batch_size
-    kernels = {name: layer["kernel"] for name, layer in stepper.state.learner.shared["body"].items()}
-    products = {name: 2 * size * k.size * (32 >> widths.index(k.shape[-1])) ** 2 for name, k in kernels.items()}
-    return 3 * sum(products.values()) - products["stem"]

@@ -4,10 +4,10 @@ Each side runs in a new process. Time and memory are counted from the end of the
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,7 @@ from cl_jax.config.schema import Config
 from cl_jax.data.preprocessing.schema import infer_schema, read_with_schema
 from cl_jax.data.preprocessing.values import table_labels, table_values
 from cl_jax.experiment.reading import read_corpus
+from experiments.speed.timing import read_peak_bytes, timed
 
 ROWS = 1_000_000
 TURNS = 5
@@ -50,14 +51,9 @@ def read(side: str, path: str, form: str) -> None:
 
 
 def measure(side: str, path: str, form: str) -> None:
-    def peak() -> float:
-        status = Path("/proc/self/status").read_text()
-        return int(status.split("VmHWM:")[1].split()[0]) / 1024
-
-    before = peak()
-    started = time.perf_counter()
-    read(side, path, form)
-    print(json.dumps([time.perf_counter() - started, peak() - before]))
+    before = read_peak_bytes(os.getpid())
+    seconds = timed(lambda: read(side, path, form))()
+    print(json.dumps([seconds, (read_peak_bytes(os.getpid()) - before) / 2**20]))
 
 
 def main() -> None:

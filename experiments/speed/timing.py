@@ -56,7 +56,7 @@ class Worker:
     def __call__(self) -> float:
         print(file=self.process.stdin, flush=True)
         seconds = float(self.process.stdout.readline())
-        self.peak_bytes = _peak_bytes(self.process.pid)
+        self.peak_bytes = read_peak_bytes(self.process.pid)
         return seconds
 
 
@@ -101,13 +101,13 @@ def _run(command: list[Any], variables: Mapping[str, str]) -> tuple[float, int]:
     with subprocess.Popen([*map(str, command)], env=environment | variables, **quiet) as process:
         while process.poll() is None:
             with suppress(OSError, IndexError):  # It may just have ended.
-                peak = _peak_bytes(process.pid)
+                peak = read_peak_bytes(process.pid)
             time.sleep(0.01)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)
     return time.perf_counter() - started, peak
 
 
-def _peak_bytes(pid: int) -> int:
+def read_peak_bytes(pid: int) -> int:
     """Ask Linux. `getrusage` would count the parent's peak too."""
     return 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])

@@ -194,6 +194,7 @@ class TablePreprocessor(Preprocessor):
         return dataclasses.replace(self, rare=self.rare.joined(examples.rare_cells(rows, ids)), readings=readings)
 
     def counted(self, features: np.ndarray, signs: np.ndarray) -> "TablePreprocessor":
+        # A matrix product would wake the threads of NumPy's BLAS, which slow the head's sums.
         moments = np.einsum("e,mef->mf", signs, [features, features**2])
         return dataclasses.replace(self, moments=self.moments + moments)
 

@@ -126,7 +126,7 @@ def other_units(
         own_misfit > 2.5 * misfit(standardise(10.0**power * values)) for power in powers
     )
     is_narrow = varies and np.ptp(standardised) < 0.05
-    is_far = 2 * np.count_nonzero(np.abs(standardised) > far) > len(values)
+    is_far = np.median(np.abs(standardised)) > far
     if is_shifted or is_narrow or is_far:
         return [f"{name}: the column '{column}' is on another scale than what was learned. Is it in other units?"]
     return []
