@@ -125,13 +125,19 @@ class Pretrained:
         """Pad a group of examples. Several devices each take whole texts, so only one device skips the padding."""
         return group.padded(self.devices.padded(self.config.batch_size), task, packs=self.devices.mesh is None)
 
-    def check_memory(self, architecture: Architecture, inputs: Sequence[Tokens] = (), state_bytes: int = 0) -> None:
-        """Refuse a model whose weights cannot fit, with a state of that size and a training step on the `inputs`."""
+    def check_memory(
+        self, architecture: Architecture, inputs: Sequence[Tokens] = (), state_bytes: int = 0, all_logits: bool = False
+    ) -> None:
+        """Refuse a model whose weights cannot fit, with a state of that size and a training step on the `inputs`.
+
+        The first of those is the step's own batch, whose logits come in parts unless the method needs `all_logits`.
+        """
         needed = architecture.num_parameters * jnp.dtype(self.config.precision).itemsize
         if inputs:
             # A step and a method's sampling never run at once. Each may hold its cache or the state twice.
             sampling = 2 * min(SAMPLING_CACHE_BYTES, 64 * self.longest * architecture.cache_bytes)
-            needed += 2 * state_bytes + max(sampling, _step_bytes(architecture, inputs, self.config.rematerialise))
+            step = _step_bytes(architecture, inputs, self.config.rematerialise, all_logits)
+            needed += 2 * state_bytes + max(sampling, step)
         # The devices that a CPU simulates all share the host's memory.
         count = self.devices.mesh.size if self.devices.mesh else 1
         memory = psutil.virtual_memory().total if jax.default_backend() == "cpu" else count * self.devices.memory()
@@ -148,7 +154,7 @@ class Pretrained:
         )
 
 
-def _step_bytes(architecture: Architecture, inputs: Sequence[Tokens], rematerialise: bool) -> int:
+def _step_bytes(architecture: Architecture, inputs: Sequence[Tokens], rematerialise: bool, all_logits: bool) -> int:
     """Estimate what a training step keeps for its gradient."""
     tokens = sum(batch.token_count for batch in inputs)
     in_block = tokens * (4 * architecture.intermediate_size + 6 * architecture.hidden_size)
@@ -161,7 +167,7 @@ def _step_bytes(architecture: Architecture, inputs: Sequence[Tokens], rematerial
         else architecture.num_layers * in_block
     )
     own, *rehearsed = (batch.places.size * architecture.vocab_size for batch in inputs)
-    logits = min(own, MOST_LOGITS) + sum(rehearsed)
+    logits = (own if all_logits else min(own, MOST_LOGITS)) + sum(rehearsed)
     return 4 * (kept + 3 * logits)
 
 

@@ -66,10 +66,10 @@ def check_memory(trainer: Trainer, pretrained: Pretrained, task: TextTask, numbe
     """Refuse a task if its largest step, with all that the method stores and rehearses, cannot fit."""
     groups = _task_groups(task, pretrained.config, number, epochs=1)
     batch = pretrained.batch(max(groups, key=lambda group: group.shape.tokens))
+    network = trainer.network(number + 1, batch.inputs, batch.labels)
 
     def largest_step() -> tuple[Any, list[Tokens]]:
         state = trainer.init(jax.random.key(0), batch.inputs, batch.labels, classes=np.ones((number + 1, 1), bool))
-        network = trainer.network(number + 1, batch.inputs, batch.labels)
         ctx = network.context(trainer.method, state.learner, StepInfo.of(state), "train")
         rehearsals = trainer.method.rehearsals(state.learner, dataclasses.replace(ctx, batch=batch))
         rehearsed = [rehearsal.batch.inputs for of_part in rehearsals.values() for rehearsal in of_part]
@@ -77,7 +77,9 @@ def check_memory(trainer: Trainer, pretrained: Pretrained, task: TextTask, numbe
 
     state, inputs = jax.eval_shape(largest_step)
     state_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
-    pretrained.check_memory(pretrained.model.architecture, inputs, state_bytes)
+    # A Fisher information is such an average, and is taken from the logits of a whole batch.
+    all_logits = any(isinstance(stage.definition, Average) for stage in trainer.plan(number, network))
+    pretrained.check_memory(pretrained.model.architecture, inputs, state_bytes, all_logits)
 
 
 class TaskLoop(StageLoop):

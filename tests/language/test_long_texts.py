@@ -2,6 +2,8 @@
 
 import dataclasses
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +21,8 @@ from cl_jax.pretrained.language_model import LanguageModel, Tokens
 from cl_jax.pretrained.language_model_files import HEAD, architecture_of
 from cl_jax.runtime.devices import Devices
 from cl_jax.training.optimizer import Optimizer
-from tests.language.helpers import train
-from tests.language.tiny import CONFIGS
+from tests.language.helpers import command, jsonl, train
+from tests.language.tiny import CONFIGS, edit_json, write_model
 
 LLAMA = architecture_of(CONFIGS["llama"] | {"model_type": "llama", "vocab_size": 50, "tie_word_embeddings": True})
 normal = np.random.default_rng(0).normal
@@ -92,3 +94,14 @@ def test_a_completion_is_the_same_if_its_cache_has_to_grow(cli, files, monkeypat
     at_once = model(prompts)
     monkeypatch.setattr("cl_jax.language.answers.FIRST_STEPS", 4)
     assert model(prompts) == at_once and max(map(len, at_once)) > 8
+
+
+@pytest.mark.parametrize(("method", "is_too_large"), [("sgd", False), ("ewc", True)])
+def test_the_memory_estimate_counts_all_logits_only_for_a_fisher_information(cli, monkeypatch, method, is_too_large):
+    """Eight texts of 60 tokens have 1.9 GB of logits. A run that fits goes on, to find that the weights are smaller."""
+    write_model("llama")
+    edit_json(Path("llama/config.json"), vocab_size=1_000_000)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=2e9))
+    source = jsonl(*({"text": letter * 60} for letter in "abcdefghij"))
+    status, _, errors = cli(*command("llama", source, "--method", method, "--out", "run"))
+    assert status == 2 and ("GB here" if is_too_large else "shape") in errors
